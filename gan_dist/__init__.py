@@ -1,0 +1,47 @@
+"""Train GANs on many workers, with a result that does not depend on the cluster.
+
+The public names are these, and those of `gan_dist.nn` and `gan_dist.optimizers`; docs/api.md lists them.
+They load on first use, so that a command can answer --help without TensorFlow.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+__version__ = "0.1.0"
+
+if TYPE_CHECKING:
+    from gan_dist.api import broadcast_variables, current_cluster_size, current_rank, fit, load
+    from gan_dist.errors import UsageError
+    from gan_dist.inference.run import Run
+    from gan_dist.settings.training import AdversarialSettings, Settings
+    from gan_dist.training.adversarial import AdversarialModel
+    from gan_dist.training.model import Batch, Model, Optimizer, Phase
+
+__all__ = [
+    "AdversarialModel",
+    "AdversarialSettings",
+    "Batch",
+    "Model",
+    "Optimizer",
+    "Phase",
+    "Run",
+    "Settings",
+    "UsageError",
+    "broadcast_variables",
+    "current_cluster_size",
+    "current_rank",
+    "fit",
+    "load",
+]
+_HOMES = ("errors", "settings.training", "training.model", "training.adversarial", "inference.run", "api")
+
+
+def __getattr__(name: str) -> Any:
+    if name in ("nn", "optimizers"):
+        return importlib.import_module(f"gan_dist.{name}")
+    if name in __all__:
+        importlib.import_module("gan_dist.cluster.quiet").import_tensorflow()
+        for home in _HOMES:
+            if hasattr(module := importlib.import_module(f"gan_dist.{home}"), name):
+                return getattr(module, name)
+    raise AttributeError(f"module 'gan_dist' has no attribute {name!r}")

@@ -1,0 +1,1 @@
+"""Ranks, devices and collectives: one process, Horovod, MPI or tf.distribute."""

@@ -1,0 +1,122 @@
+"""The collectives that training needs. The base class is the cluster of one."""
+
+import contextlib
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, TypeVar
+
+import tensorflow as tf
+
+from gan_dist.cluster import devices
+from gan_dist.errors import Failure
+
+T = TypeVar("T")
+_BROADCAST_ELEMENTS = 2**24
+_SENT_AS = {tf.bfloat16: tf.float32, tf.float16: tf.float32, tf.bool: tf.int32, tf.uint32: tf.int64}
+
+
+class Cluster:
+    name = "a single process"
+    rank = 0
+    size = 1
+    replicas = 1
+    """Workers inside this process. Only tf.distribute has several."""
+
+    def allreduce(self, tensor: tf.Tensor) -> tf.Tensor:
+        """The sum over processes, the same on each. Works inside `tf.function` too."""
+        return tensor
+
+    def broadcast_tensor(self, tensor: tf.Tensor, root: int = 0) -> tf.Tensor:
+        return tensor
+
+    def gather(self, value: T) -> list[T]:
+        """Every rank's value, on every rank."""
+        return [value]
+
+    def broadcast(self, value: T) -> T:
+        """The chief's value."""
+        return self.gather(value if self.is_chief else None)[0]  # type: ignore[return-value]
+
+    def scope(self) -> contextlib.AbstractContextManager[Any]:
+        """Where variables are to be made."""
+        return contextlib.nullcontext()
+
+    def across_replicas(self, work: Callable[..., Any]) -> Callable[[Sequence[Any]], tuple[tf.Tensor, list[Any]]]:
+        """`work` returns a tensor and anything else. Run it on each replica's input, and sum the tensors."""
+
+        def run(inputs: Sequence[Any]) -> tuple[tf.Tensor, list[Any]]:
+            tensor, rest = work(inputs[0])
+            return tensor, [rest]
+
+        return run
+
+    @property
+    def is_chief(self) -> bool:
+        return self.rank == 0
+
+    @property
+    def workers(self) -> int:
+        return self.size * self.replicas
+
+    @property
+    def accelerated(self) -> bool:
+        """Whether XLA is the faster compiler here."""
+        return devices.on_gpu()
+
+    def fast_precisions(self) -> set[str]:
+        return devices.fast_precisions()
+
+    def together(self, action: Callable[[], T]) -> T:
+        """Run `action` on every rank. If it raises a `Failure` on any, it does on all."""
+        result, failure = _attempt(action)
+        failures = self.gather(failure)
+        if failed := [rank for rank, failure in enumerate(failures) if failure]:
+            failure = failures[failed[0]]
+            assert failure
+            where = "" if len(failed) == self.size else f"On rank {', '.join(map(str, failed))}: "
+            raise type(failure)(f"{where}{failure}").agreed()
+        return result
+
+    def on_chief(self, action: Callable[[], T]) -> T:
+        """Run `action` on the chief alone, and hand every rank its result or its `Failure`."""
+        result, failure = self.broadcast(_attempt(action) if self.is_chief else (None, None))
+        if failure:
+            raise failure.agreed()
+        return result
+
+    def broadcast_variables(self, variables: Iterable[Any], root: int = 0) -> None:
+        """Give Keras or TensorFlow variables the root's values, in a few large messages."""
+        if self.size == 1:
+            return
+        bundles: dict[tuple[str, int], list[Any]] = defaultdict(list)
+        elements = 0
+        for variable in variables:
+            elements += tf.TensorShape(variable.shape).num_elements()
+            bundles[tf.as_dtype(variable.dtype).name, elements // _BROADCAST_ELEMENTS].append(variable)
+        for (name, _), bundle in bundles.items():
+            dtype = tf.as_dtype(name)
+            flat = tf.cast(pack(bundle), _SENT_AS.get(dtype, dtype))
+            received = tf.cast(self.broadcast_tensor(flat, root), dtype)
+            for variable, value in zip(bundle, unpack(received, bundle), strict=True):
+                variable.assign(value)
+
+
+def _attempt(action: Callable[[], Any]) -> tuple[Any, Failure | None]:
+    try:
+        return action(), None
+    except Failure as failure:
+        return None, failure
+
+
+def pack(tensors: Iterable[Any]) -> tf.Tensor:
+    """Many tensors as one vector."""
+    return tf.concat([tf.reshape(tf.convert_to_tensor(tensor), [-1]) for tensor in tensors], axis=0)
+
+
+def sizes(like: Iterable[Any]) -> list[int]:
+    return [tf.TensorShape(item.shape).num_elements() for item in like]
+
+
+def unpack(flat: tf.Tensor, like: Sequence[Any]) -> list[tf.Tensor]:
+    """The reverse of `pack`, for tensors of these shapes."""
+    return [tf.reshape(part, item.shape) for part, item in zip(tf.split(flat, sizes(like)), like, strict=True)]

@@ -1,0 +1,33 @@
+"""Collectives by Horovod, over MPI, Gloo or NCCL."""
+
+from typing import TypeVar
+
+import horovod.tensorflow as hvd
+import tensorflow as tf
+
+from gan_dist.cluster.base import Cluster
+
+T = TypeVar("T")
+
+
+class HorovodCluster(Cluster):
+    def __init__(self) -> None:
+        hvd.init()
+        self.rank, self.size = hvd.rank(), hvd.size()
+        carriers = ["MPI" if hvd.mpi_enabled() else "Gloo", *["NCCL"] * (self.accelerated and bool(hvd.nccl_built()))]
+        self.name = f"Horovod ({' and '.join(carriers)})"
+
+    def allreduce(self, tensor: tf.Tensor) -> tf.Tensor:
+        return hvd.allreduce(tensor, op=hvd.Sum, name=_name("sum", tensor))
+
+    def broadcast_tensor(self, tensor: tf.Tensor, root: int = 0) -> tf.Tensor:
+        return hvd.broadcast(tensor, root, name=_name("broadcast", tensor))
+
+    def gather(self, value: T) -> list[T]:
+        with tf.device("CPU"):
+            return hvd.allgather_object(value)
+
+
+def _name(kind: str, tensor: tf.Tensor) -> str:
+    """Horovod skips its negotiation for a name that it has seen with the same shape."""
+    return f"{kind}_{tensor.dtype.name}_{tensor.shape.num_elements()}"

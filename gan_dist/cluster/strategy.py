@@ -1,0 +1,113 @@
+"""Collectives by tf.distribute: the devices of one process, many processes, or a TPU."""
+
+import contextlib
+import json
+import os
+import pickle
+import socket
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import numpy as np
+import tensorflow as tf
+
+from gan_dist.cluster import addresses, devices
+from gan_dist.cluster.base import Cluster
+from gan_dist.cluster.launcher import Launch
+from gan_dist.errors import UsageError
+
+T = TypeVar("T")
+
+
+class StrategyCluster(Cluster):
+    def __init__(self, strategy: tf.distribute.Strategy, rank: int = 0, size: int = 1) -> None:
+        self.strategy, self.rank, self.size = strategy, rank, size
+        self.replicas = len(strategy.extended.worker_devices)
+        self.name = f"tf.distribute ({type(strategy).__name__.replace('CollectiveAllReduce', 'MultiWorkerMirrored')})"
+        self._on_tpu = isinstance(strategy, tf.distribute.TPUStrategy)
+        if strategy.num_replicas_in_sync != self.workers:
+            raise UsageError("--comm tf needs the same number of devices in every process.")
+        self._sum = tf.function(lambda tensor: self._reduce(self._spread([tensor] + [tf.zeros_like(tensor)] * (self.replicas - 1))))
+        self._sum_any_length = tf.function(self._sum.python_function, input_signature=[tf.TensorSpec([None], tf.int64)])
+
+    @property
+    def accelerated(self) -> bool:
+        return self._on_tpu or devices.on_gpu()
+
+    def fast_precisions(self) -> set[str]:
+        return {"bfloat16"} if self._on_tpu else devices.fast_precisions()
+
+    def scope(self) -> contextlib.AbstractContextManager[Any]:
+        return self.strategy.scope()
+
+    def across_replicas(self, work: Callable[..., Any]) -> Callable[[Sequence[Any]], tuple[tf.Tensor, list[Any]]]:
+        @tf.function(autograph=False)
+        def run(inputs: Sequence[Any]) -> tuple[tf.Tensor, list[Any]]:
+            if self._on_tpu and len({str([x.shape for x in tf.nest.flatten(part)]) for part in inputs}) > 1:
+                raise UsageError(f"A TPU needs equal shares: make the groups a multiple of its {self.replicas} cores.")
+            spread = tf.nest.map_structure(lambda *parts: self._spread(parts), *inputs)
+            results = self.strategy.experimental_local_results(self.strategy.run(work, (spread,)))
+            # Only the local sum: `allreduce` adds the other processes', as for any cluster.
+            return tf.add_n([tensor for tensor, _ in results]), [rest for _, rest in results]
+
+        return run
+
+    def allreduce(self, tensor: tf.Tensor) -> tf.Tensor:
+        return tensor if self.size == 1 else self._sum(tensor)
+
+    def broadcast_tensor(self, tensor: tf.Tensor, root: int = 0) -> tf.Tensor:
+        # As integers, which add to zero without losing a sign or a NaN's payload.
+        bits = tf.bitcast(tensor, tf.int32 if tensor.dtype.size == 4 else tf.int64)
+        total = self.allreduce(tf.cast(bits, tf.int64) * int(self.rank == root))
+        return tf.bitcast(tf.cast(total, bits.dtype), tensor.dtype)
+
+    def gather(self, value: T) -> list[T]:
+        if self.size == 1:
+            return [value]
+        data = pickle.dumps(value)
+        words = np.frombuffer(data + bytes(-len(data) % 8), np.int64)
+        lengths = self._sum_any_length(np.eye(self.size, dtype=np.int64)[self.rank] * len(words)).numpy()
+        ends = np.cumsum(lengths)
+        row = np.pad(words, (ends[self.rank] - len(words), ends[-1] - ends[self.rank]))
+        return [pickle.loads(part.tobytes()) for part in np.split(self._sum_any_length(row).numpy(), ends[:-1])]
+
+    def _spread(self, values: Sequence[Any]) -> Any:
+        return self.strategy.experimental_distribute_values_from_function(
+            lambda context: values[context.replica_id_in_sync_group % self.replicas]
+        )
+
+    def _reduce(self, spread: Any) -> tf.Tensor:
+        summed = self.strategy.run(lambda x: tf.distribute.get_replica_context().all_reduce("SUM", x), (spread,))
+        return self.strategy.experimental_local_results(summed)[0]
+
+
+def mirrored() -> StrategyCluster:
+    local = tf.config.list_logical_devices("GPU") or tf.config.list_logical_devices("CPU")
+    return StrategyCluster(tf.distribute.MirroredStrategy([device.name for device in local]))
+
+
+def multi_worker(launch: Launch) -> StrategyCluster:
+    if launch.name != "TF_CONFIG":
+        os.environ["TF_CONFIG"] = json.dumps(_config_from_mpi(launch))
+    how = tf.distribute.experimental.CommunicationImplementation
+    options = tf.distribute.experimental.CommunicationOptions(implementation=how.NCCL if devices.on_gpu() else how.RING)
+    return StrategyCluster(tf.distribute.MultiWorkerMirroredStrategy(communication_options=options), launch.rank, launch.size)
+
+
+def tpu(name: str) -> StrategyCluster:
+    """Only for a name that the user gave: the resolver asks the cloud's metadata server."""
+    resolver = tf.distribute.cluster_resolver.TPUClusterResolver(tpu=name)
+    tf.config.experimental_connect_to_cluster(resolver)
+    tf.tpu.experimental.initialize_tpu_system(resolver)
+    return StrategyCluster(tf.distribute.TPUStrategy(resolver))
+
+
+def _config_from_mpi(launch: Launch) -> dict[str, Any]:
+    from mpi4py import MPI
+
+    with socket.socket() as probe:
+        probe.bind(("", 0))
+        everyone = MPI.COMM_WORLD.allgather((addresses.this_host(), probe.getsockname()[1]))
+    hosts = [host for host, _ in everyone]
+    workers = [f"{addresses.route(host, hosts)}:{port}" for host, port in everyone]
+    return {"cluster": {"worker": workers}, "task": {"type": "worker", "index": launch.rank}}

@@ -1,0 +1,1 @@
+"""From people's files to batches: sources, decoding, the cache and the sampler. Needs no TensorFlow."""

@@ -1,0 +1,174 @@
+"""Decode a source once, into a memory-mapped file.
+
+The work is cut into parts, each claimed by a lock and written atomically. So any processes that want the
+same data share it out without knowing of each other, and a killed build goes on where it was.
+"""
+
+import contextlib
+import dataclasses
+import hashlib
+import json
+import shutil
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import PIL
+
+from gan_dist import console
+from gan_dist.data import crop, decode
+from gan_dist.data.dataset import Dataset, Summary
+from gan_dist.data.sources import Source
+from gan_dist.errors import UsageError
+from gan_dist.files import PARTIAL, cache_root, locked, replacing, write_text, writing
+from gan_dist.settings.reading import ReadingSettings
+
+LAYOUT_VERSION = 1
+_PART_BYTES = 16 * 2**20
+_PART_IMAGES = 1024
+
+
+def load(source: Source, size: int, threads: int = 1, keep: bool = True) -> Dataset:
+    """The source's images at `size`. Without `keep`, a cold cache stays cold."""
+    crop.check_rule(source.settings.crop)
+    folder = _folder(source, size)
+    dataset = _open(folder)
+    if dataset is None:
+        source.reading()  # what an array leaves in doubt is refused before anything is written
+        if not len(source):
+            Summary(source.label, ignored=source.ignored()).check(skip_bad=True)
+        with contextlib.ExitStack() as stack:
+            if not keep:
+                folder = Path(stack.enter_context(tempfile.TemporaryDirectory()), "scratch", "data")
+            dataset = _Build(source, size, folder, threads).run()
+    dataset.summary.check(source.settings.skip_bad)
+    return dataset
+
+
+def _folder(source: Source, size: int) -> Path:
+    names = [field.name for field in dataclasses.fields(ReadingSettings) if field.name != "skip_bad"]
+    recipe = [LAYOUT_VERSION, PIL.__version__, source.label, size, *(getattr(source.settings, name) for name in names)]
+    recipe_key, version_key = (hashlib.sha256(ascii(x).encode()).hexdigest()[:24] for x in (recipe, source.version()))
+    return cache_root() / "images" / recipe_key / version_key
+
+
+def _open(folder: Path) -> Dataset | None:
+    try:
+        summary = Summary(**json.loads((folder / "summary.json").read_text()))
+        labels = np.load(folder / "labels.npy") if summary.classes else None
+        return Dataset(np.asarray(np.load(folder / "images.npy", mmap_mode="r")), labels, summary)
+    except (OSError, ValueError, EOFError):  # absent or damaged: build it
+        return None
+
+
+class _Build:
+    def __init__(self, source: Source, size: int, folder: Path, threads: int) -> None:
+        self.source, self.size, self.folder = source, size, folder
+        # Small pictures spend their time in Python, where threads only get in each other's way.
+        self.threads = threads if source.typical_side() >= 128 else 1
+        per_part = max(1, min(_PART_IMAGES, _PART_BYTES // (3 * size**2), -(-len(source) // 16)))
+        self.parts = [range(at, min(at + per_part, len(source))) for at in range(0, len(source), per_part)]
+
+    def run(self) -> Dataset:
+        try:
+            (self.folder / "locks").mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise UsageError(f"Cannot make the cache {self.folder}: {error.strerror}. Set GAN_DIST_CACHE.") from None
+        with writing(self.folder):
+            # Builders share this lock; the one that joins the parts and removes them has it alone.
+            with locked(self.folder / "locks" / "all", shared=True):
+                if (dataset := _open(self.folder)) is not None:
+                    return dataset
+                self._decode_parts()
+            with locked(self.folder / "locks" / "all"):
+                if _open(self.folder) is None:
+                    self._join_parts()
+                    self._tidy()
+                dataset = _open(self.folder)
+        assert dataset is not None
+        return dataset
+
+    def _path(self, part: range) -> Path:
+        return self.folder / "parts" / f"{part.start}.npz"
+
+    def _decode_parts(self) -> None:
+        with console.progress("decoding", len(self.source)) as report, ThreadPoolExecutor(self.threads) as pool:
+            busy = []
+            for part in self.parts:
+                if not self._claim(part, pool, wait=False):
+                    busy.append(part)
+                report(part.stop - 1, "")
+            for part in busy:  # its owner may have died
+                self._claim(part, pool, wait=True)
+
+    def _claim(self, part: range, pool: ThreadPoolExecutor, wait: bool) -> bool:
+        with locked(self.folder / "locks" / str(part.start), wait) as held:
+            if held and not self._path(part).exists():
+                self._write_part(part, list((map if self.threads == 1 else pool.map)(self._decode, part)))
+            return held
+
+    def _decode(self, index: int) -> tuple[np.ndarray, bool, bool] | Exception:
+        rule = self.source.settings.crop
+        try:
+            picture = self.source.read(index, 2 * self.size if rule == "center" else None)
+            image, upscaled = crop.square(picture.image, rule, self.size)
+        except (decode.Unreadable, decode.LeftOut) as problem:
+            return type(problem)(str(problem))  # without the traceback, which holds the picture
+        return decode.to_array(image), picture.converted, upscaled
+
+    def _write_part(self, part: range, results: list[tuple[np.ndarray, bool, bool] | Exception]) -> None:
+        good = {index: r for index, r in zip(part, results, strict=True) if not isinstance(r, Exception)}
+        channels = max((pixels.shape[-1] for pixels, _, _ in good.values()), default=1)
+        images = np.array([decode.with_channels(pixels, channels) for pixels, _, _ in good.values()], np.uint8)
+        notes = {
+            "used": list(good),
+            "channels": channels,
+            "converted": sum(converted for _, converted, _ in good.values()),
+            "upscaled": sum(upscaled for _, _, upscaled in good.values()),
+        }
+        for key, kind in (("left_out", decode.LeftOut), ("rejected", decode.Unreadable)):
+            notes[key] = [(self.source.name(i), str(r)) for i, r in zip(part, results, strict=True) if isinstance(r, kind)]
+        with replacing(self._path(part)) as scratch, scratch.open("wb") as file:
+            np.savez(file, images=images.reshape(-1, self.size, self.size, channels), notes=json.dumps(notes))
+
+    def _read(self, part: range, key: str) -> np.ndarray:
+        with np.load(self._path(part)) as archive:
+            return archive[key]
+
+    def _join_parts(self) -> None:
+        summary = Summary(self.source.label, ignored=self.source.ignored(), reading=self.source.reading())
+        used, channels = [], 1
+        for part in self.parts:
+            notes = json.loads(str(self._read(part, "notes")))
+            used += notes["used"]
+            channels = max(channels, notes["channels"])
+            for key in ("converted", "upscaled", "left_out", "rejected"):
+                setattr(summary, key, getattr(summary, key) + notes[key])
+        summary.used = len(used)
+        if not used:
+            summary.check(skip_bad=True)
+        shape = (len(used), self.size, self.size, channels)
+        digest = hashlib.sha256(repr(shape).encode())
+        with replacing(self.folder / "images.npy", durable=True) as scratch, scratch.open("wb") as file:
+            np.lib.format.write_array_header_1_0(file, {"descr": "|u1", "fortran_order": False, "shape": shape})
+            for part in self.parts:
+                block = decode.with_channels(self._read(part, "images"), channels).tobytes()
+                digest.update(block)
+                file.write(block)
+        labels, summary.classes = self.source.labels(used)
+        if labels is not None:
+            digest.update(labels.astype("<i4").tobytes())
+            with replacing(self.folder / "labels.npy", durable=True) as scratch, scratch.open("wb") as file:
+                np.save(file, labels)
+        summary.fingerprint = digest.hexdigest()[:16]
+        write_text(self.folder / "summary.json", json.dumps(dataclasses.asdict(summary)))
+
+    def _tidy(self) -> None:
+        """Remove the scaffolding, and finished caches of the same source as it used to be."""
+        shutil.rmtree(self.folder / "parts", ignore_errors=True)
+        for leftover in self.folder.glob(f".*{PARTIAL}"):
+            leftover.unlink()
+        for other in self.folder.parent.iterdir():
+            if other != self.folder and (other / "summary.json").exists():
+                shutil.rmtree(other, ignore_errors=True)

@@ -1,0 +1,86 @@
+"""Decoded images, with the account of how they came about."""
+
+from collections import defaultdict
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from gan_dist.data.decode import with_channels
+from gan_dist.errors import UsageError
+
+_LISTED = 50
+
+
+@dataclass
+class Summary:
+    label: str
+    fingerprint: str = ""
+    """A hash of the pixels and the labels, and so the same for a folder, its copy and its zip."""
+    classes: list[str] = field(default_factory=list)
+    reading: str | None = None
+    used: int = 0
+    converted: int = 0
+    upscaled: int = 0
+    ignored: int = 0
+    left_out: list[tuple[str, str]] = field(default_factory=list)
+    rejected: list[tuple[str, str]] = field(default_factory=list)
+
+    def counts(self) -> str:
+        return (
+            f"{self.used} used, {self.converted} converted, {self.ignored} ignored, "
+            f"{len(self.rejected)} rejected, {len(self.left_out)} left out"
+        )
+
+    def warnings(self) -> list[str]:
+        found = [f"{self.upscaled} of the images in {self.label} are too small, and were upscaled."] * bool(self.upscaled)
+        by_reason = defaultdict(list)
+        for name, reason in self.left_out:
+            by_reason[reason].append(name)
+        found += [f"{len(names)} left out, as {reason}:{_listing(names)}" for reason, names in by_reason.items()]
+        if self.rejected:
+            found.append(f"{len(self.rejected)} files of {self.label} cannot be read:{self._rejects()}")
+        return found
+
+    def check(self, skip_bad: bool) -> None:
+        if self.rejected and self.used and not skip_bad:
+            raise UsageError(
+                f"{len(self.rejected)} files of {self.label} cannot be read:{self._rejects()}\n"
+                "Repair or remove them, or pass --skip-bad to go on without them."
+            )
+        if not self.used:
+            advice = f"{self.ignored} other files were ignored. Give a folder or a zip of pictures, such as PNG or JPEG."
+            raise UsageError("\n".join([f"No images in {self.label}. {advice}", *self.warnings()]))
+
+    def _rejects(self) -> str:
+        return _listing([f"{name}: {reason}" for name, reason in self.rejected])
+
+
+def _listing(lines: list[str]) -> str:
+    more = [f"and {len(lines) - _LISTED} more"] if len(lines) > _LISTED else []
+    return "".join(f"\n  {line}" for line in lines[:_LISTED] + more)
+
+
+@dataclass(frozen=True)
+class Dataset:
+    pixels: np.ndarray
+    """uint8 [count, size, size, 1 or 3], usually mapped from the cache; grey only if every file is."""
+    labels: np.ndarray | None
+    summary: Summary
+
+    def __len__(self) -> int:
+        return len(self.pixels)
+
+    @property
+    def channels(self) -> int:
+        return self.pixels.shape[-1]
+
+    def take(self, indices: np.ndarray, channels: int) -> np.ndarray:
+        return with_channels(self.pixels[indices], channels)
+
+    def labels_of(self, indices: np.ndarray) -> np.ndarray:
+        return np.zeros(len(indices), np.int32) if self.labels is None else self.labels[indices]
+
+    def spread(self, count: int) -> np.ndarray:
+        """The indices of up to `count` images, evenly spaced."""
+        count = min(count, len(self))
+        return np.arange(count) * len(self) // count

@@ -1,0 +1,197 @@
+"""One file to the picture that a viewer shows, or to the reason why there is none."""
+
+import functools
+import io
+import warnings
+from dataclasses import dataclass
+from pathlib import PurePosixPath
+from typing import BinaryIO
+
+import numpy as np
+from PIL import Image, ImageCms, ImageColor, ImageOps
+
+from gan_dist.errors import UsageError
+
+MAX_PIXELS = 150_000_000
+# Not every format that Pillow knows: some run other programs, and some take any bytes for a picture.
+_FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM", "AVIF", "JPEG2000", "ICO", "QOI", "PSD", "HEIF")
+_SUFFIXES = set(
+    ".jpg .jpeg .jpe .jfif .mpo .png .apng .webp .bmp .gif .tif .tiff .ppm .pgm .pbm .pnm "  # noqa: SIM905
+    ".avif .jp2 .j2k .ico .qoi .psd .heic .heif".split()
+)
+_HEIC_BRANDS = (b"heic", b"heix", b"hevc", b"hevx", b"heim", b"heis", b"mif1", b"msf1")
+_GREY_MODES = {"1", "L", "LA", "La", "I", "F", "I;16", "I;16B", "I;16L", "I;16N"}
+Colour = tuple[int, int, int]
+
+warnings.filterwarnings("ignore", module=r"PIL\.")  # odd metadata, and a size warning that MAX_PIXELS replaces
+
+
+class Unreadable(Exception):
+    """A file that should be a picture and is not."""
+
+
+class LeftOut(Exception):
+    """A sound file that cannot be used."""
+
+
+@dataclass(frozen=True)
+class Picture:
+    image: Image.Image
+    """Upright, opaque and in sRGB, of mode L or RGB."""
+    converted: bool = False
+    """Whether the file held anything else."""
+
+
+def parse_colour(text: str) -> Colour:
+    try:
+        red, green, blue = ImageColor.getrgb(text)[:3]
+    except ValueError:
+        raise UsageError(f"--background cannot be {text!r}. Give a name such as black, or '#rrggbb'.") from None
+    return red, green, blue
+
+
+@functools.cache
+def formats() -> tuple[str, ...]:
+    try:
+        import pillow_heif
+    except ImportError:
+        pass
+    else:
+        pillow_heif.register_heif_opener()
+    Image.init()
+    return tuple(name for name in _FORMATS if name in Image.OPEN)
+
+
+def named_like_image(name: str) -> bool:
+    return PurePosixPath(name).suffix.lower() in _SUFFIXES
+
+
+def looks_like_image(file: BinaryIO) -> bool:
+    head = file.read(16)
+    return _is_heic(head) or head.startswith((b"\xff\xd8\xff", b"\x89PNG")) or header_size(file) is not None
+
+
+def header_size(file: BinaryIO) -> tuple[int, int] | None:
+    try:
+        return Image.open(file, formats=formats()).size
+    except Exception:  # Pillow's readers raise all kinds
+        return None
+
+
+def decode(file: BinaryIO, background: Colour, least_side: int | None = None) -> Picture:
+    """The first frame of a file. With `least_side`, a JPEG may come at a reduced size that is at least that."""
+    head = file.read(16)
+    if not head:
+        raise Unreadable("the file is empty")
+    try:
+        image = Image.open(file, formats=formats())
+        if image.width * image.height > MAX_PIXELS:
+            raise Image.DecompressionBombError
+        if image.format == "PNG":
+            image.verify()  # decoding alone ignores the checksums of the pixels
+            image = Image.open(file, formats=["PNG"])
+        if least_side:
+            image.draft(None, (least_side, least_side))
+        _scale_transparent_colour(image)
+        image.load()
+        return flatten(image, background)
+    except Image.DecompressionBombError:
+        raise Unreadable(f"it has more than {MAX_PIXELS:,} pixels") from None
+    except Image.UnidentifiedImageError:
+        if _is_heic(head) and "HEIF" not in formats():
+            raise LeftOut("HEIC needs the heic extra (pip install pillow-heif)") from None
+        raise Unreadable("its content is no known kind of image") from None
+    except Exception as error:
+        raise Unreadable(str(error) or type(error).__name__) from None
+
+
+def flatten(image: Image.Image, background: Colour) -> Picture:
+    """Apply what a viewer applies: orientation, depth, colour profile and transparency."""
+    plain = image.mode in ("L", "RGB") and not image.has_transparency_data
+    profile = image.info.get("icc_profile")
+    palette = np.array(image.getpalette() or []).reshape(-1, 3) if image.mode in ("P", "PA") else None
+    grey = image.mode in _GREY_MODES or (palette is not None and bool((palette == palette[:, :1]).all()))
+    upright = _upright(image)
+    converted = not plain or upright is not image
+    image = _to_8_bits(upright) if upright.mode[0] in "IF" else upright
+    alpha = None
+    if image.has_transparency_data:
+        image = image.convert("RGBA")
+        alpha = image.getchannel("A")
+    if profile and not grey:
+        image = _to_srgb(image if image.mode == "CMYK" else image.convert("RGB"), profile)
+    if alpha is not None and alpha.getextrema()[0] != 255:
+        image = Image.composite(image.convert("RGB"), Image.new("RGB", image.size, background), alpha)
+        grey = grey and len(set(background)) == 1
+    mode = "L" if grey else "RGB"
+    return Picture(image if image.mode == mode else image.convert(mode), converted)
+
+
+def _is_heic(head: bytes) -> bool:
+    return head[4:8] == b"ftyp" and head[8:12] in _HEIC_BRANDS
+
+
+def _upright(image: Image.Image) -> Image.Image:
+    try:
+        turned = image.getexif().get(0x0112, 1) in range(2, 9)
+        return ImageOps.exif_transpose(image) if turned else image
+    except Exception:  # a viewer shows the pixels whatever is wrong with the metadata
+        return image
+
+
+def _scale_transparent_colour(image: Image.Image) -> None:
+    """Pillow brings a PNG's pixels to 8 bits, and leaves its one transparent colour at the file's depth."""
+    colour = image.info.get("transparency")
+    if image.format != "PNG" or colour is None:
+        return
+    stored_as = getattr(image, "tile", [[None]])[0][-1]
+    if stored_as == "RGB;16B":
+        image.info["transparency"] = tuple(value >> 8 for value in colour)
+    elif stored_as in ("L;2", "L;4") and colour < (levels := 2 ** int(stored_as[-1])):
+        image.info["transparency"] = colour * 255 // (levels - 1)
+
+
+def _to_8_bits(image: Image.Image) -> Image.Image:
+    """Pillow's own conversion clips deep grey at 255."""
+    values = np.asarray(image)
+    tops = (1, 255, 65535) if image.mode == "F" else (65535,)
+    top = next((top for top in tops if values.min() >= 0 and values.max() <= top), None)
+    if top is None:
+        raise ValueError(f"its values run from {values.min()} to {values.max()}, so black and white are unknown")
+    result = Image.fromarray(np.rint(values * (255 / top)).astype(np.uint8))
+    if "transparency" in image.info:
+        result.putalpha(Image.fromarray((values != image.info["transparency"]).astype(np.uint8) * 255))
+    return result
+
+
+def _to_srgb(image: Image.Image, profile: bytes) -> Image.Image:
+    transform = _transform(profile, image.mode)
+    return transform.apply(image) if transform else image
+
+
+@functools.lru_cache(maxsize=16)
+def _transform(profile: bytes, mode: str) -> ImageCms.ImageCmsTransform | None:
+    try:
+        source = ImageCms.ImageCmsProfile(io.BytesIO(profile))
+        # Without its cache of the last pixel, threads can share a transform.
+        return ImageCms.buildTransform(source, ImageCms.createProfile("sRGB"), mode, "RGB", flags=ImageCms.Flags.NOCACHE)
+    except (OSError, ImageCms.PyCMSError):  # a viewer ignores a broken profile too
+        return None
+
+
+def with_channels(images: np.ndarray, channels: int) -> np.ndarray:
+    """uint8 [..., 1 or 3] to [..., channels], with Pillow's weights for grey."""
+    if images.shape[-1] == channels:
+        return images
+    if channels == 3:
+        return np.repeat(images, 3, axis=-1)
+    return ((images @ np.array([19595, 38470, 7471], np.uint32) + 0x8000) >> 16).astype(np.uint8)[..., None]
+
+
+def to_array(image: Image.Image) -> np.ndarray:
+    """uint8 [height, width, channels]."""
+    return np.asarray(image).reshape(image.height, image.width, -1)
+
+
+def to_image(pixels: np.ndarray) -> Image.Image:
+    return Image.fromarray(pixels[..., 0] if pixels.shape[-1] == 1 else pixels)

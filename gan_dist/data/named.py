@@ -1,0 +1,60 @@
+"""The data sets that have a name: the bundled sample, and those in Keras's cache."""
+
+import contextlib
+import io
+import os
+import pickle
+from pathlib import Path
+
+import numpy as np
+
+from gan_dist.data.arrayfiles import ArrayFile, StoredArray, open_arrays
+from gan_dist.errors import UsageError
+
+SAMPLE = Path(__file__).parent / "sample" / "fashion-mnist.npz"
+KERAS_FILES = {
+    "mnist": "mnist.npz",
+    "fashion-mnist": "fashion-mnist/train-images-idx3-ubyte.gz",
+    "cifar10": "cifar-10-batches-py-target/cifar-10-batches-py/data_batch_5",
+}
+
+
+def open_named(name: str) -> ArrayFile:
+    """Keras downloads what its cache lacks. A cache that was filled by hand is read as it is."""
+    path = Path(os.environ.get("KERAS_HOME") or Path.home() / ".keras").expanduser() / "datasets" / KERAS_FILES[name]
+    if not path.exists():
+        try:
+            download(name)
+            path.stat()
+        except Exception as error:  # Keras raises the base class
+            raise UsageError(
+                f"{name} is not in Keras's cache and could not be downloaded ({error}). "
+                f"Connect to the internet, or copy {path} and the files beside it from a machine that has them."
+            ) from None
+    return _cifar(path) if name == "cifar10" else open_arrays(path, None)
+
+
+def download(name: str) -> None:
+    from gan_dist.cluster.quiet import import_tensorflow
+    from gan_dist.console import say
+    from gan_dist.files import cache_root, locked
+
+    import_tensorflow()
+    import keras
+
+    say(f"Downloading {name} into Keras's cache ...")
+    cache_root().mkdir(parents=True, exist_ok=True)
+    with locked(cache_root() / "download.lock"), contextlib.redirect_stdout(io.StringIO()):
+        getattr(keras.datasets, name.replace("-", "_")).load_data()
+
+
+def _cifar(last: Path) -> ArrayFile:
+    def column(key: bytes) -> np.ndarray:
+        files = (last.with_name(f"data_batch_{number}") for number in range(1, 6))
+        return np.concatenate([pickle.loads(file.read_bytes(), encoding="bytes")[key] for file in files])
+
+    labels = column(b"labels")
+    shape = (len(labels), 3, 32, 32)
+    return ArrayFile(
+        StoredArray(last, shape, lambda: column(b"data").reshape(shape)), StoredArray(last, labels.shape, lambda: labels)
+    )

@@ -1,0 +1,240 @@
+"""Whatever `--data` names, as numbered pictures with labels."""
+
+import abc
+import functools
+import hashlib
+import os
+import statistics
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TypeVar
+
+import numpy as np
+
+from gan_dist.data import arrays, decode, named
+from gan_dist.data.arrayfiles import ArrayFile, idx_in_folder, is_array_file, open_arrays
+from gan_dist.data.decode import Picture
+from gan_dist.data.tree import Entry, Tree, file_stamp
+from gan_dist.errors import UsageError
+from gan_dist.settings.reading import ReadingSettings
+
+T = TypeVar("T")
+_PROBES = 64
+
+
+class Source(abc.ABC):
+    """Opening one, `version` and `typical_side` are cheap. The rest is needed only when the cache is cold."""
+
+    label: str
+
+    def __init__(self, settings: ReadingSettings) -> None:
+        self.settings = settings
+        self.background = decode.parse_colour(settings.background)
+
+    @abc.abstractmethod
+    def version(self) -> str:
+        """Changes when any file does."""
+
+    @abc.abstractmethod
+    def typical_side(self) -> int:
+        """The shortest side of a typical picture."""
+
+    @abc.abstractmethod
+    def __len__(self) -> int: ...
+
+    @abc.abstractmethod
+    def name(self, index: int) -> str: ...
+
+    @abc.abstractmethod
+    def read(self, index: int, least_side: int | None = None) -> Picture:
+        """Raises `Unreadable` or `LeftOut`."""
+
+    @abc.abstractmethod
+    def labels(self, used: Sequence[int]) -> tuple[np.ndarray | None, list[str]]:
+        """The class number of each of these pictures, and the names of the classes."""
+
+    def ignored(self) -> int:
+        """How many files are not images."""
+        return 0
+
+    def reading(self) -> str | None:
+        """How the source was interpreted, where there was a choice."""
+        return None
+
+    def _limited(self, items: Sequence[T]) -> Sequence[T]:
+        limit = self.settings.max_images
+        return [items[i * len(items) // limit] for i in range(limit)] if limit and limit < len(items) else items
+
+
+class FileSource(Source):
+    def __init__(self, tree: Tree, settings: ReadingSettings) -> None:
+        super().__init__(settings)
+        self.tree, self.label = tree, tree.label
+
+    def version(self) -> str:
+        digest = hashlib.sha256(repr(decode.formats()).encode())
+        for entry in self.tree.entries:
+            digest.update(f"{entry.name}\0{entry.stamp}\0".encode(errors="surrogateescape"))
+        return digest.hexdigest()
+
+    def typical_side(self) -> int:
+        entries = [entry for entry in self.tree.entries if decode.named_like_image(entry.name)] or self._images
+        sides = []
+        for entry in entries[:: max(1, len(entries) // _PROBES)]:
+            try:
+                with self.tree.open(entry) as file:
+                    sides += [min(size)] if (size := decode.header_size(file)) else []
+            except OSError:
+                continue  # decoding names it
+        return statistics.median_low(sides or [1])
+
+    @functools.cached_property
+    def _images(self) -> list[Entry]:
+        return [entry for entry in self.tree.entries if decode.named_like_image(entry.name) or self._sniff(entry)]
+
+    @functools.cached_property
+    def _chosen(self) -> Sequence[Entry]:
+        return self._limited(self._images)
+
+    def _sniff(self, entry: Entry) -> bool:
+        try:
+            with self.tree.open(entry) as file:
+                return decode.looks_like_image(file)
+        except OSError:
+            return False
+
+    def __len__(self) -> int:
+        return len(self._chosen)
+
+    def name(self, index: int) -> str:
+        return self._chosen[index].name
+
+    def read(self, index: int, least_side: int | None = None) -> Picture:
+        try:
+            with self.tree.open(self._chosen[index]) as file:
+                return decode.decode(file, self.background, least_side)
+        except OSError as error:
+            raise decode.Unreadable(error.strerror or str(error)) from None
+
+    def labels(self, used: Sequence[int]) -> tuple[np.ndarray | None, list[str]]:
+        shared = os.path.commonprefix([self.name(used[0]), self.name(used[-1])])
+        start = shared.rfind("/") + 1  # past the folders that wrap everything
+        numbers: dict[str, int] = {}
+        labels = np.empty(len(used), np.int32)
+        for position, index in enumerate(used):
+            folder, slash, _ = self.name(index)[start:].partition("/")
+            if not slash:
+                return None, []
+            labels[position] = numbers.setdefault(folder, len(numbers))
+        classes = sorted(numbers)
+        return np.argsort([numbers[name] for name in classes]).astype(np.int32)[labels], classes
+
+    def ignored(self) -> int:
+        return len(self.tree.entries) - len(self._images)
+
+
+class ArraySource(Source):
+    def __init__(self, file: ArrayFile, label: str, settings: ReadingSettings, only: str | None = None) -> None:
+        """`only` keeps the class of that name."""
+        super().__init__(settings)
+        self.file, self.label, self._only = file, label, only
+        self._layout = arrays.choose_layout(file.images.shape, settings.layout, label)
+
+    def version(self) -> str:
+        return repr([file_stamp(array.path) for array in (self.file.images, self.file.labels) if array])
+
+    def typical_side(self) -> int:
+        return arrays.shortest_side(self.file.images.shape, self._layout)
+
+    @functools.cached_property
+    def _pixels(self) -> np.ndarray:
+        return arrays.as_nhwc(self.file.images.load(), self._layout)
+
+    @functools.cached_property
+    def _range(self) -> tuple[float, float]:
+        return arrays.choose_range(self._pixels, self.settings.value_range, self.label)
+
+    @functools.cached_property
+    def _labelling(self) -> tuple[np.ndarray | None, list[str]]:
+        if self.file.labels is None:
+            return None, []
+        values = arrays.read_labels(self.file.labels.load(), len(self._pixels), self.label)
+        distinct, labels = np.unique(values, return_inverse=True)
+        names = self.file.classes.load() if self.file.classes else distinct
+        return labels.astype(np.int32), [str(name) for name in (names if len(names) == len(distinct) else distinct)]
+
+    @functools.cached_property
+    def _chosen(self) -> Sequence[int]:
+        if self._only is None:
+            return self._limited(range(len(self._pixels)))
+        labels, classes = self._labelling
+        return self._limited(np.flatnonzero(labels == classes.index(self._only)).tolist())
+
+    def __len__(self) -> int:
+        return len(self._chosen)
+
+    def name(self, index: int) -> str:
+        return f"image {self._chosen[index]}"
+
+    def read(self, index: int, least_side: int | None = None) -> Picture:
+        image = decode.to_image(arrays.to_uint8(self._pixels[self._chosen[index]], *self._range))
+        return decode.flatten(image, self.background) if image.mode == "RGBA" else Picture(image)
+
+    def labels(self, used: Sequence[int]) -> tuple[np.ndarray | None, list[str]]:
+        labels, classes = self._labelling
+        if labels is None or self._only or len(classes) < 2:
+            return None, []
+        return labels[np.asarray(self._chosen)[used]], classes
+
+    def reading(self) -> str:
+        black, white = self._range
+        return f"{self._pixels.dtype.name} {list(self.file.images.shape)} as {self._layout}, from {black:g} to {white:g}"
+
+
+def is_named(data: str) -> bool:
+    return data in named.KERAS_FILES and not Path(data).exists()
+
+
+def existing(data: str) -> Path:
+    path = Path(data).expanduser()
+    if not data or not path.exists():
+        kinds = f"a folder, a zip, an .npy, .npz or IDX file, or one of {', '.join(named.KERAS_FILES)}"
+        raise UsageError(f"{data or 'An empty path'} does not exist. Give {kinds}.")
+    if path.name.lower().endswith((".tar", ".tar.gz", ".tgz", ".7z", ".rar")) and path.is_file():
+        raise UsageError(f"{data} is an archive of a kind that is not read. Unpack it, or pack it as a zip.")
+    return path
+
+
+def open_source(data: str | None, settings: ReadingSettings, sample_class: str | None = None) -> Source:
+    """None is the bundled sample, or one class of it."""
+    if data is None:
+        label = "the bundled Fashion-MNIST sample" + (f" ({sample_class})" if sample_class else "")
+        reading = ReadingSettings(crop=settings.crop, background=settings.background, max_images=settings.max_images)
+        return ArraySource(open_arrays(named.SAMPLE, None), label, reading, sample_class)
+    if is_named(data):
+        return ArraySource(named.open_named(data), data, settings)
+    path = existing(data).absolute()
+    path = (path.is_dir() and idx_in_folder(path)) or path
+    if path.is_file() and is_array_file(path):
+        return ArraySource(open_arrays(path, settings.array_key), str(path), settings)
+    return FileSource(Tree(path), settings)
+
+
+def open_subfolder(data: str, name: str, settings: ReadingSettings) -> Source | None:
+    """The folder of this name, in any letter case, in a folder or a zip, or in the folders that wrap it."""
+    root = existing(data).absolute()
+    if root.is_file():
+        for entry in Tree(root).entries:
+            parts = entry.name.split("/")[:-1]
+            for depth, part in enumerate(parts, start=1):
+                if part.lower() == name.lower():
+                    return FileSource(Tree(root, "/".join(parts[:depth]) + "/"), settings)
+        return None
+    for pattern in ("*", "*/*"):
+        found = [path for path in root.glob(pattern) if path.name.lower() == name.lower() and path.is_dir()]
+        found = [path for path in found if path.parent.name != "__MACOSX"]
+        if len(found) > 1:
+            raise UsageError(f"{data} holds {name} more than once: {found[0]} and {found[1]}. Give the one you mean.")
+        if found:
+            return FileSource(Tree(found[0]), settings)
+    return None

@@ -1,0 +1,53 @@
+"""Randomness as a function: SplitMix64 in NumPy. `gan_dist.nn.random` is its twin in TensorFlow.
+
+These values are part of the stored format: a seed must draw the same picture in every release.
+"""
+
+import enum
+
+import numpy as np
+
+GOLDEN = 0x9E3779B97F4A7C15
+ROUNDS = ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB))
+LAST_SHIFT = 31
+_MASK = 2**64 - 1
+
+
+class Purpose(enum.IntEnum):
+    """Keeps apart the streams that one seed feeds."""
+
+    ORDER = 1
+    PHASE = 2
+    LATENT = 3
+    CALIBRATION = 4
+    PEER = 5
+    NOISE = 6
+    HELD_OUT = 7
+
+
+def key(*numbers: int) -> int:
+    """One 64-bit key from several numbers."""
+    state = 0
+    for number in numbers:
+        state = ((state ^ number) + GOLDEN) & _MASK
+        for shift, factor in ROUNDS:
+            state = (state ^ state >> shift) * factor & _MASK
+        state ^= state >> LAST_SHIFT
+    return state
+
+
+def words(stream: int, count: int) -> np.ndarray:
+    """The first `count` 64-bit words of the stream with this key."""
+    state = np.uint64(stream) + np.arange(1, count + 1, dtype=np.uint64) * np.uint64(GOLDEN)
+    for shift, factor in ROUNDS:
+        state = (state ^ state >> np.uint64(shift)) * np.uint64(factor)
+    return state ^ state >> np.uint64(LAST_SHIFT)
+
+
+def uniform(stream: int, count: int) -> np.ndarray:
+    """Values strictly between 0 and 1."""
+    return ((words(stream, count) >> np.uint64(12)) + 0.5) / 2.0**52
+
+
+def permutation(stream: int, count: int) -> np.ndarray:
+    return np.argsort(words(stream, count), kind="stable")

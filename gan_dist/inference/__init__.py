@@ -1,0 +1,1 @@
+"""Using a trained run: drawing, translating and exporting."""

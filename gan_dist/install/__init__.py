@@ -1,0 +1,1 @@
+"""Building the dependencies that have no wheel."""

@@ -1,0 +1,1 @@
+"""Scores of generated images against real ones: features, and distances between them."""

@@ -1,0 +1,33 @@
+"""Layers, losses and randomness that give the same result however a batch is split over workers."""
+
+from gan_dist.cluster.quiet import import_tensorflow
+
+import_tensorflow()
+
+from gan_dist.nn.augment import random_crop, random_flip  # noqa: E402
+from gan_dist.nn.kernels import Conv, ConvTranspose, Dense  # noqa: E402
+from gan_dist.nn.layers import Constant, Dropout, Noise, Upsample  # noqa: E402
+from gan_dist.nn.losses import gradient_squared  # noqa: E402
+from gan_dist.nn.norms import BatchNorm, InstanceNorm  # noqa: E402
+from gan_dist.nn.pool import GroupState, ImagePool  # noqa: E402
+from gan_dist.nn.random import integers, normal, uniform  # noqa: E402
+
+__all__ = [
+    "BatchNorm",
+    "Constant",
+    "Conv",
+    "ConvTranspose",
+    "Dense",
+    "Dropout",
+    "GroupState",
+    "ImagePool",
+    "InstanceNorm",
+    "Noise",
+    "Upsample",
+    "gradient_squared",
+    "integers",
+    "normal",
+    "random_crop",
+    "random_flip",
+    "uniform",
+]

@@ -1,0 +1,59 @@
+"""Keyed augmentation of float32 images [samples, height, width, channels] in [-1, 1].
+
+`color`, `translation` and `cutout` are those of DiffAugment (Zhao et al., 2020), and pass gradients.
+"""
+
+from collections.abc import Sequence
+
+import tensorflow as tf
+
+from gan_dist.nn import random
+
+
+
+def random_flip(images: tf.Tensor) -> tf.Tensor:
+    """Mirror each image with probability one half."""
+    return tf.where(random.uniform([1, 1, 1]) < 0.5, tf.reverse(images, [2]), images)
+
+
+def random_crop(images: tf.Tensor, size: int) -> tf.Tensor:
+    """A square of `size` from anywhere in each image."""
+    for axis in (1, 2):
+        if images.shape[axis] != size:
+            start = random.integers([1], images.shape[axis] - size + 1)
+            images = tf.gather(images, start + tf.range(size), axis=axis, batch_dims=1)
+    return images
+
+
+def color(images: tf.Tensor) -> tf.Tensor:
+    images += random.uniform([1, 1, 1], -0.5, 0.5)
+    for axes, low, high in (([3], 0, 2), ([1, 2, 3], 0.5, 1.5)):  # saturation, then contrast
+        mean = tf.reduce_mean(images, axes, keepdims=True)
+        images = mean + (images - mean) * random.uniform([1, 1, 1], low, high)
+    return images
+
+
+def translation(images: tf.Tensor) -> tf.Tensor:
+    """Shift by up to an eighth each way, filling with zero. As a product, it has every derivative."""
+    for formula, side in (("nij,njwc->niwc", images.shape[1]), ("nij,nhjc->nhic", images.shape[2])):
+        reach = int(side / 8 + 0.5)
+        sources = tf.range(side) + random.integers([1], 2 * reach + 1) - reach
+        images = tf.einsum(formula, tf.one_hot(sources, side), images)
+    return images
+
+
+def cutout(images: tf.Tensor) -> tf.Tensor:
+    """Zero a square of half the side, which may hang over the edge."""
+    inside = []
+    for side in images.shape[1:3]:
+        length = int(side / 2 + 0.5)
+        offset = tf.range(side) - random.integers([1], side + 1 - length % 2) + length // 2
+        inside.append((offset >= 0) & (offset < length))
+    return images * tf.cast(~(inside[0][:, :, None, None] & inside[1][:, None, :, None]), images.dtype)
+
+
+def augment(images: tf.Tensor, names: Sequence[str]) -> tf.Tensor:
+    for transform in (color, translation, cutout):
+        if transform.__name__ in names:
+            images = transform(images)
+    return images

@@ -1,0 +1,27 @@
+"""What our layers have in common."""
+
+from typing import Any
+
+import keras
+
+Shape = tuple[int | None, ...]
+
+
+class Layer(keras.layers.Layer):
+    def compute_output_shape(self, input_shape: Shape) -> Shape:
+        return input_shape
+
+    def portable(self, x: Any) -> Any:
+        """This layer's inference on a symbolic tensor, in stock Keras alone, with today's weights."""
+        raise NotImplementedError(f"{type(self).__name__} has no form in stock Keras")
+
+    def _weight(self, name: str, shape: Shape, initializer: Any, trainable: bool = True) -> keras.Variable:
+        """A variable that stays float32 under mixed precision; the layer casts it where it should."""
+        return self.add_weight(name=name, shape=shape, initializer=initializer, trainable=trainable, autocast=False)
+
+
+def with_weights(layer: keras.layers.Layer, x: Any, weights: list[Any]) -> Any:
+    """Call a new stock layer, and give it these weights."""
+    y = layer(x)
+    layer.set_weights([keras.ops.convert_to_numpy(weight) for weight in weights])
+    return y

@@ -1,0 +1,63 @@
+"""The training pass that is under way: which samples it holds, and what its layers have reported.
+
+Outside a pass, layers do inference.
+"""
+
+import contextlib
+import contextvars
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import tensorflow as tf
+
+
+@dataclass
+class Pass:
+    key: Any
+    """uint64: the hash of the seed, the step and the phase."""
+    first: Any
+    """int64: the position of the first sample in the global batch."""
+    size: int
+    group_size: int
+    gradient_scale: Any = 1.0
+    """What keeps a gradient inside float16's range."""
+    cpu_forms: bool = False
+    """Whether the forms in `fast` that suit a CPU are used."""
+    calls: int = 0
+    statistics: dict[int, tuple[Any, list[tf.Tensor]]] = field(default_factory=dict)
+    rows: dict[int, tuple[Any, tf.Tensor]] = field(default_factory=dict)
+
+    @property
+    def groups(self) -> int:
+        return self.size // self.group_size
+
+    def report(self, layer: Any, values: tf.Tensor) -> None:
+        """Hand over one row a group. Their mean over the global batch comes back through `layer.commit`."""
+        self.statistics.setdefault(id(layer), (layer, []))[1].append(tf.stop_gradient(values))
+
+    def mean_statistics(self) -> list[tuple[Any, tf.Tensor]]:
+        return [(layer, tf.reduce_mean(tf.concat(rows, axis=0), axis=0)) for layer, rows in self.statistics.values()]
+
+
+_current: contextvars.ContextVar[Pass | None] = contextvars.ContextVar("pass", default=None)
+
+
+@contextlib.contextmanager
+def training(state: Pass) -> Iterator[Pass]:
+    token = _current.set(state)
+    try:
+        yield state
+    finally:
+        _current.reset(token)
+
+
+def current() -> Pass | None:
+    return _current.get()
+
+
+def require(what: str) -> Pass:
+    state = _current.get()
+    if state is None:
+        raise RuntimeError(f"{what} works only inside a phase's loss function")
+    return state

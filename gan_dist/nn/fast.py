@@ -1,0 +1,56 @@
+"""The heavy operations, each in its plain form and in the forms that a CPU runs faster.
+
+Every form gives the plain one's result up to rounding. Under XLA the compiler chooses, so the plain one is used.
+"""
+
+import tensorflow as tf
+
+from gan_dist.nn import context
+
+_MOST_FUSED_GROUPS = 8
+
+
+def _on_cpu() -> bool:
+    state = context.current()
+    return state is not None and state.cpu_forms
+
+
+def conv(x: tf.Tensor, kernel: tf.Tensor, stride: int, padding: str) -> tf.Tensor:
+    """`kernel` is [height, width, in, out]."""
+    return tf.nn.conv2d(x, kernel, stride, padding)
+
+
+def conv_transpose(x: tf.Tensor, kernel: tf.Tensor, stride: int, padding: str) -> tf.Tensor:
+    """`kernel` is [height, width, out, in]."""
+    size, _, filters, _ = kernel.shape
+    extra = max(size - stride, 0) if padding == "VALID" else 0
+    known = x.shape[:3].as_list()
+    count, height, width = (tf.shape(x)[axis] if length is None else length for axis, length in enumerate(known))
+    y = tf.nn.conv2d_transpose(x, kernel, [count, height * stride + extra, width * stride + extra, filters], stride, padding)
+    y.set_shape([known[0], *(length and length * stride + extra for length in known[1:]), filters])
+    return y
+
+
+def normalise(
+    x: tf.Tensor, group_size: int, gamma: tf.Tensor, beta: tf.Tensor, epsilon: float
+) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
+    """Normalise each channel within each run of `group_size` samples. Also returns the float32 means and
+    variances, [groups, channels], which carry no gradient."""
+    channels = x.shape[-1]
+    if _on_cpu():
+        groups = x.shape[0] // group_size
+        count = x.shape.num_elements() // (groups * channels)
+        if count > 1 and groups <= _MOST_FUSED_GROUPS:
+            parts = tf.split(tf.reshape(x, [groups, count, 1, channels]), groups)
+            fused = [
+                tf.raw_ops.FusedBatchNormV3(x=part, scale=gamma, offset=beta, mean=[], variance=[], epsilon=epsilon)
+                for part in parts
+            ]
+            y = tf.reshape(tf.concat([result[0] for result in fused], axis=0), x.shape)
+            unbiased = tf.stack([result[2] for result in fused])
+            return y, tf.stack([result[1] for result in fused]), unbiased * ((count - 1) / count)
+    grouped = tf.reshape(tf.cast(x, tf.float32), [(x.shape[0] or tf.shape(x)[0]) // group_size, -1, channels])
+    mean, variance = tf.nn.moments(grouped, [1], keepdims=True)
+    y = (grouped - mean) * (tf.math.rsqrt(variance + epsilon) * gamma) + beta
+    y = tf.ensure_shape(tf.reshape(tf.cast(y, x.dtype), tf.shape(x)), x.shape)
+    return y, mean[:, 0], variance[:, 0]

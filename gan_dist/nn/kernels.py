@@ -1,0 +1,145 @@
+"""Dense and convolution layers, with spectral norm and equalised learning rates as options."""
+
+import math
+from typing import Any, Literal
+
+import keras
+import tensorflow as tf
+
+from gan_dist.nn import fast
+from gan_dist.nn.base import Layer, Shape, with_weights
+
+
+class KernelLayer(Layer):
+    _output_axis = -1
+
+    def __init__(
+        self,
+        units: int,
+        *,
+        bias: bool = True,
+        stddev: float | None = None,
+        spectral_norm: bool = False,
+        equalized: float | None = None,
+        **kwargs: Any,
+    ) -> None:
+        """The kernel starts normal with `stddev`, or else Glorot-uniform.
+
+        `spectral_norm` divides it by its largest singular value. `equalized` keeps it at unit variance and applies
+        He's factor as it is used; the value multiplies the learning rate.
+        """
+        super().__init__(**kwargs)
+        self.units, self.use_bias, self.spectral_norm, self.equalized = units, bias, spectral_norm, equalized
+        stddev = 1 / equalized if equalized else stddev
+        self._initializer = keras.initializers.RandomNormal(0, stddev) if stddev else keras.initializers.GlorotUniform()
+
+    def build(self, input_shape: Shape) -> None:
+        self.kernel = self._weight("kernel", self._kernel_shape(input_shape[-1]), self._initializer)
+        self.bias = self._weight("bias", (self.units,), "zeros") if self.use_bias else None
+        if self.spectral_norm:
+            self.vector = self._weight("vector", (1, self.units), keras.initializers.RandomNormal(), trainable=False)
+
+    def call(self, x: tf.Tensor) -> tf.Tensor:
+        kernel, *bias = (tf.cast(weight, x.dtype) for weight in self.effective_weights())
+        y = self._multiply(x, kernel)
+        return tf.nn.bias_add(y, bias[0]) if bias else y
+
+    def effective_weights(self) -> list[tf.Tensor]:
+        """The kernel, and the bias if any, as they act on the input."""
+        kernel = tf.convert_to_tensor(self.kernel)
+        bias = [tf.convert_to_tensor(self.bias)] if self.use_bias else []
+        if self.equalized:
+            kernel *= self.equalized * math.sqrt(2 * self.units / math.prod(kernel.shape))
+            bias = [value * self.equalized for value in bias]
+        if self.spectral_norm:
+            # One round of power iteration from the stored vector, which this leaves as it is.
+            kernel /= tf.norm(self._iterate(kernel, self.vector))
+        return [kernel, *bias]
+
+    def refresh(self, rounds: int = 1) -> None:
+        """Move spectral norm's vector towards the kernel's first singular vector."""
+        vector = tf.convert_to_tensor(self.vector)
+        for _ in range(rounds):
+            vector = tf.math.l2_normalize(self._iterate(tf.convert_to_tensor(self.kernel), vector), epsilon=1e-24)
+        self.vector.assign(vector)
+
+    def _iterate(self, kernel: tf.Tensor, vector: tf.Tensor) -> tf.Tensor:
+        matrix = tf.reshape(kernel if self._output_axis == -1 else tf.transpose(kernel, [0, 1, 3, 2]), [-1, self.units])
+        other = tf.math.l2_normalize(tf.matmul(vector, matrix, transpose_b=True), epsilon=1e-24)
+        return tf.matmul(tf.stop_gradient(other), matrix)
+
+    def _kernel_shape(self, inputs: int | None) -> Shape:
+        raise NotImplementedError
+
+    def _multiply(self, x: tf.Tensor, kernel: tf.Tensor) -> tf.Tensor:
+        raise NotImplementedError
+
+
+class Dense(KernelLayer):
+    def _kernel_shape(self, inputs: int | None) -> Shape:
+        return (inputs, self.units)
+
+    def _multiply(self, x: tf.Tensor, kernel: tf.Tensor) -> tf.Tensor:
+        return tf.matmul(x, kernel)
+
+    def compute_output_shape(self, input_shape: Shape) -> Shape:
+        return (*input_shape[:-1], self.units)
+
+    def portable(self, x: Any) -> Any:
+        return with_weights(keras.layers.Dense(self.units, use_bias=self.use_bias), x, self.effective_weights())
+
+
+class Conv(KernelLayer):
+    """A square 2-D convolution. `padding` reflect keeps the size as same does, by mirroring."""
+
+    def __init__(
+        self, filters: int, size: int, stride: int = 1, padding: Literal["same", "valid", "reflect"] | int = "same", **kwargs: Any
+    ) -> None:
+        super().__init__(filters, **kwargs)
+        self.size, self.stride, self.padding = size, stride, padding
+        self._margin = size // 2 if padding == "reflect" else padding if isinstance(padding, int) else 0
+        self._rule = "same" if padding == "same" else "valid"
+
+    def _kernel_shape(self, inputs: int | None) -> Shape:
+        return (self.size, self.size, inputs, self.units)
+
+    def _pad(self, x: Any) -> Any:
+        margins = [[0, 0], [self._margin] * 2, [self._margin] * 2, [0, 0]]
+        return keras.ops.pad(x, margins, "reflect" if self.padding == "reflect" else "constant") if self._margin else x
+
+    def _multiply(self, x: tf.Tensor, kernel: tf.Tensor) -> tf.Tensor:
+        return fast.conv(self._pad(x), kernel, self.stride, self._rule.upper())
+
+    def compute_output_shape(self, input_shape: Shape) -> Shape:
+        lost = 1 if self._rule == "same" else self.size - 2 * self._margin
+        return (input_shape[0], *(side and (side - lost) // self.stride + 1 for side in input_shape[1:3]), self.units)
+
+    def portable(self, x: Any) -> Any:
+        stock = keras.layers.Conv2D(self.units, self.size, self.stride, self._rule, use_bias=self.use_bias)
+        return with_weights(stock, self._pad(x), self.effective_weights())
+
+
+class ConvTranspose(KernelLayer):
+    """A square transposed convolution."""
+
+    _output_axis = -2
+
+    def __init__(
+        self, filters: int, size: int, stride: int = 1, padding: Literal["same", "valid"] = "same", **kwargs: Any
+    ) -> None:
+        super().__init__(filters, **kwargs)
+        self.size, self.stride, self.padding = size, stride, padding
+
+    def _kernel_shape(self, inputs: int | None) -> Shape:
+        return (self.size, self.size, self.units, inputs)
+
+    def _multiply(self, x: tf.Tensor, kernel: tf.Tensor) -> tf.Tensor:
+        return fast.conv_transpose(x, kernel, self.stride, self.padding.upper())
+
+    def compute_output_shape(self, input_shape: Shape) -> Shape:
+        extra = max(self.size - self.stride, 0) if self.padding == "valid" else 0
+        return (input_shape[0], *(side and side * self.stride + extra for side in input_shape[1:3]), self.units)
+
+    def portable(self, x: Any) -> Any:
+        stock = keras.layers.Conv2DTranspose(self.units, self.size, self.stride, self.padding, use_bias=self.use_bias)
+        return with_weights(stock, x, self.effective_weights())

@@ -1,0 +1,87 @@
+"""Layers that draw keyed randomness, and two shapes that Keras lacks or does slowly."""
+
+import math
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+from keras import ops
+
+from gan_dist.nn import context, random
+from gan_dist.nn.base import Layer, Shape, with_weights
+
+
+class Dropout(Layer):
+    """Dropout whose mask belongs to the sample. A mask costs one byte, so the rate is rounded to 256ths."""
+
+    def __init__(self, rate: float, **kwargs: Any) -> None:
+        if not 0 <= rate < 1:
+            raise ValueError(f"rate must be at least 0 and below 1, not {rate!r}")
+        super().__init__(**kwargs)
+        self._dropped = min(255, round(rate * 256))
+
+    def call(self, x: tf.Tensor) -> tf.Tensor:
+        if context.current() is None or not self._dropped:
+            return x
+        kept = tf.reshape(random.random_bytes(x.shape[0], math.prod(x.shape[1:])), x.shape) >= self._dropped
+        return x * (tf.cast(kept, x.dtype) * (256 / (256 - self._dropped)))
+
+    def portable(self, x: Any) -> Any:
+        return x
+
+
+class Noise(Layer):
+    """Adds one map of noise, at a learnt strength a channel. Inference uses a fixed map."""
+
+    def build(self, input_shape: Shape) -> None:
+        self.strength = self._weight("strength", input_shape[-1:], "zeros")
+        self.fixed = self._weight("fixed", (*input_shape[1:3], 1), keras.initializers.RandomNormal(0, 1), trainable=False)
+
+    def call(self, x: tf.Tensor) -> tf.Tensor:
+        noise = self.fixed.value if context.current() is None else random.normal(self.fixed.shape)
+        return x + tf.cast(noise, x.dtype) * tf.cast(self.strength.value, x.dtype)
+
+    def portable(self, x: Any) -> Any:
+        noise = _constant(x, self.fixed.numpy())
+        return x + with_weights(keras.layers.Dense(x.shape[-1], use_bias=False), noise, [self.strength.numpy()[None]])
+
+
+class Constant(Layer):
+    """A learnt tensor of this shape for each row of the input."""
+
+    def __init__(self, shape: tuple[int, ...], **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.shape = shape
+
+    def build(self, input_shape: Shape) -> None:
+        self.value = self._weight("value", self.shape, keras.initializers.RandomNormal(0, 1))
+
+    def call(self, x: tf.Tensor) -> tf.Tensor:
+        return tf.repeat(tf.cast(self.value.value, x.dtype)[None], x.shape[0] or tf.shape(x)[0], axis=0)
+
+    def compute_output_shape(self, input_shape: Shape) -> Shape:
+        return (input_shape[0], *self.shape)
+
+    def portable(self, x: Any) -> Any:
+        return _constant(x, self.value.numpy())
+
+
+class Upsample(Layer):
+    """Doubles the height and the width, by repeating pixels."""
+
+    def call(self, x: tf.Tensor) -> tf.Tensor:
+        return tf.nn.depth_to_space(tf.concat([x] * 4, axis=-1), 2)
+
+    def compute_output_shape(self, input_shape: Shape) -> Shape:
+        return (input_shape[0], *(side and 2 * side for side in input_shape[1:3]), input_shape[3])
+
+    def portable(self, x: Any) -> Any:
+        return keras.layers.UpSampling2D()(x)
+
+
+def _constant(x: Any, value: np.ndarray) -> Any:
+    """`value` for each row of `x`: the bias of a dense layer with a zero kernel, so that it is saved as a weight."""
+    column = ops.expand_dims(ops.mean(x, axis=tuple(range(1, len(x.shape)))), -1)
+    flat = with_weights(keras.layers.Dense(value.size), column, [np.zeros((1, value.size), np.float32), value.ravel()])
+    return keras.layers.Reshape(value.shape)(flat)

@@ -1,0 +1,42 @@
+"""Names for variables that are the same in every process, whatever Keras has numbered before."""
+
+import re
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import keras
+
+from gan_dist.errors import UsageError
+
+
+def sublayers(root: keras.Layer, prefix: str = "") -> Iterator[tuple[str, keras.Layer]]:
+    """The layer and all inside it, each with its path."""
+    yield prefix, root
+    children = list(root._flatten_layers(include_self=False, recursive=False))
+    stems = [type(child).__name__ for child in children]
+    for name, child in zip(_stable(children, stems, prefix), children, strict=True):
+        yield from sublayers(child, f"{prefix}/{name}")
+
+
+def named_variables(root: keras.Layer, prefix: str) -> dict[str, keras.Variable]:
+    found: dict[int, tuple[str, keras.Variable]] = {}
+    for path, layer in sublayers(root, prefix):
+        own = [*layer._trainable_variables, *layer._non_trainable_variables]
+        for name, variable in zip(_stable(own, ["variable"] * len(own), path), own, strict=True):
+            found.setdefault(id(variable), (f"{path}/{name}", variable))
+    return dict(found.values())
+
+
+def _stable(items: Sequence[Any], stems: Sequence[str], where: str) -> list[str]:
+    """An automatic name, such as dense_7, is renumbered from its place among its siblings."""
+    seen: Counter[str] = Counter()
+    names = []
+    for item, stem in zip(items, stems, strict=True):
+        name = re.sub(r"_\d+$", "", item.name)
+        automatic = name.replace("_", "") == stem.lower().replace("_", "")
+        names.append(item.name if not automatic else f"{name}_{seen[name]}" if seen[name] else name)
+        seen[name] += automatic
+    if repeated := [name for name, count in Counter(names).items() if count > 1]:
+        raise UsageError(f"Two parts of {where} are named {repeated[0]}. Give each layer a name of its own.")
+    return names

@@ -1,0 +1,97 @@
+"""Normalisation that never looks beyond one group of the batch."""
+
+import contextlib
+import contextvars
+from collections.abc import Iterator
+from typing import Any
+
+import keras
+import tensorflow as tf
+from keras import ops
+
+from gan_dist.nn import context, fast
+from gan_dist.nn.base import Layer, Shape, with_weights
+
+Moments = dict[int, tuple[tf.Tensor, tf.Tensor]]
+_shared: contextvars.ContextVar[Moments | None] = contextvars.ContextVar("moments", default=None)
+
+
+class _Norm(Layer):
+    def __init__(self, *, affine: bool = True, epsilon: float = 1e-5, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.affine, self.epsilon = affine, epsilon
+
+    def build(self, input_shape: Shape) -> None:
+        self._channels = input_shape[-1]
+        if self.affine:
+            self.gamma = self._weight("gamma", (self._channels,), "ones")
+            self.beta = self._weight("beta", (self._channels,), "zeros")
+
+    def _scale_and_shift(self) -> tuple[tf.Tensor, tf.Tensor]:
+        if self.affine:
+            return tf.convert_to_tensor(self.gamma), tf.convert_to_tensor(self.beta)
+        return tf.ones(self._channels), tf.zeros(self._channels)
+
+    def _with_moments(self, x: tf.Tensor, mean: Any, variance: Any) -> tf.Tensor:
+        gamma, beta = self._scale_and_shift()
+        return tf.cast(tf.nn.batch_normalization(tf.cast(x, tf.float32), mean, variance, beta, gamma, self.epsilon), x.dtype)
+
+
+class BatchNorm(_Norm):
+    """Batch norm within each group. It reports its statistics, and the trainer commits them."""
+
+    def __init__(self, *, momentum: float = 0.9, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.momentum = momentum
+
+    def build(self, input_shape: Shape) -> None:
+        super().build(input_shape)
+        self.moving_mean = self._weight("moving_mean", (self._channels,), "zeros", trainable=False)
+        self.moving_variance = self._weight("moving_variance", (self._channels,), "ones", trainable=False)
+
+    def call(self, x: tf.Tensor) -> tf.Tensor:
+        state = context.current()
+        if state is None:
+            return self._with_moments(x, self.moving_mean.value, self.moving_variance.value)
+        y, mean, variance = fast.normalise(x, state.group_size, *self._scale_and_shift(), self.epsilon)
+        state.report(self, tf.concat([mean, variance], axis=1))
+        return y
+
+    def commit(self, statistics: tf.Tensor, momentum: float | None = None) -> None:
+        kept = self.momentum if momentum is None else momentum
+        for variable, value in zip((self.moving_mean, self.moving_variance), tf.split(statistics, 2), strict=True):
+            variable.assign(kept * variable.value + (1 - kept) * value)
+
+    def portable(self, x: Any) -> Any:
+        stock = keras.layers.BatchNormalization(epsilon=self.epsilon)
+        return with_weights(stock, x, [*self._scale_and_shift(), self.moving_mean, self.moving_variance])
+
+
+class InstanceNorm(_Norm):
+    """Normalises each channel of each image."""
+
+    def call(self, x: tf.Tensor) -> tf.Tensor:
+        shared = _shared.get()
+        if shared is None:
+            return fast.normalise(x, 1, *self._scale_and_shift(), self.epsilon)[0]
+        if id(self) not in shared:
+            shared[id(self)] = tf.nn.moments(x, [0, 1, 2])
+        return self._with_moments(x, *shared[id(self)])
+
+    def portable(self, x: Any) -> Any:
+        centred = x - ops.mean(x, axis=(1, 2), keepdims=True)
+        y = centred * ops.rsqrt(ops.mean(centred * centred, axis=(1, 2), keepdims=True) + self.epsilon)
+        if not self.affine:
+            return y
+        gamma, beta = self._scale_and_shift()
+        return with_weights(keras.layers.DepthwiseConv2D(1), y, [gamma[None, None, :, None], beta])
+
+
+@contextlib.contextmanager
+def shared_moments() -> Iterator[None]:
+    """Treat every input as part of one image: each instance norm measures its first batch, and keeps to that."""
+    token = _shared.set({})
+    try:
+        yield
+    finally:
+        _shared.reset(token)

@@ -1,0 +1,67 @@
+"""State that belongs to a group of the batch, and so moves with it between workers."""
+
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from gan_dist.nn import context, random
+
+
+class GroupState(keras.layers.Layer):
+    """A float32 row of `shape` for each group, zero at first. Keep it in `Model.state`."""
+
+    def __init__(self, groups: int, shape: tuple[int, ...] = (), **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.rows = self.add_weight(name="rows", shape=(groups, *shape), initializer="zeros", trainable=False, autocast=False)
+        self.built = True
+
+    def read(self) -> tf.Tensor:
+        """The rows of the groups in this pass."""
+        state = context.require("GroupState")
+        if id(self) in state.rows:
+            return state.rows[id(self)][1]
+        return tf.gather(self.rows.value, _group_numbers(state))
+
+    def write(self, rows: tf.Tensor) -> None:
+        """They are stored when the phase's update is applied."""
+        context.require("GroupState").rows[id(self)] = (self, tf.stop_gradient(rows))
+
+    def commit(self, first: tf.Tensor, rows: tf.Tensor) -> None:
+        self.rows.value.scatter_update(tf.IndexedSlices(rows, first + np.arange(rows.shape[0])))
+
+
+class ImagePool(keras.layers.Layer):
+    """`capacity` past images, shared out over the groups. Once a group's share is full, half of its draws swap."""
+
+    def __init__(self, capacity: int, groups: int, shape: tuple[int, ...], **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self._shares = np.diff(np.arange(groups + 1) * capacity // groups).astype(np.float32)
+        self.images = GroupState(groups, (int(self._shares.max()), *shape), name="images")
+        self.counts = GroupState(groups, name="counts")
+        self.built = True
+
+    def swap(self, images: tf.Tensor) -> tf.Tensor:
+        """For each new image, that image or an older one."""
+        state = context.require("ImagePool")
+        stored, counts = self.images.read(), self.counts.read()
+        shares = tf.gather(self._shares, _group_numbers(state))
+        fresh = tf.reshape(tf.stop_gradient(images), [state.groups, state.group_size, *images.shape[1:]])
+        draws = tf.reshape(random.uniform([2]), [state.groups, state.group_size, 2])
+        results = []
+        for member in range(state.group_size):
+            image, filling = fresh[:, member], counts < shares
+            swapping = ~filling & (shares > 0) & (draws[:, member, 0] < 0.5)
+            slot = tf.cast(tf.where(filling, counts, draws[:, member, 1] * shares), tf.int32)
+            results.append(tf.where(swapping[:, None, None, None], tf.gather(stored, slot, batch_dims=1), image))
+            written = (filling | swapping)[:, None] & (tf.range(stored.shape[1]) == slot[:, None])
+            stored = tf.where(written[:, :, None, None, None], image[:, None], stored)
+            counts += tf.cast(filling, tf.float32)
+        self.images.write(stored)
+        self.counts.write(counts)
+        return tf.reshape(tf.stack(results, axis=1), images.shape)
+
+
+def _group_numbers(state: context.Pass) -> tf.Tensor:
+    return state.first // state.group_size + np.arange(state.groups)

@@ -1,0 +1,98 @@
+"""One checkpoint: a safetensors file whose metadata describes and seals it."""
+
+import dataclasses
+import hashlib
+import json
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import safetensors
+import safetensors.numpy
+
+from gan_dist.errors import Failure, UsageError
+from gan_dist.files import replacing
+
+FORMAT_VERSION = 1
+
+
+class Damaged(UsageError):
+    """The file is not what was written."""
+
+
+@dataclass(frozen=True)
+class Record:
+    """The metadata. Each field is stored under its own name, as JSON unless it is text."""
+
+    step: int
+    settings: dict[str, Any]
+    data_fingerprint: str = ""
+    """Empty for imported weights, which have seen no data here."""
+    classes: list[str] = field(default_factory=list)
+    schedule: dict[str, Any] = field(default_factory=dict)
+    progress: float = 1.0
+    seconds: float = 0.0
+    score: dict[str, Any] | None = None
+    """The evaluation at this step, with its protocol."""
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    path: Path
+    record: Record
+    tensors: dict[str, np.ndarray]
+
+
+def save(path: Path, record: Record, tensors: dict[str, np.ndarray]) -> None:
+    for name, value in tensors.items():
+        if not np.isfinite(value).all():
+            raise Failure(f"Training has diverged: {name} is not finite at step {record.step}, so it was not saved.")
+    tensors = {name: np.asarray(value, order="C") for name, value in tensors.items()}  # or they are scrambled
+    fields = {"format_version": FORMAT_VERSION} | dataclasses.asdict(record)
+    metadata = {name: value if isinstance(value, str) else json.dumps(value) for name, value in fields.items()}
+    metadata["checksum"] = _checksum(metadata, tensors)
+    with replacing(path, durable=True) as scratch:
+        scratch.write_bytes(safetensors.numpy.save(tensors, metadata))
+
+
+def load(path: Path) -> Checkpoint:
+    metadata, tensors = _read(path, with_tensors=True)
+    if metadata.get("checksum") != _checksum(metadata, tensors):
+        raise Damaged(f"{path} is damaged: its checksum does not match.")
+    return Checkpoint(path, _record(path, metadata), tensors)
+
+
+def peek(path: Path) -> Record:
+    """The metadata alone, unverified."""
+    return _record(path, _read(path, with_tensors=False)[0])
+
+
+def _read(path: Path, with_tensors: bool) -> tuple[dict[str, str], dict[str, np.ndarray]]:
+    try:
+        with safetensors.safe_open(path, "numpy") as file:
+            return file.metadata() or {}, {name: file.get_tensor(name) for name in file.keys() * with_tensors}
+    except OSError as error:
+        raise UsageError(f"Cannot read {path}: {error}.") from None
+    except (safetensors.SafetensorError, TypeError, ValueError) as error:
+        raise Damaged(f"{path} is damaged: {error}.") from None
+
+
+def _record(path: Path, metadata: dict[str, str]) -> Record:
+    try:
+        if int(metadata["format_version"]) > FORMAT_VERSION:
+            raise UsageError(f"{path} has format {metadata['format_version']}, from a newer gan_dist. Upgrade to read it.")
+        fields = {f.name: f.type is str for f in dataclasses.fields(Record)}
+        values: dict[str, Any] = {name: metadata[name] if text else json.loads(metadata[name]) for name, text in fields.items()}
+        return Record(**values)
+    except (KeyError, ValueError) as error:
+        raise Damaged(f"{path} is damaged: its metadata cannot be read ({error}).") from None
+
+
+def _checksum(metadata: dict[str, str], tensors: dict[str, np.ndarray]) -> str:
+    """Every format version is sealed this way, so that a newer file is not taken for a damaged one."""
+    digest = hashlib.sha256(json.dumps({k: v for k, v in metadata.items() if k != "checksum"}, sort_keys=True).encode())
+    for name, value in sorted(tensors.items()):
+        digest.update(json.dumps([name, value.dtype.str, value.shape]).encode())
+        digest.update(value.tobytes())
+    return digest.hexdigest()

@@ -1,0 +1,69 @@
+"""Arrays as PNG files, grids and animations."""
+
+import contextlib
+import math
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from gan_dist.data.decode import to_image
+from gan_dist.files import replacing
+
+_GAP, _GAP_GREY = 2, 127
+_LEAST_CELL = 48
+_MOST_FRAMES, _WIDEST_FRAME = 60, 640
+
+
+def to_pixels(images: Any) -> np.ndarray:
+    """From [-1, 1] to uint8."""
+    return np.rint((np.asarray(images, np.float32).clip(-1, 1) + 1) * 127.5).astype(np.uint8)
+
+
+def from_pixels(pixels: np.ndarray) -> np.ndarray:
+    return pixels.astype(np.float32) / 127.5 - 1
+
+
+def grid(rows: Sequence[np.ndarray]) -> np.ndarray:
+    """Rows of uint8 images as one. Small ones are enlarged by a whole factor, so that their pixels stay sharp."""
+    height, width, channels = rows[0].shape[1:]
+    zoom = math.ceil(_LEAST_CELL / max(height, width))
+    down, across = height * zoom + _GAP, width * zoom + _GAP
+    sheet = np.full((len(rows) * down + _GAP, max(map(len, rows)) * across + _GAP, channels), _GAP_GREY, np.uint8)
+    for y, row in enumerate(rows):
+        for x, image in enumerate(row):
+            sheet[y * down + _GAP : (y + 1) * down, x * across + _GAP : (x + 1) * across] = image.repeat(zoom, 0).repeat(zoom, 1)
+    return sheet
+
+
+def square_grid(images: np.ndarray) -> np.ndarray:
+    columns = math.ceil(math.sqrt(len(images)))
+    return grid([images[start : start + columns] for start in range(0, len(images), columns)])
+
+
+def save_png(path: Path, pixels: np.ndarray) -> None:
+    with replacing(path) as scratch:
+        to_image(pixels).save(scratch, "PNG")
+
+
+def save_gif(path: Path, frames: Sequence[Image.Image], milliseconds: int | list[int]) -> None:
+    with replacing(path) as scratch:
+        frames[0].save(scratch, "GIF", save_all=True, append_images=frames[1:], duration=milliseconds, loop=0)
+
+
+def thinned(paths: dict[int, Path], most: int = _MOST_FRAMES) -> dict[int, Image.Image]:
+    """Up to `most` of a run's grids, from the first to the last, at a size fit for a screen."""
+    steps = list(paths)
+    frames = {}
+    for index in np.unique(np.linspace(0, len(steps) - 1, min(most, len(steps))).round().astype(int)):
+        with contextlib.suppress(OSError), Image.open(paths[steps[index]]) as image:
+            image.thumbnail((_WIDEST_FRAME, 2 * _WIDEST_FRAME))
+            frames[steps[index]] = image.copy()
+    return frames
+
+
+def save_progress(path: Path, samples: dict[int, Path]) -> None:
+    if frames := list(thinned(samples).values()):
+        save_gif(path, [frame.resize(frames[-1].size) for frame in frames], [200] * (len(frames) - 1) + [2000])

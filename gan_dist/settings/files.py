@@ -1,0 +1,40 @@
+"""Settings as TOML."""
+
+import codecs
+import tomllib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import tomli_w
+
+from gan_dist.errors import UsageError
+
+
+def read_config(path: str | Path) -> dict[str, Any]:
+    """The file's keys, spelt with underscores, however an editor encoded it."""
+    try:
+        raw = Path(path).expanduser().read_bytes()
+        utf16 = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+        table = tomllib.loads(raw.decode("utf-16" if utf16 else "utf-8-sig").replace("\r\n", "\n").replace("\r", "\n"))
+    except OSError as error:
+        raise UsageError(f"Cannot read the settings file {path}: {error.strerror}.") from None
+    except UnicodeDecodeError:
+        raise UsageError(f"The settings file {path} is not UTF-8. Save it as UTF-8.") from None
+    except tomllib.TOMLDecodeError as error:
+        raise UsageError(
+            f"The settings file {path} is not valid TOML: {error}. Lines look like: batch_size = 64, data = 'photos'."
+        ) from None
+    values: dict[str, Any] = {}
+    for key, value in table.items():
+        name = key.replace("-", "_")
+        if isinstance(value, dict):
+            raise UsageError(f"The settings file {path} has a table [{key}]. Put every key at the top level.")
+        if name in values:
+            raise UsageError(f"The settings file {path} gives {name} twice. Remove one.")
+        values[name] = value
+    return values
+
+
+def format_config(values: Mapping[str, Any]) -> str:
+    return tomli_w.dumps({name: value for name, value in values.items() if value is not None})

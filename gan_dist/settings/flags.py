@@ -1,0 +1,98 @@
+"""Command lines from settings dataclasses: a flag for each field, and its docstring as help."""
+
+import argparse
+import ast
+import dataclasses
+import inspect
+import itertools
+import re
+import sys
+import typing
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NoReturn, TypeVar
+
+from gan_dist.errors import UsageError, suggest
+from gan_dist.settings.schema import Text, annotations, check, flag
+
+T = TypeVar("T")
+ALIASES = {"sync": ["--kf-optimizer"]}
+
+
+class Parser(argparse.ArgumentParser):
+    """Yields only what the user gave, so that flags can be laid over files and presets."""
+
+    def __init__(self, command: str, description: str | None, schema: type, positional: Sequence[str] = ()) -> None:
+        super().__init__(
+            f"gan-dist {command}",
+            usage=" ".join(["%(prog)s", *map(str.upper, positional), "[flags]"]),
+            description=description,
+            allow_abbrev=False,
+            argument_default=argparse.SUPPRESS,
+            formatter_class=argparse.RawDescriptionHelpFormatter,
+        )
+        self._negative_number_matcher = re.compile(r"^-[\d.]")  # so that -1,1 is a value
+        docs = {}
+        for base in reversed(schema.__mro__[:-1]):
+            docs |= {name: doc for name, (doc, _) in documented_fields(_source(base), base.__name__).items() if doc}
+        defaults = {field.name: field.default for field in dataclasses.fields(schema)}
+        for name, kind in annotations(schema).items():
+            self._add(name, kind, docs.get(name, ""), defaults[name], name in positional)
+
+    def _add(self, name: str, kind: Any, doc: str, default: Any, positional: bool) -> None:
+        doc = doc.replace("%", "%%")
+        if positional:
+            many = typing.get_origin(kind) is tuple
+            self.add_argument(name, metavar=name.upper(), help=doc, nargs="+" if many else None)
+        elif kind is bool:
+            self.add_argument(flag(name), action=argparse.BooleanOptionalAction, help=doc)
+        else:
+            if default not in (None, (), dataclasses.MISSING):
+                doc += f" (default: {default})"
+            choices = typing.get_args(kind) if typing.get_origin(kind) is typing.Literal else ()
+            self.add_argument(
+                flag(name),
+                *ALIASES.get(name, ()),
+                type=Text,
+                metavar="|".join(map(str, choices)) or name.rpartition("_")[2].upper(),
+                required=default is dataclasses.MISSING,
+                help=doc,
+            )
+
+    def error(self, message: str) -> NoReturn:
+        raise UsageError(f"{message[0].upper()}{message[1:]}. See `{self.prog} --help`.")
+
+    def given(self, argv: Sequence[str], strict: bool = True) -> dict[str, Any]:
+        known, rest = self.parse_known_args(argv)
+        if strict and rest:
+            word = rest[0].partition("=")[0]
+            if not word.startswith("-"):
+                self.error(f"unexpected argument {word!r}")
+            raise UsageError(f"Unknown flag {word}. {suggest(word, self._option_string_actions)}")
+        return vars(known)
+
+
+def parse(schema: type[T], command: str, argv: Sequence[str], positional: Sequence[str] = ()) -> T:
+    """The options of a command, whose module's docstring describes it."""
+    parser = Parser(command, sys.modules[schema.__module__].__doc__, schema, positional)
+    return schema(**check(schema, parser.given(argv)))
+
+
+def documented_fields(source: str, class_name: str) -> dict[str, tuple[str, str]]:
+    """The docstring and the default of each field of a class, read from source so that it need not be run."""
+    fields = {}
+    for node in ast.parse(source).body:
+        if isinstance(node, ast.ClassDef) and node.name == class_name:
+            for field, after in itertools.pairwise([*node.body, None]):
+                if isinstance(field, ast.AnnAssign):
+                    doc = getattr(after.value, "value", "") if isinstance(after, ast.Expr) else ""
+                    default = ast.unparse(field.value) if field.value else ""
+                    fields[ast.unparse(field.target)] = (" ".join(str(doc).split()), default)
+    return fields
+
+
+def _source(schema: type) -> str:
+    try:
+        return Path(inspect.getfile(schema)).read_text(encoding="utf-8")
+    except (OSError, TypeError):  # defined in a notebook
+        return ""

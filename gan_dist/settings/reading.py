@@ -1,0 +1,24 @@
+"""How files become pictures: the settings that `train`, `prepare` and `evaluate` share."""
+
+from dataclasses import dataclass
+
+from gan_dist.settings.schema import Count
+
+
+@dataclass(frozen=True, kw_only=True)
+class ReadingSettings:
+    crop: str = "center"
+    """center: the shortest side, about the centre. A number: that many pixels, about the centre.
+    face: the largest face (needs the mtcnn extra)."""
+    background: str = "white"
+    """The colour under transparent pixels: a name or #rrggbb."""
+    max_images: Count | None = None
+    """Use this many images, spread evenly over the source."""
+    skip_bad: bool = False
+    """Leave out files that cannot be decoded, instead of refusing to start."""
+    array_key: str | None = None
+    """Which array of an .npz file holds the images."""
+    layout: str | None = None
+    """The order of an array's axes, such as NHWC, NCHW or NHW, where its shape leaves doubt."""
+    value_range: tuple[float, ...] = ()
+    """The values of black and white in an array, such as -1,1, where its values leave doubt."""

@@ -1,0 +1,48 @@
+"""Train a GAN, alone or under horovodrun, mpirun or srun. The same command again resumes the run."""
+
+import signal
+import threading
+from collections.abc import Sequence
+
+from gan_dist import cli, console
+from gan_dist.cluster import signals
+from gan_dist.cluster.quiet import import_tensorflow
+from gan_dist.settings.flags import Parser, documented_fields
+from gan_dist.settings.schema import flag
+from gan_dist.settings.training import AdversarialSettings, Settings
+from gan_dist.training import registry
+from gan_dist.training.request import Request
+
+
+def main(argv: Sequence[str]) -> None:
+    if {"-h", "--help"} & set(argv):
+        console.say(_help([word for word in argv if word not in ("-h", "--help")]))
+        return
+    request = Request(lambda schema, strict: Parser("train", __doc__, schema).given(argv, strict))
+    request.general()  # what can be refused without TensorFlow is refused at once
+    stop = threading.Event()
+    with signals.deferred(stop, signal.SIGUSR1):  # a scheduler's warning may come at any time
+        from gan_dist.cluster.orphan import follow_launcher
+
+        follow_launcher()
+        import_tensorflow()
+        from gan_dist.training.launch import train
+
+        train(request, stop)
+
+
+def _help(argv: Sequence[str]) -> str:
+    """The model's own flags are read from its source, since running that would load TensorFlow."""
+    name = Parser("train", None, Settings).given(argv, strict=False).get("model", Settings.model)
+    source = registry.source_file(registry.canonical(name)).read_text(encoding="utf-8")
+    parser = Parser("train", __doc__, AdversarialSettings if "Adversarial" in source else Settings)
+    parser.conflict_handler = "resolve"
+    group = parser.add_argument_group(f"settings of {name} (--model NAME --help shows another model's)")
+    for field, (doc, default) in documented_fields(source, "Settings").items():
+        text = f"{doc} (default: {default})" if default not in ("None", "()", "") else doc
+        group.add_argument(flag(field), metavar=field.rpartition("_")[2].upper(), help=text.replace("%", "%%"))
+    return parser.format_help()
+
+
+if __name__ == "__main__":
+    cli.run(main)

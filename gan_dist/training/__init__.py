@@ -1,0 +1,1 @@
+"""The model protocol, the step, the loop, and what they keep."""

@@ -1,0 +1,100 @@
+"""The chief's part of a run: everything that is written to the run folder."""
+
+import dataclasses
+import functools
+import shutil
+from pathlib import Path
+from typing import NamedTuple
+
+import tensorflow as tf
+
+from gan_dist import console
+from gan_dist.files import replacing
+from gan_dist.output import pictures
+from gan_dist.output.checkpoint import Record
+from gan_dist.output.logs import Log
+from gan_dist.settings.resolve import storable
+from gan_dist.training import domains, registry
+from gan_dist.training.job import Job
+from gan_dist.training.meter import Meter
+from gan_dist.training.shadow import Shadow
+from gan_dist.training.state import Tensors
+from gan_dist.training.trainer import StepReport
+
+
+class Due(NamedTuple):
+    log: bool
+    sample: bool
+    score: bool
+    save: bool
+
+    @property
+    def needs_state(self) -> bool:
+        return self.sample or self.score or self.save
+
+
+class Recorder:
+    def __init__(self, job: Job) -> None:
+        """This reads and checks; `open` is the first to write."""
+        self.job, self.trainer, self.folder = job, job.trainer, job.folder
+        self.settings = s = job.trainer.settings
+        self.note = ""
+        """The latest figures, for the progress bar."""
+        self._previewed = domains.preview_images(type(self.trainer.model), s, job.datasets)
+
+    def open(self) -> None:
+        record, s = self.job.record, self.settings
+        self.folder.lock()
+        self.folder.rewind(record.step if record else None)
+        self.folder.write_config(storable(s))
+        if registry.is_file(s.model) and Path(s.model).resolve() != self.folder.model_file.resolve():
+            with replacing(self.folder.model_file) as scratch:
+                shutil.copyfile(s.model, scratch)
+        self._log = Log(self.folder, record.step if record else None)
+        self._meter = Meter(s, self.trainer.draws * s.batch_size, self.trainer.step, record.seconds if record else 0.0)
+
+    @functools.cached_property
+    def shadow(self) -> Shadow:
+        return Shadow(type(self.trainer.model), self.settings, self.trainer.model.classes)
+
+    def observe(self, report: StepReport) -> None:
+        self._meter.add(report)
+
+    def record(self, due: Due, tensors: Tensors, extra: dict[str, float]) -> None:
+        """The checkpoint comes last, so that whatever a resumed run keeps of the log is complete."""
+        trainer = self.trainer
+        progress = trainer.schedule.progress(max(0, trainer.step - 1))
+        if due.needs_state:
+            tensors = tensors | self.shadow.follow(tensors, progress)
+        if due.log:
+            self._write_line(self._meter.line(trainer.step) | extra)
+        if due.sample:
+            self._write_sample()
+        if due.save:
+            record = Record(
+                trainer.step,
+                storable(self.settings),
+                domains.fingerprint(self.job.datasets),
+                self.job.datasets[0].summary.classes,
+                dataclasses.asdict(trainer.schedule),
+                progress,
+                self._meter.seconds,
+            )
+            self.folder.save(record, tensors, self.settings.keep_checkpoints)
+            pictures.save_progress(self.folder.path / "progress.gif", self.folder.samples())
+
+    def _write_line(self, line: dict[str, float]) -> None:
+        self._log.write(line)
+        losses = "".join(f"  {name[5:]} {value:.3f}" for name, value in line.items() if name.startswith("loss/"))
+        self.note = f"{line['images_per_second']:.0f} images/s{losses}"
+        if parts := {name[8:]: value for name, value in line.items() if name.startswith("profile/")}:
+            shares = (f"{name} {1000 * value:.1f} ms ({value / sum(parts.values()):.0%})" for name, value in parts.items())
+            console.say(f"step {line['step']}: {', '.join(shares)}")
+        if "skipped_updates" in line and not self.trainer.loss_scale:
+            console.warn(f"By step {line['step']}, {line['skipped_updates']} updates were not finite, and were skipped.")
+
+    def _write_sample(self) -> None:
+        rows = self.shadow.model.preview([tf.constant(images) for images in self._previewed])
+        path = self.folder.sample_path(self.trainer.step)
+        pictures.save_png(path, pictures.grid([pictures.to_pixels(row) for row in rows]))
+        self._log.picture(self.trainer.step, path)

@@ -1,0 +1,1 @@
+"""The built-in models. Each uses only what a user's own model may use."""

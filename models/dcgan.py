@@ -1,0 +1,99 @@
+"""DCGAN (Radford, Metz and Chintala, 2015): transposed convolutions from z to an image, strided ones back."""
+
+import dataclasses
+import math
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import keras
+from keras import layers
+
+from gan_dist import AdversarialModel, AdversarialSettings, UsageError, nn
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings(AdversarialSettings):
+    width: int = 32
+    """Channels at the finest level."""
+    depth: int | None = None
+    """How many times the networks halve the image. Default: until it is 4 to 7 pixels wide."""
+    multiplier: float = 2.0
+    """Each coarser level is this many times as wide, up to 16 times --width."""
+    kernel: int = 4
+    """The side of the convolutions."""
+    design: Literal["radford", "mnist", "celeba"] = "radford"
+    """The order of the layers: that of the preset of this name."""
+
+
+class DCGAN(AdversarialModel):
+    Settings = Settings
+    image_sizes = range(16, 257)
+    presets = {
+        "default": dict(steps=4000, batch_size=64, lr_g=1e-3, lr_d=1e-3, latent_size=64),
+        "mnist": dict(design="mnist", image_size=28, channels=1, width=64, kernel=5)
+        | dict(epochs=30, batch_size=256, group_size=32, lr_g=1e-4, lr_d=1e-4, beta1=0.9),
+        "celeba": dict(design="celeba", image_size=80, channels=3, width=128, multiplier=1, latent_size=128)
+        | dict(epochs=100, batch_size=128, group_size=16, updates="alternating", crop="128"),
+        "radford": dict(image_size=64, channels=3, width=64)
+        | dict(epochs=25, batch_size=128, group_size=32, updates="alternating"),
+    }
+
+    @classmethod
+    def complete(cls, settings: Any, classes: int) -> Any:
+        deepest = int(math.log2(settings.image_size))
+        depth = deepest - 2 if settings.depth is None else settings.depth
+        if not 1 <= depth <= deepest:
+            raise UsageError(f"--depth {depth} cannot reach --image-size {settings.image_size}. Give 1 to {deepest}.")
+        if min(settings.width, settings.kernel - 1, settings.multiplier) < 1:
+            raise UsageError("--width and --multiplier must be at least 1, and --kernel at least 2.")
+        return super().complete(dataclasses.replace(settings, depth=depth), classes)
+
+    def width(self, level: int) -> int:
+        """Level 0 is half the image's size, level 1 a quarter, and so on."""
+        return round(self.settings.width * min(16, self.settings.multiplier**level))
+
+    def generator(self) -> keras.Model:
+        s = self.settings
+        side = math.ceil(s.image_size / 2**s.depth)
+        options = dict(bias=s.design == "celeba", stddev=0.02 if s.design == "radford" else None)
+
+        def activate(x: Any, name: str) -> Any:
+            norm = nn.BatchNorm(name=f"{name}_norm")
+            if s.design == "celeba":
+                return norm(layers.LeakyReLU(0.2, name=f"{name}_relu")(x))
+            return (layers.ReLU(name=f"{name}_relu") if s.design == "radford" else layers.LeakyReLU(0.3, name=f"{name}_relu"))(norm(x))
+
+        z = keras.Input([s.latent_size], name="z")
+        first = self.width(s.depth if s.design == "mnist" else s.depth - 1)
+        if s.design == "celeba":
+            x = layers.Reshape([1, 1, -1], name="reshape")(z)
+            x = nn.ConvTranspose(first, side, padding="valid", bias=False, name="project")(x)
+        else:
+            x = nn.Dense(side * side * first, name="project", **options)(z)
+            if s.design == "mnist":
+                x = layers.Reshape([side, side, first], name="reshape")(activate(x, "project"))
+                x = activate(nn.ConvTranspose(self.width(s.depth - 1), s.kernel, name="mix", **options)(x), "mix")
+            else:
+                x = activate(layers.Reshape([side, side, first], name="reshape")(x), "project")
+        for level in reversed(range(s.depth - 1)):
+            x = activate(nn.ConvTranspose(self.width(level), s.kernel, 2, name=f"up{level}", **options)(x), f"up{level}")
+        x = nn.ConvTranspose(s.channels, s.kernel, 2, name="to_image", **options)(x)
+        if excess := x.shape[1] - s.image_size:
+            x = layers.Cropping2D([(excess // 2, excess - excess // 2)] * 2, name="crop")(x)
+        return keras.Model(z, layers.Activation("tanh", dtype="float32", name="tanh")(x), name="generator")
+
+    def discriminator(self) -> keras.Model:
+        s = self.settings
+        slope, dropout = {"radford": (0.2, 0.0), "mnist": (0.3, 0.3), "celeba": (0.2, 0.4)}[s.design]
+        kernels = [5] + [3] * s.depth if s.design == "celeba" else [s.kernel] * s.depth
+        options = dict(spectral_norm=s.spectral_norm, stddev=0.02 if s.design == "radford" else None)
+        x = images = keras.Input([s.image_size, s.image_size, s.channels], name="images")
+        for level, kernel in enumerate(kernels):
+            x = nn.Conv(self.width(level), kernel, 2, bias=s.design != "radford", name=f"down{level}", **options)(x)
+            if s.design == "radford" and level > 0 and not self.penalised:
+                x = nn.BatchNorm(name=f"down{level}_norm")(x)
+            x = layers.LeakyReLU(slope, name=f"down{level}_relu")(x)
+            if dropout:
+                x = nn.Dropout(dropout, name=f"down{level}_dropout")(x)
+        logit = nn.Dense(1, name="logit", dtype="float32", **options)(layers.Flatten(name="flatten")(x))
+        return keras.Model(images, logit, name="discriminator")
