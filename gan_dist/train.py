@@ -25,7 +25,7 @@ def main(argv: Sequence[str]) -> None:
         from gan_dist.cluster.orphan import follow_launcher
 
         follow_launcher()
-        import_tensorflow()
+        import_tensorflow(lean=True)
         from gan_dist.training.launch import train
 
         train(request, stop)

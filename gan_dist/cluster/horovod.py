@@ -18,7 +18,10 @@ class HorovodCluster(Cluster):
         self.name = f"Horovod ({' and '.join(carriers)})"
 
     def allreduce(self, tensor: tf.Tensor) -> tf.Tensor:
-        return hvd.allreduce(tensor, op=hvd.Sum, name=_name("sum", tensor))
+        if self.size == 1:
+            return tensor
+        # hvd.allreduce is this call, after eager operations that only its average needs.
+        return hvd.mpi_ops._allreduce(tensor, _name("sum", tensor), hvd.Sum)
 
     def broadcast_tensor(self, tensor: tf.Tensor, root: int = 0) -> tf.Tensor:
         return hvd.broadcast(tensor, root, name=_name("broadcast", tensor))

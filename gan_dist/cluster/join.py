@@ -15,7 +15,7 @@ _joined: dict[str, Cluster] = {}
 _DEFAULTS = {
     # Idle threads must not spin on a core that training needs.
     "OMPI_MCA_mpi_yield_when_idle": "1",
-    "HOROVOD_CYCLE_TIME": "2",
+    "HOROVOD_CYCLE_TIME": "0.5",
     # Our watchdog tells a dead rank from one that is compiling. Horovod's own timers cannot.
     "HOROVOD_STALL_CHECK_DISABLE": "1",
     "HOROVOD_GLOO_TIMEOUT_SECONDS": "3600",

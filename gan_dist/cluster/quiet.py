@@ -31,14 +31,21 @@ def hushed() -> Iterator[None]:
             os.close(saved)
 
 
-def import_tensorflow() -> None:
+def import_tensorflow(lean: bool = False) -> None:
+    """`lean` keeps Keras from loading the plotting and table libraries that it finds, a second on every rank."""
     if "tensorflow" in sys.modules:
         return
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
     os.environ["KERAS_BACKEND"] = "tensorflow"
-    with hushed():
-        import tensorflow as tf
+    hidden = [name for name in ("matplotlib", "pandas", "scipy", "sklearn") if lean and name not in sys.modules]
+    sys.modules.update(dict.fromkeys(hidden))  # type: ignore[arg-type]
+    try:
+        with hushed():
+            import tensorflow as tf
 
-        tf.config.list_physical_devices()
+            tf.config.list_physical_devices()
+    finally:
+        for name in hidden:
+            del sys.modules[name]
     if not _WANTED:
         tf.get_logger().setLevel("ERROR")

@@ -29,10 +29,14 @@ _PART_BYTES = 16 * 2**20
 _PART_IMAGES = 1024
 
 
-def load(source: Source, size: int, threads: int = 1, keep: bool = True) -> Dataset:
-    """The source's images at `size`. Without `keep`, a cold cache stays cold."""
+def load(source: Source, size: int, threads: int = 1, keep: bool = True, enough: int | None = None) -> Dataset:
+    """The source's images at `size`. Without `keep`, a cold cache stays cold.
+
+    A picture counts as upscaled if it is smaller than `enough`, by default `size`.
+    """
+    enough = min(size, enough or size)
     crop.check_rule(source.settings.crop)
-    folder = _folder(source, size)
+    folder = _folder(source, size, enough)
     dataset = _open(folder)
     if dataset is None:
         source.reading()  # what an array leaves in doubt is refused before anything is written
@@ -41,14 +45,14 @@ def load(source: Source, size: int, threads: int = 1, keep: bool = True) -> Data
         with contextlib.ExitStack() as stack:
             if not keep:
                 folder = Path(stack.enter_context(tempfile.TemporaryDirectory()), "scratch", "data")
-            dataset = _Build(source, size, folder, threads).run()
+            dataset = _Build(source, size, enough, folder, threads).run()
     dataset.summary.check(source.settings.skip_bad)
     return dataset
 
 
-def _folder(source: Source, size: int) -> Path:
+def _folder(source: Source, size: int, enough: int) -> Path:
     names = [field.name for field in dataclasses.fields(ReadingSettings) if field.name != "skip_bad"]
-    recipe = [LAYOUT_VERSION, PIL.__version__, source.label, size, *(getattr(source.settings, name) for name in names)]
+    recipe = [LAYOUT_VERSION, PIL.__version__, source.label, size, enough, *(getattr(source.settings, name) for name in names)]
     recipe_key, version_key = (hashlib.sha256(ascii(x).encode()).hexdigest()[:24] for x in (recipe, source.version()))
     return cache_root() / "images" / recipe_key / version_key
 
@@ -63,8 +67,8 @@ def _open(folder: Path) -> Dataset | None:
 
 
 class _Build:
-    def __init__(self, source: Source, size: int, folder: Path, threads: int) -> None:
-        self.source, self.size, self.folder = source, size, folder
+    def __init__(self, source: Source, size: int, enough: int, folder: Path, threads: int) -> None:
+        self.source, self.size, self.enough, self.folder = source, size, enough, folder
         # Small pictures spend their time in Python, where threads only get in each other's way.
         self.threads = threads if source.typical_side() >= 128 else 1
         per_part = max(1, min(_PART_IMAGES, _PART_BYTES // (3 * size**2), -(-len(source) // 16)))
@@ -112,10 +116,10 @@ class _Build:
         rule = self.source.settings.crop
         try:
             picture = self.source.read(index, 2 * self.size if rule == "center" else None)
-            image, upscaled = crop.square(picture.image, rule, self.size)
+            image, side = crop.square(picture.image, rule, self.size)
         except (decode.Unreadable, decode.LeftOut) as problem:
             return type(problem)(str(problem))  # without the traceback, which holds the picture
-        return decode.to_array(image), picture.converted, upscaled
+        return decode.to_array(image), picture.converted, side < self.enough
 
     def _write_part(self, part: range, results: list[tuple[np.ndarray, bool, bool] | Exception]) -> None:
         good = {index: r for index, r in zip(part, results, strict=True) if not isinstance(r, Exception)}

@@ -24,8 +24,8 @@ def check_rule(rule: str) -> None:
         raise UsageError("--crop face needs the mtcnn extra: pip install mtcnn")
 
 
-def square(image: Image.Image, rule: str, size: int) -> tuple[Image.Image, bool]:
-    """The picture cropped by the rule and brought to `size` with Lanczos, and whether that enlarged it."""
+def square(image: Image.Image, rule: str, size: int) -> tuple[Image.Image, int]:
+    """The picture cropped by the rule and brought to `size` with Lanczos, and the side of the crop."""
     centre, side = (image.width / 2, image.height / 2), min(image.size)
     if rule == "face":
         centre, side = _face(image)
@@ -34,7 +34,7 @@ def square(image: Image.Image, rule: str, size: int) -> tuple[Image.Image, bool]
     side = max(1, min(side, *image.size))
     left, top = (min(max(0, int(middle - side / 2)), end - side) for middle, end in zip(centre, image.size, strict=True))
     image = image.crop((left, top, left + side, top + side))
-    return image.resize((size, size), Image.Resampling.LANCZOS), side < size
+    return image.resize((size, size), Image.Resampling.LANCZOS), side
 
 
 def _face(image: Image.Image) -> tuple[tuple[float, float], int]:

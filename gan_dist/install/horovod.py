@@ -58,7 +58,7 @@ def install(nccl: bool, force: bool, say: Callable[[str], None]) -> None:
             archive.extraction_filter = getattr(tarfile, "data_filter", None)
             archive.extractall(work)
         source = work / f"horovod-{VERSION}"
-        apply_patches(source)
+        apply_patches(source, with_mpi="HOROVOD_WITH_MPI" in env)
         if nccl:
             env |= _nccl_environment()
         build = [*pip, "install", "--verbose", "--force-reinstall", *plain, str(source)]

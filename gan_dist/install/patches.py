@@ -27,6 +27,9 @@ PATCHES = (
         "raise RuntimeError('Horovod detected",
         "sys.exit(exit_code if exit_code > 0 else 1); RuntimeError('Horovod detected",
     ),
+    # The launcher would import TensorFlow, noisily and for seconds, to ask what we know: how it was built.
+    Patch("horovod/runner/launch.py", "        if mpi_built(verbose=verbose):", "        if {with_mpi}:"),
+    Patch("horovod/runner/launch.py", "        if not gloo_built(verbose=verbose):", "        if False:"),
     # GPU builds: AsGpuStreamValue has left TensorFlow, so define what Horovod only declares.
     Patch(
         "horovod/tensorflow/mpi_ops.cc",
@@ -41,10 +44,11 @@ PATCHES = (
 )
 
 
-def apply_patches(source: Path) -> None:
+def apply_patches(source: Path, with_mpi: bool) -> None:
     for patch in PATCHES:
         path = source / patch.file
         text = path.read_text()
         if patch.old is not None and patch.old not in text:
             raise Failure(f"Horovod's {patch.file} does not hold the text that we patch: {patch.old}")
-        path.write_text(patch.new if patch.old is None else text.replace(patch.old, patch.new))
+        new = patch.new.replace("{with_mpi}", str(with_mpi))
+        path.write_text(new if patch.old is None else text.replace(patch.old, new))

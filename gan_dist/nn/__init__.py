@@ -6,7 +6,7 @@ import_tensorflow()
 
 from gan_dist.nn.augment import random_crop, random_flip  # noqa: E402
 from gan_dist.nn.kernels import Conv, ConvTranspose, Dense  # noqa: E402
-from gan_dist.nn.layers import Constant, Dropout, Noise, Upsample  # noqa: E402
+from gan_dist.nn.layers import Constant, Dropout, Gain, Noise, Upsample, modulate  # noqa: E402
 from gan_dist.nn.losses import gradient_squared  # noqa: E402
 from gan_dist.nn.norms import BatchNorm, InstanceNorm  # noqa: E402
 from gan_dist.nn.pool import GroupState, ImagePool  # noqa: E402
@@ -19,6 +19,7 @@ __all__ = [
     "ConvTranspose",
     "Dense",
     "Dropout",
+    "Gain",
     "GroupState",
     "ImagePool",
     "InstanceNorm",
@@ -26,6 +27,7 @@ __all__ = [
     "Upsample",
     "gradient_squared",
     "integers",
+    "modulate",
     "normal",
     "random_crop",
     "random_flip",

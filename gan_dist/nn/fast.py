@@ -6,6 +6,7 @@ Every form gives the plain one's result up to rounding. Under XLA the compiler c
 import tensorflow as tf
 
 from gan_dist.nn import context
+from gan_dist.nn.convolution import Convolution
 
 _MOST_FUSED_GROUPS = 8
 
@@ -17,6 +18,8 @@ def _on_cpu() -> bool:
 
 def conv(x: tf.Tensor, kernel: tf.Tensor, stride: int, padding: str) -> tf.Tensor:
     """`kernel` is [height, width, in, out]."""
+    if _on_cpu() and (fast := Convolution(tuple(x.shape), tuple(kernel.shape), stride, padding)).has_fast_form:
+        return fast.forward(x, kernel)
     return tf.nn.conv2d(x, kernel, stride, padding)
 
 
@@ -26,7 +29,10 @@ def conv_transpose(x: tf.Tensor, kernel: tf.Tensor, stride: int, padding: str) -
     extra = max(size - stride, 0) if padding == "VALID" else 0
     known = x.shape[:3].as_list()
     count, height, width = (tf.shape(x)[axis] if length is None else length for axis, length in enumerate(known))
-    y = tf.nn.conv2d_transpose(x, kernel, [count, height * stride + extra, width * stride + extra, filters], stride, padding)
+    shape = (count, height * stride + extra, width * stride + extra, filters)
+    if _on_cpu() and (fast := Convolution(shape, tuple(kernel.shape), stride, padding)).has_fast_form:
+        return fast.transposed(x, kernel)
+    y = tf.nn.conv2d_transpose(x, kernel, shape, stride, padding)
     y.set_shape([known[0], *(length and length * stride + extra for length in known[1:]), filters])
     return y
 

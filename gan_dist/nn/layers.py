@@ -1,4 +1,4 @@
-"""Layers that draw keyed randomness, and two shapes that Keras lacks or does slowly."""
+"""Layers that draw keyed randomness, and a few that Keras lacks or does slowly."""
 
 import math
 from typing import Any
@@ -65,6 +65,24 @@ class Constant(Layer):
 
     def portable(self, x: Any) -> Any:
         return _constant(x, self.value.numpy())
+
+
+class Gain(Layer):
+    """Multiplies by one learnt number, which starts at zero."""
+
+    def build(self, input_shape: Shape) -> None:
+        self.value = self._weight("value", (), "zeros")
+
+    def call(self, x: tf.Tensor) -> tf.Tensor:
+        return x * tf.cast(self.value.value, x.dtype)
+
+    def portable(self, x: Any) -> Any:
+        return x * float(self.value)
+
+
+def modulate(x: Any, gain: Any, shift: Any) -> Any:
+    """x (1 + gain) + shift, for maps [n, h, w, c] and a gain and a shift [n, c]."""
+    return x * ops.expand_dims(ops.expand_dims(1 + gain, 1), 1) + ops.expand_dims(ops.expand_dims(shift, 1), 1)
 
 
 class Upsample(Layer):

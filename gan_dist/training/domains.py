@@ -45,7 +45,7 @@ def load_domains(model_class: type[Model], settings: Any) -> tuple[Any, list[Dat
 
 
 def decoded(source: Source, size: int, settings: Any) -> Dataset:
-    return cache.load(source, size, devices.threads(), keep=not settings.dry_run)
+    return cache.load(source, size, devices.threads(), keep=not settings.dry_run, enough=settings.image_size)
 
 
 def open_domains(model_class: type[Model], settings: Any, data: str | None, split: str) -> list[Source]:

@@ -7,6 +7,7 @@ import numpy as np
 import tensorflow as tf
 
 from gan_dist.training import state
+from gan_dist.training.compiling import compiled
 from gan_dist.training.model import Model
 
 WARM_UP = 0.05
@@ -24,14 +25,14 @@ def decay(settings: Any, step: int) -> float:
 
 
 class Average:
-    def __init__(self, model: Model, jit_compile: bool) -> None:
+    def __init__(self, model: Model, xla: bool) -> None:
         live = state.variables_of({name: model.networks[name] for name in model.averaged}, "ema")
         self._live = {name: variable for name, variable in live.items() if variable.trainable}
         self.variables = {name: keras.Variable(v.numpy(), trainable=False) for name, v in self._live.items()}
-        self._move = tf.function(self._move, autograph=False, jit_compile=jit_compile)  # type: ignore[method-assign]
+        self._compiled = compiled(self._move, xla)
 
     def update(self, decay: float) -> None:
-        self._move(np.float32(1 - decay))
+        self._compiled(np.float32(1 - decay))
 
     def restart(self) -> None:
         state.assign(self.variables, state.read(self._live))

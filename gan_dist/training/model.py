@@ -123,6 +123,10 @@ class Model:
         """Inside a phase: a new z for each sample."""
         return nn.normal([self.latent_size], self.latent_limit)
 
+    def seeded_latents(self, seeds: Sequence[int]) -> tf.Tensor:
+        """The z of each seed, as `generate --seed` draws it."""
+        return latents_for(self, seeds, hashing.Purpose.LATENT)
+
     def generate(self, z: Any, labels: Any) -> Any:
         """Images in [-1, 1]. Export calls this on symbolic tensors, so it keeps to layers and `keras.ops`."""
         return self.networks["generator"]([z, labels] if self.conditional else z)
@@ -143,11 +147,11 @@ class Model:
         """The rows of the sample grid. `reals` holds a few fixed images of each domain."""
         rows = min(self.classes, 10) if self.conditional else 8
         labels = np.repeat(np.arange(rows, dtype=np.int32), 8) * self.conditional
-        return tf.split(self.generate(seeded_latents(self, range(rows * 8)), tf.constant(labels)), rows)
+        return tf.split(self.generate(self.seeded_latents(range(rows * 8)), tf.constant(labels)), rows)
 
 
-def seeded_latents(model: Model, seeds: Sequence[int], purpose: int = hashing.Purpose.LATENT) -> tf.Tensor:
-    """The z of each seed. Done in float64, so that a seed's place in the batch changes no bit."""
+def latents_for(model: Model, seeds: Sequence[int], purpose: hashing.Purpose) -> tf.Tensor:
+    """Done in float64, so that a seed's place in the batch changes no bit."""
     unit = np.stack([hashing.uniform(hashing.key(purpose, seed), model.latent_size) for seed in seeds])
     return tf.cast(to_normal(tf.constant(unit), model.latent_limit), tf.float32)
 

@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -15,6 +15,7 @@ from gan_dist.errors import UsageError
 from gan_dist.nn import context
 from gan_dist.optimizers.base import DistributedOptimizer, Exchanged
 from gan_dist.training import state
+from gan_dist.training.compiling import compiled
 from gan_dist.training.model import Batch, Losses, Model, Phase
 from gan_dist.training.summing import FixedPointSum, FloatSum
 from gan_dist.training.wishes import WISHES
@@ -83,15 +84,8 @@ class CompiledPhase:
         self.optimizers = {name: optimizers[name] for name in phase.trains.values()}
         self.sum = FixedPointSum(s.batch_size // s.group_size, len(WISHES)) if s.bitwise else FloatSum()
         self.layout: Layout
-        self._compile: Callable[[Any], Any] = (
-            (lambda function: function)
-            if s.eager
-            else functools.partial(tf.function, autograph=False, jit_compile=cluster.accelerated)
-        )
-        self._chunk_gradients = self._compile(self._chunk_gradients)  # type: ignore[method-assign]
-        self._inspect = self._compile(self._inspect)  # type: ignore[method-assign]
-        self._apply = self._compile(self._apply)  # type: ignore[method-assign]
-        self.mean_losses = self._compile(self.mean_losses)  # type: ignore[method-assign]
+        for stage in () if s.eager else (self._chunk_gradients, self._inspect, self._apply, self.mean_losses):
+            setattr(self, stage.__name__, compiled(stage, cluster.accelerated))
         self._on_replicas = cluster.across_replicas(self._worker_gradients)
 
     def gradients(self, inputs: Sequence[Inputs]) -> tuple[tf.Tensor, list[tf.Tensor]]:

@@ -9,7 +9,7 @@ from gan_dist import hashing, nn
 from gan_dist.nn import context
 from gan_dist.nn.naming import sublayers
 from gan_dist.training import state
-from gan_dist.training.model import Model, seeded_labels, seeded_latents
+from gan_dist.training.model import Model, latents_for, seeded_labels
 from gan_dist.training.state import Tensors
 
 _CALIBRATION_SAMPLES = 256
@@ -41,6 +41,6 @@ class Shadow:
         for group in range(min(_MOST_CALIBRATION_GROUPS, -(-_CALIBRATION_SAMPLES // size))):
             seeds = range(group * size, (group + 1) * size)
             with context.training(context.Pass(key, np.int64(seeds.start), size, size)) as report:
-                model.generate(seeded_latents(model, seeds, hashing.Purpose.CALIBRATION), seeded_labels(model, seeds))
+                model.generate(latents_for(model, seeds, hashing.Purpose.CALIBRATION), seeded_labels(model, seeds))
             for layer, statistics in report.mean_statistics():
                 layer.commit(statistics, momentum=group / (group + 1))

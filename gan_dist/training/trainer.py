@@ -20,6 +20,7 @@ from gan_dist.data.sampler import shard
 from gan_dist.errors import Failure, UsageError
 from gan_dist.optimizers import PairAveragingOptimizer, SynchronousAveragingOptimizer, SynchronousSGDOptimizer
 from gan_dist.optimizers.base import DistributedOptimizer
+from gan_dist.optimizers.fused import fuse
 from gan_dist.training import ema, state
 from gan_dist.training.model import Model
 from gan_dist.training.phase import CompiledPhase, Inputs, Outcome
@@ -83,6 +84,8 @@ class Trainer:
         self.feed = Feed(datasets, settings.seed, settings.batch_size, settings.channels, rows, self.draws)
 
     def _wrap(self, optimizer: keras.optimizers.Optimizer) -> DistributedOptimizer:
+        if self.cluster.has_plain_variables and not self.cluster.accelerated:  # XLA fuses by itself
+            fuse(optimizer)
         if self.settings.sync == "async-sgd":
             return PairAveragingOptimizer(optimizer, seed=self.settings.seed)
         wrapper = SynchronousAveragingOptimizer if self.settings.sync == "sma" else SynchronousSGDOptimizer

@@ -1,0 +1,128 @@
+"""A convolution and its two gradients, each in the form that a CPU runs fastest.
+
+The three are bilinear and are one another's derivatives, so they differentiate to any order.
+Shapes are static. x is [n, h, w, in], y is [n, h', w', out], and the kernel is [size, size, in, out].
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+import tensorflow as tf
+
+THIN = 4
+"""oneDNN fills 16 lanes with output channels, so it wastes most of them on this many or fewer."""
+
+
+@dataclass(frozen=True)
+class Convolution:
+    x_shape: tuple[int, ...]
+    kernel_shape: tuple[int, ...]
+    stride: int
+    padding: str
+
+    @property
+    def has_fast_form(self) -> bool:
+        return min(self.kernel_shape[2:]) <= THIN or self._small_and_wide
+
+    def forward(self, x: tf.Tensor, kernel: tf.Tensor) -> tf.Tensor:
+        return _bilinear(self._forward, x, kernel, lambda dy, x, k: (self.transposed(dy, k), self.kernel_gradient(x, dy)))
+
+    def transposed(self, y: tf.Tensor, kernel: tf.Tensor) -> tf.Tensor:
+        return _bilinear(self._transposed, y, kernel, lambda dx, y, k: (self.forward(dx, k), self.kernel_gradient(dx, y)))
+
+    def kernel_gradient(self, x: tf.Tensor, y: tf.Tensor) -> tf.Tensor:
+        return _bilinear(self._kernel_gradient, x, y, lambda dk, x, y: (self.transposed(y, dk), self.forward(x, dk)))
+
+    @property
+    def _size(self) -> int:
+        return self.kernel_shape[0]
+
+    @property
+    def _y_sides(self) -> list[int]:
+        lost = 1 if self.padding == "SAME" else self._size
+        return [(side - lost) // self.stride + 1 for side in self.x_shape[1:3]]
+
+    @property
+    def _margins(self) -> list[tuple[int, int]]:
+        totals = [max(0, (y - 1) * self.stride + self._size - x) for x, y in zip(self.x_shape[1:3], self._y_sides, strict=True)]
+        return [(total // 2, total - total // 2) for total in totals]
+
+    @property
+    def _small_and_wide(self) -> bool:
+        """Where oneDNN's kernel gradient is slower than a product with the gathered patches."""
+        return self.stride == 2 and self._y_sides[0] <= 8 and self.kernel_shape[3] >= 128
+
+    def _forward(self, x: tf.Tensor, kernel: tf.Tensor) -> tf.Tensor:
+        if self.stride == 1 and self.kernel_shape[3] <= THIN:
+            return _thin(_pad(x, self._margins), kernel)
+        return tf.nn.conv2d(x, kernel, self.stride, self.padding)
+
+    def _transposed(self, y: tf.Tensor, kernel: tf.Tensor) -> tf.Tensor:
+        size, margins = self._size, self._margins
+        if self.kernel_shape[2] <= THIN and self.stride == 1:
+            return _thin(_pad(y, [(size - 1 - a, size - 1 - b) for a, b in margins]), _flip(kernel))
+        even = [2 * side for side in self._y_sides] == list(self.x_shape[1:3]) and margins[0] == margins[1]
+        if self.kernel_shape[2] <= THIN and self.stride == 2 and even:
+            # The sub-pixel form: pixel 2m + r of x takes pixel m + d of y through tap r + margin - 2d.
+            margin = margins[0][0]
+            offsets = np.arange(-((size - 1 - margin) // 2), (margin + 1) // 2 + 1)
+            quads = _four_kernels(tf.transpose(kernel, [0, 1, 3, 2]), np.arange(2) + margin - 2 * offsets[:, None])
+            return _pixels(tf.nn.conv2d(_pad(y, [(-offsets[0], offsets[-1])] * 2), quads, 1, "VALID"))
+        return tf.nn.conv2d_transpose(y, kernel, self.x_shape, self.stride, self.padding)
+
+    def _kernel_gradient(self, x: tf.Tensor, y: tf.Tensor) -> tf.Tensor:
+        size, _, inputs, outputs = self.kernel_shape
+        if self._small_and_wide:
+            x = _pad(x, self._margins)
+            places = np.arange(x.shape[:3].num_elements(), dtype=np.int32).reshape(x.shape[:3])
+            windows = np.lib.stride_tricks.sliding_window_view(places, (size, size), (1, 2))[:, ::2, ::2]
+            patches = tf.reshape(tf.gather(tf.reshape(x, [-1, inputs]), windows.ravel()), [-1, size * size * inputs])
+            return tf.reshape(tf.matmul(patches, tf.reshape(y, [-1, outputs]), transpose_a=True), self.kernel_shape)
+        if self.stride == 1 and outputs <= THIN < inputs:  # with the roles swapped, the wide side fills the lanes
+            y = _pad(y, [(size - 1 - a, size - 1 - b) for a, b in self._margins])
+            return _flip(_plain_kernel_gradient(y, x, (size, size, outputs, inputs), 1, "VALID"))
+        return _plain_kernel_gradient(x, y, self.kernel_shape, self.stride, self.padding)
+
+
+def _bilinear(
+    product: Callable[..., tf.Tensor], a: tf.Tensor, b: tf.Tensor, gradients: Callable[..., tuple[tf.Tensor, tf.Tensor]]
+) -> tf.Tensor:
+    return tf.custom_gradient(lambda p, q: (product(p, q), lambda upstream: gradients(upstream, a, b)))(a, b)
+
+
+def _plain_kernel_gradient(x: tf.Tensor, y: tf.Tensor, shape: tuple[int, ...], stride: int, padding: str) -> tf.Tensor:
+    strides = [1, stride, stride, 1]
+    return tf.raw_ops.Conv2DBackpropFilter(input=x, filter_sizes=shape, out_backprop=y, strides=strides, padding=padding)
+
+
+def _thin(x: tf.Tensor, kernel: tf.Tensor) -> tf.Tensor:
+    """A valid convolution of stride 1 to few channels, two by two pixels at a time."""
+    size = kernel.shape[0]
+    if size < 3 or any((side - size + 1) % 2 for side in x.shape[1:3]):
+        return tf.nn.conv2d(x, kernel, 1, "VALID")
+    return _pixels(tf.nn.conv2d(x, _four_kernels(kernel, np.arange(size + 1)[:, None] - np.arange(2)), 2, "VALID"))
+
+
+def _four_kernels(kernel: tf.Tensor, taps: np.ndarray) -> tf.Tensor:
+    """One kernel that gives a block of two by two pixels. Along each axis, its tap t for pixel r is taps[t, r]."""
+    size, _, inputs, outputs = kernel.shape
+    taps = np.where((taps >= 0) & (taps < size), taps, size)  # a tap that does not exist reads the zeros
+    places = taps[:, None, :, None] * (size + 1) + taps[None, :, None, :]
+    chosen = tf.gather(tf.reshape(tf.pad(kernel, [[0, 1], [0, 1], [0, 0], [0, 0]]), [-1, inputs, outputs]), places)
+    return tf.reshape(tf.transpose(chosen, [0, 1, 4, 2, 3, 5]), [len(taps), len(taps), inputs, 4 * outputs])
+
+
+def _pixels(blocks: tf.Tensor) -> tf.Tensor:
+    """depth_to_space, which TensorFlow's own does value by value."""
+    count, height, width, depth = blocks.shape
+    rows = tf.transpose(tf.reshape(blocks, [count * height, width, 2, depth // 2]), [0, 2, 1, 3])
+    return tf.reshape(rows, [count, 2 * height, 2 * width, depth // 4])
+
+
+def _flip(kernel: tf.Tensor) -> tf.Tensor:
+    return tf.transpose(tf.reverse(kernel, [0, 1]), [0, 1, 3, 2])
+
+
+def _pad(x: tf.Tensor, margins: list[tuple[int, int]]) -> tf.Tensor:
+    return tf.pad(x, [(0, 0), *margins, (0, 0)]) if np.any(margins) else x

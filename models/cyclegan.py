@@ -1,0 +1,170 @@
+"""CycleGAN (Zhu, Park, Isola and Efros, 2017): two translators that undo each other, each with its own critic."""
+
+import dataclasses
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import keras
+from keras import layers, ops
+
+import gan_dist
+from gan_dist import Batch, Model, Optimizer, Phase, UsageError, nn
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings(gan_dist.Settings):
+    data_a: str | None = None
+    """The pictures of domain A, in place of trainA in --data."""
+    data_b: str | None = None
+    """The pictures of domain B, in place of trainB in --data."""
+    width: int | None = None
+    """Channels at the generators' finest level. Default: 64 at 256 pixels, down to 16."""
+    blocks: int | None = None
+    """Residual blocks in a generator. Default: 9 at 256 pixels, 6 at 128, and 3 below."""
+    d_width: int | None = None
+    """Channels at the discriminators' finest level. Default: as --width."""
+    d_depth: int | None = None
+    """How many times the discriminators halve the image. Default: 3, and fewer below 128 pixels."""
+    design: Literal["paper", "tensorlayer"] = "paper"
+    """paper: reflection padding, plain instance norm. tensorlayer: zero padding, norm with scale and shift."""
+    lr: float | None = None
+    """The learning rate in the first half of the run, after which it falls to 0. Default: 2e-4, more below 256 pixels."""
+    beta1: float = 0.5
+    """Adam's first decay."""
+    cycle_weight: float = 10.0
+    """The weight of the cycle loss."""
+    identity_weight: float = 5.0
+    """The weight of the loss that keeps a generator from changing what is already in its target domain."""
+    pool_size: int = 50
+    """Past fakes that each discriminator is shown again; 0 is none."""
+    jitter: float = 286 / 256
+    """Pictures are enlarged by this factor, and then cropped at random."""
+
+
+class CycleGAN(Model):
+    Settings = Settings
+    domains = {"a": "sneaker", "b": "ankle-boot"}
+    averaged = ("a2b", "b2a")
+    image_sizes = range(16, 2049, 4)
+    presets = {
+        "default": dict(steps=4000, batch_size=4, flip=True, ema_half_life=400),
+        "paper": dict(image_size=256, channels=3, width=64, d_width=64, d_depth=3, lr=2e-4, epochs=200, batch_size=4, flip=True),
+        "tensorlayer": dict(image_size=256, channels=3, width=32, blocks=9, d_width=64, d_depth=3, design="tensorlayer")
+        | dict(lr=2e-4, epochs=200, batch_size=4, flip=True, identity_weight=0, pool_size=0),
+    }
+
+    @classmethod
+    def complete(cls, settings: Any, classes: int) -> Any:
+        size = settings.image_size
+        width = settings.width or (64 if size >= 256 else 32 if size >= 128 else 16)
+        fitted = dict(
+            width=width,
+            blocks=9 if size >= 256 else 6 if size >= 128 else 3,
+            d_width=width,
+            d_depth=3 if size >= 128 else 2,
+            lr=2e-4 if size >= 256 else 5e-4 if size >= 128 else 1e-3,
+        )
+        s = dataclasses.replace(settings, **{k: v for k, v in fitted.items() if getattr(settings, k) is None})
+        for name, least in dict(width=1, d_width=1, d_depth=1, blocks=0, lr=0, pool_size=0).items():
+            if getattr(s, name) < least:
+                raise UsageError(f"--{name.replace('_', '-')} must be at least {least}, not {getattr(s, name)}.")
+        if size < (least := (4 if s.design == "tensorlayer" else 3) * 2**s.d_depth):
+            raise UsageError(f"Discriminators of --d-depth {s.d_depth} need --image-size {least} or more, not {size}.")
+        return s
+
+    @classmethod
+    def stored_size(cls, settings: Any) -> int:
+        if settings.jitter < 1:
+            raise UsageError(f"--jitter must be at least 1, not {settings.jitter}.")
+        return round(settings.image_size * settings.jitter)
+
+    def build(self) -> None:
+        s = self.settings
+        self.networks = {name: self.generator(name) for name in ("a2b", "b2a")}
+        self.networks |= {name: self.discriminator(name) for name in ("critic_a", "critic_b")}
+        self.optimizers = {
+            "generators": Optimizer(keras.optimizers.Adam(s.lr, s.beta1), ["a2b", "b2a"]),
+            "discriminators": Optimizer(keras.optimizers.Adam(s.lr, s.beta1), ["critic_a", "critic_b"]),
+        }
+        if s.pool_size:
+            shape, groups = (s.image_size, s.image_size, s.channels), s.batch_size // s.group_size
+            self.state = {f"pool_{domain}": nn.ImagePool(s.pool_size, groups, shape) for domain in "ab"}
+
+    def norm(self, x: Any, name: str) -> Any:
+        return nn.InstanceNorm(affine=self.settings.design == "tensorlayer", name=f"{name}_norm")(x)
+
+    def generator(self, name: str) -> keras.Model:
+        s = self.settings
+        padding: Any = "reflect" if s.design == "paper" else "same"
+        halving: Any = 1 if s.design == "paper" else "same"
+
+        def activate(x: Any, name: str) -> Any:
+            return layers.ReLU(name=f"{name}_relu")(self.norm(x, name))
+
+        images = keras.Input([None, None, s.channels], name="images")
+        x = activate(nn.Conv(s.width, 7, padding=padding, stddev=0.02, name="first")(images), "first")
+        for level in (1, 2):
+            x = activate(nn.Conv(s.width * 2**level, 3, 2, halving, stddev=0.02, name=f"down{level}")(x), f"down{level}")
+        for block in (f"block{number}" for number in range(s.blocks)):
+            y = activate(nn.Conv(4 * s.width, 3, padding=padding, stddev=0.02, name=f"{block}a")(x), f"{block}a")
+            x = x + self.norm(nn.Conv(4 * s.width, 3, padding=padding, stddev=0.02, name=f"{block}b")(y), f"{block}b")
+        for level in (1, 0):
+            x = activate(nn.ConvTranspose(s.width * 2**level, 3, 2, stddev=0.02, name=f"up{level}")(x), f"up{level}")
+        x = nn.Conv(s.channels, 7, padding=padding, stddev=0.02, name="last")(x)
+        return keras.Model(images, layers.Activation("tanh", dtype="float32", name="tanh")(x), name=name)
+
+    def discriminator(self, name: str) -> keras.Model:
+        """A PatchGAN: a logit for each patch of the image."""
+        s = self.settings
+        x = images = keras.Input([s.image_size, s.image_size, s.channels], name="images")
+        for level in range(s.d_depth + 1):
+            stride = 2 if level < s.d_depth else 1
+            padding: Any = 1 if s.design == "paper" and stride == 1 else "same"
+            x = nn.Conv(s.d_width * min(8, 2**level), 4, stride, padding, stddev=0.02, name=f"down{level}")(x)
+            x = layers.LeakyReLU(0.2, name=f"down{level}_relu")(self.norm(x, f"down{level}") if level else x)
+        x = nn.Conv(1, 4, padding=1 if s.design == "paper" else "valid", stddev=0.02, name="logits")(x)
+        return keras.Model(images, layers.Identity(dtype="float32", name="float32")(x), name=name)
+
+    def phases(self, stage: int) -> Sequence[Phase]:
+        return [Phase(self.losses, {"g": "generators", "d": "discriminators"})]
+
+    def losses(self, batch: Batch) -> dict[str, Any]:
+        s, networks = self.settings, self.networks
+        reals = {domain: nn.random_crop(images, s.image_size) for domain, images in zip("ab", batch.domains, strict=True)}
+        fooling = judging = cycle = identity = 0.0
+        for source, target in ("ab", "ba"):
+            there, back, critic = networks[f"{source}2{target}"], networks[f"{target}2{source}"], networks[f"critic_{target}"]
+            fake = there(reals[source])
+            logits = critic(fake)
+            fooling += mean((logits - 1) ** 2)
+            cycle += mean(abs(back(fake) - reals[source]))
+            if s.identity_weight:
+                identity += mean(abs(there(reals[target]) - reals[target]))
+            if s.pool_size:
+                logits = critic(self.state[f"pool_{target}"].swap(fake))
+            judging += mean((critic(reals[target]) - 1) ** 2) + mean(logits**2)
+        return {
+            "g": fooling + s.cycle_weight * cycle + s.identity_weight * identity,
+            "d": judging / 2 if s.design == "paper" else judging,
+            "cycle": cycle,
+        } | ({"identity": identity} if s.identity_weight else {})
+
+    def rate(self, progress: float) -> float:
+        return min(1.0, 2 * (1 - progress))
+
+    def translate(self, images: Any, direction: str) -> Any:
+        return self.networks[direction](images)
+
+    def preview(self, reals: Sequence[Any]) -> Sequence[Any]:
+        """Input, translation and reconstruction: from A, and then from B."""
+        rows = []
+        for images, there, back in zip(reals, ("a2b", "b2a"), ("b2a", "a2b"), strict=True):
+            fakes = ops.concatenate([self.translate(image[None], there) for image in images])
+            rows += [images, fakes, ops.concatenate([self.translate(image[None], back) for image in fakes])]
+        return rows
+
+
+def mean(values: Any) -> Any:
+    """Over all of each sample."""
+    return ops.mean(values, axis=(1, 2, 3))

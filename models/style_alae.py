@@ -1,0 +1,223 @@
+"""StyleALAE (Pidhorskyi, Adjeroh and Doretto, 2020): a style generator and an encoder that meet in the latent space.
+
+F (`mapping`) takes z to w, G (`generator`) draws w, E (`encoder`) reads an image back to w, and D judges w.
+"""
+
+import functools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import keras
+from keras import layers, ops
+
+import gan_dist
+from gan_dist import Batch, Model, Optimizer, Phase, UsageError, nn
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings(gan_dist.Settings):
+    latent_size: int = 64
+    """The length of z and of w."""
+    width: int = 16
+    """Channels at the finest level. They double at each coarser one, up to --most-width."""
+    most_width: int = 64
+    """The most channels at any level."""
+    mapping_layers: int = 3
+    """Dense layers in F."""
+    d_layers: int = 3
+    """Dense layers in D."""
+    lr: float = 0.002
+    """The learning rate of all three optimizers."""
+    r1: float = 10.0
+    """Gamma of the gradient penalty at real images."""
+    style_mixing: float = 0.9
+    """How often a sample takes its finer styles from a second z."""
+
+
+class Levels(keras.Layer):
+    """A network in parts, of which each stage uses some."""
+
+    def __init__(self, parts: Sequence[keras.Layer], name: str) -> None:
+        super().__init__(name=name)
+        self.parts = {part.name: part for part in parts}
+        self.built = True
+
+
+class StyleALAE(Model):
+    Settings = Settings
+    averaged = ("mapping", "generator", "encoder")
+    image_sizes = tuple(2**level for level in range(2, 11))
+    presets = {
+        "default": dict(steps=10_000, batch_size=32, ema_half_life=2000),
+        "base": dict(image_size=4, latent_size=100, width=128, most_width=128, batch_size=128, steps=math.ceil(500_000 / 128)),
+    }
+
+    @classmethod
+    def complete(cls, settings: Any, classes: int) -> Any:
+        for name in ("latent_size", "width", "most_width", "mapping_layers", "d_layers"):
+            if getattr(settings, name) < 1:
+                raise UsageError(f"--{name.replace('_', '-')} must be at least 1, not {getattr(settings, name)}.")
+        if min(settings.lr, settings.r1) < 0 or not 0 <= settings.style_mixing <= 1:
+            raise UsageError("--lr and --r1 must be at least 0, and --style-mixing from 0 to 1.")
+        return settings
+
+    # Level 0 is 4x4 and is stage 0. Each further level fades in for one stage, and trains unblended for the next.
+
+    @property
+    def levels(self) -> int:
+        return int(math.log2(self.settings.image_size)) - 1
+
+    def stage(self, progress: float) -> int:
+        """The stages are equally long, except that the last is twice as long as the others."""
+        return min(int(progress * 2 * self.levels), 2 * self.levels - 2)
+
+    def growth(self, stage: int, progress: Any) -> tuple[int, Any]:
+        """The level, and how far it has faded in; None once it has."""
+        return (stage + 1) // 2, (progress * 2 * self.levels - stage if stage % 2 else None)
+
+    def build(self) -> None:
+        s = self.settings
+        self.networks = {
+            "mapping": self.dense_stack("mapping", s.mapping_layers, s.latent_size, rate=0.01),
+            "generator": Levels([p for level in range(self.levels) for p in self.generator_level(level)], "generator"),
+            "encoder": Levels([p for level in range(self.levels) for p in self.encoder_level(level)], "encoder"),
+            "discriminator": self.dense_stack("discriminator", s.d_layers, 1, rate=1.0),
+        }
+        overlapping = dict(critic=["encoder", "discriminator"], artist=["mapping", "generator"], autoencoder=["generator", "encoder"])
+        self.optimizers = {name: Optimizer(keras.optimizers.Adam(s.lr, 0.0, 0.99), nets) for name, nets in overlapping.items()}
+
+    def width(self, level: int) -> int:
+        return min(self.settings.most_width, self.settings.width * 2 ** (self.levels - 1 - max(level, 0)))
+
+    def dense_stack(self, name: str, depth: int, outputs: int, rate: float) -> keras.Model:
+        size = self.settings.latent_size
+        x = inputs = keras.Input([size])
+        for index in range(depth - 1):
+            x = ops.leaky_relu(nn.Dense(size, equalized=rate, dtype="float32", name=f"layer{index}")(x), 0.2)
+        return keras.Model(inputs, nn.Dense(outputs, equalized=rate, dtype="float32", name="last")(x), name=name)
+
+    def generator_level(self, level: int) -> tuple[keras.Model, keras.Model]:
+        s, side, width = self.settings, 4 * 2**level, self.width(level)
+        w, below = keras.Input([s.latent_size]), keras.Input([side // 2, side // 2, self.width(level - 1)], dtype=compute_type())
+        x = nn.Upsample(name="up")(below) if level else nn.Constant((4, 4, width), name="constant")(w)
+        for name in "ab":
+            x = nn.Noise(name=f"noise_{name}")(nn.Conv(width, 3, equalized=1.0, name=f"conv_{name}")(x))
+            x = nn.InstanceNorm(affine=False, name=f"norm_{name}")(ops.leaky_relu(x, 0.2))
+            x = nn.modulate(x, *(nn.Dense(width, equalized=0.5, name=f"{role}_{name}")(w) for role in ("gain", "shift")))
+        maps = keras.Input([side, side, width], dtype=compute_type())
+        image = layers.Identity(dtype="float32", name="float32")(nn.Conv(s.channels, 1, equalized=0.25, name="colours")(maps))
+        return keras.Model([below, w] if level else w, x, name=f"block{side}"), keras.Model(maps, image, name=f"to_image{side}")
+
+    def encoder_level(self, level: int) -> tuple[keras.Model, keras.Model]:
+        s, side = self.settings, 4 * 2**level
+        x = maps = keras.Input([side, side, self.width(level)], dtype=compute_type())
+        styles = []
+        for name, width in (("a", self.width(level)), ("b", self.width(level - 1))):
+            if name == "b" and level:
+                x = layers.AveragePooling2D(2, name="down")(x)
+            x = ops.cast(ops.leaky_relu(nn.Conv(width, 3, equalized=1.0, name=f"conv_{name}")(x), 0.2), "float32")
+            mean = ops.mean(x, axis=(1, 2), keepdims=True)
+            x = x - mean
+            deviation = ops.sqrt(ops.mean(x * x, axis=(1, 2), keepdims=True) + 1e-5)
+            moments = ops.concatenate([mean, deviation], axis=-1)[:, 0, 0]
+            styles.append(nn.Dense(s.latent_size, equalized=0.5, dtype="float32", name=f"style_{name}")(moments))
+            x = ops.cast(x * (1 / deviation), compute_type())
+        image = keras.Input([side, side, s.channels])
+        features = ops.leaky_relu(nn.Conv(self.width(level), 1, equalized=1.0, name="features")(image), 0.2)
+        return keras.Model(maps, [x, styles[0] + styles[1]], name=f"block{side}"), keras.Model(image, features, name=f"from_image{side}")
+
+    def draw(self, styles: Sequence[Any], level: int, fade: Any) -> Any:
+        """G, with a w for each level."""
+        parts = self.networks["generator"].parts
+        below, x = None, parts["block4"](styles[0])
+        for index in range(1, level + 1):
+            below, x = x, parts[f"block{4 * 2**index}"]([x, styles[index]])
+        image = parts[f"to_image{4 * 2**level}"](x)
+        return image if fade is None else blend(enlarge(parts[f"to_image{2 * 2**level}"](below), 2), image, fade)
+
+    def encode(self, images: Any, level: int, fade: Any) -> Any:
+        parts = self.networks["encoder"].parts
+        x, w = parts[f"block{4 * 2**level}"](parts[f"from_image{4 * 2**level}"](images))
+        if fade is not None:  # the new block's styles fade in with its maps
+            x, w = blend(parts[f"from_image{2 * 2**level}"](shrink(images, 2)), x, fade), fade * w
+        for index in reversed(range(level)):
+            x, style = parts[f"block{4 * 2**index}"](x)
+            w += style
+        return w
+
+    def at_level(self, images: Any, level: int, fade: Any) -> Any:
+        """Real images, as coarse and as blended as the generated ones."""
+        images = shrink(images, 2 ** (self.levels - 1 - level))
+        return images if fade is None else blend(enlarge(shrink(images, 2), 2), images, fade)
+
+    def phases(self, stage: int) -> Sequence[Phase]:
+        return [
+            Phase(functools.partial(self.critic_losses, stage), {"d": "critic"}),
+            Phase(functools.partial(self.artist_losses, stage), {"g": "artist"}),
+            Phase(functools.partial(self.autoencoder_losses, stage), {"latent": "autoencoder"}),
+        ]
+
+    def judge(self, images: Any, level: int, fade: Any) -> Any:
+        return self.networks["discriminator"](self.encode(images, level, fade))[:, 0]
+
+    def fakes(self, level: int, fade: Any) -> Any:
+        w, other = self.networks["mapping"](self.latents()), self.networks["mapping"](self.latents())
+        crossing = ops.where(nn.uniform([1]) < self.settings.style_mixing, 1 + nn.integers([1], max(level, 1)), level + 1)
+        return self.draw([ops.where(index < crossing, w, other) for index in range(level + 1)], level, fade)
+
+    def critic_losses(self, stage: int, batch: Batch) -> dict[str, Any]:
+        growth = self.growth(stage, batch.progress)
+        real, squared = nn.gradient_squared(lambda images: self.judge(images, *growth), self.at_level(batch.images, *growth))
+        r1 = self.settings.r1 / 2 * squared
+        return {"d": ops.softplus(self.judge(self.fakes(*growth), *growth)) + ops.softplus(-real) + r1, "r1": r1}
+
+    def artist_losses(self, stage: int, batch: Batch) -> dict[str, Any]:
+        growth = self.growth(stage, batch.progress)
+        return {"g": ops.softplus(-self.judge(self.fakes(*growth), *growth))}
+
+    def autoencoder_losses(self, stage: int, batch: Batch) -> dict[str, Any]:
+        growth = self.growth(stage, batch.progress)
+        w = ops.stop_gradient(self.networks["mapping"](self.latents()))
+        return {"latent": ops.mean((w - self.encode(self.draw([w] * self.levels, *growth), *growth)) ** 2, axis=1)}
+
+    @property
+    def grown(self) -> tuple[int, Any]:
+        return self.growth(self.stage(self.progress), self.progress)
+
+    def picture(self, w: Any) -> Any:
+        """At the full size, however far the networks have grown."""
+        level, fade = self.grown
+        return ops.clip(enlarge(self.draw([w] * self.levels, level, fade), 2 ** (self.levels - 1 - level)), -1, 1)
+
+    def generate(self, z: Any, labels: Any) -> Any:
+        return self.picture(self.networks["mapping"](z))
+
+    def generate_truncated(self, z: Any, labels: Any, truncation: float) -> Any:
+        mapping = self.networks["mapping"]
+        typical = ops.mean(mapping(self.seeded_latents(range(1024))), axis=0)
+        return self.picture(blend(typical, mapping(z), truncation))
+
+    def reconstruct(self, images: Any) -> Any:
+        return self.picture(self.encode(self.at_level(images, *self.grown), *self.grown))
+
+    def preview(self, reals: Sequence[Any]) -> Sequence[Any]:
+        """Six rows of samples, then real images above their reconstructions."""
+        return [*super().preview(reals)[:6], reals[0], self.reconstruct(reals[0])]
+
+
+def compute_type() -> str:
+    return keras.config.dtype_policy().compute_dtype
+
+
+def blend(old: Any, new: Any, fade: Any) -> Any:
+    return old + (new - old) * (fade if isinstance(fade, float) else ops.cast(fade, old.dtype))
+
+
+def enlarge(images: Any, factor: int) -> Any:
+    return images if factor == 1 else ops.repeat(ops.repeat(images, factor, axis=1), factor, axis=2)
+
+
+def shrink(images: Any, factor: int) -> Any:
+    return images if factor == 1 else ops.average_pool(images, factor, factor)
