@@ -1,8 +1,8 @@
 """A translation task with a known answer: grey Fashion-MNIST to the same clothes in other colours.
 
-    python benchmarks/recolour.py make FASHION_MNIST_FOLDER work
-    gan-dist train --model cyclegan --data-a work/a.npy --data-b work/b.npy --out work/run
-    python benchmarks/recolour.py score work work/run
+python benchmarks/recolour.py make FASHION_MNIST_FOLDER work
+gan-dist train --model cyclegan --data-a work/a.npy --data-b work/b.npy --out work/run
+python benchmarks/recolour.py score work work/run
 """
 
 import sys

@@ -1,25 +1,32 @@
 """Messages and progress, from rank 0 alone, readable on a terminal, under a launcher and in a log file."""
 
 import contextlib
+import contextvars
 import datetime
 import sys
 import time
 from collections.abc import Callable, Iterator
+from typing import TextIO
 
 from gan_dist.cluster.launcher import detect
 
-LINE_SECONDS = 10.0
+_FIRST_LINE_SECONDS, _LINE_SECONDS = 2.0, 10.0
 Report = Callable[[int, str], None]
+_bar_is_up = contextvars.ContextVar("bar", default=False)
 
 
 def say(message: str) -> None:
-    if detect().rank == 0:
-        print(printable(message), flush=True)
+    _print(message, sys.stdout)
 
 
 def warn(message: str) -> None:
+    _print(f"warning: {message}", sys.stderr)
+
+
+def _print(message: str, stream: TextIO) -> None:
     if detect().rank == 0:
-        print(f"warning: {printable(message)}", file=sys.stderr, flush=True)
+        with contextlib.suppress(OSError):  # a reader that has gone away must not cost the run its checkpoint
+            print(printable(message), file=stream, flush=True)
 
 
 def printable(text: str) -> str:
@@ -28,45 +35,41 @@ def printable(text: str) -> str:
     return text.encode(encoding, "backslashreplace").decode(encoding)
 
 
-def duration(seconds: float) -> str:
-    return str(datetime.timedelta(seconds=round(seconds)))
-
-
 @contextlib.contextmanager
-def progress(title: str, total: int, start: int = 0) -> Iterator[Report]:
-    """Yield a function that takes how much is done, and a note to show beside it."""
-    launch = detect()
+def progress(title: str, total: int, start: int = 0, brief: bool = False) -> Iterator[Report]:
+    """Yield a function that takes how much is done, and a note to show beside it. `brief` work leaves no trace."""
     # Launchers hand their ranks a terminal, and then tag and buffer its lines.
-    if launch.name is None and sys.stdout.isatty():
-        from rich import progress as rich
+    if detect().name or not sys.stdout.isatty() or _bar_is_up.get():
+        yield _Lines(title, total, brief).report
+        return
+    from rich import progress as rich
 
-        columns = (title, rich.BarColumn(), rich.MofNCompleteColumn(), rich.TimeRemainingColumn(), "{task.description}")
-        with rich.Progress(*columns, refresh_per_second=2) as bar:
+    columns = (title, rich.BarColumn(), rich.MofNCompleteColumn(), rich.TimeRemainingColumn(), "{task.description}")
+    token = _bar_is_up.set(True)
+    try:
+        with rich.Progress(*columns, refresh_per_second=2, transient=brief) as bar:
             task = bar.add_task("", total=total, completed=start)
             yield lambda done, note: bar.update(task, completed=done, description=note)
-    else:
-        yield _Lines(title, total).report
+    finally:
+        _bar_is_up.reset(token)
 
 
 class _Lines:
     """A bar that is printed anew now and then, with no control characters."""
 
-    def __init__(self, title: str, total: int) -> None:
-        self.title, self.total = title, total
+    def __init__(self, title: str, total: int, brief: bool) -> None:
+        self.title, self.total, self.brief = title, total, brief
         self.first: tuple[float, int] | None = None
-        self.due = time.monotonic() + 2
+        self.due = 0.0
 
     def report(self, done: int, note: str) -> None:
         now = time.monotonic()
-        if self.first is None and done < self.total:
-            self.first = (now, done)  # the pace is taken from here on, since the first unit includes warming up
-            self.due = now + 2
+        if self.first is None:  # the pace is taken from here on, since the first unit includes warming up
+            self.first, self.due = (now, done), now + _FIRST_LINE_SECONDS
+        if now < self.due and (done < self.total or self.brief):
             return
-        if now < self.due and done < self.total:
-            return
-        began, then = self.first or (now, done)
-        left = (now - began) / max(1, done - then) * (self.total - done)
-        self.due = now + LINE_SECONDS
+        began, then = self.first
+        left = datetime.timedelta(seconds=round((now - began) / max(1, done - then) * (self.total - done)))
+        self.due = now + _LINE_SECONDS
         filled = 20 * done // max(1, self.total)
-        bar = "#" * filled + "-" * (20 - filled)
-        say(f"{self.title} [{bar}] {done}/{self.total}  {duration(left)} left  {note}".rstrip())
+        say(f"{self.title} [{'#' * filled}{'-' * (20 - filled)}] {done}/{self.total}  {left} left  {note}".rstrip())

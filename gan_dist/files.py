@@ -8,7 +8,7 @@ import uuid
 from collections.abc import Iterator
 from pathlib import Path
 
-from gan_dist.errors import Failure
+from gan_dist.errors import Failure, UsageError
 
 PARTIAL = ".partial"
 
@@ -44,6 +44,13 @@ def replacing(path: Path, durable: bool = False) -> Iterator[Path]:
 def write_text(path: Path, text: str) -> None:
     with replacing(path) as scratch:
         scratch.write_text(text, encoding="utf-8", errors="backslashreplace")
+
+
+def check_writable(folder: Path, what: str) -> None:
+    """Refuse, before any work, a folder that could not be made or written."""
+    nearest = next(path for path in (folder, *folder.absolute().parents) if os.path.exists(path))
+    if not nearest.is_dir() or not os.access(nearest, os.W_OK):
+        raise UsageError(f"--out cannot be {what}: {nearest} is not a folder that you can write to.")
 
 
 def _sync(path: Path) -> None:

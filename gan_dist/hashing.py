@@ -21,7 +21,7 @@ class Purpose(enum.IntEnum):
     LATENT = 3
     CALIBRATION = 4
     PEER = 5
-    NOISE = 6
+    FEATURES = 6
     HELD_OUT = 7
 
 

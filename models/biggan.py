@@ -1,4 +1,4 @@
-"""BigGAN (Brock, Donahue and Simonyan, 2018): residual networks with spectral norm, attention and class conditioning."""
+"""BigGAN (Brock, Donahue and Simonyan, 2018): residual networks with spectral norm, attention and classes."""
 
 import dataclasses
 import math
@@ -33,9 +33,13 @@ class BigGAN(AdversarialModel):
     presets = {
         "default": _shared | dict(steps=10_000, batch_size=32, lr_g=1e-3, lr_d=2e-3),
         "small-batch": _shared
-        | dict(width=64, embedding=128, steps=100_000, batch_size=64, lr_g=1e-4, lr_d=4e-4, n_critic=2, ema_decay=0.9999),
+        | dict(
+            width=64, embedding=128, steps=100_000, batch_size=64, lr_g=1e-4, lr_d=4e-4, n_critic=2, ema_decay=0.9999
+        ),
         "paper": _shared
-        | dict(width=96, embedding=128, steps=150_000, batch_size=2048, lr_g=5e-5, lr_d=2e-4, n_critic=2, ema_decay=0.9999),
+        | dict(
+            width=96, embedding=128, steps=150_000, batch_size=2048, lr_g=5e-5, lr_d=2e-4, n_critic=2, ema_decay=0.9999
+        ),
     }
 
     @classmethod
@@ -44,11 +48,15 @@ class BigGAN(AdversarialModel):
         fitted = dict(conditional=classes > 1, attention=min(64, size // 4), most_width=s.width * min(16, size // 8))
         s = dataclasses.replace(s, **{name: value for name, value in fitted.items() if getattr(s, name) is None})
         if s.conditional and classes < 2:
-            raise UsageError("--conditional needs labels. Put each class in a subfolder, or add labels to the array file.")
+            raise UsageError(
+                "--conditional needs labels. Put each class in a subfolder, or add labels to the array file."
+            )
         if s.attention not in (places := [0, *(2**level for level in range(3, int(math.log2(size))))]):
             raise UsageError(f"At {size} pixels, --attention can be {', '.join(map(str, places))}, not {s.attention}.")
         if min(s.width, s.most_width, s.embedding) < 1 or s.latent_size < math.log2(size):
-            raise UsageError("The widths and --embedding must be at least 1, and --latent-size needs a part for each block.")
+            raise UsageError(
+                "The widths and --embedding must be at least 1, and --latent-size needs a part for each block."
+            )
         return super().complete(s, classes)
 
     @property
@@ -81,7 +89,9 @@ class BigGAN(AdversarialModel):
 
         queries, keys, values = project("query", 8, False), project("key", 8, True), project("value", 2, True)
         y = ops.matmul(ops.softmax(ops.matmul(queries, ops.transpose(keys, [0, 2, 1]))), values)
-        y = self.conv(layers.Reshape([side, side, -1], name="attention_maps")(y), channels, 1, "attention_out", bias=False)
+        y = self.conv(
+            layers.Reshape([side, side, -1], name="attention_maps")(y), channels, 1, "attention_out", bias=False
+        )
         return x + nn.Gain(name="attention_gain")(y)
 
     def generator(self) -> keras.Model:
@@ -91,11 +101,15 @@ class BigGAN(AdversarialModel):
         step = s.latent_size // (len(self.sides) + 1)
         parts = [z[:, index * step : (index + 1) * step] for index in range(len(self.sides))]
         if self.conditional:
-            embedded = nn.Dense(s.embedding, bias=False, stddev=1.0, name="embedding")(ops.one_hot(labels, self.classes))
+            embedded = nn.Dense(s.embedding, bias=False, stddev=1.0, name="embedding")(
+                ops.one_hot(labels, self.classes)
+            )
             parts = [layers.Concatenate(name=f"condition{index}")([part, embedded]) for index, part in enumerate(parts)]
 
         def activate(x: Any, condition: Any, name: str) -> Any:
-            gain, shift = (self.dense(condition, x.shape[-1], f"{name}_{role}", bias=False) for role in ("gain", "shift"))
+            gain, shift = (
+                self.dense(condition, x.shape[-1], f"{name}_{role}", bias=False) for role in ("gain", "shift")
+            )
             return ops.relu(nn.modulate(nn.BatchNorm(affine=False, name=f"{name}_norm")(x), gain, shift))
 
         x = self.dense(z[:, len(parts) * step :], 16 * self.width(4), "project")
@@ -118,11 +132,17 @@ class BigGAN(AdversarialModel):
             y = self.conv(x if x is images else ops.relu(x), width, 3, f"{name}a")
             y = self.conv(ops.relu(y), width, 3, f"{name}b")
             if side > 4:
-                x, y = (layers.AveragePooling2D(2, name=f"{name}_down{index}")(maps) for index, maps in enumerate((x, y)))
+                x, y = (
+                    layers.AveragePooling2D(2, name=f"{name}_down{index}")(maps) for index, maps in enumerate((x, y))
+                )
             x = self.attend(y + (x if x.shape[-1] == width and side == 4 else self.conv(x, width, 1, f"{name}_skip")))
         features = ops.sum(ops.cast(ops.relu(x), "float32"), axis=(1, 2))
         logit = self.dense(features, 1, "logit", dtype="float32")
         if not self.conditional:
             return keras.Model(images, logit, name="discriminator")
-        embedded = self.dense(ops.one_hot(labels, self.classes), features.shape[-1], "embedding", bias=False, dtype="float32")
-        return keras.Model([images, labels], logit + ops.sum(embedded * features, axis=1, keepdims=True), name="discriminator")
+        embedded = self.dense(
+            ops.one_hot(labels, self.classes), features.shape[-1], "embedding", bias=False, dtype="float32"
+        )
+        return keras.Model(
+            [images, labels], logit + ops.sum(embedded * features, axis=1, keepdims=True), name="discriminator"
+        )

@@ -29,7 +29,7 @@ class Settings(gan_dist.Settings):
     design: Literal["paper", "tensorlayer"] = "paper"
     """paper: reflection padding, plain instance norm. tensorlayer: zero padding, norm with scale and shift."""
     lr: float | None = None
-    """The learning rate in the first half of the run, after which it falls to 0. Default: 2e-4, more below 256 pixels."""
+    """The learning rate for half of the run, after which it falls to 0. Default: 2e-4, more below 256 pixels."""
     beta1: float = 0.5
     """Adam's first decay."""
     cycle_weight: float = 10.0
@@ -49,7 +49,9 @@ class CycleGAN(Model):
     image_sizes = range(16, 2049, 4)
     presets = {
         "default": dict(steps=4000, batch_size=4, flip=True, ema_half_life=400),
-        "paper": dict(image_size=256, channels=3, width=64, d_width=64, d_depth=3, lr=2e-4, epochs=200, batch_size=4, flip=True),
+        "paper": dict(
+            image_size=256, channels=3, width=64, d_width=64, d_depth=3, lr=2e-4, epochs=200, batch_size=4, flip=True
+        ),
         "tensorlayer": dict(image_size=256, channels=3, width=32, blocks=9, d_width=64, d_depth=3, design="tensorlayer")
         | dict(lr=2e-4, epochs=200, batch_size=4, flip=True, identity_weight=0, pool_size=0),
     }
@@ -105,7 +107,9 @@ class CycleGAN(Model):
         images = keras.Input([None, None, s.channels], name="images")
         x = activate(nn.Conv(s.width, 7, padding=padding, stddev=0.02, name="first")(images), "first")
         for level in (1, 2):
-            x = activate(nn.Conv(s.width * 2**level, 3, 2, halving, stddev=0.02, name=f"down{level}")(x), f"down{level}")
+            x = activate(
+                nn.Conv(s.width * 2**level, 3, 2, halving, stddev=0.02, name=f"down{level}")(x), f"down{level}"
+            )
         for block in (f"block{number}" for number in range(s.blocks)):
             y = activate(nn.Conv(4 * s.width, 3, padding=padding, stddev=0.02, name=f"{block}a")(x), f"{block}a")
             x = x + self.norm(nn.Conv(4 * s.width, 3, padding=padding, stddev=0.02, name=f"{block}b")(y), f"{block}b")
@@ -131,10 +135,16 @@ class CycleGAN(Model):
 
     def losses(self, batch: Batch) -> dict[str, Any]:
         s, networks = self.settings, self.networks
-        reals = {domain: nn.random_crop(images, s.image_size) for domain, images in zip("ab", batch.domains, strict=True)}
+        reals = {
+            domain: nn.random_crop(images, s.image_size) for domain, images in zip("ab", batch.domains, strict=True)
+        }
         fooling = judging = cycle = identity = 0.0
         for source, target in ("ab", "ba"):
-            there, back, critic = networks[f"{source}2{target}"], networks[f"{target}2{source}"], networks[f"critic_{target}"]
+            there, back, critic = (
+                networks[f"{source}2{target}"],
+                networks[f"{target}2{source}"],
+                networks[f"critic_{target}"],
+            )
             fake = there(reals[source])
             logits = critic(fake)
             fooling += mean((logits - 1) ** 2)
@@ -155,6 +165,10 @@ class CycleGAN(Model):
 
     def translate(self, images: Any, direction: str) -> Any:
         return self.networks[direction](images)
+
+    @property
+    def tiling(self) -> tuple[int, int]:
+        return 4, 16 + 8 * self.settings.blocks
 
     def preview(self, reals: Sequence[Any]) -> Sequence[Any]:
         """Input, translation and reconstruction: from A, and then from B."""

@@ -51,7 +51,9 @@ class StyleALAE(Model):
     image_sizes = tuple(2**level for level in range(2, 11))
     presets = {
         "default": dict(steps=10_000, batch_size=32, ema_half_life=2000),
-        "base": dict(image_size=4, latent_size=100, width=128, most_width=128, batch_size=128, steps=math.ceil(500_000 / 128)),
+        "base": dict(
+            image_size=4, latent_size=100, width=128, most_width=128, batch_size=128, steps=math.ceil(500_000 / 128)
+        ),
     }
 
     @classmethod
@@ -85,8 +87,12 @@ class StyleALAE(Model):
             "encoder": Levels([p for level in range(self.levels) for p in self.encoder_level(level)], "encoder"),
             "discriminator": self.dense_stack("discriminator", s.d_layers, 1, rate=1.0),
         }
-        overlapping = dict(critic=["encoder", "discriminator"], artist=["mapping", "generator"], autoencoder=["generator", "encoder"])
-        self.optimizers = {name: Optimizer(keras.optimizers.Adam(s.lr, 0.0, 0.99), nets) for name, nets in overlapping.items()}
+        overlapping = dict(
+            critic=["encoder", "discriminator"], artist=["mapping", "generator"], autoencoder=["generator", "encoder"]
+        )
+        self.optimizers = {
+            name: Optimizer(keras.optimizers.Adam(s.lr, 0.0, 0.99), nets) for name, nets in overlapping.items()
+        }
 
     def width(self, level: int) -> int:
         return min(self.settings.most_width, self.settings.width * 2 ** (self.levels - 1 - max(level, 0)))
@@ -100,15 +106,24 @@ class StyleALAE(Model):
 
     def generator_level(self, level: int) -> tuple[keras.Model, keras.Model]:
         s, side, width = self.settings, 4 * 2**level, self.width(level)
-        w, below = keras.Input([s.latent_size]), keras.Input([side // 2, side // 2, self.width(level - 1)], dtype=compute_type())
+        w, below = (
+            keras.Input([s.latent_size]),
+            keras.Input([side // 2, side // 2, self.width(level - 1)], dtype=compute_type()),
+        )
         x = nn.Upsample(name="up")(below) if level else nn.Constant((4, 4, width), name="constant")(w)
         for name in "ab":
             x = nn.Noise(name=f"noise_{name}")(nn.Conv(width, 3, equalized=1.0, name=f"conv_{name}")(x))
             x = nn.InstanceNorm(affine=False, name=f"norm_{name}")(ops.leaky_relu(x, 0.2))
-            x = nn.modulate(x, *(nn.Dense(width, equalized=0.5, name=f"{role}_{name}")(w) for role in ("gain", "shift")))
+            x = nn.modulate(
+                x, *(nn.Dense(width, equalized=0.5, name=f"{role}_{name}")(w) for role in ("gain", "shift"))
+            )
         maps = keras.Input([side, side, width], dtype=compute_type())
-        image = layers.Identity(dtype="float32", name="float32")(nn.Conv(s.channels, 1, equalized=0.25, name="colours")(maps))
-        return keras.Model([below, w] if level else w, x, name=f"block{side}"), keras.Model(maps, image, name=f"to_image{side}")
+        image = layers.Identity(dtype="float32", name="float32")(
+            nn.Conv(s.channels, 1, equalized=0.25, name="colours")(maps)
+        )
+        return keras.Model([below, w] if level else w, x, name=f"block{side}"), keras.Model(
+            maps, image, name=f"to_image{side}"
+        )
 
     def encoder_level(self, level: int) -> tuple[keras.Model, keras.Model]:
         s, side = self.settings, 4 * 2**level
@@ -126,7 +141,9 @@ class StyleALAE(Model):
             x = ops.cast(x * (1 / deviation), compute_type())
         image = keras.Input([side, side, s.channels])
         features = ops.leaky_relu(nn.Conv(self.width(level), 1, equalized=1.0, name="features")(image), 0.2)
-        return keras.Model(maps, [x, styles[0] + styles[1]], name=f"block{side}"), keras.Model(image, features, name=f"from_image{side}")
+        return keras.Model(maps, [x, styles[0] + styles[1]], name=f"block{side}"), keras.Model(
+            image, features, name=f"from_image{side}"
+        )
 
     def draw(self, styles: Sequence[Any], level: int, fade: Any) -> Any:
         """G, with a w for each level."""
@@ -164,12 +181,16 @@ class StyleALAE(Model):
 
     def fakes(self, level: int, fade: Any) -> Any:
         w, other = self.networks["mapping"](self.latents()), self.networks["mapping"](self.latents())
-        crossing = ops.where(nn.uniform([1]) < self.settings.style_mixing, 1 + nn.integers([1], max(level, 1)), level + 1)
+        crossing = ops.where(
+            nn.uniform([1]) < self.settings.style_mixing, 1 + nn.integers([1], max(level, 1)), level + 1
+        )
         return self.draw([ops.where(index < crossing, w, other) for index in range(level + 1)], level, fade)
 
     def critic_losses(self, stage: int, batch: Batch) -> dict[str, Any]:
         growth = self.growth(stage, batch.progress)
-        real, squared = nn.gradient_squared(lambda images: self.judge(images, *growth), self.at_level(batch.images, *growth))
+        real, squared = nn.gradient_squared(
+            lambda images: self.judge(images, *growth), self.at_level(batch.images, *growth)
+        )
         r1 = self.settings.r1 / 2 * squared
         return {"d": ops.softplus(self.judge(self.fakes(*growth), *growth)) + ops.softplus(-real) + r1, "r1": r1}
 

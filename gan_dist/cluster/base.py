@@ -80,7 +80,7 @@ class Cluster:
 
     def on_chief(self, action: Callable[[], T]) -> T:
         """Run `action` on the chief alone, and hand every rank its result or its `Failure`."""
-        result, failure = self.broadcast(_attempt(action) if self.is_chief else (None, None))
+        result, failure = self.broadcast(_attempt(action) if self.is_chief else _attempt(lambda: None))
         if failure:
             raise failure.agreed()
         return result

@@ -42,7 +42,8 @@ def claim_threads(launch: Launch, bitwise: bool) -> None:
 def make_deterministic() -> None:
     if threads() != 1:
         raise UsageError(
-            "--bitwise needs TensorFlow on one thread, and it has already started on more. Pass --bitwise when resuming "
+            "--bitwise needs TensorFlow on one thread, and it has already started on more. Pass "
+            "--bitwise when resuming "
             "too; in Python, call fit before anything else uses TensorFlow."
         )
     if on_gpu():
@@ -63,7 +64,8 @@ def claim_gpus(device: str, launch: Launch, every: bool) -> None:
         gpus_are_split = len(gpus) == 1 and "CUDA_VISIBLE_DEVICES" in os.environ
         if not gpus_are_split:
             raise UsageError(
-                f"This host has {launch.local_size} ranks and {len(gpus)} GPUs. Start one rank a GPU, or use --device cpu."
+                f"This host has {launch.local_size} ranks and {len(gpus)} GPUs. Start one rank a GPU, "
+                "or use --device cpu."
             )
     mine = gpus[launch.local_rank % len(gpus) :: launch.local_size] if gpus else []
     with contextlib.suppress(RuntimeError):  # as above
@@ -83,7 +85,9 @@ def hidden_gpus() -> str | None:
     listing = ""
     if shutil.which("nvidia-smi"):
         with contextlib.suppress(OSError, subprocess.TimeoutExpired):
-            listing = subprocess.run(["nvidia-smi", "-L"], capture_output=True, text=True, timeout=20, check=False).stdout
+            listing = subprocess.run(
+                ["nvidia-smi", "-L"], capture_output=True, text=True, timeout=20, check=False
+            ).stdout
     if "GPU 0" not in listing:
         return None
     return (

@@ -67,7 +67,9 @@ def _first_to_speak() -> bool:
     job = [os.environ.get(name) for name in _JOB_NAMES]
     if not any(job):
         return True
-    marker = Path(tempfile.gettempdir(), f"gan_dist-{os.getuid()}-{hashlib.sha256(repr(job).encode()).hexdigest()[:16]}")
+    marker = Path(
+        tempfile.gettempdir(), f"gan_dist-{os.getuid()}-{hashlib.sha256(repr(job).encode()).hexdigest()[:16]}"
+    )
     try:
         marker.touch(exist_ok=False)
     except FileExistsError:

@@ -29,7 +29,9 @@ class StrategyCluster(Cluster):
         self._on_tpu = isinstance(strategy, tf.distribute.TPUStrategy)
         if strategy.num_replicas_in_sync != self.workers:
             raise UsageError("--comm tf needs the same number of devices in every process.")
-        self._sum = tf.function(lambda tensor: self._reduce(self._spread([tensor] + [tf.zeros_like(tensor)] * (self.replicas - 1))))
+        self._sum = tf.function(
+            lambda tensor: self._reduce(self._spread([tensor] + [tf.zeros_like(tensor)] * (self.replicas - 1)))
+        )
         self._sum_any_length = tf.function(self._sum.python_function, input_signature=[tf.TensorSpec([None], tf.int64)])
 
     @property
@@ -93,7 +95,9 @@ def multi_worker(launch: Launch) -> StrategyCluster:
         os.environ["TF_CONFIG"] = json.dumps(_config_from_mpi(launch))
     how = tf.distribute.experimental.CommunicationImplementation
     options = tf.distribute.experimental.CommunicationOptions(implementation=how.NCCL if devices.on_gpu() else how.RING)
-    return StrategyCluster(tf.distribute.MultiWorkerMirroredStrategy(communication_options=options), launch.rank, launch.size)
+    return StrategyCluster(
+        tf.distribute.MultiWorkerMirroredStrategy(communication_options=options), launch.rank, launch.size
+    )
 
 
 def tpu(name: str) -> StrategyCluster:

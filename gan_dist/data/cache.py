@@ -18,7 +18,7 @@ import PIL
 
 from gan_dist import console
 from gan_dist.data import crop, decode
-from gan_dist.data.dataset import Dataset, Summary
+from gan_dist.data.dataset import Dataset, Summary, write_pixels_header
 from gan_dist.data.sources import Source
 from gan_dist.errors import UsageError
 from gan_dist.files import PARTIAL, cache_root, locked, replacing, write_text, writing
@@ -52,7 +52,14 @@ def load(source: Source, size: int, threads: int = 1, keep: bool = True, enough:
 
 def _folder(source: Source, size: int, enough: int) -> Path:
     names = [field.name for field in dataclasses.fields(ReadingSettings) if field.name != "skip_bad"]
-    recipe = [LAYOUT_VERSION, PIL.__version__, source.label, size, enough, *(getattr(source.settings, name) for name in names)]
+    recipe = [
+        LAYOUT_VERSION,
+        PIL.__version__,
+        source.label,
+        size,
+        enough,
+        *(getattr(source.settings, name) for name in names),
+    ]
     recipe_key, version_key = (hashlib.sha256(ascii(x).encode()).hexdigest()[:24] for x in (recipe, source.version()))
     return cache_root() / "images" / recipe_key / version_key
 
@@ -97,12 +104,15 @@ class _Build:
         return self.folder / "parts" / f"{part.start}.npz"
 
     def _decode_parts(self) -> None:
-        with console.progress("decoding", len(self.source)) as report, ThreadPoolExecutor(self.threads) as pool:
+        with (
+            console.progress("decoding", len(self.source), brief=True) as report,
+            ThreadPoolExecutor(self.threads) as pool,
+        ):
             busy = []
             for part in self.parts:
                 if not self._claim(part, pool, wait=False):
                     busy.append(part)
-                report(part.stop - 1, "")
+                report(part.stop, "")
             for part in busy:  # its owner may have died
                 self._claim(part, pool, wait=True)
 
@@ -132,7 +142,9 @@ class _Build:
             "upscaled": sum(upscaled for _, _, upscaled in good.values()),
         }
         for key, kind in (("left_out", decode.LeftOut), ("rejected", decode.Unreadable)):
-            notes[key] = [(self.source.name(i), str(r)) for i, r in zip(part, results, strict=True) if isinstance(r, kind)]
+            notes[key] = [
+                (self.source.name(i), str(r)) for i, r in zip(part, results, strict=True) if isinstance(r, kind)
+            ]
         with replacing(self._path(part)) as scratch, scratch.open("wb") as file:
             np.savez(file, images=images.reshape(-1, self.size, self.size, channels), notes=json.dumps(notes))
 
@@ -155,7 +167,7 @@ class _Build:
         shape = (len(used), self.size, self.size, channels)
         digest = hashlib.sha256(repr(shape).encode())
         with replacing(self.folder / "images.npy", durable=True) as scratch, scratch.open("wb") as file:
-            np.lib.format.write_array_header_1_0(file, {"descr": "|u1", "fortran_order": False, "shape": shape})
+            write_pixels_header(file, shape)
             for part in self.parts:
                 block = decode.with_channels(self._read(part, "images"), channels).tobytes()
                 digest.update(block)

@@ -32,7 +32,9 @@ def square(image: Image.Image, rule: str, size: int) -> tuple[Image.Image, int]:
     elif rule != "center":
         side = int(rule)
     side = max(1, min(side, *image.size))
-    left, top = (min(max(0, int(middle - side / 2)), end - side) for middle, end in zip(centre, image.size, strict=True))
+    left, top = (
+        min(max(0, int(middle - side / 2)), end - side) for middle, end in zip(centre, image.size, strict=True)
+    )
     image = image.crop((left, top, left + side, top + side))
     return image.resize((size, size), Image.Resampling.LANCZOS), side
 

@@ -1,12 +1,16 @@
 """Decoded images, with the account of how they came about."""
 
+import zipfile
 from collections import defaultdict
 from dataclasses import dataclass, field
+from pathlib import Path
+from typing import IO
 
 import numpy as np
 
 from gan_dist.data.decode import with_channels
 from gan_dist.errors import UsageError
+from gan_dist.files import replacing
 
 _LISTED = 50
 
@@ -32,7 +36,9 @@ class Summary:
         )
 
     def warnings(self) -> list[str]:
-        found = [f"{self.upscaled} of the images in {self.label} are too small, and were upscaled."] * bool(self.upscaled)
+        found = [f"{self.upscaled} of the images in {self.label} are too small, and were upscaled."] * bool(
+            self.upscaled
+        )
         by_reason = defaultdict(list)
         for name, reason in self.left_out:
             by_reason[reason].append(name)
@@ -48,11 +54,17 @@ class Summary:
                 "Repair or remove them, or pass --skip-bad to go on without them."
             )
         if not self.used:
-            advice = f"{self.ignored} other files were ignored. Give a folder or a zip of pictures, such as PNG or JPEG."
+            advice = (
+                f"{self.ignored} other files were ignored. Give a folder or a zip of pictures, such as PNG or JPEG."
+            )
             raise UsageError("\n".join([f"No images in {self.label}. {advice}", *self.warnings()]))
 
     def _rejects(self) -> str:
         return _listing([f"{name}: {reason}" for name, reason in self.rejected])
+
+
+def write_pixels_header(file: IO[bytes], shape: tuple[int, ...]) -> None:
+    np.lib.format.write_array_header_1_0(file, {"descr": "|u1", "fortran_order": False, "shape": shape})
 
 
 def _listing(lines: list[str]) -> str:
@@ -74,8 +86,24 @@ class Dataset:
     def channels(self) -> int:
         return self.pixels.shape[-1]
 
-    def take(self, indices: np.ndarray, channels: int) -> np.ndarray:
-        return with_channels(self.pixels[indices], channels)
+    def take(self, indices: np.ndarray, channels: int, size: int | None = None) -> np.ndarray:
+        """With `size`, only that much of the middle."""
+        start = (self.pixels.shape[1] - size) // 2 if size else 0
+        middle = slice(start, size and start + size)
+        return with_channels(self.pixels[indices, middle, middle], channels)
+
+    def save(self, path: Path, channels: int) -> None:
+        """As an .npz, written in blocks so that the images need not fit in memory."""
+        with replacing(path) as scratch, zipfile.ZipFile(scratch, "w") as archive:
+            with archive.open("images.npy", "w", force_zip64=True) as file:
+                write_pixels_header(file, (*self.pixels.shape[:3], channels))
+                for start in range(0, len(self), 256):
+                    file.write(with_channels(self.pixels[start : start + 256], channels).tobytes())
+            for name, values in (
+                {"labels": self.labels, "classes": self.summary.classes}.items() if self.summary.classes else ()
+            ):
+                with archive.open(f"{name}.npy", "w") as file:
+                    np.save(file, np.asarray(values))
 
     def labels_of(self, indices: np.ndarray) -> np.ndarray:
         return np.zeros(len(indices), np.int32) if self.labels is None else self.labels[indices]

@@ -22,14 +22,22 @@ class Feed:
         self, datasets: Sequence[Dataset], seed: int, batch_size: int, channels: int, rows: range, draws: int = 1
     ) -> None:
         """`rows` are this process's positions in the global batch, and a step takes `draws` batches."""
-        self.datasets, self.batch_size, self.channels, self.rows, self.draws = datasets, batch_size, channels, rows, draws
+        self.datasets, self.batch_size, self.channels, self.rows, self.draws = (
+            datasets,
+            batch_size,
+            channels,
+            rows,
+            draws,
+        )
         self._samplers = [Sampler(len(dataset), seed, domain) for domain, dataset in enumerate(datasets)]
 
     def read(self, step: int) -> list[Reals]:
         return [self._batch(step * self.draws + draw) for draw in range(self.draws)]
 
     def _batch(self, number: int) -> Reals:
-        indices = [sampler.indices(number * self.batch_size + self.rows.start, len(self.rows)) for sampler in self._samplers]
+        indices = [
+            sampler.indices(number * self.batch_size + self.rows.start, len(self.rows)) for sampler in self._samplers
+        ]
         images = tuple(dataset.take(part, self.channels) for dataset, part in zip(self.datasets, indices, strict=True))
         return Reals(images, self.datasets[0].labels_of(indices[0]))
 

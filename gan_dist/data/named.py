@@ -56,5 +56,6 @@ def _cifar(last: Path) -> ArrayFile:
     labels = column(b"labels")
     shape = (len(labels), 3, 32, 32)
     return ArrayFile(
-        StoredArray(last, shape, lambda: column(b"data").reshape(shape)), StoredArray(last, labels.shape, lambda: labels)
+        StoredArray(last, shape, lambda: column(b"data").reshape(shape)),
+        StoredArray(last, labels.shape, lambda: labels),
     )

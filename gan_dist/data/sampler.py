@@ -16,7 +16,10 @@ def shard(groups: int, workers: int, worker: int) -> range:
 def check_workers(batch_size: int, group_size: int, workers: int) -> None:
     groups = batch_size // group_size
     if workers > groups:
-        remedies = [f"use at most {groups} workers", f"pass --batch-size {workers * group_size} --group-size {group_size}"]
+        remedies = [
+            f"use at most {groups} workers",
+            f"pass --batch-size {workers * group_size} --group-size {group_size}",
+        ]
         sizes = [size for size in range(1, group_size) if batch_size % size == 0 and batch_size // size >= workers]
         remedies += [f"pass --group-size {sizes[-1]}"] if sizes else []
         raise UsageError(

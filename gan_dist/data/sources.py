@@ -3,7 +3,7 @@
 import abc
 import functools
 import hashlib
-import os
+import posixpath
 import statistics
 from collections.abc import Sequence
 from pathlib import Path
@@ -20,6 +20,7 @@ from gan_dist.settings.reading import ReadingSettings
 
 T = TypeVar("T")
 _PROBES = 64
+_LARGEST_NATURAL = 256
 
 
 class Source(abc.ABC):
@@ -52,6 +53,11 @@ class Source(abc.ABC):
     @abc.abstractmethod
     def labels(self, used: Sequence[int]) -> tuple[np.ndarray | None, list[str]]:
         """The class number of each of these pictures, and the names of the classes."""
+
+    def natural_size(self) -> int:
+        """The image size to use when none is given."""
+        fixed = int(self.settings.crop) if self.settings.crop.isdecimal() else 0
+        return min(self.typical_side(), fixed or _LARGEST_NATURAL, _LARGEST_NATURAL)
 
     def ignored(self) -> int:
         """How many files are not images."""
@@ -109,6 +115,9 @@ class FileSource(Source):
     def name(self, index: int) -> str:
         return self._chosen[index].name
 
+    def stamp(self, index: int) -> int:
+        return self._chosen[index].stamp
+
     def read(self, index: int, least_side: int | None = None) -> Picture:
         try:
             with self.tree.open(self._chosen[index]) as file:
@@ -117,8 +126,8 @@ class FileSource(Source):
             raise decode.Unreadable(error.strerror or str(error)) from None
 
     def labels(self, used: Sequence[int]) -> tuple[np.ndarray | None, list[str]]:
-        shared = os.path.commonprefix([self.name(used[0]), self.name(used[-1])])
-        start = shared.rfind("/") + 1  # past the folders that wrap everything
+        wrapping = posixpath.commonpath([posixpath.dirname(self.name(index)) for index in (used[0], used[-1])])
+        start = len(wrapping) + bool(wrapping)
         numbers: dict[str, int] = {}
         labels = np.empty(len(used), np.int32)
         for position, index in enumerate(used):
@@ -188,7 +197,9 @@ class ArraySource(Source):
 
     def reading(self) -> str:
         black, white = self._range
-        return f"{self._pixels.dtype.name} {list(self.file.images.shape)} as {self._layout}, from {black:g} to {white:g}"
+        return (
+            f"{self._pixels.dtype.name} {list(self.file.images.shape)} as {self._layout}, from {black:g} to {white:g}"
+        )
 
 
 def is_named(data: str) -> bool:

@@ -10,7 +10,6 @@ import tensorflow as tf
 from gan_dist.nn import random
 
 
-
 def random_flip(images: tf.Tensor) -> tf.Tensor:
     """Mirror each image with probability one half."""
     return tf.where(random.uniform([1, 1, 1]) < 0.5, tf.reverse(images, [2]), images)

@@ -26,10 +26,14 @@ class Convolution:
         return min(self.kernel_shape[2:]) <= THIN or self._small_and_wide
 
     def forward(self, x: tf.Tensor, kernel: tf.Tensor) -> tf.Tensor:
-        return _bilinear(self._forward, x, kernel, lambda dy, x, k: (self.transposed(dy, k), self.kernel_gradient(x, dy)))
+        return _bilinear(
+            self._forward, x, kernel, lambda dy, x, k: (self.transposed(dy, k), self.kernel_gradient(x, dy))
+        )
 
     def transposed(self, y: tf.Tensor, kernel: tf.Tensor) -> tf.Tensor:
-        return _bilinear(self._transposed, y, kernel, lambda dx, y, k: (self.forward(dx, k), self.kernel_gradient(dx, y)))
+        return _bilinear(
+            self._transposed, y, kernel, lambda dx, y, k: (self.forward(dx, k), self.kernel_gradient(dx, y))
+        )
 
     def kernel_gradient(self, x: tf.Tensor, y: tf.Tensor) -> tf.Tensor:
         return _bilinear(self._kernel_gradient, x, y, lambda dk, x, y: (self.transposed(y, dk), self.forward(x, dk)))
@@ -45,7 +49,10 @@ class Convolution:
 
     @property
     def _margins(self) -> list[tuple[int, int]]:
-        totals = [max(0, (y - 1) * self.stride + self._size - x) for x, y in zip(self.x_shape[1:3], self._y_sides, strict=True)]
+        totals = [
+            max(0, (y - 1) * self.stride + self._size - x)
+            for x, y in zip(self.x_shape[1:3], self._y_sides, strict=True)
+        ]
         return [(total // 2, total - total // 2) for total in totals]
 
     @property
@@ -93,7 +100,9 @@ def _bilinear(
 
 def _plain_kernel_gradient(x: tf.Tensor, y: tf.Tensor, shape: tuple[int, ...], stride: int, padding: str) -> tf.Tensor:
     strides = [1, stride, stride, 1]
-    return tf.raw_ops.Conv2DBackpropFilter(input=x, filter_sizes=shape, out_backprop=y, strides=strides, padding=padding)
+    return tf.raw_ops.Conv2DBackpropFilter(
+        input=x, filter_sizes=shape, out_backprop=y, strides=strides, padding=padding
+    )
 
 
 def _thin(x: tf.Tensor, kernel: tf.Tensor) -> tf.Tensor:

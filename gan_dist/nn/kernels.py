@@ -93,7 +93,12 @@ class Conv(KernelLayer):
     """A square 2-D convolution. `padding` reflect keeps the size as same does, by mirroring."""
 
     def __init__(
-        self, filters: int, size: int, stride: int = 1, padding: Literal["same", "valid", "reflect"] | int = "same", **kwargs: Any
+        self,
+        filters: int,
+        size: int,
+        stride: int = 1,
+        padding: Literal["same", "valid", "reflect"] | int = "same",
+        **kwargs: Any,
     ) -> None:
         super().__init__(filters, **kwargs)
         self.size, self.stride, self.padding = size, stride, padding

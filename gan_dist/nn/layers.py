@@ -36,7 +36,9 @@ class Noise(Layer):
 
     def build(self, input_shape: Shape) -> None:
         self.strength = self._weight("strength", input_shape[-1:], "zeros")
-        self.fixed = self._weight("fixed", (*input_shape[1:3], 1), keras.initializers.RandomNormal(0, 1), trainable=False)
+        self.fixed = self._weight(
+            "fixed", (*input_shape[1:3], 1), keras.initializers.RandomNormal(0, 1), trainable=False
+        )
 
     def call(self, x: tf.Tensor) -> tf.Tensor:
         noise = self.fixed.value if context.current() is None else random.normal(self.fixed.shape)

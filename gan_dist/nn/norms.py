@@ -34,7 +34,9 @@ class _Norm(Layer):
 
     def _with_moments(self, x: tf.Tensor, mean: Any, variance: Any) -> tf.Tensor:
         gamma, beta = self._scale_and_shift()
-        return tf.cast(tf.nn.batch_normalization(tf.cast(x, tf.float32), mean, variance, beta, gamma, self.epsilon), x.dtype)
+        return tf.cast(
+            tf.nn.batch_normalization(tf.cast(x, tf.float32), mean, variance, beta, gamma, self.epsilon), x.dtype
+        )
 
 
 class BatchNorm(_Norm):
@@ -88,9 +90,9 @@ class InstanceNorm(_Norm):
 
 
 @contextlib.contextmanager
-def shared_moments() -> Iterator[None]:
-    """Treat every input as part of one image: each instance norm measures its first batch, and keeps to that."""
-    token = _shared.set({})
+def shared_moments(moments: Moments) -> Iterator[None]:
+    """Treat every input as part of one image. An instance norm that is not in `moments` adds its batch's there."""
+    token = _shared.set(moments)
     try:
         yield
     finally:

@@ -14,7 +14,9 @@ class GroupState(keras.layers.Layer):
 
     def __init__(self, groups: int, shape: tuple[int, ...] = (), **kwargs: Any) -> None:
         super().__init__(**kwargs)
-        self.rows = self.add_weight(name="rows", shape=(groups, *shape), initializer="zeros", trainable=False, autocast=False)
+        self.rows = self.add_weight(
+            name="rows", shape=(groups, *shape), initializer="zeros", trainable=False, autocast=False
+        )
         self.built = True
 
     def read(self) -> tf.Tensor:

@@ -24,7 +24,11 @@ class SynchronousAveragingOptimizer(DistributedOptimizer):
     """Every worker moves `alpha` of the way to the mean of all the workers' weights."""
 
     def __init__(
-        self, optimizer: keras.optimizers.Optimizer, *, alpha: float = 0.1, compress: Literal["none", "float16"] = "none"
+        self,
+        optimizer: keras.optimizers.Optimizer,
+        *,
+        alpha: float = 0.1,
+        compress: Literal["none", "float16"] = "none",
     ) -> None:
         if not 0 <= alpha <= 1:
             raise ValueError(f"alpha must be from 0 to 1, not {alpha!r}")
@@ -70,7 +74,9 @@ class PairAveragingOptimizer(DistributedOptimizer):
 
     def _peer_weights(self, variables: Sequence[Any]) -> tf.Tensor:
         flat = tf.numpy_function(self._read_peer, [], tf.float32, stateful=True)
-        if len(variables) == len(self._published) and all(a is b for a, b in zip(variables, self._published, strict=True)):
+        if len(variables) == len(self._published) and all(
+            a is b for a, b in zip(variables, self._published, strict=True)
+        ):
             return flat
         by_identity = dict(zip(map(id, self._published), unpack(flat, self._published), strict=True))
         return pack(by_identity[id(variable)] for variable in variables)

@@ -42,6 +42,7 @@ class Checkpoint:
     path: Path
     record: Record
     tensors: dict[str, np.ndarray]
+    checksum: str
 
 
 def save(path: Path, record: Record, tensors: dict[str, np.ndarray]) -> None:
@@ -60,7 +61,7 @@ def load(path: Path) -> Checkpoint:
     metadata, tensors = _read(path, with_tensors=True)
     if metadata.get("checksum") != _checksum(metadata, tensors):
         raise Damaged(f"{path} is damaged: its checksum does not match.")
-    return Checkpoint(path, _record(path, metadata), tensors)
+    return Checkpoint(path, _record(path, metadata), tensors, metadata["checksum"])
 
 
 def peek(path: Path) -> Record:
@@ -81,9 +82,13 @@ def _read(path: Path, with_tensors: bool) -> tuple[dict[str, str], dict[str, np.
 def _record(path: Path, metadata: dict[str, str]) -> Record:
     try:
         if int(metadata["format_version"]) > FORMAT_VERSION:
-            raise UsageError(f"{path} has format {metadata['format_version']}, from a newer gan_dist. Upgrade to read it.")
+            raise UsageError(
+                f"{path} has format {metadata['format_version']}, from a newer gan_dist. Upgrade to read it."
+            )
         fields = {f.name: f.type is str for f in dataclasses.fields(Record)}
-        values: dict[str, Any] = {name: metadata[name] if text else json.loads(metadata[name]) for name, text in fields.items()}
+        values: dict[str, Any] = {
+            name: metadata[name] if text else json.loads(metadata[name]) for name, text in fields.items()
+        }
         return Record(**values)
     except (KeyError, ValueError) as error:
         raise Damaged(f"{path} is damaged: its metadata cannot be read ({error}).") from None

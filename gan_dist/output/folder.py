@@ -1,7 +1,6 @@
 """A run folder: where things are, who may write, and which checkpoint is meant."""
 
 import contextlib
-import os
 import re
 from collections.abc import Mapping
 from pathlib import Path
@@ -11,7 +10,7 @@ import numpy as np
 
 from gan_dist import console
 from gan_dist.errors import UsageError
-from gan_dist.files import PARTIAL, locked, write_text, writing
+from gan_dist.files import PARTIAL, check_writable, locked, write_text, writing
 from gan_dist.output import checkpoint
 from gan_dist.output.checkpoint import Checkpoint, Damaged, Record
 from gan_dist.settings.files import format_config
@@ -65,18 +64,26 @@ class RunFolder:
                 if score := checkpoint.peek(path).score:
                     scores[step] = score
         protocol = scores[max(scores)]["protocol"] if scores else None
-        return min((step for step in scores if scores[step]["protocol"] == protocol), key=lambda step: scores[step]["fd"], default=None)
+        return min(
+            (step for step in scores if scores[step]["protocol"] == protocol),
+            key=lambda step: scores[step]["fd"],
+            default=None,
+        )
 
     def inspect(self, lock: bool) -> Checkpoint | None:
         """What there is to resume. Refuses a folder that is in use, or whose files are somebody else's."""
-        nearest = next(path for path in (self.path, *self.path.absolute().parents) if os.path.exists(path))
-        if not nearest.is_dir() or not os.access(nearest, os.W_OK):
-            raise UsageError(f"--out cannot be {self.path}: {nearest} is not a folder that you can write to.")
+        check_writable(self.path, str(self.path))
         if lock and self._lock.exists():
             self.lock()
         found = self.newest()
         if found is None and not self._lock.exists():
-            names = (self.config, self.metrics, self.path / "samples", self.path / "progress.gif", self.path / "report.html")
+            names = (
+                self.config,
+                self.metrics,
+                self.path / "samples",
+                self.path / "progress.gif",
+                self.path / "report.html",
+            )
             if taken := [path for path in names if path.exists()]:
                 raise UsageError(f"{self.path} is not a run, and training would overwrite {taken[0]}. Use a new --out.")
         return found

@@ -45,7 +45,9 @@ class Log:
         self._event(step=line["step"], summary={"value": values})
 
     def picture(self, step: int, png: Path) -> None:
-        self._event(step=step, summary={"value": [{"tag": "samples", "image": {"encoded_image_string": png.read_bytes()}}]})
+        self._event(
+            step=step, summary={"value": [{"tag": "samples", "image": {"encoded_image_string": png.read_bytes()}}]}
+        )
 
     def _event(self, **fields: Any) -> None:
         from tensorboard.summary.writer.record_writer import RecordWriter

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from PIL import Image
+from PIL import Image, PngImagePlugin
 
 from gan_dist.data.decode import to_image
 from gan_dist.files import replacing
@@ -34,7 +34,9 @@ def grid(rows: Sequence[np.ndarray]) -> np.ndarray:
     sheet = np.full((len(rows) * down + _GAP, max(map(len, rows)) * across + _GAP, channels), _GAP_GREY, np.uint8)
     for y, row in enumerate(rows):
         for x, image in enumerate(row):
-            sheet[y * down + _GAP : (y + 1) * down, x * across + _GAP : (x + 1) * across] = image.repeat(zoom, 0).repeat(zoom, 1)
+            sheet[y * down + _GAP : (y + 1) * down, x * across + _GAP : (x + 1) * across] = image.repeat(
+                zoom, 0
+            ).repeat(zoom, 1)
     return sheet
 
 
@@ -43,9 +45,12 @@ def square_grid(images: np.ndarray) -> np.ndarray:
     return grid([images[start : start + columns] for start in range(0, len(images), columns)])
 
 
-def save_png(path: Path, pixels: np.ndarray) -> None:
+def save_png(path: Path, pixels: np.ndarray, **notes: str) -> None:
+    text = PngImagePlugin.PngInfo()
+    for name, note in notes.items():
+        text.add_text(name, note)
     with replacing(path) as scratch:
-        to_image(pixels).save(scratch, "PNG")
+        to_image(pixels).save(scratch, "PNG", pnginfo=text)
 
 
 def save_gif(path: Path, frames: Sequence[Image.Image], milliseconds: int | list[int]) -> None:

@@ -16,7 +16,7 @@ from gan_dist.errors import UsageError, suggest
 from gan_dist.settings.schema import Text, annotations, check, flag
 
 T = TypeVar("T")
-ALIASES = {"sync": ["--kf-optimizer"]}
+ALIASES = {"sync": ["--kf-optimizer"], "label": ["--class"]}
 
 
 class Parser(argparse.ArgumentParser):
@@ -32,7 +32,7 @@ class Parser(argparse.ArgumentParser):
             formatter_class=argparse.RawDescriptionHelpFormatter,
         )
         self._negative_number_matcher = re.compile(r"^-[\d.]")  # so that -1,1 is a value
-        docs = {}
+        docs: dict[str, str] = {}
         for base in reversed(schema.__mro__[:-1]):
             docs |= {name: doc for name, (doc, _) in documented_fields(_source(base), base.__name__).items() if doc}
         defaults = {field.name: field.default for field in dataclasses.fields(schema)}

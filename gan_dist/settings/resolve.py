@@ -62,10 +62,13 @@ def _check_combination(s: Any) -> None:
         )
     if s.micro_batch and s.micro_batch < s.group_size:
         raise UsageError(
-            f"--micro-batch {s.micro_batch} is less than one group. Give {s.group_size} or more, or a smaller --group-size."
+            f"--micro-batch {s.micro_batch} is less than one group. Give {s.group_size} or more, or a "
+            "smaller --group-size."
         )
     if s.noise_scale and (s.sync != "sync-sgd" or s.batch_size == s.group_size):
-        raise UsageError("--noise-scale compares parts of a batch with the whole. It needs sync-sgd and two or more groups.")
+        raise UsageError(
+            "--noise-scale compares parts of a batch with the whole. It needs sync-sgd and two or more groups."
+        )
     if s.compress != "none" and s.sync == "async-sgd":
         raise UsageError("--compress shrinks an all-reduce, and async-sgd has none. Leave it out.")
 
@@ -78,7 +81,9 @@ def check_resume(given: Values, stored: Values, out: str | Path) -> None:
         if name in stored and value != stored[name] and name not in ADJUSTABLE and not is_data_path(name)
     ]
     if changes:
-        raise UsageError(f"{out} holds a run whose {', and whose '.join(changes)}. To start another run, use a new --out.")
+        raise UsageError(
+            f"{out} holds a run whose {', and whose '.join(changes)}. To start another run, use a new --out."
+        )
 
 
 def is_data_path(name: str) -> bool:

@@ -88,6 +88,6 @@ def _scalar(value: Any, kind: type, label: str) -> Any:
             value = kind(value)
     except ValueError:
         pass
-    if type(value) is not kind or (kind is float and not math.isfinite(value)):
+    if type(value) is not kind or (isinstance(value, float) and not math.isfinite(value)):
         raise UsageError(f"{label} must be {_NOUNS[kind]}, not {value!r}.")
     return value

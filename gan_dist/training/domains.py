@@ -20,7 +20,6 @@ from gan_dist.output.pictures import from_pixels
 from gan_dist.settings.resolve import is_data_path
 from gan_dist.training.model import Model, fill
 
-_LARGEST_DEFAULT = 256
 _PREVIEWED = 8
 
 
@@ -51,7 +50,9 @@ def decoded(source: Source, size: int, settings: Any) -> Dataset:
 def open_domains(model_class: type[Model], settings: Any, data: str | None, split: str) -> list[Source]:
     own = {name: getattr(settings, f"data_{name}", None) if split == "train" else None for name in model_class.domains}
     if any(own.values()) and not all(own.values()):
-        raise UsageError(f"Give all of {' and '.join(f'--data-{name}' for name in own)}, or one --data that holds them.")
+        raise UsageError(
+            f"Give all of {' and '.join(f'--data-{name}' for name in own)}, or one --data that holds them."
+        )
     sources = []
     for name, sample_class in model_class.domains.items():
         if own[name] or not name or data is None:
@@ -68,8 +69,7 @@ def open_domains(model_class: type[Model], settings: Any, data: str | None, spli
 def _image_size(model_class: type[Model], settings: Any, sources: Sequence[Source]) -> int:
     sizes = model_class.image_sizes
     if settings.image_size is None:
-        limit = int(settings.crop) if settings.crop.isdecimal() and int(settings.crop) else _LARGEST_DEFAULT
-        natural = min(_LARGEST_DEFAULT, limit, *(source.typical_side() for source in sources))
+        natural = min(source.natural_size() for source in sources)
         return min(sizes, key=lambda size: abs(math.log(size / natural)))
     check_size(model_class, settings.image_size)
     return settings.image_size
@@ -79,7 +79,9 @@ def check_size(model_class: type[Model], size: int) -> None:
     sizes = model_class.image_sizes
     if size not in sizes:
         listed = [*sizes[:2], "...", sizes[-1]] if len(sizes) > 10 else sizes
-        raise UsageError(f"This model's networks cannot reach --image-size {size}. They can: {', '.join(map(str, listed))}.")
+        raise UsageError(
+            f"This model's networks cannot reach --image-size {size}. They can: {', '.join(map(str, listed))}."
+        )
 
 
 def fingerprint(datasets: Sequence[Dataset]) -> str:
@@ -96,11 +98,6 @@ def check_same(cluster: Cluster, datasets: Sequence[Dataset]) -> None:
         raise UsageError(f"The ranks see different data ({seen}). Give every host the same files and Pillow.").agreed()
 
 
-def centre(pixels: np.ndarray, size: int) -> np.ndarray:
-    start = (pixels.shape[1] - size) // 2
-    return pixels[:, start : start + size, start : start + size]
-
-
 def preview_images(model_class: type[Model], settings: Any, datasets: Sequence[Dataset]) -> list[np.ndarray]:
     """A few fixed images of each domain, in [-1, 1]: from its test folder, if it has a usable one."""
     images = []
@@ -109,5 +106,5 @@ def preview_images(model_class: type[Model], settings: Any, datasets: Sequence[D
         if name and settings.data and (source := open_subfolder(settings.data, f"test{name}", few)):
             with contextlib.suppress(UsageError):
                 dataset = decoded(source, settings.image_size, settings)
-        images.append(from_pixels(centre(dataset.take(dataset.spread(_PREVIEWED), settings.channels), settings.image_size)))
+        images.append(from_pixels(dataset.take(dataset.spread(_PREVIEWED), settings.channels, settings.image_size)))
     return images

@@ -98,12 +98,16 @@ def _settle(request: Request, record: Record | None, folder: RunFolder, cluster:
         check_resume(file | flags | {"model": stored["model"]}, stored, folder.path)
     elif record:  # imported weights fix the networks, which loading them checks, and nothing else
         stored = {key: value for key, value in stored.items() if key != "group_size"}
-    settings = resolve(model_class.Settings, model_class.presets, file, flags | {"model": name, "out": given["out"]}, stored)
+    settings = resolve(
+        model_class.Settings, model_class.presets, file, flags | {"model": name, "out": given["out"]}, stored
+    )
     check_workers(settings.batch_size, settings.group_size, cluster.workers)
     if settings.sync == "async-sgd" and cluster.size > 1:
         join.require_mpi("async-sgd")
     if settings.sync != "sync-sgd" and cluster.replicas > 1:
-        raise UsageError(f"The devices of one process share their weights, so {settings.sync} needs a process a device.")
+        raise UsageError(
+            f"The devices of one process share their weights, so {settings.sync} needs a process a device."
+        )
     if settings.bitwise:
         devices.make_deterministic()
     return model_class, settings
@@ -139,4 +143,6 @@ def _load(trainer: Trainer, found: Checkpoint | None) -> None:
         trainer.schedule = Schedule(**found.record.schedule).continued(trainer.step, trainer.settings.steps)
     elif origin := found or (open_checkpoint(trainer.settings.init_from) if trainer.settings.init_from else None):
         lacking = replicas.adopt(trainer, origin.tensors, str(origin.path))
-        console.say(f"Starting from the weights in {origin.path}" + f", with new ones for {', '.join(lacking)}" * bool(lacking))
+        console.say(
+            f"Starting from the weights in {origin.path}" + f", with new ones for {', '.join(lacking)}" * bool(lacking)
+        )

@@ -54,16 +54,20 @@ def _train(request: Request, folder: RunFolder, cluster: Cluster, watchdog: Watc
         console.say(f"{folder.path} is already at step {trainer.step}. Raise {limit} to go on.")
         return Wish.NONE
     with signals.deferred(stop, signal.SIGTERM, signal.SIGINT):
-        cluster.on_chief(lambda: recorder and recorder.open())
+        cluster.on_chief(lambda: recorder.open() if recorder else None)
         reason = Wish.NONE
         if trainer.step < loop.end:
             reason = loop.run(watchdog)
         else:
             loop.record(Due(log=True, sample=True, score=False, save=True))
+        if Wish.STOP not in reason:  # after a signal, time may be short
+            cluster.on_chief(lambda: recorder.finish() if recorder else None)
         finished = trainer.step >= settings.steps
         state = "Finished" if finished else "Stopped by a signal" if Wish.STOP in reason else "Paused"
         console.say(f"{state} at step {trainer.step}. Samples: {folder.sample_path(trainer.step)}")
         if not finished:
-            console.say("It is saved, and the same command resumes it." if reason else "It is saved. Raise --stop-at to go on.")
+            console.say(
+                "It is saved, and the same command resumes it." if reason else "It is saved. Raise --stop-at to go on."
+            )
         cluster.gather(None)  # a launcher ends every rank at the first non-zero status
     return reason

@@ -48,7 +48,7 @@ class Loop:
         measured = due.log and self.settings.sync != "sync-sgd" and (recorder or not self._free)
         extra = {"replica_distance": replicas.distance(trainer)} if measured else {}
         if together and (due.needs_state or not self._free):
-            trainer.cluster.on_chief(lambda: recorder and recorder.record(due, tensors, extra))
+            trainer.cluster.on_chief(lambda: recorder.record(due, tensors, extra) if recorder else None)
         elif recorder:
             recorder.record(due, tensors, extra)
         self._logged = trainer.step if due.log else self._logged
@@ -75,6 +75,8 @@ class Loop:
         def hits(every: int) -> bool:
             return at_meeting and every > 0 and step % every == 0
 
-        score = hits(s.eval_every) or (s.eval_every > 0 and step == s.steps)
-        log = (last or score or (s.log_every > 0 and step // s.log_every > self._logged // s.log_every)) and step > self._logged
+        score = hits(s.eval_every) or (s.eval_every > 0 and step >= s.steps)
+        log = (
+            last or score or (s.log_every > 0 and step // s.log_every > self._logged // s.log_every)
+        ) and step > self._logged
         return Due(log, last or hits(s.sample_every), score, last or wished or hits(s.checkpoint_every))

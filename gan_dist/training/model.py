@@ -139,6 +139,11 @@ class Model:
         """For a model of two domains: images of one as the other. `direction` is a2b or b2a."""
         raise NotImplementedError
 
+    @property
+    def tiling(self) -> tuple[int, int]:
+        """For `translate`: what the sides of its input must be multiples of, and how far a pixel's effect reaches."""
+        return 32, 128
+
     def reconstruct(self, images: tf.Tensor) -> tf.Tensor:
         """For a model with an encoder: the images, encoded and drawn again."""
         raise NotImplementedError

@@ -44,7 +44,7 @@ class Lockstep:
 
 
 class FreeRunning(Lockstep):
-    """For async-sgd. The chief's window counts the groups that all workers have begun, and a step is a batch of them."""
+    """For async-sgd. The chief's window counts the groups that all workers have begun; a batch of them is a step."""
 
     def __init__(self, trainer: Trainer, watchdog: Watchdog) -> None:
         from gan_dist.cluster.windows import Counters

@@ -128,18 +128,24 @@ class CompiledPhase:
         s = self.settings
         scale = tf.maximum(1.0, inputs.loss_scale / s.batch_size)
         size, on_cpu = inputs.labels.shape[0], not self.cluster.accelerated
-        return context.training(context.Pass(tf.convert_to_tensor(inputs.key), inputs.first, size, s.group_size, scale, on_cpu))
+        return context.training(
+            context.Pass(tf.convert_to_tensor(inputs.key), inputs.first, size, s.group_size, scale, on_cpu)
+        )
 
     def _losses(self, inputs: Inputs) -> Losses:
         domains = [tf.cast(images, tf.float32) / 127.5 - 1 for images in inputs.images]
         domains = [nn.random_flip(images) if self.settings.flip else images for images in domains]
-        losses = self.phase.losses(Batch(tuple(domains), tf.convert_to_tensor(inputs.labels), tf.convert_to_tensor(inputs.progress)))
+        losses = self.phase.losses(
+            Batch(tuple(domains), tf.convert_to_tensor(inputs.labels), tf.convert_to_tensor(inputs.progress))
+        )
         size = inputs.labels.shape[0]
         if missing := set(self.phase.trains) - set(losses):
             raise UsageError(f"A phase trains with the loss {missing.pop()!r}, and returns only {', '.join(losses)}.")
         for name, loss in losses.items():
             if tuple(loss.shape) not in ((size,), (size, 1)):
-                raise UsageError(f"The loss {name!r} has shape {loss.shape}. Return one value a sample, here ({size},).")
+                raise UsageError(
+                    f"The loss {name!r} has shape {loss.shape}. Return one value a sample, here ({size},)."
+                )
         return {name: tf.reshape(tf.cast(loss, tf.float32), [size]) for name, loss in losses.items()}
 
     def _chunk_gradients(self, inputs: Inputs) -> tuple[tf.Tensor, list[tf.Tensor]]:

@@ -9,15 +9,23 @@ from typing import NamedTuple
 import tensorflow as tf
 
 from gan_dist import console
+from gan_dist.cluster.base import Cluster
+from gan_dist.errors import UsageError
 from gan_dist.files import replacing
+from gan_dist.metrics.extractors import load_extractor
+from gan_dist.metrics.scorer import Score, Scorer
 from gan_dist.output import pictures
-from gan_dist.output.checkpoint import Record
+from gan_dist.output.checkpoint import Record, peek
 from gan_dist.output.logs import Log
+from gan_dist.output.report import write_report
 from gan_dist.settings.resolve import storable
 from gan_dist.training import domains, registry
+from gan_dist.training.held_out import HeldOut
 from gan_dist.training.job import Job
 from gan_dist.training.meter import Meter
+from gan_dist.training.model import can
 from gan_dist.training.shadow import Shadow
+from gan_dist.training.showing import describe, generated_and_real
 from gan_dist.training.state import Tensors
 from gan_dist.training.trainer import StepReport
 
@@ -41,6 +49,10 @@ class Recorder:
         self.note = ""
         """The latest figures, for the progress bar."""
         self._previewed = domains.preview_images(type(self.trainer.model), s, job.datasets)
+        self._held_out = HeldOut(self.trainer) if s.test_data else None
+        self._scorer = Scorer(load_extractor(s.features), Cluster()) if s.eval_every else None
+        if self._scorer and not (self.trainer.model.latent_size or can(self.trainer.model, "translate")):
+            raise UsageError("--eval-every needs a model that generates or translates.")
 
     def open(self) -> None:
         record, s = self.job.record, self.settings
@@ -66,11 +78,15 @@ class Recorder:
         progress = trainer.schedule.progress(max(0, trainer.step - 1))
         if due.needs_state:
             tensors = tensors | self.shadow.follow(tensors, progress)
+        score = self._score() if due.score else None
+        if score:
+            extra = extra | {f"eval/{score.name}/{metric}": value for metric, value in score.values.items()}
         if due.log:
-            self._write_line(self._meter.line(trainer.step) | extra)
+            held_out = self._held_out.losses() if self._held_out else {}
+            self._write_line(self._meter.line(trainer.step) | held_out | extra)
         if due.sample:
             self._write_sample()
-        if due.save:
+        if due.save or (score and self._is_best(score)):
             record = Record(
                 trainer.step,
                 storable(self.settings),
@@ -79,19 +95,39 @@ class Recorder:
                 dataclasses.asdict(trainer.schedule),
                 progress,
                 self._meter.seconds,
+                score.as_json() if score else None,
             )
             self.folder.save(record, tensors, self.settings.keep_checkpoints)
             pictures.save_progress(self.folder.path / "progress.gif", self.folder.samples())
+
+    def finish(self) -> None:
+        view = describe(self.folder, self.shadow.model, self.job.datasets)
+        write_report(self.folder.path / "report.html", [view])
+
+    def _score(self) -> Score:
+        assert self._scorer
+        count = self.settings.eval_count
+        fake, real = generated_and_real(self.shadow.model, self.job.datasets, count, seed=0)
+        return self._scorer.score(fake, real)
+
+    def _is_best(self, score: Score) -> bool:
+        step = self.folder.best()
+        best = None if step is None else peek(self.folder.checkpoint_path(step)).score
+        return best is None or best["protocol"] != score.protocol or score.values["fd"] < best["fd"]
 
     def _write_line(self, line: dict[str, float]) -> None:
         self._log.write(line)
         losses = "".join(f"  {name[5:]} {value:.3f}" for name, value in line.items() if name.startswith("loss/"))
         self.note = f"{line['images_per_second']:.0f} images/s{losses}"
         if parts := {name[8:]: value for name, value in line.items() if name.startswith("profile/")}:
-            shares = (f"{name} {1000 * value:.1f} ms ({value / sum(parts.values()):.0%})" for name, value in parts.items())
+            shares = (
+                f"{name} {1000 * value:.1f} ms ({value / sum(parts.values()):.0%})" for name, value in parts.items()
+            )
             console.say(f"step {line['step']}: {', '.join(shares)}")
         if "skipped_updates" in line and not self.trainer.loss_scale:
-            console.warn(f"By step {line['step']}, {line['skipped_updates']} updates were not finite, and were skipped.")
+            console.warn(
+                f"By step {line['step']}, {line['skipped_updates']} updates were not finite, and were skipped."
+            )
 
     def _write_sample(self) -> None:
         rows = self.shadow.model.preview([tf.constant(images) for images in self._previewed])

@@ -20,7 +20,9 @@ CLASS_PREFIX = "class:"
 
 def built_in() -> dict[str, Path]:
     folder = Path(importlib.import_module("gan_dist.models").__path__[0])
-    return {module.name.replace("_", "-"): folder / f"{module.name}.py" for module in pkgutil.iter_modules([str(folder)])}
+    return {
+        module.name.replace("_", "-"): folder / f"{module.name}.py" for module in pkgutil.iter_modules([str(folder)])
+    }
 
 
 def is_file(name: str) -> bool:
@@ -52,7 +54,8 @@ def source_file(name: str) -> Path:
     return built_in()[name]
 
 
-def find(name: str) -> "type[Model]":
+def find(name: str, neighbours: Path | None = None) -> "type[Model]":
+    """A model file can import the files beside it or, if it is a copy, those in `neighbours`."""
     path = source_file(name)
     import_tensorflow()
     from gan_dist.training.model import Model
@@ -61,12 +64,16 @@ def find(name: str) -> "type[Model]":
         spec = importlib.util.spec_from_file_location(f"gan_dist_user_{path.stem}", path)
         assert spec and spec.loader
         module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-        if str(path.parent) not in sys.path:
-            sys.path.append(str(path.parent))  # so that it can import its neighbours
+        if (folder := str(neighbours or path.parent)) not in sys.path:
+            sys.path.append(folder)
         exec(compile(path.read_bytes(), path, "exec"), vars(module))  # as an import, but it leaves no __pycache__
     else:
         module = importlib.import_module(f"gan_dist.models.{path.stem}")
-    own = [c for _, c in inspect.getmembers(module, inspect.isclass) if issubclass(c, Model) and c.__module__ == module.__name__]
+    own = [
+        c
+        for _, c in inspect.getmembers(module, inspect.isclass)
+        if issubclass(c, Model) and c.__module__ == module.__name__
+    ]
     leaves = [c for c in dict.fromkeys(own) if not any(other is not c and issubclass(other, c) for other in own)]
     if len(leaves) != 1:
         raise UsageError(f"{path} must define one subclass of gan_dist.Model, and it defines {len(leaves)}.")

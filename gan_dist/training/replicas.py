@@ -22,7 +22,9 @@ def collect(trainer: Trainer) -> Tensors:
         # A stock batch norm keeps statistics of its own rank's samples, so those differ under any scheme.
         stock = {id(v) for _, layer, _ in state.impure_layers(trainer.model) for v in layer.non_trainable_weights}
         synchronous = trainer.settings.sync == "sync-sgd"
-        apart = [name for name, v in trainer.shared.items() if (id(v) in stock or not synchronous) and "float" in v.dtype]
+        apart = [
+            name for name, v in trainer.shared.items() if (id(v) in stock or not synchronous) and "float" in v.dtype
+        ]
         tensors |= {name: _mean(trainer, tensors[name]) for name in apart}
         if synchronous:
             _compare(trainer, tensors)
@@ -96,6 +98,8 @@ def _compare(trainer: Trainer, tensors: Tensors) -> None:
     for name in tensors:
         if odd := [str(rank) for rank, digests in enumerate(everyone) if digests[name] != everyone[0][name]]:
             raise Failure(
-                f"The replicas have drifted apart: at step {trainer.step}, {name} on rank {', '.join(odd)} differs from "
-                "rank 0's. Nothing was saved. Look for faulty or unlike hardware, or a layer that changes its own weights."
+                f"The replicas have drifted apart: at step {trainer.step}, {name} on rank "
+                f"{', '.join(odd)} differs from "
+                "rank 0's. Nothing was saved. Look for faulty or unlike hardware, or a layer that "
+                "changes its own weights."
             ).agreed()

@@ -34,7 +34,9 @@ def build_model(model_class: type[Model], settings: Any, classes: int, precision
             raise UsageError(f"The network {name} has no weights yet. Start it with keras.Input, or call it once.")
     wanted = [*model.averaged, *(name for optimizer in model.optimizers.values() for name in optimizer.networks)]
     if missing := [name for name in wanted if name not in model.networks]:
-        raise UsageError(f"An optimizer or `averaged` names {missing[0]!r}; the networks are {', '.join(model.networks)}.")
+        raise UsageError(
+            f"An optimizer or `averaged` names {missing[0]!r}; the networks are {', '.join(model.networks)}."
+        )
     return model
 
 

@@ -55,7 +55,9 @@ class Trainer:
         self.step = 0
         self.loss_scale = LossScale() if settings.precision == "float16" else None
         with cluster.scope():
-            self.model = model = state.build_model(model_class, settings, len(datasets[0].summary.classes), settings.precision)
+            self.model = model = state.build_model(
+                model_class, settings, len(datasets[0].summary.classes), settings.precision
+            )
             self.average = ema.Average(model, cluster.accelerated)
             self.optimizer_state = {
                 name: state.build_optimizer(spec.optimizer, state.trained_by(model, name), f"optimizer/{name}")
@@ -78,7 +80,9 @@ class Trainer:
         self._skips = 0
 
         groups = settings.batch_size // settings.group_size
-        self._shards = [shard(groups, cluster.workers, cluster.rank * cluster.replicas + i) for i in range(cluster.replicas)]
+        self._shards = [
+            shard(groups, cluster.workers, cluster.rank * cluster.replicas + i) for i in range(cluster.replicas)
+        ]
         self.groups = range(self._shards[0].start, self._shards[-1].stop)
         rows = range(self.groups.start * settings.group_size, self.groups.stop * settings.group_size)
         self.feed = Feed(datasets, settings.seed, settings.batch_size, settings.channels, rows, self.draws)
@@ -109,7 +113,9 @@ class Trainer:
         if not self._phases:
             phases = self.model.phases(self.stage)
             if not any(phase.every == 1 for phase in phases) or max(phase.repeat for phase in phases) > self.draws:
-                raise UsageError("Each stage needs a phase that runs every step, and no more repeats than the first has.")
+                raise UsageError(
+                    "Each stage needs a phase that runs every step, and no more repeats than the first has."
+                )
             self._phases = [CompiledPhase(p, self.model, self.optimizers, self.cluster, self.chunk) for p in phases]
         return self._phases
 
@@ -145,7 +151,9 @@ class Trainer:
     def _run(self, phase: CompiledPhase, whole: Inputs, report: StepReport) -> Outcome:
         size, start = self.settings.group_size, self.groups.start
         with report.timing("compute"):
-            flat, rows = phase.gradients([whole.part((s.start - start) * size, (s.stop - start) * size) for s in self._shards])
+            flat, rows = phase.gradients(
+                [whole.part((s.start - start) * size, (s.stop - start) * size) for s in self._shards]
+            )
         with report.timing("exchange"):
             exchanged = phase.exchange(flat, len(self.feed.rows) / self.settings.batch_size)
         with report.timing("apply"):
@@ -176,7 +184,8 @@ class Trainer:
         if self._skips >= MOST_SKIPS:
             what = "not finite, or too large for --bitwise" if self.settings.bitwise else "not finite"
             failure = Failure(
-                f"Training has diverged: {MOST_SKIPS} steps in a row, up to step {self.step + 1}, had a loss or gradient "
+                f"Training has diverged: {MOST_SKIPS} steps in a row, up to step {self.step + 1}, had "
+                "a loss or gradient "
                 f"that was {what}. They were skipped, and nothing of them is saved. "
                 "Try a lower learning rate or --precision float32."
             )

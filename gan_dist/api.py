@@ -1,0 +1,55 @@
+"""The functions of the library."""
+
+import os
+import signal
+import threading
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from gan_dist.cluster import join, signals
+from gan_dist.inference.run import Run, load_run
+from gan_dist.training import launch, registry
+from gan_dist.training.model import Model
+from gan_dist.training.request import Request
+
+
+def fit(model: str | os.PathLike[str] | type[Model] | None = None, **settings: Any) -> Path:
+    """Do what `gan-dist train` does, and return the run folder. The keywords are its flags, with underscores.
+
+    A mistake raises `UsageError`. After a signal, the run is saved and `SystemExit` is raised.
+    """
+    model_class = model if isinstance(model, type) else None
+    if model_class and not issubclass(model_class, Model):
+        raise TypeError(f"model must be a name, a file or a subclass of gan_dist.Model, not {model!r}")
+    settings["model"] = registry.CLASS_PREFIX + model_class.__name__ if model_class else model
+    given = {name: value for name, value in settings.items() if value is not None}
+    stop = threading.Event()
+    with signals.deferred(stop, signal.SIGUSR1):
+        return launch.train(Request(lambda schema, strict: given, model_class), stop)
+
+
+def load(run: str | os.PathLike[str], *, checkpoint: str | int = "last", model: type[Model] | None = None) -> Run:
+    """Open a run folder or a checkpoint file. `checkpoint` is last, best or a step.
+
+    `model` is needed only for a run that `fit` was given a class for.
+    """
+    return load_run(Path(run), checkpoint, model)
+
+
+def current_rank() -> int:
+    """This process's number in the job, from 0. The first call joins the job, so make it before using TensorFlow."""
+    return join.current().rank
+
+
+def current_cluster_size() -> int:
+    """How many processes the job has."""
+    return join.current().size
+
+
+def broadcast_variables(variables: Iterable[Any], root_rank: int = 0) -> None:
+    """Give these Keras or TensorFlow variables, on every rank, the values that they have on `root_rank`."""
+    cluster = join.current()
+    if not 0 <= root_rank < cluster.size:
+        raise ValueError(f"root_rank must be from 0 to {cluster.size - 1}, not {root_rank}")
+    cluster.broadcast_variables(variables, root_rank)

@@ -1,0 +1,29 @@
+"""Check this machine or, under a launcher, every rank: versions, devices, Horovod's build and an all-reduce."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from gan_dist import cli
+from gan_dist.cluster.quiet import import_tensorflow
+from gan_dist.settings.flags import parse
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    comm: Literal["auto", "horovod", "mpi", "tf"] = "auto"
+    """The library to try, as for `train`."""
+    device: Literal["auto", "cpu", "gpu"] = "auto"
+    """As for `train`."""
+
+
+def main(argv: Sequence[str]) -> int:
+    options = parse(Options, "doctor", argv)
+    import_tensorflow(lean=True)
+    from gan_dist.cluster.checkup import check_up
+
+    return check_up(options.comm, options.device)
+
+
+if __name__ == "__main__":
+    cli.run(main)

@@ -1,0 +1,55 @@
+"""Score a run, or a folder of pictures, against real images. Under a launcher the ranks share the work."""
+
+import contextlib
+import json
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from gan_dist import cli, console
+from gan_dist.cluster.quiet import import_tensorflow
+from gan_dist.settings.flags import Parser
+from gan_dist.settings.reading import ReadingSettings
+from gan_dist.settings.schema import Count, Seed, check
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options(ReadingSettings):
+    subject: str
+    """A run, a checkpoint file, or anything that --data takes."""
+    data: str | None = None
+    """The real images. Default, for a run: its training data, read as in training."""
+    features: str = "builtin"
+    """builtin, dinov2, inception, or your own .onnx or .keras file."""
+    count: Count = 10_000
+    """The most images on each side."""
+    seed: Seed = 0
+    """The seed of the first generated image."""
+    checkpoint: str = "last"
+    """last, best or a step."""
+    direction: Literal["a2b", "b2a"] = "a2b"
+    """For a CycleGAN: which translation is scored."""
+    image_size: Count | None = None
+    """For a folder: the size at which both sides are compared. Default: the smaller of theirs, up to 256."""
+    json: bool = False
+    """Print one JSON object, and everything else to standard error."""
+
+
+def main(argv: Sequence[str]) -> None:
+    given = check(Options, Parser("evaluate", __doc__, Options, ["subject"]).given(argv))
+    options = Options(**given)
+    import_tensorflow(lean=True)
+    from gan_dist.inference.scoring import evaluate
+
+    with contextlib.redirect_stdout(sys.stderr if options.json else sys.stdout):
+        score = evaluate(options, given)
+    if options.json:
+        console.say(json.dumps(score.as_json()))
+    else:
+        console.say("\n".join(f"{f'{metric}-{score.name}':<20} {value:.5g}" for metric, value in score.values.items()))
+        console.say(f"{'protocol':<20} {json.dumps(score.protocol)}")
+
+
+if __name__ == "__main__":
+    cli.run(main)

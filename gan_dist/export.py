@@ -1,0 +1,40 @@
+"""Write a run's generator so that it runs without gan_dist, with a card that says how to call it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from gan_dist import cli, console
+from gan_dist.inference.options import RunOptions
+from gan_dist.settings.flags import parse
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options(RunOptions):
+    format: Literal["keras", "savedmodel", "onnx", "tensorlayer"] = "keras"
+    """tensorlayer is for a CycleGAN of that preset."""
+    out: str
+    """A file for keras and onnx, a folder for savedmodel and tensorlayer."""
+    direction: Literal["a2b", "b2a"] = "a2b"
+    """Which of a CycleGAN's generators."""
+
+
+def main(argv: Sequence[str]) -> None:
+    options = parse(Options, "export", argv, ["run"])
+    run, out = options.load(), Path(options.out).expanduser()
+    if options.format == "tensorlayer":
+        from gan_dist.inference.tensorlayer import export_weights
+
+        console.say(f"Wrote {', '.join(export_weights(run, out))} of step {run.step} to {out}")
+    else:
+        from gan_dist.inference.exporting import export
+
+        card, difference = export(run, options.format, out, options.direction)
+        console.say(
+            f"Wrote {out} and {card}. Reloaded without gan_dist, it matches step {run.step} within {difference:.1g}."
+        )
+
+
+if __name__ == "__main__":
+    cli.run(main)

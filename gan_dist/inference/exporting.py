@@ -1,0 +1,149 @@
+"""Write a generator that needs no gan_dist, and prove it by loading it where gan_dist cannot be imported."""
+
+import contextlib
+import importlib.util
+import io
+import json
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from gan_dist import __version__
+from gan_dist.cluster.quiet import hushed
+from gan_dist.errors import Failure, UsageError
+from gan_dist.files import check_writable, write_text, writing
+from gan_dist.inference.run import Run
+from gan_dist.nn.portable import to_stock
+from gan_dist.settings.resolve import storable
+from gan_dist.training.model import seeded_labels
+
+TOLERANCE = 1e-4
+CARD = "card.json"
+_RELOAD = """
+import sys
+sys.modules["gan_dist"] = None
+import numpy as np
+kind, path, given, answer = sys.argv[1:]
+inputs = dict(np.load(given))
+if kind == "onnx":
+    import onnxruntime
+    result = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"]).run(None, inputs)[0]
+else:
+    import keras, tensorflow as tf
+    tf.config.set_visible_devices([], "GPU")
+    values = list(inputs.values())
+    result = (keras.saving.load_model(path) if kind == "keras" else tf.saved_model.load(path).serve)(
+        values if len(values) > 1 else values[0]
+    )
+np.save(answer, np.asarray(result))
+"""
+
+
+def export(run: Run, kind: str, out: Path, direction: str) -> tuple[Path, float]:
+    """Returns the card's path, and the largest difference between the reloaded file's output and the run's."""
+    card = out / CARD if kind == "savedmodel" else out.with_name(out.name + ".json")
+    _check_destination(kind, out, card)
+    network, examples = _network(run, direction)
+    with tf.device("CPU"):
+        expected = np.asarray(network(_unwrapped([tf.constant(value) for value in examples.values()])))
+    stock = to_stock(network)
+    with writing(out):
+        out.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(prefix=".export-", dir=out.parent) as scratch:
+            path = Path(scratch, "generator.keras" if kind == "keras" else "generator")
+            with contextlib.redirect_stdout(io.StringIO()), hushed():
+                _write(stock, kind, path)
+            difference = float(np.abs(_reloaded(kind, path, examples) - expected).max())
+            if not difference <= TOLERANCE:
+                raise Failure(f"The reloaded {kind} file differs from the run by {difference:.2g}, so it was not kept.")
+            if out.is_dir():
+                shutil.rmtree(out)
+            path.replace(out)
+    write_text(card, json.dumps(_card(run, network, kind, direction), indent=2) + "\n")
+    return card, difference
+
+
+def _check_destination(kind: str, out: Path, card: Path) -> None:
+    check_writable(out if kind == "savedmodel" else out.parent, str(out))
+    if kind == "keras" and out.suffix != ".keras":
+        raise UsageError(f"Keras loads only files that end in .keras. Give --out {out}.keras")
+    ours = kind == "savedmodel" and card.exists() and (out / "saved_model.pb").exists()
+    if out.is_dir() and any(out.iterdir()) and not ours:
+        raise UsageError(f"--out {out} is a folder that holds other files. Give a new path.")
+    if kind == "onnx" and not all(map(importlib.util.find_spec, ("tf2onnx", "onnxruntime"))):
+        raise UsageError("--format onnx needs the onnx extra: pip install tf2onnx onnxruntime")
+
+
+def _network(run: Run, direction: str) -> tuple[keras.Model, dict[str, np.ndarray]]:
+    """The generator as one graph, and inputs to try it on."""
+    model, s = run._model, run.settings
+    if not model.latent_size:
+        run._require("translate")
+        images = keras.Input([None, None, s.channels], name="images")
+        shape = (2, 8 * model.tiling[0], 12 * model.tiling[0], s.channels)
+        example = np.random.default_rng(0).uniform(-1, 1, shape).astype(np.float32)
+        return keras.Model(images, model.translate(images, direction), name="translator"), {"images": example}
+    inputs = [keras.Input([model.latent_size], name="z"), keras.Input([], dtype="int32", name="labels")]
+    examples = {"z": model.seeded_latents(range(3)).numpy(), "labels": seeded_labels(model, range(3)).numpy()}
+    used = inputs[: 1 + model.conditional]
+    return keras.Model(_unwrapped(used), model.generate(*inputs), name="sampler"), {
+        x.name: examples[x.name] for x in used
+    }
+
+
+def _unwrapped(values: list[Any]) -> Any:
+    return values if len(values) > 1 else values[0]
+
+
+def _write(stock: keras.Model, kind: str, path: Path) -> None:
+    specs = [tf.TensorSpec(x.shape, x.dtype, name=x.name) for x in stock.inputs]
+    if kind == "keras":
+        stock.save(path)
+    elif kind == "savedmodel":
+        stock.export(path, input_signature=[_unwrapped(specs)], verbose=False)
+    else:
+        import tf2onnx
+
+        function = tf.function(lambda *inputs: {"output": stock(_unwrapped(list(inputs)))}, autograph=False)
+        tf2onnx.convert.from_function(function, specs, opset=17, output_path=str(path))
+
+
+def _reloaded(kind: str, path: Path, inputs: dict[str, Any]) -> np.ndarray:
+    given, answer = path.with_name("inputs.npz"), path.with_name("answer.npy")
+    np.savez(given, **inputs)
+    command = [sys.executable, "-c", _RELOAD, kind, str(path), str(given), str(answer)]
+    result = subprocess.run(command, capture_output=True, text=True, check=False)
+    if result.returncode:
+        raise Failure(
+            f"The {kind} file does not load without gan_dist, so it was not kept. Layers of your own need "
+            f"--format savedmodel or onnx. The loader said: {result.stderr.strip()[-400:]}"
+        )
+    return np.load(answer)
+
+
+def _card(run: Run, network: keras.Model, kind: str, direction: str) -> dict[str, Any]:
+    model = run._model
+    meanings = {
+        "z": "standard normal" + (f", truncated at {model.latent_limit:g}" if model.latent_limit else ""),
+        "labels": "indices into classes",
+        "images": f"from -1 to 1; height and width are multiples of {model.tiling[0]}, and at least 16",
+    }
+    return {
+        "format": kind,
+        "inputs": [
+            {"name": x.name, "shape": x.shape, "dtype": x.dtype, "values": meanings[x.name]} for x in network.inputs
+        ],
+        "output": {"shape": network.outputs[0].shape, "dtype": "float32", "range": [-1, 1]},
+        **({"classes": run.classes} if model.conditional else {}),
+        **({} if model.latent_size else {"direction": direction}),
+        "step": run.step,
+        "gan_dist": __version__,
+        "settings": storable(run.settings),
+    }

@@ -1,0 +1,70 @@
+"""Translate an image of any size in bounded memory.
+
+Instance norm looks at the whole image, so tiles on their own would each get other colours. Here the statistics
+are measured once, on patches from all over the image. With those fixed, a pixel depends only on its surroundings,
+and tiles that overlap by that reach join without a seam.
+"""
+
+import itertools
+import math
+
+import numpy as np
+import tensorflow as tf
+
+from gan_dist.nn.norms import Moments, shared_moments
+from gan_dist.output.pictures import from_pixels, to_pixels
+from gan_dist.training.model import Model
+
+_LEAST_SIDE = 16
+
+
+class Translator:
+    def __init__(self, model: Model, direction: str, tile: int = 768, patch: int = 256) -> None:
+        self._multiple, reach = model.tiling
+        self._tile, self._patch, self._margin = map(self._rounded, (tile, patch, reach))
+        self._budget = (self._tile + 2 * self._margin) ** 2
+        """The most pixels that pass through the network at once."""
+
+        def with_moments(images: tf.Tensor, known: Moments) -> tuple[tf.Tensor, Moments]:
+            moments = dict(known)
+            with shared_moments(moments):
+                return model.translate(images, direction), moments
+
+        # Compiled, because a Keras model that runs eagerly keeps every layer's output until it returns.
+        self._function = tf.function(with_moments, autograph=False)
+        self._spec = tf.TensorSpec([None, None, None, model.settings.channels])
+        self._measure = self._function.get_concrete_function(self._spec, {})
+
+    def __call__(self, image: np.ndarray) -> np.ndarray:
+        height, width = image.shape[:2]
+        extra = [(0, self._rounded(max(side, _LEAST_SIDE)) - side) for side in (height, width)]
+        image = np.pad(image, [*extra, (0, 0)], "symmetric")
+        if image.shape[0] * image.shape[1] <= self._budget:
+            return to_pixels(self._measure(tf.constant(from_pixels(image[None])), {})[0])[0, :height, :width]
+        moments = self._measure(tf.constant(from_pixels(self._patches(image))), {})[1]
+        apply = self._function.get_concrete_function(self._spec, moments)
+        result = np.empty_like(image)
+        for top, left in itertools.product(*(range(0, side, self._tile) for side in image.shape[:2])):
+            y, x = max(0, top - self._margin), max(0, left - self._margin)
+            window = image[y : top + self._tile + self._margin, x : left + self._tile + self._margin]
+            translated = to_pixels(apply(tf.constant(from_pixels(window[None])), moments)[0])[0]
+            result[top : top + self._tile, left : left + self._tile] = translated[top - y :, left - x :][
+                : self._tile, : self._tile
+            ]
+        return result[:height, :width]
+
+    def _rounded(self, length: int) -> int:
+        return math.ceil(length / self._multiple) * self._multiple
+
+    def _patches(self, image: np.ndarray) -> np.ndarray:
+        """As many as the budget allows, each from the middle of a cell of an even grid."""
+        height, width = image.shape[:2]
+        tall, wide = min(self._patch, height), min(self._patch, width)
+        count = max(1, self._budget // (tall * wide))
+        rows = min(count, max(1, round(math.sqrt(count * (height / tall) / (width / wide)))))
+
+        def starts(side: int, length: int, cells: int) -> np.ndarray:
+            return ((np.arange(cells) + 0.5) * side / cells - length / 2).clip(0, side - length).astype(int)
+
+        corners = itertools.product(starts(height, tall, rows), starts(width, wide, count // rows))
+        return np.array([image[top : top + tall, left : left + wide] for top, left in corners])

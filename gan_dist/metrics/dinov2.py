@@ -1,0 +1,83 @@
+"""The class token of DINOv2-small (Oquab et al., 2023), from Meta's weights on Hugging Face."""
+
+from collections.abc import Callable
+from pathlib import Path
+
+import numpy as np
+import safetensors.numpy
+import tensorflow as tf
+
+from gan_dist.errors import UsageError
+
+REPOSITORY = "facebook/dinov2-small"
+SIZE = 224
+_PATCH, _WIDTH, _HEADS, _DEPTH = 14, 384, 6, 12
+_MEAN, _DEVIATION = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+
+
+def download() -> Path:
+    try:
+        from huggingface_hub import hf_hub_download
+    except ImportError:
+        raise UsageError("--features dinov2 needs the dinov2 extra: pip install huggingface-hub") from None
+    try:
+        return Path(hf_hub_download(REPOSITORY, "model.safetensors"))
+    except Exception as error:  # the hub's, its HTTP client's or the disk's
+        raise UsageError(
+            f"The weights of {REPOSITORY} could not be had ({str(error).splitlines()[0]}). "
+            "Fetch them once on a connected machine and copy Hugging Face's cache, or use --features builtin."
+        ) from None
+
+
+def network(path: Path) -> Callable[[tf.Tensor], tf.Tensor]:
+    stored = safetensors.numpy.load_file(path)
+    side = SIZE // _PATCH
+    positions = stored["embeddings.position_embeddings"][0]
+    grid = positions[1:].reshape(round((len(positions) - 1) ** 0.5), -1, _WIDTH)
+    resize = _bicubic(len(grid), side)
+    stored["positions"] = (
+        np.einsum("ai,bj,ijc->abc", resize, resize, grid, optimize=True).reshape(-1, _WIDTH).astype(np.float32)
+    )
+    stored["first"] = stored["embeddings.cls_token"] + positions[0]
+    weights = {name: tf.Variable(value, trainable=False) for name, value in stored.items()}
+
+    def dense(x: tf.Tensor, name: str) -> tf.Tensor:
+        return tf.matmul(x, weights[f"{name}.weight"], transpose_b=True) + weights[f"{name}.bias"]
+
+    def norm(x: tf.Tensor, name: str) -> tf.Tensor:
+        mean, variance = tf.nn.moments(x, [-1], keepdims=True)
+        return (x - mean) * tf.math.rsqrt(variance + 1e-6) * weights[f"{name}.weight"] + weights[f"{name}.bias"]
+
+    def attend(x: tf.Tensor, name: str) -> tf.Tensor:
+        query, key, value = (
+            tf.reshape(dense(x, f"{name}.attention.{role}"), [-1, side**2 + 1, _HEADS, _WIDTH // _HEADS])
+            for role in ("query", "key", "value")
+        )
+        attention = tf.nn.softmax(tf.einsum("nqhc,nkhc->nhqk", query / (_WIDTH // _HEADS) ** 0.5, key))
+        return dense(tf.reshape(tf.einsum("nhqk,nkhc->nqhc", attention, value), [-1, _WIDTH]), f"{name}.output.dense")
+
+    @tf.function(input_signature=[tf.TensorSpec([None, SIZE, SIZE, 3])], autograph=False)
+    def features(images: tf.Tensor) -> tf.Tensor:
+        projection = "embeddings.patch_embeddings.projection"
+        x = ((images + 1) / 2 - _MEAN) / _DEVIATION
+        x = tf.nn.conv2d(x, tf.transpose(weights[f"{projection}.weight"], [2, 3, 1, 0]), _PATCH, "VALID")
+        x = tf.reshape(x, [-1, side**2, _WIDTH]) + weights[f"{projection}.bias"] + weights["positions"]
+        x = tf.reshape(tf.concat([tf.repeat(weights["first"], tf.shape(x)[0], axis=0), x], axis=1), [-1, _WIDTH])
+        for block in (f"encoder.layer.{index}" for index in range(_DEPTH)):
+            x += attend(norm(x, f"{block}.norm1"), f"{block}.attention") * weights[f"{block}.layer_scale1.lambda1"]
+            hidden = tf.nn.gelu(dense(norm(x, f"{block}.norm2"), f"{block}.mlp.fc1"))
+            x += dense(hidden, f"{block}.mlp.fc2") * weights[f"{block}.layer_scale2.lambda1"]
+        return norm(x[:: side**2 + 1], "layernorm")
+
+    return features
+
+
+def _bicubic(old: int, new: int) -> np.ndarray:
+    """The matrix [new, old] of PyTorch's bicubic resizing, whose parameter of -0.75 is not TensorFlow's."""
+    centres = (np.arange(new) + 0.5) * old / new - 0.5
+    taps = np.floor(centres)[:, None].astype(int) + np.arange(-1, 3)
+    d, a = np.abs(taps - centres[:, None]), -0.75
+    values = np.where(d <= 1, ((a + 2) * d - (a + 3)) * d * d + 1, a * (((d - 5) * d + 8) * d - 4))
+    matrix = np.zeros((new, old))
+    np.add.at(matrix, (np.arange(new)[:, None], taps.clip(0, old - 1)), values)
+    return matrix

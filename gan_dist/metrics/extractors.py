@@ -1,0 +1,108 @@
+"""From images to the features that a score compares."""
+
+import contextlib
+import hashlib
+import io
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from gan_dist.data.decode import with_channels
+from gan_dist.errors import UsageError, suggest
+from gan_dist.metrics import builtin, dinov2
+
+_INCEPTION_FILE = "inception_v3_weights_tf_dim_ordering_tf_kernels_notop.h5"
+
+
+@dataclass(frozen=True)
+class Extractor:
+    name: str
+    weights: str
+    """Tells one version of the network from another."""
+    network: Callable[[Any], Any]
+    """From float32 [count, height, width, channels] in [-1, 1]."""
+    size: tuple[int, int] | None
+    channels: int = 3
+
+    @property
+    def protocol(self) -> dict[str, Any]:
+        resize = "{}x{}, bicubic with antialiasing".format(*self.size) if self.size else "none"
+        return {"features": self.name, "weights": self.weights, "resize": resize}
+
+    def __call__(self, pixels: np.ndarray) -> np.ndarray:
+        images = tf.cast(with_channels(pixels, min(self.channels, pixels.shape[-1])), tf.float32) / 127.5 - 1
+        if self.size and self.size != pixels.shape[1:3]:
+            images = tf.clip_by_value(tf.image.resize(images, self.size, "bicubic", antialias=True), -1, 1)
+        images = tf.concat([images] * (self.channels // images.shape[-1]), axis=-1)
+        return np.asarray(self.network(images), np.float32).reshape(len(pixels), -1)
+
+
+def load_extractor(name: str) -> Extractor:
+    if name == "builtin":
+        return Extractor(name, builtin.VERSION, builtin.network(), (builtin.SIZE, builtin.SIZE))
+    if name == "dinov2":
+        path = dinov2.download()
+        return Extractor(name, f"{dinov2.REPOSITORY} {_digest(path)}", dinov2.network(path), (dinov2.SIZE, dinov2.SIZE))
+    if name == "inception":
+        return Extractor(name, "Keras's ImageNet InceptionV3, not the FID weights", _inception(), (299, 299))
+    path = Path(name).expanduser()
+    if path.suffix not in (".onnx", ".keras"):
+        known = ("builtin", "dinov2", "inception")
+        raise UsageError(f"There are no features {name!r}. {suggest(name, known)} A file must end in .onnx or .keras.")
+    if not path.is_file():
+        raise UsageError(f"The feature network {name} does not exist.")
+    try:
+        network, shape = _onnx(path) if path.suffix == ".onnx" else _keras(path)
+        _, height, width, channels = (length if isinstance(length, int) else None for length in shape)
+        extractor = Extractor(
+            path.stem, _digest(path), network, (height, width) if height and width else None, channels or 3
+        )
+        extractor(np.zeros((2, 64, 64, 3), np.uint8))
+    except ImportError:
+        raise UsageError("An ONNX feature network needs the onnx extra: pip install onnxruntime") from None
+    except Exception as error:  # each runtime has its own kinds
+        raise UsageError(f"{name} is not a network from a batch of images to features: {error}") from None
+    return extractor
+
+
+def _digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()[:16]
+
+
+def _inception() -> Callable[[Any], Any]:
+    cached = Path(os.environ.get("KERAS_HOME") or Path.home() / ".keras", "models", _INCEPTION_FILE)
+    try:
+        with contextlib.redirect_stdout(io.StringIO()):
+            weights = str(cached) if cached.exists() else "imagenet"
+            return tf.function(keras.applications.InceptionV3(include_top=False, weights=weights, pooling="avg"))
+    except Exception as error:  # Keras raises the base class
+        raise UsageError(
+            f"Inception's weights could not be had ({error}). Put them at {cached}, or use --features builtin."
+        ) from None
+
+
+def _keras(path: Path) -> tuple[Callable[[Any], Any], tuple[Any, ...]]:
+    model = keras.saving.load_model(path, compile=False)
+    return model, model.inputs[0].shape
+
+
+def _onnx(path: Path) -> tuple[Callable[[Any], Any], tuple[Any, ...]]:
+    import onnxruntime
+
+    session = onnxruntime.InferenceSession(str(path), providers=["CPUExecutionProvider"])
+    (port,) = session.get_inputs()
+    order = (0, 3, 1, 2) if port.shape[1] in (1, 3) and port.shape[3] not in (1, 3) else (0, 1, 2, 3)
+
+    def network(images: Any) -> np.ndarray:
+        batch = np.transpose(images, order)
+        parts = batch[:, None] if port.shape[0] == 1 else [batch]  # exporters often fix the batch at one
+        return np.concatenate([session.run(None, {port.name: part})[0] for part in parts])
+
+    return network, tuple(port.shape[axis] for axis in np.argsort(order))

@@ -1,0 +1,56 @@
+"""Read images as training does. Writes them as one .npz with a contact sheet beside it, and counts the files."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from gan_dist import cli, console
+from gan_dist.errors import UsageError
+from gan_dist.files import check_writable
+from gan_dist.settings.flags import parse
+from gan_dist.settings.reading import ReadingSettings
+from gan_dist.settings.schema import Count
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options(ReadingSettings):
+    path: str
+    """Whatever `train --data` takes."""
+    out: str
+    """The .npz file: `images`, and `labels` and `classes` if there are any."""
+    image_size: Count | None = None
+    """The side of the square images. Default: the data's, up to 256."""
+    channels: Literal[1, 3] | None = None
+    """1 for grey, 3 for colour. Default: the data's."""
+
+
+def main(argv: Sequence[str]) -> None:
+    options = parse(Options, "prepare", argv, ["path"])
+    from gan_dist.data import cache
+    from gan_dist.data.sources import open_source
+    from gan_dist.output import pictures
+
+    out = Path(options.out).expanduser()
+    sheet = out.with_name(f"{out.stem}-sheet.png")
+    if out.suffix != ".npz":
+        raise UsageError(f"--out must end in .npz, as in {out.name or 'images'}.npz")
+    if out.resolve().is_relative_to(Path(options.path).expanduser().resolve()):
+        raise UsageError(f"--out {out} would change the source {options.path}. Give a path outside it.")
+    check_writable(out.parent, str(out))
+    source = open_source(options.path, options)
+    dataset = cache.load(source, options.image_size or source.natural_size(), len(os.sched_getaffinity(0)))
+    channels, summary = options.channels or dataset.channels, dataset.summary
+    dataset.save(out, channels)
+    pictures.save_png(sheet, pictures.square_grid(dataset.take(dataset.spread(100), channels)))
+    for warning in summary.warnings():
+        console.warn(warning)
+    if summary.reading:
+        console.say(f"Read {summary.reading}")
+    console.say(f"{summary.counts()}; {len(summary.classes)} classes; fingerprint {summary.fingerprint}")
+    console.say(f"Wrote {out} and {sheet}")
+
+
+if __name__ == "__main__":
+    cli.run(main)

@@ -1,0 +1,34 @@
+"""Encode pictures and draw them again, with a StyleALAE run. They are cropped and resized as its training data was."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from gan_dist import cli
+from gan_dist.inference.options import PictureOptions
+from gan_dist.settings.flags import parse
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options(PictureOptions):
+    crop: str | None = None
+    """center, face or a number of pixels. Default: as in training."""
+
+
+def main(argv: Sequence[str]) -> int:
+    options = parse(Options, "reconstruct", argv, ["run", "input"])
+    from gan_dist.data import crop
+    from gan_dist.data.decode import to_array
+    from gan_dist.inference.folders import convert_all, open_inputs
+
+    run, out = options.load(), Path(options.out).expanduser()
+    run._require("reconstruct")
+    rule, size = options.crop or run.settings.crop, run.settings.image_size
+    crop.check_rule(rule)
+    source = open_inputs(options.input, out, options.background or run.settings.background)
+    recipe = f"reconstruct {rule} {run._checkpoint.checksum}"
+    return convert_all(source, out, recipe, lambda image: run.reconstruct(to_array(crop.square(image, rule, size)[0])))
+
+
+if __name__ == "__main__":
+    cli.run(main)

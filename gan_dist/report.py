@@ -1,0 +1,38 @@
+"""Write one self-contained HTML page about one or more runs."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from gan_dist import cli, console
+from gan_dist.cluster.quiet import import_tensorflow
+from gan_dist.errors import UsageError
+from gan_dist.files import check_writable
+from gan_dist.settings.flags import parse
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    runs: tuple[str, ...]
+    """Run folders."""
+    out: str | None = None
+    """The page. Default: report.html, in the run if there is one, and here if there are several."""
+
+
+def main(argv: Sequence[str]) -> None:
+    options = parse(Options, "report", argv, ["runs"])
+    import_tensorflow(lean=True)
+    from gan_dist.inference.reporting import view
+    from gan_dist.output.report import write_report
+
+    out = Path(options.out or Path(options.runs[0] if len(options.runs) == 1 else "", "report.html")).expanduser()
+    if out.is_dir():
+        raise UsageError(f"--out {out} is a folder. Give a file, such as {out / 'report.html'}.")
+    views = [view(run) for run in options.runs]
+    check_writable(out.parent, str(out))
+    write_report(out, views)
+    console.say(f"Wrote {out}")
+
+
+if __name__ == "__main__":
+    cli.run(main)

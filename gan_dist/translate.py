@@ -1,0 +1,32 @@
+"""Translate pictures with a CycleGAN run: a PNG for each, at its size, in the same tree. A rerun skips what is done."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from gan_dist import cli
+from gan_dist.inference.options import PictureOptions
+from gan_dist.settings.flags import parse
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options(PictureOptions):
+    direction: Literal["a2b", "b2a"] = "a2b"
+    """From which domain to which."""
+
+
+def main(argv: Sequence[str]) -> int:
+    options = parse(Options, "translate", argv, ["run", "input"])
+    from gan_dist.data.decode import to_array
+    from gan_dist.inference.folders import convert_all, open_inputs
+
+    run, out = options.load(), Path(options.out).expanduser()
+    run._require("translate")
+    source = open_inputs(options.input, out, options.background or run.settings.background)
+    recipe = f"translate {options.direction} {run._checkpoint.checksum}"
+    return convert_all(source, out, recipe, lambda image: run.translate(to_array(image), options.direction))
+
+
+if __name__ == "__main__":
+    cli.run(main)

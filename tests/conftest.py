@@ -1,0 +1,56 @@
+import os
+import sysconfig
+
+import pytest
+from hypothesis import settings
+
+os.environ["PATH"] = os.pathsep.join([sysconfig.get_path("scripts"), os.environ["PATH"]])
+os.environ |= {
+    "TF_NUM_INTRAOP_THREADS": "1",  # so that one process can run with and without --bitwise
+    "CUDA_VISIBLE_DEVICES": "",
+    "OMPI_ALLOW_RUN_AS_ROOT": "1",
+    "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
+}
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
+settings.load_profile("seeded")
+
+from gan_dist.cluster.quiet import import_tensorflow  # noqa: E402
+
+import_tensorflow()
+
+from gan_dist.cluster import join  # noqa: E402
+
+join.join()
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_caches(tmp_path_factory):
+    os.environ["GAN_DIST_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+    os.environ["KERAS_HOME"] = str(tmp_path_factory.mktemp("keras"))
+
+
+@pytest.fixture
+def command(capfd):
+    """Run a command in this process. Gives its status, and what it printed."""
+    from gan_dist import cli
+
+    def run(*words):
+        capfd.readouterr()
+        with pytest.raises(SystemExit) as exit:
+            cli.run(cli._dispatch, [str(word) for word in words])
+        return exit.value.code, "".join(capfd.readouterr())
+
+    return run
+
+
+@pytest.fixture
+def refused(command):
+    """Run a command that must be refused as a user's mistake. Gives the message."""
+
+    def run(*words):
+        status, text = command(*words)
+        assert status == 2, text
+        assert "Traceback" not in text and text.count("error:") == 1, text
+        return text
+
+    return run

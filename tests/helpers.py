@@ -1,0 +1,151 @@
+"""Tiny settings, real launches, and reading what they leave."""
+
+import contextlib
+import json
+import os
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+import psutil
+from PIL import Image
+
+from gan_dist.output.folder import open_checkpoint
+
+ROOT = Path(__file__).parent.parent
+PROGRAMS = Path(__file__).parent / "programs"
+TINY = dict(image_size=16, width=4, latent_size=8, batch_size=8, group_size=2, max_images=40, precision="float32")
+MODELS = {
+    "dcgan": TINY,
+    "cyclegan": dict(model="cyclegan", image_size=16, width=4, blocks=1, d_depth=1, pool_size=6, max_images=20),
+    "biggan": TINY | dict(model="biggan", image_size=32, most_width=8, embedding=4),
+    "style-alae": TINY | dict(model="style-alae", image_size=8, most_width=8, mapping_layers=2, d_layers=2),
+}
+MODELS["cyclegan"]["precision"] = "float32"
+LAUNCHERS = {"horovodrun": ["horovodrun"], "gloo": ["horovodrun", "--gloo"], "mpirun": ["mpirun", "--oversubscribe"]}
+
+
+def flags(**settings):
+    words = []
+    for name, value in settings.items():
+        words += [f"--{name.replace('_', '-')}", *([] if value is True else [str(value)])]
+    return words
+
+
+@contextlib.contextmanager
+def started(command, log, env=None, **options):
+    """A job in the background, of which nothing is left afterwards."""
+    mark = {"GAN_DIST_TEST_JOB": str(log)}
+    with open(log, "w") as file:
+        job = subprocess.Popen(
+            [str(word) for word in command],
+            stdin=subprocess.DEVNULL,
+            stdout=file,
+            stderr=subprocess.STDOUT,
+            env=os.environ | (env or {}) | mark,
+            start_new_session=True,
+            **options,
+        )
+    try:
+        yield job
+    finally:
+        for process in processes_of(log):
+            with contextlib.suppress(psutil.Error):
+                process.kill()
+        job.kill()
+        job.wait()
+
+
+def processes_of(log):
+    """The living processes of the job that `started` began with this log, orphans too."""
+    found = psutil.process_iter(["environ"])
+    return [process for process in found if (process.info["environ"] or {}).get("GAN_DIST_TEST_JOB") == str(log)]
+
+
+def ranks_of(log):
+    ranks = {}
+    for process in processes_of(log):
+        env = process.info["environ"]
+        with contextlib.suppress(psutil.Error):
+            if (rank := env.get("OMPI_COMM_WORLD_RANK", env.get("HOROVOD_RANK"))) and "python" in process.name():
+                ranks[int(rank)] = process
+    return ranks
+
+
+def on_ranks(count, *arguments, launcher="horovodrun"):
+    return [*LAUNCHERS[launcher], "-np", count, sys.executable, *arguments]
+
+
+def finish(command, folder, status=0, env=None, timeout=600, **options):
+    """Run to the end, and return the output."""
+    log = Path(folder, f"{time.monotonic_ns()}.log")
+    with started(command, log, env, **options) as job, contextlib.suppress(subprocess.TimeoutExpired):
+        job.wait(timeout)
+    assert job.returncode == status, log.read_text()
+    return log.read_text()
+
+
+def fit_on_ranks(count, runs, folder, launcher="horovodrun"):
+    """Several runs in one launch, since starting the ranks is most of the cost."""
+    return finish(on_ranks(count, PROGRAMS / "fit_all.py", json.dumps(runs, default=str), launcher=launcher), folder)
+
+
+def wait_until(condition, seconds, log=None):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, Path(log).read_text() if log else "timed out"
+        time.sleep(0.05)
+
+
+def tensors(run, step="last", prefix=""):
+    return {name: value for name, value in open_checkpoint(run, step).tensors.items() if name.startswith(prefix)}
+
+
+def differing(one, other):
+    assert one.keys() == other.keys() and one
+    return [name for name in one if one[name].tobytes() != other[name].tobytes()]
+
+
+def vector(named, suffixes=("kernel", "bias", "gamma", "beta")):
+    return np.concatenate([value.ravel() for name, value in sorted(named.items()) if name.endswith(suffixes)])
+
+
+def metrics(run):
+    path = Path(run, "metrics.jsonl")
+    return [json.loads(line) for line in path.read_text().split("\n")[:-1]] if path.exists() else []
+
+
+def noise(seed, *shape):
+    return np.random.default_rng(seed).integers(0, 256, shape, dtype=np.uint8)
+
+
+def write_images(folder, names, size=(20, 20)):
+    for seed, name in enumerate(names):
+        path = Path(folder, name)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        Image.fromarray(noise(seed, *size, 3)).save(path)
+    return Path(folder)
+
+
+def trainer_for(model_class=None, **settings):
+    """A trainer that is ready to step, with no run folder."""
+    from gan_dist.output.folder import RunFolder
+    from gan_dist.training import job
+    from gan_dist.training.request import Request
+
+    request = Request(lambda schema, strict: {"out": "never-written"} | settings, model_class)
+    return job.prepare(request, RunFolder("never-written"), job.connect(request.general())).trainer
+
+
+def take_steps(trainer, count):
+    return [trainer.take_step(trainer.feed.read(trainer.step)) for _ in range(count)]
+
+
+def in_pass(size, group_size=1, first=0, key=1, **options):
+    import tensorflow as tf
+
+    from gan_dist.nn import context
+
+    return context.training(context.Pass(tf.constant(key, tf.uint64), np.int64(first), size, group_size, **options))

@@ -1,0 +1,22 @@
+"""Train each of the runs in a JSON list. One with `refused` must fail, and prints why."""
+
+import json
+import sys
+
+from gan_dist.cluster.quiet import import_tensorflow
+
+import_tensorflow(lean=True)
+
+import gan_dist  # noqa: E402
+from gan_dist.cluster.launcher import detect  # noqa: E402
+from gan_dist.errors import Failure  # noqa: E402
+
+for settings in json.loads(sys.argv[1]):
+    settings = {k: v.replace("{rank}", str(detect().rank)) if isinstance(v, str) else v for k, v in settings.items()}
+    if settings.pop("refused", False):
+        try:
+            gan_dist.fit(**settings)
+        except Failure as failure:
+            print(f"rank {detect().rank} status {failure.status}: {failure}", flush=True)
+    else:
+        gan_dist.fit(**settings)

@@ -1,0 +1,124 @@
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+from helpers import in_pass
+
+from gan_dist import nn
+from gan_dist.nn.convolution import Convolution
+from gan_dist.nn.naming import named_variables
+from gan_dist.optimizers.fused import fuse
+
+
+def normal(seed, *shape):
+    return tf.constant(np.random.default_rng(seed).normal(size=shape), tf.float32)
+
+
+def close(one, other, tolerance=1e-4):
+    assert np.linalg.norm(np.subtract(one, other)) <= tolerance * np.linalg.norm(other)
+
+
+@pytest.mark.parametrize("fast", [False, True])
+def test_batch_norm_stays_inside_a_group_and_changes_nothing(fast):
+    x, layer = normal(0, 6, 3, 3, 5) * 2 + 1, nn.BatchNorm()
+    with in_pass(6, group_size=2, cpu_forms=fast) as state:
+        y = layer(x)
+    groups = x.numpy().reshape(3, -1, 5)
+    mean, variance = groups.mean(1, keepdims=True), groups.var(1, keepdims=True)
+    close(y, ((groups - mean) / np.sqrt(variance + 1e-5)).reshape(x.shape))
+    assert not layer.moving_mean.numpy().any()
+    layer.commit(state.mean_statistics()[0][1])
+    close(layer.moving_mean, 0.1 * mean.mean((0, 1)))
+    close(layer.moving_variance, 0.9 + 0.1 * variance.mean((0, 1)))
+
+
+def test_the_fused_norm_has_the_plain_ones_gradients():
+    x, layer, results = normal(0, 4, 5, 5, 3), nn.InstanceNorm(), []
+    for fast in (False, True):
+        with in_pass(4, cpu_forms=fast), tf.GradientTape() as tape:
+            tape.watch(x)
+            y = layer(x) * normal(1, 4, 5, 5, 3)
+        results.append(tape.gradient(y, [x, *layer.weights]))
+    for fused, plain in zip(*results, strict=True):
+        close(fused, plain)
+
+
+@pytest.mark.parametrize(
+    ("side", "size", "inputs", "outputs", "stride", "padding"),
+    [
+        *((8, size, 3, 6, 2, "SAME") for size in (2, 3, 4, 5)),
+        (7, 4, 1, 6, 2, "SAME"),
+        (14, 7, 6, 3, 1, "VALID"),
+        (14, 7, 3, 6, 1, "VALID"),
+        (9, 3, 6, 1, 1, "SAME"),
+        (8, 4, 6, 2, 1, "SAME"),
+        (8, 4, 6, 128, 2, "SAME"),
+        (7, 5, 6, 128, 2, "SAME"),
+        (10, 3, 6, 128, 2, "VALID"),
+    ],
+)
+def test_fast_convolutions_match_plain_ones_to_the_second_derivative(side, size, inputs, outputs, stride, padding):
+    x, kernel = normal(0, 2, side, side, inputs), normal(1, size, size, inputs, outputs)
+    fast = Convolution(tuple(x.shape), tuple(kernel.shape), stride, padding)
+    assert fast.has_fast_form
+
+    def derivatives(convolve):
+        with tf.GradientTape() as outer:
+            outer.watch([x, kernel])
+            with tf.GradientTape() as inner:
+                inner.watch([x, kernel])
+                y = convolve(x, kernel)
+                loss = y**2
+            first = inner.gradient(loss, [x, kernel])
+            penalty = tf.reduce_sum(first[0] ** 2) + tf.reduce_sum(first[1] ** 2)
+        return [y, *first, *outer.gradient(penalty, [x, kernel])]
+
+    plain = derivatives(lambda x, kernel: tf.nn.conv2d(x, kernel, stride, padding))
+    for ours, theirs in zip(tf.function(derivatives, autograph=False)(fast.forward), plain, strict=True):
+        close(ours, theirs)
+
+
+def test_fused_adam_is_keras_adam():
+    pairs = [(keras.optimizers.Adam(0.01, 0.5, global_clipnorm=2.0), keras.Variable(normal(0, 7))) for _ in range(2)]
+    fuse(pairs[0][0])
+    for step in range(5):
+        for optimizer, variable in pairs:
+            optimizer.apply([normal(step + 1, 7)], [variable])
+    close(pairs[0][1] - normal(0, 7), pairs[1][1] - normal(0, 7))
+
+
+@pytest.mark.parametrize("kind", [nn.Conv, nn.ConvTranspose])
+def test_spectral_norm_matches_an_svd_and_is_pure(kind):
+    layer = kind(6, 3, spectral_norm=True)
+    layer.build((None, 4, 4, 5))
+    layer.kernel.assign(normal(0, *layer.kernel.shape))
+    layer.refresh(500)
+    kernel, before = layer.kernel.numpy(), [weight.numpy() for weight in layer.weights]
+    matrix = np.moveaxis(kernel, -1 if kind is nn.Conv else -2, 0).reshape(6, -1)
+    close(layer.effective_weights()[0], kernel / np.linalg.svd(matrix, compute_uv=False)[0])
+    with in_pass(2):
+        layer(normal(1, 2, 4, 4, 5))
+    assert all(np.array_equal(weight, old) for weight, old in zip(layer.weights, before, strict=True))
+
+
+def test_the_pool_fills_and_then_swaps_half_within_its_group():
+    pool, swapped = nn.ImagePool(5, 2, (1, 1, 1)), []
+    for step in range(150):
+        fresh = tf.reshape(tf.constant([step, 1000 + step], tf.float32), [2, 1, 1, 1])
+        with in_pass(2, key=step) as state:
+            first, second = pool.swap(fresh).numpy().ravel()
+        for holder, rows in state.rows.values():
+            holder.commit(np.int64(0), rows)
+        assert first <= step and 1000 <= second <= 1000 + step
+        assert (step >= 2 or first == step) and (step >= 3 or second == 1000 + step)
+        swapped += [first != step, second != 1000 + step]
+    assert pool.counts.rows.numpy().tolist() == [2, 3] and np.mean(swapped) == pytest.approx(0.5, abs=0.1)
+
+
+def test_names_do_not_depend_on_what_was_built_before():
+    def names():
+        layers = [keras.Input([2]), keras.layers.Dense(2), nn.BatchNorm(), keras.layers.Dense(2, use_bias=False)]
+        return list(named_variables(keras.Sequential(layers), "g"))
+
+    assert names() == names()
+    assert {"g/dense/kernel", "g/dense_1/kernel", "g/batch_norm/moving_mean"} < set(names())

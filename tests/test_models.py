@@ -1,0 +1,171 @@
+"""Each model against its paper's facts, and its losses against gradients worked out separately."""
+
+import numpy as np
+import pytest
+import tensorflow as tf
+from helpers import MODELS, TINY, in_pass, take_steps, tensors, trainer_for, write_images
+
+import gan_dist
+from gan_dist.nn.losses import LOSSES
+from gan_dist.settings.resolve import resolve
+from gan_dist.training import domains, registry, state
+
+
+def built(name, **given):
+    model = registry.find(name)
+    return state.build_model(model, model.complete(resolve(model.Settings, model.presets, {}, given, {}), 0), 0)
+
+
+def gradients(trainer, optimizer):
+    """After one step with a first decay of 0, Adam's momentum is the gradient."""
+    slots = trainer.optimizer_state[optimizer]
+    return {name.split("/", 2)[2].removesuffix("/momentum"): v.numpy() for name, v in slots.items() if name.endswith("momentum")}
+
+
+@pytest.mark.parametrize(
+    ("name", "preset", "counts"),
+    [
+        ("dcgan", "mnist", [2_330_944, 212_865]),
+        ("cyclegan", "paper", [11_378_179] * 2 + [2_764_737] * 2),
+        ("cyclegan", "tensorlayer", [2_855_811] * 2 + [2_766_529] * 2),
+    ],
+)
+def test_parameter_counts(name, preset, counts):
+    assert [network.count_params() for network in built(name, preset=preset).networks.values()] == counts
+
+
+@pytest.mark.parametrize(
+    ("name", "given", "size"),
+    [
+        ("dcgan", dict(preset="celeba"), 80),
+        ("dcgan", dict(preset="radford"), 64),
+        *(("dcgan", dict(image_size=size, channels=3, width=2), size) for size in (16, 17, 50, 255, 256)),
+        ("biggan", dict(image_size=512, channels=3, width=1), 512),
+        ("style-alae", dict(preset="base", channels=3), 4),
+    ],
+)
+def test_generators_reach_their_size(name, given, size):
+    model = built(name, **given)
+    assert model.generate(model.seeded_latents([0]), None).shape == (1, size, size, 3)
+
+
+def test_default_cyclegan_is_the_papers_at_256():
+    default, paper = (built("cyclegan", image_size=256, channels=3, preset=name).settings for name in ("default", "paper"))
+    assert {name for name, value in vars(default).items() if value != getattr(paper, name)} <= {
+        "preset", "steps", "epochs", "ema_half_life",
+    }  # fmt: skip
+
+
+BOTH = {"generator": 2, "discriminator": 2}
+CASES = [
+    *((model, dict(loss=loss), BOTH) for model in ("dcgan", "biggan") for loss in LOSSES),
+    *((model, dict(n_critic=3, r1=1, r2=1, lazy_every=2, clip_norm=1), BOTH | {"discriminator": 7}) for model in ("dcgan", "biggan")),
+    ("dcgan", dict(updates="alternating", loss="rpgan", spectral_norm=True, design="celeba"), BOTH),
+    ("cyclegan", {}, {"generators": 2, "discriminators": 2}),
+    ("style-alae", {}, {"critic": 2, "artist": 2, "autoencoder": 2}),
+]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("model", "options", "updates"), CASES, ids=lambda value: str(value)[:40])
+def test_every_model_and_loss_takes_steps(model, options, updates):
+    trainer = trainer_for(**MODELS[model], **options)
+    before = state.read(trainer.weights)
+    assert all(outcome.finite for report in take_steps(trainer, 2) for outcome in report.outcomes)
+    assert {name: int(optimizer.iterations) for name, optimizer in trainer.optimizers.items()} == updates
+    moved = {name.split("/")[1] for name, v in trainer.weights.items() if v.trainable and not np.array_equal(v, before[name])}
+    assert moved == set(trainer.model.networks)
+
+
+def test_three_critic_updates_see_three_real_batches():
+    seen = []
+
+    class Spy(registry.find("dcgan")):
+        def _d_losses(self, batch):
+            seen.extend(batch.images.numpy())
+            return super()._d_losses(batch)
+
+    take_steps(trainer_for(Spy, **TINY, n_critic=3, eager=True), 1)
+    assert len(seen) == len(np.unique(seen, axis=0)) == 3 * 8
+
+
+def test_clipping_bounds_the_global_norm():
+    trainer = trainer_for(**TINY, clip_norm=1e-3, beta1=0)
+    take_steps(trainer, 1)
+    assert float(tf.linalg.global_norm(list(gradients(trainer, "discriminator").values()))) == pytest.approx(1e-3, rel=1e-3)
+
+
+@pytest.mark.slow
+def test_each_cyclegan_loss_trains_only_its_own_networks():
+    trainer = trainer_for(**MODELS["cyclegan"], beta1=0, jitter=1, flip=False)
+    a2b, b2a, critic_a, critic_b = trainer.model.networks.values()
+    a, b = (tf.constant(images / 127.5 - 1, tf.float32) for images in trainer.feed.read(0)[0].images)
+    mean = tf.reduce_mean
+    with tf.GradientTape(persistent=True) as tape:
+        fake_b, fake_a = a2b(a), b2a(b)
+        g = mean((critic_b(fake_b) - 1) ** 2) + mean((critic_a(fake_a) - 1) ** 2)
+        g += 10 * (mean(abs(b2a(fake_b) - a)) + mean(abs(a2b(fake_a) - b)))
+        g += 5 * (mean(abs(a2b(b) - b)) + mean(abs(b2a(a) - a)))
+        d = sum(mean((judge(x) - 1) ** 2) + mean(judge(y) ** 2) for judge, x, y in ((critic_a, a, fake_a), (critic_b, b, fake_b))) / 2
+        both = g + d
+    expected = {}
+    for optimizer, loss in (("generators", g), ("discriminators", d)):
+        variables = list(state.trained_by(trainer.model, optimizer).values())
+        expected[optimizer] = [np.concatenate([np.ravel(x) for x in tape.gradient(y, variables)]) for y in (loss, both)]
+    take_steps(trainer, 1)
+    for optimizer, (own, summed) in expected.items():
+        found = np.concatenate([value.ravel() for value in gradients(trainer, optimizer).values()])
+        assert np.linalg.norm(found - own) < 1e-3 * np.linalg.norm(own) < np.linalg.norm(found - summed) / 5
+
+
+@pytest.mark.slow
+def test_cyclegan_rate_decays_and_a_resume_keeps_to_it(tmp_path):
+    def rates(step):
+        return [float(value) for name, value in tensors(tmp_path, step).items() if name.endswith("learning_rate")]
+
+    options = MODELS["cyclegan"] | dict(lr=0.01, checkpoint_every=1, keep_checkpoints=20, out=tmp_path)
+    gan_dist.fit(**options, steps=10, stop_at=7)
+    gan_dist.fit(**options, steps=13)  # the last 3 steps become 6
+    for step, factor in {1: 1, 6: 1, 7: 0.8, 8: 0.6, 9: 0.5, 13: 0.1}.items():
+        assert rates(step) == pytest.approx([0.01 * factor] * 2)
+
+
+def test_cyclegan_finds_its_folders(tmp_path, refused):
+    import shutil
+
+    names = ["TrainA/1.png", "TrainA/2.png", "TrainA/3.png", "trainb/1.png", "testA/1.png", "testA/2.png"]
+    data = write_images(tmp_path / "wrap" / "set", names)
+    options = MODELS["cyclegan"] | dict(epochs=4)
+    separate = dict(data_a=data / "TrainA", data_b=data / "trainb")
+    for given in (separate, dict(data=data), dict(data=shutil.make_archive(tmp_path / "set", "zip", tmp_path / "wrap"))):
+        trainer = trainer_for(**options, **given)
+        assert [len(dataset) for dataset in trainer.feed.datasets] == [3, 1] and trainer.settings.steps == 3
+    assert [len(x) for x in domains.preview_images(type(trainer.model), trainer.settings, trainer.feed.datasets)] == [2, 1]
+    assert "no folder trainA" in refused("train", "--model", "cyclegan", "--data", data / "testA", "--out", tmp_path / "run")
+
+
+@pytest.mark.slow
+def test_style_alae_grows_with_fresh_optimizers_and_the_right_networks():
+    trainer = trainer_for(**MODELS["style-alae"], steps=8)
+    counts = [(take_steps(trainer, 1), trainer.stage, int(trainer.optimizers["critic"].iterations))[1:] for _ in range(8)]
+    assert counts == [(0, 1), (0, 2), (1, 1), (1, 2), (2, 1), (2, 2), (2, 3), (2, 4)]
+    for optimizer, networks in dict(critic="encoder discriminator", artist="mapping generator", autoencoder="generator encoder").items():
+        assert {name.split("/")[0] for name, g in gradients(trainer, optimizer).items() if g.any()} == set(networks.split())
+
+
+def test_a_fade_starts_at_the_level_below_and_ends_at_its_own():
+    model = built("style-alae", image_size=8, channels=1, width=4, latent_size=8)
+    w, images = [model.seeded_latents(range(2))] * 2, tf.random.stateless_uniform([2, 8, 8, 1], [0, 0])
+    np.testing.assert_allclose(model.draw(w, 1, 0.0)[:, ::2, ::2], model.draw(w, 0, None), atol=1e-5)
+    np.testing.assert_allclose(model.draw(w, 1, 1.0), model.draw(w, 1, None), atol=1e-5)
+    for fade, level in ((0.0, 0), (1.0, 1)):
+        faded, plain = ((model.at_level(images, *growth), *growth) for growth in ((1, fade), (level, None)))
+        np.testing.assert_allclose(model.encode(*faded), model.encode(*plain), atol=1e-4)
+
+
+def test_biggan_truncates_z_and_needs_labels_to_be_conditional(tmp_path, refused):
+    model = built("biggan", image_size=32, channels=1, width=2)
+    with in_pass(64):
+        assert 1.9 < np.abs(model.latents()).max() <= 2 and np.abs(model.seeded_latents(range(64))).max() <= 2
+    data = write_images(tmp_path / "data", ["a.png"])
+    assert "needs labels" in refused("train", "--model", "biggan", "--conditional", "--data", data, "--out", tmp_path / "run")

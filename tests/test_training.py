@@ -1,0 +1,246 @@
+"""One process: the run folder, resuming, and what is logged."""
+
+import shutil
+from pathlib import Path
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+from helpers import PROGRAMS, ROOT, TINY, differing, flags, metrics, take_steps, tensors, trainer_for, vector, write_images
+from PIL import Image
+
+import gan_dist
+from gan_dist.cluster.base import Cluster
+from gan_dist.errors import Failure
+from gan_dist.output import checkpoint
+from gan_dist.output.folder import RunFolder
+from gan_dist.settings.files import read_config
+from gan_dist.training import registry, state
+from gan_dist.training.meter import Meter
+from gan_dist.training.schedule import LossScale, Schedule
+from gan_dist.training.summing import FixedPointSum
+
+RUN = TINY | dict(steps=20, log_every=2, sample_every=8, checkpoint_every=4, design="mnist")
+FAULTY = dict(model=PROGRAMS / "faulty_gan.py", culprit=0, precision="float32")
+
+
+@pytest.fixture(scope="module")
+def unbroken(tmp_path_factory):
+    return gan_dist.fit(**RUN, out=tmp_path_factory.mktemp("unbroken"))
+
+
+@pytest.fixture
+def copy(unbroken, tmp_path):
+    return Path(shutil.copytree(unbroken, tmp_path / "run"))
+
+
+def test_the_run_folder_is_the_contracts(unbroken):
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+    folder, lines = RunFolder(unbroken), metrics(unbroken)
+    assert (list(folder.checkpoints()), list(folder.samples())) == ([12, 16, 20], [8, 16, 20])
+    assert Image.open(unbroken / "progress.gif").n_frames == 3 and (unbroken / "report.html").exists()
+    assert {name.split("/")[0] for name in tensors(unbroken)} == {"network", "ema", "optimizer", "state"}
+    assert [(line["step"], line["images"]) for line in lines] == [(step, 8 * step) for step in range(2, 21, 2)]
+    assert set(lines[0]) == {"step", "images", "seconds", "images_per_second", "loss/d", "loss/g"}
+    board = EventAccumulator(str(unbroken / "tensorboard")).Reload()
+    assert [event.value for event in board.Scalars("loss/d")] == pytest.approx([line["loss/d"] for line in lines])
+    assert len(board.Images("samples")) == 3
+
+
+def test_a_paused_run_equals_an_unbroken_one(unbroken, tmp_path):
+    gan_dist.fit(**RUN, stop_at=10, out=tmp_path)
+    assert metrics(tmp_path)[-1]["step"] == 10
+    gan_dist.fit(**RUN, out=tmp_path)
+    assert not differing(tensors(tmp_path), tensors(unbroken))
+    assert [line["step"] for line in metrics(tmp_path)] == list(range(2, 21, 2))
+    assert np.all(np.diff([line["seconds"] for line in metrics(tmp_path)]) > 0)
+
+
+def test_the_stored_settings_repeat_the_run_and_evaluating_changes_nothing(unbroken, tmp_path):
+    held_out = write_images(tmp_path / "held out", ["a.png", "b.png"])
+    options = dict(eval_every=4, eval_count=32, test_data=held_out, keep_checkpoints=1, checkpoint_every=0, profile=True)
+    run = gan_dist.fit(config=unbroken / "config.toml", out=tmp_path / "run", **options)
+    assert not differing(tensors(run), tensors(unbroken))
+    scores = {line["step"]: line["eval/builtin/fd"] for line in metrics(run) if "eval/builtin/fd" in line}
+    best = min(scores, key=scores.get)
+    assert list(scores) == [4, 8, 12, 16, 20] and set(RunFolder(run).checkpoints()) == {best, 20}
+    assert gan_dist.load(run, checkpoint="best").step == best
+    assert {"test_loss/d", "test_loss/g", "profile/input", "profile/exchange"} < set(metrics(run)[0])
+
+
+def test_the_best_checkpoint_is_not_pruned(tmp_path):
+    folder = RunFolder(tmp_path)
+    for step, distance in enumerate([5, 1, 4, 3]):
+        folder.save(checkpoint.Record(step, {}, score={"fd": distance, "protocol": {}}), {"x": np.zeros(1)}, keep=1)
+    assert (list(folder.checkpoints()), folder.best()) == ([1, 3], 1)
+
+
+@pytest.mark.parametrize("damage", ["truncated", "flipped tensor", "flipped metadata"])
+def test_a_damaged_checkpoint_falls_back_to_the_one_before(unbroken, copy, command, damage):
+    newest = RunFolder(copy).checkpoint_path(20)
+    data = newest.read_bytes()
+    flipped = data[:-9] + bytes([data[-9] ^ 1]) + data[-8:]
+    newest.write_bytes({"truncated": data[:-9], "flipped tensor": flipped}.get(damage, data.replace(b'"20"', b'"21"')))
+    newest.with_name(".left by a kill.partial").write_bytes(data[:99])
+    with (copy / "metrics.jsonl").open("a") as log:
+        log.write('{"step": 2')
+    status, text = command("train", "--out", copy, "--precision", "float32")
+    assert status == 0 and "is damaged" in text and "resuming at 16" in text
+    assert not differing(tensors(copy), tensors(unbroken)) and not list(copy.rglob("*.partial"))
+    assert [line["step"] for line in metrics(copy)] == list(range(2, 21, 2))
+
+
+@pytest.mark.parametrize(
+    "change", [dict(seed=1), dict(batch_size=16), dict(group_size=1), dict(width=8), dict(model="biggan"), dict(steps=5)]
+)
+def test_a_contradiction_of_the_run_is_refused(copy, refused, change):
+    before = {path: path.read_bytes() for path in copy.rglob("*") if path.is_file()}
+    assert "new --out" in refused("train", *flags(**change, out=copy))
+    assert before == {path: path.read_bytes() for path in copy.rglob("*") if path.is_file()}
+
+
+def test_other_data_other_jobs_and_other_peoples_files_are_refused(copy, tmp_path, refused):
+    assert "other data" in refused("train", "--data", write_images(tmp_path / "data", ["a.png"]), "--out", copy)
+    holder = RunFolder(copy)
+    holder.lock()
+    assert "Another job" in refused("train", "--steps", 30, "--out", copy)
+    holder.unlock()
+    (tmp_path / "config.toml").write_text("mine = 1")
+    assert "would overwrite" in refused("train", "--out", tmp_path)
+
+
+def test_a_finished_run_rests_until_it_is_lengthened(copy, command):
+    assert "already at step 20" in command("train", "--out", copy)[1]
+    assert command("train", "--out", copy, "--epochs", 5, "--micro-batch", 2, "--precision", "bfloat16")[0] == 0
+    assert (gan_dist.load(copy).step, read_config(copy / "config.toml")["steps"]) == (25, 25)
+
+
+def test_a_run_starts_from_anothers_weights(unbroken, tmp_path, refused):
+    run = gan_dist.fit(**RUN | dict(steps=0, seed=5, init_from=unbroken, out=tmp_path / "tuned"))
+    assert not differing(tensors(run, prefix="network"), tensors(unbroken, prefix="network"))
+    assert tensors(run)["optimizer/generator/iteration"] == 0 and [line["step"] for line in metrics(run)] == [0]
+    assert "does not fit" in refused("train", *flags(**RUN | dict(width=8, init_from=unbroken, out=tmp_path / "wide")))
+
+
+def test_the_clock_saves_and_pauses(tmp_path):
+    run = gan_dist.fit(**FAULTY, steps=10**6, minutes=0.05, checkpoint_every=0, checkpoint_minutes=0.005, out=tmp_path)
+    assert len(RunFolder(run).checkpoints()) > 1 and metrics(run)[-1]["step"] == gan_dist.load(run).step < 10**6
+    assert read_config(run / "config.toml")["steps"] == 10**6
+
+
+def test_raising_the_length_stretches_what_is_left():
+    stretched = Schedule(100).continued(60, 160)
+    assert [stretched.position(step) for step in (60, 110, 160)] == pytest.approx([0.6, 0.8, 1])
+    again = Schedule(100).continued(100, 400)
+    assert (again.position(100), again.progress(100)) == (0.25, 1)
+
+
+@pytest.mark.parametrize("setting", [dict(ema_half_life=4), dict(ema_decay=0.25)])
+def test_the_average_has_its_closed_form(setting):
+    trainer, history = trainer_for(**FAULTY, **setting), []
+    name = "/generator/dense/kernel"
+    for step in range(13):
+        take_steps(trainer, min(step, 1))
+        history.append(trainer.weights["network" + name].numpy().astype(float))
+    decays = np.array([0, *(min(0.25, 0.5 ** (20 / step)) for step in range(1, 13))])
+    weights = [(1 - decays[step]) * decays[step + 1 :].prod() for step in range(13)]
+    np.testing.assert_allclose(trainer.average.variables["ema" + name], np.tensordot(weights, history, 1), atol=2e-7)
+
+
+def test_the_average_has_batch_norm_statistics_of_its_own(unbroken):
+    run = gan_dist.load(unbroken)
+    generator = run.networks["generator"]
+    before_norm = generator.get_layer("project")(run._model.seeded_latents(range(4000))).numpy()
+    stored = generator.get_layer("project_norm").moving_variance.numpy()
+    assert np.mean(stored) == pytest.approx(before_norm.var(axis=0).mean() / 2, rel=0.3)  # groups of 2 see half
+
+
+def test_float16_skips_overflows_and_saves_its_scale(tmp_path):
+    options = dict(model=PROGRAMS / "faulty_gan.py", precision="float16", loss="lsgan", batch_size=2, group_size=2)
+    whole = tensors(gan_dist.fit(**options, steps=12, out=tmp_path / "whole"))
+    assert whole["state/loss_scale"] == 2.0 ** (15 - 12 + whole["optimizer/generator/iteration"]) < 2**15
+    gan_dist.fit(**options, steps=12, stop_at=6, out=tmp_path / "paused")
+    assert not differing(tensors(gan_dist.fit(**options, out=tmp_path / "paused")), whole)
+    scale = LossScale(4.0, LossScale.GROWTH_INTERVAL - 1)
+    scale.update(True)
+    assert scale == LossScale(8.0, 0)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("model", [dict(design="mnist"), dict(loss="wgan-gp", augment="color,translation,cutout")])
+def test_xla_and_eager_give_the_compiled_gradient(monkeypatch, model):
+    def gradient(**options):
+        trainer = trainer_for(**TINY, **model, **options)
+        take_steps(trainer, 1)
+        return vector(state.read(trainer.shared), "momentum")
+
+    plain, eager = gradient(), gradient(eager=True)
+    monkeypatch.setattr(Cluster, "accelerated", True)
+    for other in (eager, gradient()):
+        assert np.linalg.norm(other - plain) < 1e-3 * np.linalg.norm(plain)
+
+
+@pytest.mark.parametrize("xla", [False, True])
+@pytest.mark.parametrize("bad", [np.nan, np.inf, 1e9])
+def test_fixed_point_never_hides_a_bad_value(xla, bad):
+    fixed = FixedPointSum(parts=4, spared=1)
+    encode = tf.function(fixed.encode, jit_compile=xla)
+    good = encode(tf.constant([1e-9, 3.0, 1.0]))
+    np.testing.assert_allclose(fixed.decode(good + good), [2e-9, 6, 2], rtol=1e-2)
+    total = fixed.decode(good + encode(tf.constant([0.0, bad, 1.0]))).numpy()
+    assert np.isnan(total[0]) and total[-1] == 2
+
+
+def test_the_noise_scale_is_that_of_a_known_gradient():
+    class Known(gan_dist.Model):
+        """Each sample's gradient is 1 + 3 z in every coordinate, so the noise scale is 9."""
+
+        averaged = ()
+
+        def build(self):
+            self.networks = {"w": keras.Sequential([keras.Input([50]), keras.layers.Dense(1, use_bias=False)])}
+            self.optimizers = {"w": gan_dist.Optimizer(keras.optimizers.SGD(0.0), ["w"])}
+
+        def phases(self, stage):
+            return [gan_dist.Phase(lambda batch: {"w": self.networks["w"](1 + 3 * gan_dist.nn.normal([50]))}, {"w": "w"})]
+
+    trainer = trainer_for(Known, batch_size=20, group_size=4, noise_scale=True, max_images=9, precision="float32")
+    meter = Meter(trainer.settings, 20, 0, 0.0)
+    for report in take_steps(trainer, 150):
+        meter.add(report)
+    assert meter.line(150)["noise_scale/w"] == pytest.approx(9, rel=0.1)
+
+
+def test_stock_layers_get_a_warning_and_under_bitwise_an_error(capfd):
+    class Stock(registry.find("dcgan")):
+        def discriminator(self):
+            layers = [keras.layers.Flatten(), keras.layers.BatchNormalization(), keras.layers.Dropout(0.1)]
+            return keras.Sequential([keras.Input([16, 16, 1]), *layers, keras.layers.Dense(1)])
+
+    take_steps(trainer_for(Stock, **TINY), 1)
+    text = capfd.readouterr().err
+    assert "gan_dist.nn.BatchNorm" in text and "gan_dist.nn.Dropout" in text
+    with pytest.raises(gan_dist.UsageError, match=r"gan_dist\.nn\.BatchNorm"):
+        trainer_for(Stock, **TINY, bitwise=True)
+
+
+def test_a_users_file_is_kept_with_the_run_and_may_not_change(tmp_path, refused):
+    file = Path(shutil.copy(ROOT / "examples/my_gan.py", tmp_path))
+    run = gan_dist.fit(file, hidden=8, steps=1, max_images=9, out=tmp_path / "run")
+    file.write_text(file.read_text().replace("5e-4", "1e-4"))
+    assert "has changed" in refused("train", "--model", file, "--steps", 2, "--out", run)
+    file.unlink()
+    assert gan_dist.load(gan_dist.fit(steps=2, out=run)).generate(2).shape == (2, 28, 28, 1)
+
+
+def test_checkpoints_keep_strided_arrays_and_refuse_nan_and_the_future(tmp_path, monkeypatch):
+    path, strided = tmp_path / "a.safetensors", np.arange(6.0).reshape(2, 3).T
+    checkpoint.save(path, checkpoint.Record(1, {}), {"x": strided})
+    with pytest.raises(Failure, match="not finite"):
+        checkpoint.save(path, checkpoint.Record(2, {}), {"x": strided * np.nan})
+    np.testing.assert_array_equal(checkpoint.load(path).tensors["x"], strided)
+    monkeypatch.setattr(checkpoint, "FORMAT_VERSION", 0)
+    with pytest.raises(gan_dist.UsageError, match="newer gan_dist"):
+        checkpoint.load(path)
