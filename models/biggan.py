@@ -1,6 +1,5 @@
 """BigGAN (Brock, Donahue and Simonyan, 2018): residual networks with spectral norm, attention and classes."""
 
-import dataclasses
 import math
 from dataclasses import dataclass
 from typing import Any
@@ -45,8 +44,9 @@ class BigGAN(AdversarialModel):
     @classmethod
     def complete(cls, settings: Any, classes: int) -> Any:
         s, size = settings, settings.image_size
-        fitted = dict(conditional=classes > 1, attention=min(64, size // 4), most_width=s.width * min(16, size // 8))
-        s = dataclasses.replace(s, **{name: value for name, value in fitted.items() if getattr(s, name) is None})
+        s = s.with_defaults(
+            conditional=classes > 1, attention=min(64, size // 4), most_width=s.width * min(16, size // 8)
+        )
         if s.conditional and classes < 2:
             raise UsageError(
                 "--conditional needs labels. Put each class in a subfolder, or add labels to the array file."
@@ -101,7 +101,7 @@ class BigGAN(AdversarialModel):
         step = s.latent_size // (len(self.sides) + 1)
         parts = [z[:, index * step : (index + 1) * step] for index in range(len(self.sides))]
         if self.conditional:
-            embedded = nn.Dense(s.embedding, bias=False, stddev=1.0, name="embedding")(
+            embedded = nn.Dense(s.embedding, bias=False, stddev=0.1, name="embedding")(
                 ops.one_hot(labels, self.classes)
             )
             parts = [layers.Concatenate(name=f"condition{index}")([part, embedded]) for index, part in enumerate(parts)]

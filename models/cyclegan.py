@@ -1,6 +1,5 @@
 """CycleGAN (Zhu, Park, Isola and Efros, 2017): two translators that undo each other, each with its own critic."""
 
-import dataclasses
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -60,14 +59,13 @@ class CycleGAN(Model):
     def complete(cls, settings: Any, classes: int) -> Any:
         size = settings.image_size
         width = settings.width or (64 if size >= 256 else 32 if size >= 128 else 16)
-        fitted = dict(
+        s = settings.with_defaults(
             width=width,
             blocks=9 if size >= 256 else 6 if size >= 128 else 3,
             d_width=width,
             d_depth=3 if size >= 128 else 2,
             lr=2e-4 if size >= 256 else 5e-4 if size >= 128 else 1e-3,
         )
-        s = dataclasses.replace(settings, **{k: v for k, v in fitted.items() if getattr(settings, k) is None})
         for name, least in dict(width=1, d_width=1, d_depth=1, blocks=0, lr=0, pool_size=0).items():
             if getattr(s, name) < least:
                 raise UsageError(f"--{name.replace('_', '-')} must be at least {least}, not {getattr(s, name)}.")

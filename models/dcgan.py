@@ -1,6 +1,5 @@
 """DCGAN (Radford, Metz and Chintala, 2015): transposed convolutions from z to an image, strided ones back."""
 
-import dataclasses
 import math
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -16,7 +15,7 @@ class Settings(AdversarialSettings):
     width: int = 32
     """Channels at the finest level."""
     depth: int | None = None
-    """How many times the networks halve the image. Default: until it is 4 to 7 pixels wide."""
+    """How many times the networks halve the image. Default: until it is 3 or 4 pixels wide."""
     multiplier: float = 2.0
     """Each coarser level is this many times as wide, up to 16 times --width."""
     kernel: int = 4
@@ -29,24 +28,25 @@ class DCGAN(AdversarialModel):
     Settings = Settings
     image_sizes = range(16, 257)
     presets = {
-        "default": dict(steps=4000, batch_size=64, lr_g=1e-3, lr_d=1e-3, latent_size=64),
-        "mnist": dict(design="mnist", image_size=28, channels=1, width=64, kernel=5)
+        "default": dict(steps=4000, batch_size=64, latent_size=64),
+        "mnist": dict(design="mnist", image_size=28, channels=1, width=64, depth=2, kernel=5)
         | dict(epochs=30, batch_size=256, group_size=32, lr_g=1e-4, lr_d=1e-4, beta1=0.9),
-        "celeba": dict(design="celeba", image_size=80, channels=3, width=128, multiplier=1, latent_size=128)
-        | dict(epochs=100, batch_size=128, group_size=16, updates="alternating", crop="128"),
+        "celeba": dict(design="celeba", image_size=80, channels=3, width=128, depth=4, multiplier=1, latent_size=128)
+        | dict(epochs=100, batch_size=128, group_size=16, lr_g=2e-4, lr_d=2e-4, updates="alternating", crop="128"),
         "radford": dict(image_size=64, channels=3, width=64)
-        | dict(epochs=25, batch_size=128, group_size=32, updates="alternating"),
+        | dict(epochs=25, batch_size=128, group_size=32, lr_g=2e-4, lr_d=2e-4, updates="alternating"),
     }
 
     @classmethod
     def complete(cls, settings: Any, classes: int) -> Any:
-        deepest = int(math.log2(settings.image_size))
-        depth = deepest - 2 if settings.depth is None else settings.depth
-        if not 1 <= depth <= deepest:
-            raise UsageError(f"--depth {depth} cannot reach --image-size {settings.image_size}. Give 1 to {deepest}.")
-        if min(settings.width, settings.kernel - 1, settings.multiplier) < 1:
+        size = settings.image_size
+        deepest, rate = math.ceil(math.log2(size)), 1.5e-3 * min(1, 32 / size)
+        s = settings.with_defaults(depth=deepest - 2, lr_g=rate, lr_d=2 * rate)
+        if not 1 <= s.depth <= deepest:
+            raise UsageError(f"--depth {s.depth} cannot reach --image-size {size}. Give 1 to {deepest}.")
+        if min(s.width, s.kernel - 1, s.multiplier) < 1:
             raise UsageError("--width and --multiplier must be at least 1, and --kernel at least 2.")
-        return super().complete(dataclasses.replace(settings, depth=depth), classes)
+        return super().complete(s, classes)
 
     def width(self, level: int) -> int:
         """Level 0 is half the image's size, level 1 a quarter, and so on."""

@@ -26,7 +26,9 @@ def png(width, height, depth, colour, row, **chunks):
     parts = {"IHDR": struct.pack(">IIBBBBB", width, height, depth, colour, 0, 0, 0), **chunks}
     parts |= {"IDAT": zlib.compress(b"\0" + row), "IEND": b""}
     bodies = [name.encode() + data for name, data in parts.items()]
-    return b"\x89PNG\r\n\x1a\n" + b"".join(struct.pack(">I", len(b) - 4) + b + struct.pack(">I", zlib.crc32(b)) for b in bodies)
+    return b"\x89PNG\r\n\x1a\n" + b"".join(
+        struct.pack(">I", len(b) - 4) + b + struct.pack(">I", zlib.crc32(b)) for b in bodies
+    )
 
 
 @pytest.mark.parametrize(
@@ -45,7 +47,11 @@ def test_grey_stays_one_channel(mode):
 
 @pytest.mark.parametrize("kind", ["PNG", "TIFF", "PPM"])
 def test_16_bits_are_scaled(kind):
-    assert read(encoded(Image.fromarray(np.array([[0, 32768, 65535]], np.uint16)), kind)).ravel().tolist() == [0, 128, 255]
+    assert read(encoded(Image.fromarray(np.array([[0, 32768, 65535]], np.uint16)), kind)).ravel().tolist() == [
+        0,
+        128,
+        255,
+    ]
 
 
 def test_16_bit_colour_is_scaled():

@@ -19,7 +19,11 @@ def built(name, **given):
 def gradients(trainer, optimizer):
     """After one step with a first decay of 0, Adam's momentum is the gradient."""
     slots = trainer.optimizer_state[optimizer]
-    return {name.split("/", 2)[2].removesuffix("/momentum"): v.numpy() for name, v in slots.items() if name.endswith("momentum")}
+    return {
+        name.split("/", 2)[2].removesuffix("/momentum"): v.numpy()
+        for name, v in slots.items()
+        if name.endswith("momentum")
+    }
 
 
 @pytest.mark.parametrize(
@@ -50,7 +54,9 @@ def test_generators_reach_their_size(name, given, size):
 
 
 def test_default_cyclegan_is_the_papers_at_256():
-    default, paper = (built("cyclegan", image_size=256, channels=3, preset=name).settings for name in ("default", "paper"))
+    default, paper = (
+        built("cyclegan", image_size=256, channels=3, preset=name).settings for name in ("default", "paper")
+    )
     assert {name for name, value in vars(default).items() if value != getattr(paper, name)} <= {
         "preset", "steps", "epochs", "ema_half_life",
     }  # fmt: skip
@@ -59,7 +65,10 @@ def test_default_cyclegan_is_the_papers_at_256():
 BOTH = {"generator": 2, "discriminator": 2}
 CASES = [
     *((model, dict(loss=loss), BOTH) for model in ("dcgan", "biggan") for loss in LOSSES),
-    *((model, dict(n_critic=3, r1=1, r2=1, lazy_every=2, clip_norm=1), BOTH | {"discriminator": 7}) for model in ("dcgan", "biggan")),
+    *(
+        (model, dict(n_critic=3, r1=1, r2=1, lazy_every=2, clip_norm=1), BOTH | {"discriminator": 7})
+        for model in ("dcgan", "biggan")
+    ),
     ("dcgan", dict(updates="alternating", loss="rpgan", spectral_norm=True, design="celeba"), BOTH),
     ("cyclegan", {}, {"generators": 2, "discriminators": 2}),
     ("style-alae", {}, {"critic": 2, "artist": 2, "autoencoder": 2}),
@@ -73,7 +82,9 @@ def test_every_model_and_loss_takes_steps(model, options, updates):
     before = state.read(trainer.weights)
     assert all(outcome.finite for report in take_steps(trainer, 2) for outcome in report.outcomes)
     assert {name: int(optimizer.iterations) for name, optimizer in trainer.optimizers.items()} == updates
-    moved = {name.split("/")[1] for name, v in trainer.weights.items() if v.trainable and not np.array_equal(v, before[name])}
+    moved = {
+        name.split("/")[1] for name, v in trainer.weights.items() if v.trainable and not np.array_equal(v, before[name])
+    }
     assert moved == set(trainer.model.networks)
 
 
@@ -92,7 +103,9 @@ def test_three_critic_updates_see_three_real_batches():
 def test_clipping_bounds_the_global_norm():
     trainer = trainer_for(**TINY, clip_norm=1e-3, beta1=0)
     take_steps(trainer, 1)
-    assert float(tf.linalg.global_norm(list(gradients(trainer, "discriminator").values()))) == pytest.approx(1e-3, rel=1e-3)
+    assert float(tf.linalg.global_norm(list(gradients(trainer, "discriminator").values()))) == pytest.approx(
+        1e-3, rel=1e-3
+    )
 
 
 @pytest.mark.slow
@@ -106,7 +119,13 @@ def test_each_cyclegan_loss_trains_only_its_own_networks():
         g = mean((critic_b(fake_b) - 1) ** 2) + mean((critic_a(fake_a) - 1) ** 2)
         g += 10 * (mean(abs(b2a(fake_b) - a)) + mean(abs(a2b(fake_a) - b)))
         g += 5 * (mean(abs(a2b(b) - b)) + mean(abs(b2a(a) - a)))
-        d = sum(mean((judge(x) - 1) ** 2) + mean(judge(y) ** 2) for judge, x, y in ((critic_a, a, fake_a), (critic_b, b, fake_b))) / 2
+        d = (
+            sum(
+                mean((judge(x) - 1) ** 2) + mean(judge(y) ** 2)
+                for judge, x, y in ((critic_a, a, fake_a), (critic_b, b, fake_b))
+            )
+            / 2
+        )
         both = g + d
     expected = {}
     for optimizer, loss in (("generators", g), ("discriminators", d)):
@@ -115,7 +134,7 @@ def test_each_cyclegan_loss_trains_only_its_own_networks():
     take_steps(trainer, 1)
     for optimizer, (own, summed) in expected.items():
         found = np.concatenate([value.ravel() for value in gradients(trainer, optimizer).values()])
-        assert np.linalg.norm(found - own) < 1e-3 * np.linalg.norm(own) < np.linalg.norm(found - summed) / 5
+        assert np.linalg.norm(found - own) < 1e-4 * np.linalg.norm(own) < np.linalg.norm(found - summed) / 5
 
 
 @pytest.mark.slow
@@ -137,20 +156,35 @@ def test_cyclegan_finds_its_folders(tmp_path, refused):
     data = write_images(tmp_path / "wrap" / "set", names)
     options = MODELS["cyclegan"] | dict(epochs=4)
     separate = dict(data_a=data / "TrainA", data_b=data / "trainb")
-    for given in (separate, dict(data=data), dict(data=shutil.make_archive(tmp_path / "set", "zip", tmp_path / "wrap"))):
+    for given in (
+        separate,
+        dict(data=data),
+        dict(data=shutil.make_archive(tmp_path / "set", "zip", tmp_path / "wrap")),
+    ):
         trainer = trainer_for(**options, **given)
         assert [len(dataset) for dataset in trainer.feed.datasets] == [3, 1] and trainer.settings.steps == 3
-    assert [len(x) for x in domains.preview_images(type(trainer.model), trainer.settings, trainer.feed.datasets)] == [2, 1]
-    assert "no folder trainA" in refused("train", "--model", "cyclegan", "--data", data / "testA", "--out", tmp_path / "run")
+    assert [len(x) for x in domains.preview_images(type(trainer.model), trainer.settings, trainer.feed.datasets)] == [
+        2,
+        1,
+    ]
+    assert "no folder trainA" in refused(
+        "train", "--model", "cyclegan", "--data", data / "testA", "--out", tmp_path / "run"
+    )
 
 
 @pytest.mark.slow
 def test_style_alae_grows_with_fresh_optimizers_and_the_right_networks():
     trainer = trainer_for(**MODELS["style-alae"], steps=8)
-    counts = [(take_steps(trainer, 1), trainer.stage, int(trainer.optimizers["critic"].iterations))[1:] for _ in range(8)]
+    counts = [
+        (take_steps(trainer, 1), trainer.stage, int(trainer.optimizers["critic"].iterations))[1:] for _ in range(8)
+    ]
     assert counts == [(0, 1), (0, 2), (1, 1), (1, 2), (2, 1), (2, 2), (2, 3), (2, 4)]
-    for optimizer, networks in dict(critic="encoder discriminator", artist="mapping generator", autoencoder="generator encoder").items():
-        assert {name.split("/")[0] for name, g in gradients(trainer, optimizer).items() if g.any()} == set(networks.split())
+    for optimizer, networks in dict(
+        critic="encoder discriminator", artist="mapping generator", autoencoder="generator encoder"
+    ).items():
+        assert {name.split("/")[0] for name, g in gradients(trainer, optimizer).items() if g.any()} == set(
+            networks.split()
+        )
 
 
 def test_a_fade_starts_at_the_level_below_and_ends_at_its_own():
@@ -168,4 +202,6 @@ def test_biggan_truncates_z_and_needs_labels_to_be_conditional(tmp_path, refused
     with in_pass(64):
         assert 1.9 < np.abs(model.latents()).max() <= 2 and np.abs(model.seeded_latents(range(64))).max() <= 2
     data = write_images(tmp_path / "data", ["a.png"])
-    assert "needs labels" in refused("train", "--model", "biggan", "--conditional", "--data", data, "--out", tmp_path / "run")
+    assert "needs labels" in refused(
+        "train", "--model", "biggan", "--conditional", "--data", data, "--out", tmp_path / "run"
+    )

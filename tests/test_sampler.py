@@ -13,7 +13,9 @@ def numbered(count):
     return Dataset(np.zeros((count, 1, 1, 1), np.uint8), np.arange(count), Summary("numbers"))
 
 
-@given(st.integers(1, 60), st.integers(1, 5), st.integers(1, 8), st.integers(1, 8), st.integers(1, 3), st.integers(0, 99))
+@given(
+    st.integers(1, 60), st.integers(1, 5), st.integers(1, 8), st.integers(1, 8), st.integers(1, 3), st.integers(0, 99)
+)
 @example(13, 2, 4, 3, 1, 0)
 def test_shards_are_disjoint_parts_of_one_stream(count, group, groups, workers, draws, seed):
     workers, batch = min(workers, groups), group * groups
@@ -30,7 +32,9 @@ def test_shards_are_disjoint_parts_of_one_stream(count, group, groups, workers, 
 
 
 def test_epochs_seeds_and_domains_have_orders_of_their_own():
-    orders = [Sampler(50, seed, domain).indices(50 * epoch, 50) for seed in (0, 1) for domain in (0, 1) for epoch in (0, 1)]
+    orders = [
+        Sampler(50, seed, domain).indices(50 * epoch, 50) for seed in (0, 1) for domain in (0, 1) for epoch in (0, 1)
+    ]
     assert len(np.unique(orders, axis=0)) == 8
 
 

@@ -42,9 +42,18 @@ def test_a_zip_is_the_clean_folder(tmp_path, system):
     folder = write_images(tmp_path / "clean", NAMES)
     with zipfile.ZipFile(tmp_path / "a.zip", "w", zipfile.ZIP_DEFLATED) as archive:
         for name in reversed(NAMES):
-            stored = unicodedata.normalize("NFD", f"My set/{name}") if system == "mac" else f"My set/{name}".replace("/", "\\")
+            stored = (
+                unicodedata.normalize("NFD", f"My set/{name}")
+                if system == "mac"
+                else f"My set/{name}".replace("/", "\\")
+            )
             archive.writestr(stored, (folder / name).read_bytes())
-        for clutter in ("__MACOSX/My set/cats/._a.JPG", "My set/.DS_Store", "My set/cats/Thumbs.db", "My set/desktop.ini"):
+        for clutter in (
+            "__MACOSX/My set/cats/._a.JPG",
+            "My set/.DS_Store",
+            "My set/cats/Thumbs.db",
+            "My set/desktop.ini",
+        ):
             archive.writestr(clutter, b"clutter")
     if system == "mac":  # its archiver does not flag the names as UTF-8
         data = (tmp_path / "a.zip").read_bytes()
@@ -94,7 +103,9 @@ def test_the_cache_survives_a_kill_and_two_builders(tmp_path, monkeypatch):
     monkeypatch.setenv("GAN_DIST_CACHE", str(tmp_path / "cache"))
 
     def start(name):
-        return subprocess.Popen([sys.executable, "-m", "gan_dist.prepare", data, "--image-size=32", "--out", tmp_path / name])
+        return subprocess.Popen(
+            [sys.executable, "-m", "gan_dist.prepare", data, "--image-size=32", "--out", tmp_path / name]
+        )
 
     victim = start("killed.npz")
     wait_until(lambda: list((tmp_path / "cache").rglob("*.npz")), 60)
@@ -111,7 +122,9 @@ def test_prepare_writes_what_training_sees(tmp_path, command):
     Image.new("1", (1, 1), 1).save(data / "y/3.png")
     (data / "x/bad.png").touch()
     (data / "readme.md").write_text("hello")
-    status, text = command("prepare", data, "--image-size", 8, "--channels", 3, "--skip-bad", "--out", tmp_path / "p.npz")
+    status, text = command(
+        "prepare", data, "--image-size", 8, "--channels", 3, "--skip-bad", "--out", tmp_path / "p.npz"
+    )
     assert status == 0 and "3 used, 1 converted, 1 ignored, 1 rejected" in text and "upscaled" in text
     saved = np.load(tmp_path / "p.npz")
     np.testing.assert_array_equal(saved["images"], [noise(0, 8, 8, 3), noise(1, 8, 8, 3), np.full((8, 8, 3), 255)])
@@ -119,4 +132,6 @@ def test_prepare_writes_what_training_sees(tmp_path, command):
     assert Image.open(tmp_path / "p-sheet.png").width > 16
     assert load(tmp_path / "p.npz").summary.fingerprint == load(data, skip_bad=True).summary.fingerprint
     command("prepare", data, "--channels", 1, "--skip-bad", "--out", tmp_path / "grey.npz")
-    np.testing.assert_array_equal(np.load(tmp_path / "grey.npz")["images"][0, ..., 0], Image.open(data / "x/1.png").convert("L"))
+    np.testing.assert_array_equal(
+        np.load(tmp_path / "grey.npz")["images"][0, ..., 0], Image.open(data / "x/1.png").convert("L")
+    )

@@ -7,7 +7,19 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
-from helpers import PROGRAMS, ROOT, TINY, differing, flags, metrics, take_steps, tensors, trainer_for, vector, write_images
+from helpers import (
+    PROGRAMS,
+    ROOT,
+    TINY,
+    differing,
+    flags,
+    metrics,
+    take_steps,
+    tensors,
+    trainer_for,
+    vector,
+    write_images,
+)
 from PIL import Image
 
 import gan_dist
@@ -60,7 +72,9 @@ def test_a_paused_run_equals_an_unbroken_one(unbroken, tmp_path):
 
 def test_the_stored_settings_repeat_the_run_and_evaluating_changes_nothing(unbroken, tmp_path):
     held_out = write_images(tmp_path / "held out", ["a.png", "b.png"])
-    options = dict(eval_every=4, eval_count=32, test_data=held_out, keep_checkpoints=1, checkpoint_every=0, profile=True)
+    options = dict(
+        eval_every=4, eval_count=32, test_data=held_out, keep_checkpoints=1, checkpoint_every=0, profile=True
+    )
     run = gan_dist.fit(config=unbroken / "config.toml", out=tmp_path / "run", **options)
     assert not differing(tensors(run), tensors(unbroken))
     scores = {line["step"]: line["eval/builtin/fd"] for line in metrics(run) if "eval/builtin/fd" in line}
@@ -93,7 +107,8 @@ def test_a_damaged_checkpoint_falls_back_to_the_one_before(unbroken, copy, comma
 
 
 @pytest.mark.parametrize(
-    "change", [dict(seed=1), dict(batch_size=16), dict(group_size=1), dict(width=8), dict(model="biggan"), dict(steps=5)]
+    "change",
+    [dict(seed=1), dict(batch_size=16), dict(group_size=1), dict(width=8), dict(model="biggan"), dict(steps=5)],
 )
 def test_a_contradiction_of_the_run_is_refused(copy, refused, change):
     before = {path: path.read_bytes() for path in copy.rglob("*") if path.is_file()}
@@ -109,6 +124,14 @@ def test_other_data_other_jobs_and_other_peoples_files_are_refused(copy, tmp_pat
     holder.unlock()
     (tmp_path / "config.toml").write_text("mine = 1")
     assert "would overwrite" in refused("train", "--out", tmp_path)
+
+
+def test_a_newer_decoder_does_not_strand_a_run(copy, tmp_path, monkeypatch):
+    monkeypatch.setenv("GAN_DIST_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr("gan_dist.data.crop.square", lambda image, rule, size: (image.resize((size, size), 0), size))
+    before = checkpoint.peek(RunFolder(copy).checkpoint_path(20))
+    after = checkpoint.peek(RunFolder(gan_dist.fit(steps=21, out=copy)).checkpoint_path(21))
+    assert after.data_fingerprint != before.data_fingerprint
 
 
 def test_a_finished_run_rests_until_it_is_lengthened(copy, command):
@@ -204,7 +227,9 @@ def test_the_noise_scale_is_that_of_a_known_gradient():
             self.optimizers = {"w": gan_dist.Optimizer(keras.optimizers.SGD(0.0), ["w"])}
 
         def phases(self, stage):
-            return [gan_dist.Phase(lambda batch: {"w": self.networks["w"](1 + 3 * gan_dist.nn.normal([50]))}, {"w": "w"})]
+            return [
+                gan_dist.Phase(lambda batch: {"w": self.networks["w"](1 + 3 * gan_dist.nn.normal([50]))}, {"w": "w"})
+            ]
 
     trainer = trainer_for(Known, batch_size=20, group_size=4, noise_scale=True, max_images=9, precision="float32")
     meter = Meter(trainer.settings, 20, 0, 0.0)

@@ -12,6 +12,7 @@ import shutil
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import PIL
@@ -24,7 +25,7 @@ from gan_dist.errors import UsageError
 from gan_dist.files import PARTIAL, cache_root, locked, replacing, write_text, writing
 from gan_dist.settings.reading import ReadingSettings
 
-LAYOUT_VERSION = 1
+LAYOUT_VERSION = 2
 _PART_BYTES = 16 * 2**20
 _PART_IMAGES = 1024
 
@@ -71,6 +72,13 @@ def _open(folder: Path) -> Dataset | None:
         return Dataset(np.asarray(np.load(folder / "images.npy", mmap_mode="r")), labels, summary)
     except (OSError, ValueError, EOFError):  # absent or damaged: build it
         return None
+
+
+class _Decoded(NamedTuple):
+    pixels: np.ndarray
+    converted: bool
+    upscaled: bool
+    origin: int
 
 
 class _Build:
@@ -122,24 +130,25 @@ class _Build:
                 self._write_part(part, list((map if self.threads == 1 else pool.map)(self._decode, part)))
             return held
 
-    def _decode(self, index: int) -> tuple[np.ndarray, bool, bool] | Exception:
+    def _decode(self, index: int) -> _Decoded | Exception:
         rule = self.source.settings.crop
         try:
             picture = self.source.read(index, 2 * self.size if rule == "center" else None)
             image, side = crop.square(picture.image, rule, self.size)
         except (decode.Unreadable, decode.LeftOut) as problem:
             return type(problem)(str(problem))  # without the traceback, which holds the picture
-        return decode.to_array(image), picture.converted, side < self.enough
+        return _Decoded(decode.to_array(image), picture.converted, side < self.enough, picture.origin)
 
-    def _write_part(self, part: range, results: list[tuple[np.ndarray, bool, bool] | Exception]) -> None:
+    def _write_part(self, part: range, results: list[_Decoded | Exception]) -> None:
         good = {index: r for index, r in zip(part, results, strict=True) if not isinstance(r, Exception)}
-        channels = max((pixels.shape[-1] for pixels, _, _ in good.values()), default=1)
-        images = np.array([decode.with_channels(pixels, channels) for pixels, _, _ in good.values()], np.uint8)
+        channels = max((one.pixels.shape[-1] for one in good.values()), default=1)
+        images = np.array([decode.with_channels(one.pixels, channels) for one in good.values()], np.uint8)
         notes = {
             "used": list(good),
             "channels": channels,
-            "converted": sum(converted for _, converted, _ in good.values()),
-            "upscaled": sum(upscaled for _, _, upscaled in good.values()),
+            "converted": sum(one.converted for one in good.values()),
+            "upscaled": sum(one.upscaled for one in good.values()),
+            "origins": [one.origin for one in good.values()],
         }
         for key, kind in (("left_out", decode.LeftOut), ("rejected", decode.Unreadable)):
             notes[key] = [
@@ -154,10 +163,11 @@ class _Build:
 
     def _join_parts(self) -> None:
         summary = Summary(self.source.label, ignored=self.source.ignored(), reading=self.source.reading())
-        used, channels = [], 1
+        used, channels, origin = [], 1, hashlib.sha256()
         for part in self.parts:
             notes = json.loads(str(self._read(part, "notes")))
             used += notes["used"]
+            origin.update(np.array(notes["origins"], "<u4").tobytes())
             channels = max(channels, notes["channels"])
             for key in ("converted", "upscaled", "left_out", "rejected"):
                 setattr(summary, key, getattr(summary, key) + notes[key])
@@ -174,10 +184,11 @@ class _Build:
                 file.write(block)
         labels, summary.classes = self.source.labels(used)
         if labels is not None:
-            digest.update(labels.astype("<i4").tobytes())
+            for each in (digest, origin):
+                each.update(labels.astype("<i4").tobytes())
             with replacing(self.folder / "labels.npy", durable=True) as scratch, scratch.open("wb") as file:
                 np.save(file, labels)
-        summary.fingerprint = digest.hexdigest()[:16]
+        summary.fingerprint, summary.origin = digest.hexdigest()[:16], origin.hexdigest()[:16]
         write_text(self.folder / "summary.json", json.dumps(dataclasses.asdict(summary)))
 
     def _tidy(self) -> None:

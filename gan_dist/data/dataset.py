@@ -20,6 +20,8 @@ class Summary:
     label: str
     fingerprint: str = ""
     """A hash of the pixels and the labels, and so the same for a folder, its copy and its zip."""
+    origin: str = ""
+    """A hash of the stored bytes and the labels, and so the same under any version of the decoders."""
     classes: list[str] = field(default_factory=list)
     reading: str | None = None
     used: int = 0

@@ -40,6 +40,8 @@ class Picture:
     """Upright, opaque and in sRGB, of mode L or RGB."""
     converted: bool = False
     """Whether the file held anything else."""
+    origin: int = 0
+    """A checksum of what was stored, which no decoder's version can change."""
 
 
 def parse_colour(text: str) -> Colour:

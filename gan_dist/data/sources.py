@@ -5,6 +5,7 @@ import functools
 import hashlib
 import posixpath
 import statistics
+import zlib
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TypeVar
@@ -121,7 +122,9 @@ class FileSource(Source):
     def read(self, index: int, least_side: int | None = None) -> Picture:
         try:
             with self.tree.open(self._chosen[index]) as file:
-                return decode.decode(file, self.background, least_side)
+                picture = decode.decode(file, self.background, least_side)
+                file.seek(0)
+                return Picture(picture.image, picture.converted, zlib.crc32(file.read()))
         except OSError as error:
             raise decode.Unreadable(error.strerror or str(error)) from None
 
@@ -186,8 +189,10 @@ class ArraySource(Source):
         return f"image {self._chosen[index]}"
 
     def read(self, index: int, least_side: int | None = None) -> Picture:
-        image = decode.to_image(arrays.to_uint8(self._pixels[self._chosen[index]], *self._range))
-        return decode.flatten(image, self.background) if image.mode == "RGBA" else Picture(image)
+        pixels = arrays.to_uint8(self._pixels[self._chosen[index]], *self._range)
+        image, has_alpha = decode.to_image(pixels), pixels.shape[-1] == 4
+        image = decode.flatten(image, self.background).image if has_alpha else image
+        return Picture(image, has_alpha, zlib.crc32(pixels.tobytes()))
 
     def labels(self, used: Sequence[int]) -> tuple[np.ndarray | None, list[str]]:
         labels, classes = self._labelling

@@ -5,7 +5,7 @@ from gan_dist.inference.run import load_run
 from gan_dist.inference.scoring import training_data
 from gan_dist.output.folder import RunFolder
 from gan_dist.output.report import RunView
-from gan_dist.training.domains import fingerprint
+from gan_dist.training.domains import is_data_of
 from gan_dist.training.showing import describe
 
 
@@ -17,7 +17,7 @@ def view(path: str) -> RunView:
     try:
         run = load_run(path)
         datasets = training_data(run)
-        if fingerprint(datasets) != run._checkpoint.record.data_fingerprint:
+        if not is_data_of(run._checkpoint.record, datasets):
             raise UsageError("The data is not what this run was trained on.")
     except UsageError as error:
         return describe(folder, None, [], f"The nearest training images cannot be shown. {error}")

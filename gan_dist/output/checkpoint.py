@@ -29,6 +29,7 @@ class Record:
     settings: dict[str, Any]
     data_fingerprint: str = ""
     """Empty for imported weights, which have seen no data here."""
+    data_origin: str = ""
     classes: list[str] = field(default_factory=list)
     schedule: dict[str, Any] = field(default_factory=dict)
     progress: float = 1.0

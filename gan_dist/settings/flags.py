@@ -44,7 +44,7 @@ class Parser(argparse.ArgumentParser):
         if positional:
             many = typing.get_origin(kind) is tuple
             self.add_argument(name, metavar=name.upper(), help=doc, nargs="+" if many else None)
-        elif kind is bool:
+        elif kind in (bool, bool | None):
             self.add_argument(flag(name), action=argparse.BooleanOptionalAction, help=doc)
         else:
             if default not in (None, (), dataclasses.MISSING):

@@ -1,7 +1,7 @@
 """The settings that every model has. A model adds its own in a subclass."""
 
-from dataclasses import dataclass
-from typing import Literal
+from dataclasses import dataclass, replace
+from typing import Any, Literal, Self
 
 from gan_dist.settings.reading import ReadingSettings
 from gan_dist.settings.schema import Amount, Count, Fraction, Natural, Seed
@@ -99,6 +99,10 @@ class Settings(ReadingSettings):
     dry_run: bool = False
     """Check the settings and the data, print the plan, and write nothing."""
 
+    def with_defaults(self, **values: Any) -> Self:
+        """A copy in which those of these fields that are None have these values."""
+        return replace(self, **{name: value for name, value in values.items() if getattr(self, name) is None})
+
 
 # These belong to one invocation, and are not stored with the run.
 TRANSIENT = frozenset({"config", "out", "stop_at", "minutes", "dry_run", "parallel", "eager", "profile"})
@@ -128,10 +132,10 @@ class AdversarialSettings(Settings):
     """simultaneous: G and D from one forward pass. alternating: D first, as --n-critic above 1 implies."""
     n_critic: Count = 1
     """Updates of D for each one of G."""
-    lr_g: Amount = 2e-4
-    """G's learning rate."""
-    lr_d: Amount = 2e-4
-    """D's learning rate."""
+    lr_g: Amount | None = None
+    """G's learning rate. Default: the preset's, or 2e-4."""
+    lr_d: Amount | None = None
+    """D's learning rate. Default: the preset's, or 2e-4."""
     beta1: Fraction = 0.5
     """Adam's first decay."""
     beta2: Fraction = 0.999

@@ -10,7 +10,7 @@ from gan_dist.errors import UsageError
 from gan_dist.nn.augment import augment
 from gan_dist.nn.losses import LOSSES, Critic, gradient_squared
 from gan_dist.settings.training import AdversarialSettings
-from gan_dist.training.model import Batch, Losses, Model, Optimizer, Phase, fill
+from gan_dist.training.model import Batch, Losses, Model, Optimizer, Phase
 
 
 class AdversarialModel(Model):
@@ -37,7 +37,9 @@ class AdversarialModel(Model):
             raise UsageError("--n-critic above 1 needs --updates alternating: D's extra updates come before G's.")
         if settings.lazy_every > 1 and not (settings.r1 or settings.r2):
             raise UsageError("--lazy-every spaces out R1 and R2. Give --r1 or --r2 as well.")
-        return fill(settings, updates="alternating" if settings.n_critic > 1 else "simultaneous")
+        return settings.with_defaults(
+            updates="alternating" if settings.n_critic > 1 else "simultaneous", lr_g=2e-4, lr_d=2e-4
+        )
 
     def build(self) -> None:
         s = self.settings

@@ -16,9 +16,10 @@ from gan_dist.data import cache
 from gan_dist.data.dataset import Dataset
 from gan_dist.data.sources import Source, is_named, open_source, open_subfolder
 from gan_dist.errors import UsageError
+from gan_dist.output.checkpoint import Record
 from gan_dist.output.pictures import from_pixels
 from gan_dist.settings.resolve import is_data_path
-from gan_dist.training.model import Model, fill
+from gan_dist.training.model import Model
 
 _PREVIEWED = 8
 
@@ -40,7 +41,7 @@ def load_domains(model_class: type[Model], settings: Any) -> tuple[Any, list[Dat
     sources = open_domains(model_class, settings, settings.data, "train")
     settings = dataclasses.replace(settings, image_size=_image_size(model_class, settings, sources), **paths)
     datasets = [decoded(source, model_class.stored_size(settings), settings) for source in sources]
-    return fill(settings, channels=max(dataset.channels for dataset in datasets)), datasets
+    return settings.with_defaults(channels=max(dataset.channels for dataset in datasets)), datasets
 
 
 def decoded(source: Source, size: int, settings: Any) -> Dataset:
@@ -86,6 +87,15 @@ def check_size(model_class: type[Model], size: int) -> None:
 
 def fingerprint(datasets: Sequence[Dataset]) -> str:
     return "+".join(dataset.summary.fingerprint for dataset in datasets)
+
+
+def origin(datasets: Sequence[Dataset]) -> str:
+    return "+".join(dataset.summary.origin for dataset in datasets)
+
+
+def is_data_of(record: Record, datasets: Sequence[Dataset]) -> bool:
+    """The same pictures in other files will do, and so will the same files under a newer decoder."""
+    return record.data_fingerprint == fingerprint(datasets) or record.data_origin == origin(datasets)
 
 
 def check_same(cluster: Cluster, datasets: Sequence[Dataset]) -> None:

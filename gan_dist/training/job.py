@@ -58,7 +58,7 @@ def prepare(request: Request, folder: RunFolder, cluster: Cluster) -> Job:
     model_class, settings = cluster.together(lambda: _settle(request, record, folder, cluster))
     settings, datasets = cluster.together(lambda: domains.load_domains(model_class, settings))
     domains.check_same(cluster, datasets)
-    if record and record.data_fingerprint not in ("", domains.fingerprint(datasets)):
+    if record and record.data_fingerprint and not domains.is_data_of(record, datasets):
         was = record.settings.get("data") or record.settings.get("data_a") or "the bundled sample"
         raise UsageError(
             f"{folder.path} holds a run on other data: {was}, as it was then. To train on this data, use a new --out, "

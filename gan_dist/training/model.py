@@ -1,6 +1,5 @@
 """What a model is: networks, optimizers and a list of phases. It knows nothing of workers."""
 
-import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
@@ -169,8 +168,3 @@ def seeded_labels(model: Model, seeds: Sequence[int]) -> tf.Tensor:
 def can(model: Model | type[Model], method: str) -> bool:
     """Whether the model has written `translate` or `reconstruct`."""
     return getattr(model if isinstance(model, type) else type(model), method) is not getattr(Model, method)
-
-
-def fill(settings: Any, **values: Any) -> Any:
-    """The settings, with these values for the fields that are None."""
-    return dataclasses.replace(settings, **{k: v for k, v in values.items() if getattr(settings, k) is None})

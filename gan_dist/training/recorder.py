@@ -91,6 +91,7 @@ class Recorder:
                 trainer.step,
                 storable(self.settings),
                 domains.fingerprint(self.job.datasets),
+                domains.origin(self.job.datasets),
                 self.job.datasets[0].summary.classes,
                 dataclasses.asdict(trainer.schedule),
                 progress,

@@ -9,6 +9,8 @@ import_tensorflow(lean=True)
 
 import tensorflow as tf  # noqa: E402
 
-tf.config.set_logical_device_configuration(tf.config.list_physical_devices("CPU")[0], [tf.config.LogicalDeviceConfiguration()] * 2)
+tf.config.set_logical_device_configuration(
+    tf.config.list_physical_devices("CPU")[0], [tf.config.LogicalDeviceConfiguration()] * 2
+)
 sys.argv.pop(0)
 runpy.run_path(sys.argv[0], run_name="__main__")

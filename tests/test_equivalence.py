@@ -1,0 +1,199 @@
+"""The result does not depend on the cluster: real ranks against one process."""
+
+import json
+import re
+import socket
+import sys
+
+import numpy as np
+import pytest
+from helpers import (
+    MODELS,
+    PROGRAMS,
+    TINY,
+    differing,
+    finish,
+    fit_on_ranks,
+    metrics,
+    on_ranks,
+    started,
+    tensors,
+    vector,
+    write_images,
+)
+
+import gan_dist
+
+pytestmark = pytest.mark.slow
+
+# Batch norm in both networks, and dropout and augmentation in one variant each.
+FLOAT = TINY | dict(steps=3, checkpoint_every=1, flip=True, augment="translation,cutout")
+BITWISE = TINY | dict(steps=20, bitwise=True, design="celeba", updates="alternating", max_images=13)
+OTHERS = {
+    "cyclegan": MODELS["cyclegan"] | dict(steps=10),
+    "biggan": MODELS["biggan"] | dict(steps=4),
+    "style-alae": MODELS["style-alae"] | dict(steps=12),
+    "wgan-gp": TINY | dict(steps=4, loss="wgan-gp", n_critic=2, r1=1, lazy_every=2),
+    "dragan": TINY | dict(steps=4, loss="dragan"),
+}
+PAUSES = {"cyclegan": 6, "style-alae": 4}  # the pool is full after 2 steps; the fade is steps 3 to 5
+
+
+@pytest.fixture(scope="module")
+def runs(tmp_path_factory):
+    """Every run that the tests compare, in as few launches as may be."""
+    root = tmp_path_factory.mktemp("runs")
+
+    def run(name, settings, **more):
+        return settings | more | {"out": root / name}
+
+    def others(name, **more):
+        return [run(f"{model}-{name}", OTHERS[model], bitwise=True, **more) for model in OTHERS]
+
+    def resumed(stop):
+        return [
+            run(f"{model}-resumed", OTHERS[model], bitwise=True, stop_at=PAUSES[model] if stop else None)
+            for model in PAUSES
+        ]
+
+    for rank in range(3):
+        write_images(root / f"data{rank}", ["a.png", "b.png", "c.png"][: 2 + (rank == 2)])
+    launches = {
+        (4, "horovodrun"): [run("float-4", FLOAT), run("bitwise-resumed", BITWISE, stop_at=7)],
+        (3, "horovodrun"): [
+            run("float-3", FLOAT),
+            run("bitwise-horovod", BITWISE),
+            run("unbroken", FLOAT, steps=20, precision="bfloat16", log_every=1),
+            run("paused", FLOAT, steps=20, precision="bfloat16", log_every=1, stop_at=10),
+            run("paused", FLOAT, steps=20, precision="bfloat16", log_every=1),
+            run("hidden-{rank}", BITWISE, stop_at=3),
+            run("hidden-{rank}", BITWISE),
+            run("crowded", TINY, batch_size=4, refused=True),
+            run("unlike", TINY, data=root / "data{rank}", refused=True),
+            run(
+                "drift", {"model": PROGRAMS / "faulty_gan.py"}, fault="drift", steps=6, checkpoint_every=2, refused=True
+            ),
+            run("bitwise-mpi", BITWISE, comm="mpi"),
+            run("float-compressed-mpi", FLOAT, comm="mpi", compress="float16"),
+            *resumed(stop=True),
+        ],
+        (2, "gloo"): [
+            run("float-2", FLOAT),
+            run("float-compressed", FLOAT, compress="float16"),
+            run("bitwise-resumed", BITWISE),
+            run("no-mpi", TINY, sync="async-sgd", refused=True),
+            *others("2"),
+        ],
+        (2, "mpirun"): [run("float-tf", FLOAT, comm="tf"), run("bitwise-tf", BITWISE, comm="tf")],
+    }
+    logs = {key: fit_on_ranks(key[0], batch, root, key[1]) for key, batch in launches.items()}
+    alone = [
+        run("start", FLOAT, steps=0),
+        run("float-1", FLOAT),
+        run("float-micro", FLOAT, micro_batch=6),
+        run("bitwise-1", BITWISE),
+    ]
+    for settings in [*alone, *others("1"), *resumed(stop=False)]:
+        gan_dist.fit(**settings)
+    on_devices = [
+        run("float-mirrored", FLOAT, comm="tf"),
+        run("cyclegan-mirrored", OTHERS["cyclegan"], comm="tf", bitwise=True),
+    ]
+    arguments = [PROGRAMS / "mirrored.py", PROGRAMS / "fit_all.py", json.dumps(on_devices, default=str)]
+    logs["mirrored"] = finish([sys.executable, *arguments], root)
+    return root, logs
+
+
+def assert_near(run, root, tolerance=1e-3):
+    start, one, other = (vector(tensors(path, prefix="network")) for path in (root / "start", root / "float-1", run))
+    assert np.linalg.norm(other - one) < tolerance * np.linalg.norm(one - start)
+    # After one step, Adam's momentum is a fixed multiple of the raw gradient.
+    for suffix in ("momentum", "moving_variance"):
+        one, other = (vector(tensors(path, 1), suffix) for path in (root / "float-1", run))
+        assert np.linalg.norm(other - one) < tolerance / 10 * np.linalg.norm(one)
+
+
+@pytest.mark.parametrize("name", ["2", "3", "4", "micro", "mirrored", "tf"])
+def test_float32_agrees_with_one_process(runs, name):
+    root, _ = runs
+    assert_near(root / f"float-{name}", root)
+    assert metrics(root / f"float-{name}")[-1]["loss/d"] == pytest.approx(
+        metrics(root / "float-1")[-1]["loss/d"], rel=1e-4
+    )
+
+
+@pytest.mark.parametrize("name", ["compressed", "compressed-mpi"])
+def test_compression_rounds_the_gradient_and_no_more(runs, name):
+    one, other = (vector(tensors(runs[0] / f"float-{run}", 1), "momentum") for run in ("1", name))
+    assert 1e-5 < np.linalg.norm(other - one) / np.linalg.norm(one) < 2e-3
+
+
+@pytest.mark.parametrize("name", ["bitwise-horovod", "bitwise-mpi", "bitwise-tf", "bitwise-resumed", "hidden-0"])
+def test_bitwise_is_identical(runs, name):
+    assert not differing(tensors(runs[0] / name), tensors(runs[0] / "bitwise-1"))
+
+
+@pytest.mark.parametrize("name", [*(f"{m}-2" for m in OTHERS), *(f"{m}-resumed" for m in PAUSES), "cyclegan-mirrored"])
+def test_bitwise_is_identical_for_every_model(runs, name):
+    assert not differing(tensors(runs[0] / name), tensors(runs[0] / f"{name.rpartition('-')[0]}-1"))
+
+
+def test_the_pauses_came_with_a_full_pool_and_in_a_fade(runs):
+    assert tensors(runs[0] / "cyclegan-resumed", 6)["state/pool_a/counts/rows"].sum() == 6
+    assert tensors(runs[0] / "style-alae-resumed", 4)["state/stage"] == 1
+
+
+def test_a_pause_changes_no_bit_on_the_same_ranks(runs):
+    assert not differing(tensors(runs[0] / "paused"), tensors(runs[0] / "unbroken"))
+    assert [line["step"] for line in metrics(runs[0] / "paused")] == list(range(1, 21))
+
+
+def test_each_launcher_gets_its_library_and_the_chief_alone_speaks(runs):
+    root, logs = runs
+    assert "over Horovod (MPI)" in logs[4, "horovodrun"] and "over Horovod (Gloo)" in logs[2, "gloo"]
+    assert "over MPI" in logs[3, "horovodrun"] and "MultiWorkerMirroredStrategy" in logs[2, "mpirun"]
+    assert "1 of 2 devices" in logs["mirrored"]
+    assert all(line.startswith("[1,0]<stdout>") for line in logs[4, "horovodrun"].splitlines())
+    assert [path.name for path in root.glob("hidden-*")] == ["hidden-0"]
+
+
+@pytest.mark.parametrize(
+    ("launch", "name", "message"),
+    [
+        ((3, "horovodrun"), "crowded", "status 2: There are 3 workers"),
+        ((3, "horovodrun"), "unlike", "status 2: The ranks see different data .rank 0, 1: 2 images.*rank 2: 3 images"),
+        ((2, "gloo"), "no-mpi", "status 2: async-sgd needs MPI"),
+    ],
+)
+def test_all_ranks_refuse_together(runs, launch, name, message):
+    assert len(re.findall(message, runs[1][launch])) == launch[0] and not (runs[0] / name).exists()
+
+
+def test_replicas_that_differ_stop_the_run(runs):
+    assert len(re.findall("status 1: The replicas have drifted apart.* on rank 1 ", runs[1][3, "horovodrun"])) == 3
+    assert gan_dist.load(runs[0] / "drift").step == 2
+
+
+def test_workers_from_tf_config(runs, tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as one, socket.create_server(("127.0.0.1", 0)) as two:
+        cluster = {"worker": [f"127.0.0.1:{server.getsockname()[1]}" for server in (one, two)]}
+    envs = [
+        {"TF_CONFIG": json.dumps({"cluster": cluster, "task": {"type": "worker", "index": index}})} for index in (0, 1)
+    ]
+    program = [sys.executable, PROGRAMS / "fit_all.py", json.dumps([FLOAT | {"out": str(tmp_path / "run")}])]
+    with started(program, tmp_path / "second.log", envs[1]) as second:
+        finish(program, tmp_path, env=envs[0], timeout=120)
+        assert second.wait(30) == 0
+    assert_near(tmp_path / "run", runs[0])
+
+
+@pytest.mark.parametrize("launcher", ["horovodrun", "gloo"])
+def test_a_mistake_under_a_launcher_is_one_message_and_status_2(tmp_path, launcher):
+    text = finish(on_ranks(2, "-m", "gan_dist.train", "--seed", "x", launcher=launcher), tmp_path, status=2)
+    assert text.count("--seed must be") == 1 and "Traceback" not in text
+
+
+def test_ranks_that_the_library_cannot_see_never_run_alone(tmp_path):
+    foreign = {"PMI_RANK": "0", "PMI_SIZE": "4"}
+    text = finish([sys.executable, "-m", "gan_dist.train", "--out", tmp_path / "run"], tmp_path, status=2, env=foreign)
+    assert "started 4 ranks, but MPI sees 1" in text and not (tmp_path / "run").exists()

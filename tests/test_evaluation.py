@@ -1,0 +1,232 @@
+import json
+import os
+import re
+import shutil
+import subprocess
+
+import keras
+import numpy as np
+import pytest
+import scipy.linalg
+import scipy.ndimage
+from helpers import MODELS, TINY, finish, noise, on_ranks
+from scipy.spatial.distance import cdist
+
+import gan_dist
+from gan_dist.cluster.base import Cluster
+from gan_dist.data.named import SAMPLE
+from gan_dist.metrics import distances
+from gan_dist.metrics.extractors import load_extractor
+from gan_dist.metrics.neighbours import nearest
+from gan_dist.metrics.scorer import Images, Scorer
+
+METRICS = ("fd", "kid", "precision", "recall")
+
+
+@pytest.fixture(scope="module")
+def run(tmp_path_factory):
+    return gan_dist.fit(
+        **TINY | dict(max_images=700),
+        steps=6,
+        sample_every=2,
+        log_every=2,
+        eval_every=3,
+        eval_count=20,
+        out=tmp_path_factory.mktemp("run"),
+    )
+
+
+def answer(text):
+    (line,) = re.findall(r'\{"fd".*', text)
+    return json.loads(line)
+
+
+def test_the_metrics_match_their_textbook_forms():
+    random = np.random.default_rng(0)
+    real = random.normal(size=(700, 12)).astype(np.float32)
+    fake = (random.normal(size=(600, 12)) @ (np.eye(12) + random.normal(0, 0.2, (12, 12))) + 0.3).astype(np.float32)
+    a, b = np.cov(real.T), np.cov(fake.T)
+    fd = np.sum((real.mean(0) - fake.mean(0)) ** 2) + np.trace(a + b - 2 * scipy.linalg.sqrtm(a @ b).real)
+
+    def kernel(x, y):
+        values = (x.astype(float) @ y.T / 12 + 1) ** 3
+        return values[~np.eye(len(x), dtype=bool)].mean() if x is y else values.mean()
+
+    def covered(points, by):
+        return (cdist(points, by) <= np.sort(cdist(by, by))[:, 3]).any(axis=1).mean()
+
+    expected = [
+        fd,
+        kernel(real, real) + kernel(fake, fake) - 2 * kernel(real, fake),
+        covered(fake, real),
+        covered(real, fake),
+    ]
+    found = [distances.frechet(real, fake), *distances.pairwise(real, fake, Scorer(None, Cluster())._map).values()]
+    np.testing.assert_allclose(found, expected, rtol=1e-5)
+
+
+def test_builtin_ranks_real_images_far_above_spoilt_ones():
+    sample, extractor = np.load(SAMPLE), load_extractor("builtin")
+    images, labels = sample["images"][..., None], sample["labels"]
+    real = images[1500:3000]
+    spoilt = {
+        "blurred": scipy.ndimage.gaussian_filter(real, (0, 1, 1, 0)),
+        "noisy": (real + np.random.default_rng(0).normal(0, 25, real.shape)).clip(0, 255).astype(np.uint8),
+        "halves swapped": np.roll(real, 14, axis=1),
+        "half of the classes": images[1500:][labels[1500:] < 5][:1500],
+    }
+    reference = extractor(images[:1500])
+    floor = distances.frechet(reference, extractor(real))
+    assert all(distances.frechet(reference, extractor(other)) > 5 * floor for other in spoilt.values())
+
+
+@pytest.mark.parametrize("distinct", [20, 1])
+def test_twenty_images_give_finite_numbers_and_a_warning(tmp_path, command, distinct):
+    np.save(tmp_path / "a.npy", noise(0, distinct, 16, 16, 3).repeat(20 // distinct, 0))
+    np.save(tmp_path / "b.npy", noise(1, distinct, 16, 16, 3).repeat(20 // distinct, 0))
+    status, text = command("evaluate", tmp_path / "a.npy", "--data", tmp_path / "b.npy", "--json")
+    assert (
+        status == 0 and f"{distinct} different" in text and np.isfinite([answer(text)[name] for name in METRICS]).all()
+    )
+
+
+def test_a_score_carries_its_protocol_and_the_reference_is_cached(run, command, monkeypatch):
+    first = answer(command("evaluate", run, "--count", 50, "--seed", 3, "--json")[1])
+    protocol = first["protocol"]
+    assert set(first) == {*METRICS, "protocol"} and (protocol["features"], protocol["generated"]) == (
+        "builtin",
+        {"seed": 3, "count": 50},
+    )
+    assert "64x64" in protocol["resize"] and len(protocol["real"]["fingerprint"]) == 16
+    titles, features = [], Scorer._features
+    monkeypatch.setattr(
+        Scorer, "_features", lambda self, images, title: titles.append(title) or features(self, images, title)
+    )
+    text = command("evaluate", run, "--count", 50, "--seed", 3)[1]
+    assert (
+        titles == ["generated images"] and f"{first['fd']:.5g}" in text and "fd-builtin" in text and "FID" not in text
+    )
+
+
+@pytest.mark.slow
+def test_two_ranks_agree_with_one(run, tmp_path, command):
+    words = [run, "--count", 700, "--json"]
+    shared = answer(finish(on_ranks(2, "-m", "gan_dist.evaluate", *words), tmp_path))
+    os.environ["GAN_DIST_CACHE"], before = str(tmp_path), os.environ["GAN_DIST_CACHE"]
+    alone = answer(command("evaluate", *words)[1])
+    os.environ["GAN_DIST_CACHE"] = before
+    assert [shared[name] for name in METRICS] == pytest.approx([alone[name] for name in METRICS], rel=1e-6)
+
+
+@pytest.mark.slow
+def test_a_users_network_gives_the_same_as_keras_and_as_onnx(run, tmp_path, command):
+    import tensorflow as tf
+    import tf2onnx
+
+    model = keras.Sequential([keras.Input([12, 12, 3]), keras.layers.Conv2D(4, 5, 3), keras.layers.Flatten()])
+    model.save(tmp_path / "mine.keras")
+    first_axis = tf.function(lambda x: model(tf.transpose(x, [0, 2, 3, 1])))
+    tf2onnx.convert.from_function(first_axis, [tf.TensorSpec([1, 3, 12, 12])], output_path=str(tmp_path / "mine.onnx"))
+    one, other = (
+        answer(command("evaluate", run, "--features", path, "--count", 40, "--json")[1])
+        for path in tmp_path.glob("mine.*")
+    )
+    assert one["fd"] == pytest.approx(other["fd"], rel=1e-4) and one["protocol"]["features"] == "mine"
+
+
+@pytest.mark.slow
+def test_inception_uses_the_keras_cache_and_fails_early_without(tmp_path, monkeypatch, refused):
+    def offline(**options):
+        raise Exception("URL fetch failure")
+
+    monkeypatch.setenv("KERAS_HOME", str(tmp_path))
+    real = keras.applications.InceptionV3
+    monkeypatch.setattr(keras.applications, "InceptionV3", offline)
+    text = refused("train", "--eval-every", 5, "--features", "inception", "--max-images", 9, "--out", tmp_path / "run")
+    assert not (tmp_path / "run").exists()
+    path = re.search(r"Put them at (\S+),", text)[1]
+    os.makedirs(os.path.dirname(path))
+    open(path, "w").close()
+    asked = []
+    monkeypatch.setattr(
+        keras.applications, "InceptionV3", lambda weights, **more: asked.append(weights) or real(weights=None, **more)
+    )
+    assert load_extractor("inception")(noise(0, 2, 16, 16, 1)).shape == (2, 2048) and asked == [path]
+
+
+@pytest.mark.slow
+def test_dinov2_matches_the_features_that_transformers_gave():
+    from helpers import ROOT
+
+    expected = np.load(ROOT / "tests/fixtures/dinov2-features.npy")
+    np.testing.assert_allclose(
+        load_extractor("dinov2")(noise(0, 2, 28, 28, 3).repeat(8, 1).repeat(8, 2)), expected, atol=1e-3
+    )
+
+
+@pytest.mark.slow
+def test_a_translator_is_scored_against_the_other_domain(tmp_path, command):
+    run = gan_dist.fit(**MODELS["cyclegan"], steps=0, out=tmp_path)
+    there, back = (
+        answer(command("evaluate", run, "--direction", way, "--json")[1])["protocol"] for way in ("a2b", "b2a")
+    )
+    assert there["real"]["fingerprint"] == back["generated"]["translated"] != back["real"]["fingerprint"]
+
+
+def test_neighbours_are_the_nearest():
+    images = noise(0, 600, 8, 8, 1)
+    found = nearest(images[[5, 400]] ^ 1, Images(600, lambda rows: images[rows.start : rows.stop], {}), 3)
+    np.testing.assert_array_equal(
+        found, np.argsort(cdist((images[[5, 400]] ^ 1).reshape(2, -1), images.reshape(600, -1)))[:, :3]
+    )
+
+
+PROBE = """<script>addEventListener("load", () => {
+  const slider = document.querySelector("input");
+  const shown = () => document.querySelector(".samples img:not([hidden])").dataset.step;
+  const before = shown(); slider.value = 0; slider.dispatchEvent(new Event("input"));
+  document.body.textContent = "PROBE" + btoa(JSON.stringify({
+    steps: [before, shown()], text: document.body.innerText, injected: document.querySelectorAll("marquee").length,
+    broken: [...document.images].filter((image) => !image.naturalWidth).length,
+    neighbours: document.querySelectorAll(".neighbours img").length,
+    curves: document.querySelectorAll("polyline").length, fetched: performance.getEntriesByType("resource").length }));
+})</script>"""
+
+
+@pytest.mark.slow
+def test_the_report_in_a_browser(run, tmp_path, command):
+    import base64
+
+    browser = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
+    if not browser and not os.environ.get("CI"):
+        pytest.skip("needs Chromium or Chrome on PATH")
+    other = gan_dist.fit(**TINY, seed=7, steps=2, out=tmp_path / "<marquee>$x & y")
+    assert command("report", run, other, "--out", tmp_path / "page.html")[0] == 0
+    (tmp_path / "page.html").write_text((tmp_path / "page.html").read_text() + PROBE)
+    quiet = [
+        "--disable-gpu",
+        "--disable-quic",
+        "--no-first-run",
+        "--disable-background-networking",
+        "--disable-component-update",
+        "--disable-sync",
+    ]
+    quiet += ["--no-sandbox"] * (os.geteuid() == 0) + [
+        "--host-resolver-rules=MAP * ~NOTFOUND",
+        f"--user-data-dir={tmp_path}/profile",
+    ]
+    page = subprocess.run(
+        [browser, "--headless", *quiet, "--dump-dom", (tmp_path / "page.html").as_uri()],
+        capture_output=True,
+        text=True,
+        timeout=120,
+    )
+    seen = json.loads(base64.b64decode(re.search(r"PROBE([\w+/=]+)<", page.stdout)[1]))
+    assert seen["steps"] == ["6", "2"] and (seen["injected"], seen["broken"], seen["fetched"], seen["neighbours"]) == (
+        0,
+        0,
+        0,
+        2,
+    )
+    assert "<marquee>$x & y" in seen["text"] and seen["curves"] == 4 + 2 * 3
+    assert re.search(r"seed\s+0\s+7", seen["text"]) and "batch_size" not in seen["text"]

@@ -1,0 +1,145 @@
+"""The package as installed, the launchers' variables, and the rules that hold the code together."""
+
+import ast
+import re
+import shutil
+import subprocess
+import sys
+import sysconfig
+import tomllib
+
+import pytest
+from helpers import ROOT, finish
+
+import gan_dist
+from gan_dist.cluster import devices
+from gan_dist.cluster.launcher import Launch, detect
+from gan_dist.errors import Failure, UsageError
+from gan_dist.install import patches
+
+
+def imports(path):
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+
+
+def test_models_use_only_the_public_names_and_nothing_of_the_cluster():
+    allowed = {"gan_dist", "gan_dist.nn", *(f"gan_dist.{name}" for name in gan_dist.__all__ if name[0].isupper())}
+    for path in (ROOT / "models").glob("*.py"):
+        assert {name for name in imports(path) if name.startswith(("gan_dist", "horovod", "mpi4py"))} <= allowed, path
+
+
+def test_imports_point_one_way():
+    for path in (ROOT / "gan_dist").rglob("*.py"):
+        above = ["models"]
+        if path.parent.name in ("cluster", "data", "nn", "output", "metrics", "optimizers", "settings"):
+            above += ["training", "inference"]
+        assert not [name for name in imports(path) if name.startswith(tuple(f"gan_dist.{layer}" for layer in above))], (
+            path
+        )
+
+
+def test_the_docs_list_every_public_name():
+    page = (ROOT / "docs/api.md").read_text()
+    for module in (gan_dist, gan_dist.nn, gan_dist.optimizers):
+        for name in module.__all__:
+            assert getattr(module, name) and re.search(rf"`(\w+\.)?{name}\b", page), name
+
+
+def test_every_package_is_listed_for_the_wheel():
+    listed = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["setuptools"]["packages"]
+    found = {".".join(path.parent.relative_to(ROOT).parts) for path in (ROOT / "gan_dist").rglob("*.py")}
+    assert set(listed) == found | {"gan_dist.models"}
+
+
+@pytest.mark.slow
+def test_the_wheel_trains_outside_the_checkout_without_horovod_or_mpi(tmp_path):
+    source = tmp_path / "source"
+    for name in ("gan_dist", "models"):
+        shutil.copytree(ROOT / name, source / name)
+    for name in ("pyproject.toml", "README.md"):
+        shutil.copy(ROOT / name, source)
+    finish([sys.executable, "-m", "pip", "install", "--no-deps", "--target", tmp_path / "site", source], tmp_path)
+    for name in ("horovod", "mpi4py"):
+        (tmp_path / "site" / f"{name}.py").write_text("raise ImportError('absent')")
+    # -S leaves out the .pth files, and with them the editable install.
+    env = {"PYTHONPATH": f"{tmp_path / 'site'}:{sysconfig.get_path('purelib')}"}
+    text = finish(
+        [sys.executable, "-S", tmp_path / "site/bin/gan-dist", "train", "--steps", 2], tmp_path, env=env, cwd=tmp_path
+    )
+    assert text.startswith("model ") and "WARNING" not in text and (tmp_path / "runs/dcgan/report.html").exists()
+    assert (tmp_path / "site/gan_dist/data/sample/LICENSE").exists()
+
+
+def test_without_a_compiler_the_installer_says_what_still_works(monkeypatch, refused):
+    monkeypatch.setenv("CXX", "no-such-compiler")
+    text = refused("install-horovod", "--force")
+    assert "C++ compiler" in text and "mpirun" in text
+
+
+def test_a_patch_that_does_not_apply_stops_the_build(tmp_path):
+    for patch in patches.PATCHES:
+        (tmp_path / patch.file).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / patch.file).write_text("another version")
+    with pytest.raises(Failure, match=r"mpi_run\.py"):
+        patches.apply_patches(tmp_path, with_mpi=True)
+
+
+STEP = dict(
+    SLURM_PROCID=4, SLURM_STEP_NUM_TASKS=5, SLURM_LOCALID=0, SLURM_NODEID=2, SLURM_STEP_TASKS_PER_NODE="2(x2),1"
+)
+
+
+@pytest.mark.parametrize(
+    ("env", "expected"),
+    [
+        (STEP | dict(SLURM_STEP_ID=0), Launch("srun", 4, 5, 0, 1)),
+        (STEP | dict(SLURM_STEP_ID=4294967290), Launch()),
+        (dict(SLURM_PROCID=0, SLURM_NTASKS=8, SLURM_JOB_ID=1), Launch()),
+        (STEP | dict(OMPI_COMM_WORLD_RANK=1, OMPI_COMM_WORLD_SIZE=2), Launch("mpirun", 1, 2)),
+    ],
+    ids=["srun", "the shell of salloc", "a batch script", "mpirun in an allocation"],
+)
+def test_slurm_is_a_launcher_only_under_srun(monkeypatch, env, expected):
+    for name, value in env.items():
+        monkeypatch.setenv(name, str(value))
+    assert detect() == expected
+
+
+def test_cores_are_divided_among_a_hosts_ranks(monkeypatch):
+    monkeypatch.setattr(devices, "_cpu_quota", lambda: 12)
+    monkeypatch.setattr("os.sched_getaffinity", lambda pid: set(range(16)))
+    assert [devices.thread_share(ranks) for ranks in (1, 4, 24)] == [12, 3, 1]
+    monkeypatch.setattr("os.sched_getaffinity", lambda pid: set(range(16 if pid else 2)))  # bound by the launcher
+    assert devices.thread_share(2) == 2
+
+
+def test_each_local_rank_takes_its_own_gpu(monkeypatch):
+    visible, growing = [], []
+    monkeypatch.setattr(devices.tf.config, "list_physical_devices", lambda kind: list("abcd"))
+    monkeypatch.setattr(devices.tf.config, "set_visible_devices", lambda gpus, kind: visible.append(gpus))
+    monkeypatch.setattr(devices.tf.config.experimental, "set_memory_growth", lambda gpu, on: growing.append(gpu))
+    devices.claim_gpus("auto", Launch("mpirun", 5, 8, 1, 4), every=False)
+    devices.claim_gpus("auto", Launch("mpirun", 1, 2, 1, 2), every=True)
+    devices.claim_gpus("cpu", Launch(), every=False)
+    assert visible == [["b"], ["b", "d"], []] and "b" in growing
+    with pytest.raises(UsageError, match="5 ranks and 4 GPUs"):
+        devices.claim_gpus("auto", Launch("mpirun", 0, 5, 0, 5), every=False)
+
+
+def test_a_gpu_that_only_the_driver_sees_is_loud(tmp_path, monkeypatch, command):
+    (tmp_path / "nvidia-smi").write_text("#!/bin/sh\necho 'GPU 0: Imaginary 9000 (UUID: 1)'\n")
+    (tmp_path / "nvidia-smi").chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path), prepend=":")
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES")
+    assert "THE GPU IS NOT USED" in command("train", "--dry-run", "--max-images", 9, "--out", tmp_path / "run")[1]
+    status, text = command("doctor")
+    assert status == 1 and "Imaginary 9000" in text and "and-cuda" in text
+
+
+def test_the_ssh_script_refuses_a_bad_host_list():
+    result = subprocess.run([ROOT / "launch/ssh.sh", "--steps", "3"], capture_output=True, text=True)
+    assert result.returncode == 2 and "HOST:SLOTS" in result.stderr
