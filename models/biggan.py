@@ -30,7 +30,7 @@ class BigGAN(AdversarialModel):
     latent_limit = 2.0
     _shared = dict(loss="hinge", latent_size=128, spectral_norm=True, beta1=0.0, beta2=0.9)
     presets = {
-        "default": _shared | dict(steps=10_000, batch_size=32, lr_g=1e-3, lr_d=2e-3),
+        "default": _shared | dict(steps=10_000, batch_size=32, lr_g=5e-4, lr_d=2e-3),
         "small-batch": _shared
         | dict(
             width=64, embedding=128, steps=100_000, batch_size=64, lr_g=1e-4, lr_d=4e-4, n_critic=2, ema_decay=0.9999

@@ -50,7 +50,7 @@ class StyleALAE(Model):
     averaged = ("mapping", "generator", "encoder")
     image_sizes = tuple(2**level for level in range(2, 11))
     presets = {
-        "default": dict(steps=10_000, batch_size=32, ema_half_life=2000),
+        "default": dict(steps=20_000, batch_size=16, lr=0.003, r1=0.5, ema_half_life=2000),
         "base": dict(
             image_size=4, latent_size=100, width=128, most_width=128, batch_size=128, steps=math.ceil(500_000 / 128)
         ),

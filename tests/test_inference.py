@@ -24,9 +24,10 @@ for base in sys.argv[1:]:
     inputs = dict(np.load(base + ".npz"))
     expected, values = inputs.pop("expected"), list(inputs.values())
     given = values if len(values) > 1 else values[0]
+    saved = tf.saved_model.load(base + ".savedmodel")
     for found in (
         keras.saving.load_model(base + ".keras")(given),
-        tf.saved_model.load(base + ".savedmodel").serve(given),
+        saved.serve(given),
         onnxruntime.InferenceSession(base + ".onnx").run(None, inputs)[0],
     ):
         np.testing.assert_allclose(found, expected, atol=1e-4)

@@ -12,20 +12,20 @@ from gan_dist import optimizers
 
 @pytest.mark.parametrize("name", optimizers.__all__)
 def test_alone_a_wrapper_is_the_optimizer_that_it_wraps(name):
-    results = []
-    for wrap in (lambda optimizer: optimizer, getattr(optimizers, name)):
+    def train(optimizer):
         table, idle = keras.Variable(np.ones((3, 2), np.float32)), keras.Variable(1.0)
-        optimizer = wrap(keras.optimizers.AdamW(0.1, weight_decay=0.5))
 
         @tf.function(autograph=False)
-        def step(table=table, idle=idle, optimizer=optimizer):
+        def step():
             with tf.GradientTape() as tape:
                 loss = tf.gather(table.value, [0, 2]) ** 2  # a sparse gradient, and none for `idle`
             optimizer.apply(tape.gradient(loss, [table, idle]), [table, idle])
 
         step(), step()
-        results.append([*table.numpy().ravel(), float(idle), int(optimizer.iterations)])
-    np.testing.assert_allclose(*results, rtol=1e-6)
+        return [*table.numpy().ravel(), float(idle), int(optimizer.iterations)]
+
+    plain, wrapped = (keras.optimizers.AdamW(0.1, weight_decay=0.5) for _ in range(2))
+    np.testing.assert_allclose(train(getattr(optimizers, name)(wrapped)), train(plain), rtol=1e-6)
 
 
 @pytest.mark.slow

@@ -65,13 +65,13 @@ def _choose(comm: str, launch: Launch) -> str:
         raise UsageError("TF_CONFIG does not describe this worker. Give it cluster.worker, task.type and task.index.")
     if comm != "auto":
         return comm
-    if launch.name is None:
-        return "single"
     if launch.name == "TF_CONFIG":
         return "tf"
-    if launch.name.startswith("horovodrun") or importlib.util.find_spec("horovod"):
+    if launch.name in ("horovodrun", "horovodrun --gloo"):
         return "horovod"
-    return "mpi" if launch.size > 1 else "single"
+    if launch.size == 1:
+        return "single"
+    return "horovod" if importlib.util.find_spec("horovod") else "mpi"
 
 
 def _connect(comm: str, launch: Launch, tpu: str | None) -> Cluster:

@@ -102,9 +102,11 @@ def decode(file: BinaryIO, background: Colour, least_side: int | None = None) ->
     except Image.UnidentifiedImageError:
         if _is_heic(head) and "HEIF" not in formats():
             raise LeftOut("HEIC needs the heic extra (pip install pillow-heif)") from None
-        raise Unreadable("its content is no known kind of image") from None
-    except Exception as error:
-        raise Unreadable(str(error) or type(error).__name__) from None
+        raise Unreadable("its header is damaged, or it is no known kind of image") from None
+    except (OSError, SyntaxError, ValueError) as error:
+        raise Unreadable(str(error)) from None
+    except Exception as error:  # Pillow's readers raise all kinds
+        raise Unreadable(f"it is damaged ({error!r})") from None
 
 
 def flatten(image: Image.Image, background: Colour) -> Picture:

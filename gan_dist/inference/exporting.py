@@ -39,9 +39,8 @@ else:
     import keras, tensorflow as tf
     tf.config.set_visible_devices([], "GPU")
     values = list(inputs.values())
-    result = (keras.saving.load_model(path) if kind == "keras" else tf.saved_model.load(path).serve)(
-        values if len(values) > 1 else values[0]
-    )
+    loaded = keras.saving.load_model(path) if kind == "keras" else tf.saved_model.load(path)
+    result = (loaded if kind == "keras" else loaded.serve)(values if len(values) > 1 else values[0])
 np.save(answer, np.asarray(result))
 """
 
