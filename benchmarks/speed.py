@@ -50,7 +50,7 @@ def contenders(case: str, scale: int, precisions: Sequence[str]) -> dict[str, Ca
         found["MultiWorker"] = lambda: peer(*horovodrun(2), HERE / "peers/stock_keras.py", "multi-worker")
         found["float32"] = lambda: ours("--precision float32")
         found["bitwise"] = lambda: ours("--bitwise")
-    return found  # type: ignore[return-value]
+    return found
 
 
 def spread(values: Sequence[float], digits: int) -> str:

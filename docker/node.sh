@@ -20,8 +20,9 @@ case $role in
   launcher)
     # The service's name resolves to all of its containers.
     mapfile -t workers < <(getent ahostsv4 worker | awk '{print $1}' | sort -uV)
-    hosts=$(printf "%s:${SLOTS:=1}," "${workers[@]}")
-    exec horovodrun -np $((${#workers[@]} * SLOTS)) -H "${hosts%,}" --network-interface eth0 \
+    slots=${SLOTS:-1}
+    hosts=$(printf "%s:$slots," "${workers[@]}")
+    exec horovodrun -np $((${#workers[@]} * slots)) -H "${hosts%,}" --network-interface eth0 \
       python -m gan_dist.train "$@"
     ;;
   *)

@@ -33,12 +33,12 @@ def main(argv: Sequence[str]) -> None:
     from gan_dist.output import pictures
 
     out = Path(options.out).expanduser()
-    sheet = out.with_name(f"{out.stem}-sheet.png")
     if out.suffix != ".npz":
         raise UsageError(f"--out must end in .npz, as in {out.name or 'images'}.npz")
     if out.resolve().is_relative_to(Path(options.path).expanduser().resolve()):
         raise UsageError(f"--out {out} would change the source {options.path}. Give a path outside it.")
     check_writable(out.parent, str(out))
+    sheet = out.with_name(f"{out.stem}-sheet.png")
     source = open_source(options.path, options)
     dataset = cache.load(source, options.image_size or source.natural_size(), len(os.sched_getaffinity(0)))
     channels, summary = options.channels or dataset.channels, dataset.summary

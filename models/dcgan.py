@@ -44,6 +44,10 @@ class DCGAN(AdversarialModel):
         s = settings.with_defaults(depth=deepest - 2, lr_g=rate, lr_d=2 * rate)
         if not 1 <= s.depth <= deepest:
             raise UsageError(f"--depth {s.depth} cannot reach --image-size {size}. Give 1 to {deepest}.")
+        if s.design == "mnist" and s.group_size < 2:
+            raise UsageError(
+                "This design normalises a dense layer over each group, so it needs --group-size 2 or more."
+            )
         if min(s.width, s.kernel - 1, s.multiplier) < 1:
             raise UsageError("--width and --multiplier must be at least 1, and --kernel at least 2.")
         return super().complete(s, classes)

@@ -102,6 +102,15 @@ def test_a_bad_array_is_refused(tmp_path, refused, arrays, message):
     assert message in refused("prepare", tmp_path / "a.npz", "--out", tmp_path / "out.npz")
 
 
+def test_held_out_data_is_the_test_split(tmp_path, refused):
+    np.savez(tmp_path / "a.npz", x_train=noise(0, 5, 8, 8), x_test=noise(1, 2, 8, 8))
+    sources = [open_source(str(tmp_path / "a.npz"), ReadingSettings(), held_out=held) for held in (False, True)]
+    assert [len(cache.load(source, 8)) for source in sources] == [5, 2]
+    np.save(tmp_path / "b.npy", noise(0, 5, 16, 16))
+    both = ["--data", tmp_path / "b.npy", "--test-data", tmp_path / "b.npy"]
+    assert "is the training data" in refused("train", *both, "--out", tmp_path / "run")
+
+
 def test_the_reading_is_printed(tmp_path, command):
     np.save(tmp_path / "a.npy", noise(0, 5, 3, 8, 8) / 127.5 - 1)
     text = command("prepare", tmp_path / "a.npy", "--value-range", "-1,1", "--out", tmp_path / "out.npz")[1]

@@ -54,6 +54,11 @@ def test_16_bits_are_scaled(kind):
     ]
 
 
+@pytest.mark.parametrize("values", [np.float32([0, 0.502, 1.001]), np.int32([0, 128, 255])])
+def test_32_bits_are_read_by_their_range(values):
+    assert read(encoded(Image.fromarray(values[None]), "TIFF")).ravel().tolist() == [0, 128, 255]
+
+
 def test_16_bit_colour_is_scaled():
     assert read(png(1, 1, 16, 2, struct.pack(">3H", 0, 32768, 65535))).ravel().tolist() == [0, 128, 255]
 

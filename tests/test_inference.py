@@ -120,6 +120,9 @@ def test_translate_keeps_sizes_and_the_tree_and_goes_on_after_a_bad_file(trained
     assert "3 written" in command(*words, "--direction", "b2a")[1]  # what is there is stale
     Image.new("L", (2, 2)).save(outputs[2])
     assert "left as it is" in command(*words)[1] and pixels(outputs[2]).shape == (2, 2)
+    other = write_images(tmp_path / "other", ["x.png", "a.png.bmp"])  # the second would land on a.png's result
+    assert command("translate", trained("cyclegan"), other, "--out", tmp_path / "in/out")[0] == 1
+    assert pixels(outputs[1]).shape == (1, 1)
 
 
 def test_translate_reads_a_zip_or_a_file_and_stays_in_its_folder(trained, tmp_path, command, refused):

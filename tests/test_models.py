@@ -187,6 +187,19 @@ def test_style_alae_grows_with_fresh_optimizers_and_the_right_networks():
         )
 
 
+@pytest.mark.slow
+def test_fine_tuning_keeps_the_growth(tmp_path):
+    from helpers import ROOT
+
+    options = MODELS["style-alae"] | dict(width=2, most_width=2, steps=0, out=tmp_path)
+    origin = ROOT / "tests/fixtures/format-1/style-alae"
+    assert (
+        gan_dist.load(gan_dist.fit(**options, init_from=origin))._model.grown
+        == gan_dist.load(origin)._model.grown
+        != (0, None)
+    )
+
+
 def test_a_fade_starts_at_the_level_below_and_ends_at_its_own():
     model = built("style-alae", image_size=8, channels=1, width=4, latent_size=8)
     w, images = [model.seeded_latents(range(2))] * 2, tf.random.stateless_uniform([2, 8, 8, 1], [0, 0])

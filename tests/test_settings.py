@@ -78,6 +78,8 @@ def test_a_bad_file_names_the_key(tmp_path, refused, text, message):
         ("--noise-scale --sync sma", "needs sync-sgd"),
         ("--n-critic 2 --updates simultaneous --max-images 9", "alternating"),
         ("--augment colour", "color, translation, cutout"),
+        ("--preset mnist --batch-size 7 --max-images 9", "--group-size 2 or more"),
+        ("--eval-every 5 --max-images 1", "two or more images"),
         ("--device gpu", "sees no GPU"),
         ("--data /no/such/place", "does not exist"),
         ("--model biggan --image-size 48", "32, 64, 128, 256, 512"),

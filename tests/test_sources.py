@@ -1,3 +1,4 @@
+import errno
 import os
 import shutil
 import subprocess
@@ -12,6 +13,7 @@ from PIL import Image
 
 from gan_dist.data import cache
 from gan_dist.data.sources import FileSource, open_source
+from gan_dist.errors import Failure
 from gan_dist.settings.reading import ReadingSettings
 
 NAMES = ["cats/a.JPG", "cats/b.JpEg", "cats/deep/er/c.png", "chiens é/猫.png", "chiens é/d.webp"]
@@ -34,7 +36,18 @@ def test_images_are_found_by_content_and_labelled_by_folder(tmp_path):
 
 
 def test_a_loose_image_means_no_labels(tmp_path):
-    assert load(write_images(tmp_path, ["a/1.png", "b/1.png", "c.png"])).labels is None
+    dataset = load(write_images(tmp_path, ["a/1.png", "b/1.png", "c.png"]))
+    assert dataset.labels is None and "c.png lies beside" in dataset.summary.warnings()[0]
+
+
+def test_a_passing_read_error_is_not_remembered(tmp_path, monkeypatch):
+    def failing(self, entry):
+        raise OSError(errno.EIO, "Input/output error")
+
+    with monkeypatch.context() as patch, pytest.raises(Failure, match="again"):
+        patch.setattr("gan_dist.data.tree.Tree.open", failing)
+        load(write_images(tmp_path, ["a.png"]), skip_bad=True)
+    assert len(load(tmp_path)) == 1
 
 
 @pytest.mark.parametrize("system", ["mac", "windows"])

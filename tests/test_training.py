@@ -122,6 +122,10 @@ def test_other_data_other_jobs_and_other_peoples_files_are_refused(copy, tmp_pat
     holder.lock()
     assert "Another job" in refused("train", "--steps", 30, "--out", copy)
     holder.unlock()
+    shutil.rmtree(copy / "checkpoints")
+    assert "no checkpoint to resume" in refused("train", "--out", copy)
+    (tmp_path / "model.py").write_text("mine = 1")
+    assert "copy of the model" in refused("train", *flags(**FAULTY, out=tmp_path))
     (tmp_path / "config.toml").write_text("mine = 1")
     assert "would overwrite" in refused("train", "--out", tmp_path)
 

@@ -29,10 +29,9 @@ class StrategyCluster(Cluster):
         self._on_tpu = isinstance(strategy, tf.distribute.TPUStrategy)
         if strategy.num_replicas_in_sync != self.workers:
             raise UsageError("--comm tf needs the same number of devices in every process.")
-        self._sum = tf.function(
-            lambda tensor: self._reduce(self._spread([tensor] + [tf.zeros_like(tensor)] * (self.replicas - 1)))
-        )
-        self._sum_any_length = tf.function(self._sum.python_function, input_signature=[tf.TensorSpec([None], tf.int64)])
+        self._sum = tf.function(self._sum_over_processes, autograph=False)
+        any_length = [tf.TensorSpec([None], tf.int64)]
+        self._sum_any_length = tf.function(self._sum_over_processes, any_length, autograph=False)
 
     @property
     def accelerated(self) -> bool:
@@ -80,9 +79,12 @@ class StrategyCluster(Cluster):
             lambda context: values[context.replica_id_in_sync_group % self.replicas]
         )
 
-    def _reduce(self, spread: Any) -> tf.Tensor:
-        summed = self.strategy.run(lambda x: tf.distribute.get_replica_context().all_reduce("SUM", x), (spread,))
-        return self.strategy.experimental_local_results(summed)[0]
+    def _sum_over_processes(self, tensor: tf.Tensor) -> tf.Tensor:
+        def on_replica(value: tf.Tensor) -> tf.Tensor:
+            return tf.distribute.get_replica_context().all_reduce("SUM", tf.identity(value))  # now it has a device
+
+        spread = self._spread([tensor] + [tf.zeros_like(tensor)] * (self.replicas - 1))
+        return self.strategy.experimental_local_results(self.strategy.run(on_replica, (spread,)))[0]
 
 
 def mirrored() -> StrategyCluster:

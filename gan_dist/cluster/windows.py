@@ -38,7 +38,7 @@ def _allocate(count: int, dtype: type) -> tuple[MPI.Win, np.ndarray]:
     """A zeroed window, open to every rank from now on. All ranks call this together."""
     width = np.dtype(dtype).itemsize
     window = MPI.Win.Allocate(count * width, width, comm=_world())
-    memory = np.asarray(window.tomemory()).view(dtype)
+    memory: np.ndarray = np.asarray(window.tomemory()).view(dtype)
     memory[:] = 0
     window.Lock_all(MPI.MODE_NOCHECK)
     window.Sync()

@@ -29,6 +29,7 @@ _KEYS = {
     "data": ("labels", "target", "y"),
     "arr_0": ("arr_1",),
 }
+_HELD_OUT_KEYS = {"x_test": ("y_test",), "test_images": ("test_labels",)}
 _IN_MEMORY = 32 * 2**20
 Header = tuple[tuple[int, ...], bool, np.dtype]
 
@@ -58,22 +59,23 @@ def is_array_file(path: Path) -> bool:
     return False
 
 
-def idx_in_folder(folder: Path) -> Path | None:
-    """The training images of a folder laid out as MNIST is."""
-    names = (f"train-images{joint}idx3-ubyte{suffix}" for joint in "-." for suffix in ("", ".gz"))
+def idx_in_folder(folder: Path, held_out: bool = False) -> Path | None:
+    """The images of a folder laid out as MNIST is."""
+    split = "t10k" if held_out else "train"
+    names = (f"{split}-images{joint}idx3-ubyte{suffix}" for joint in "-." for suffix in ("", ".gz"))
     return next((folder / name for name in names if (folder / name).is_file()), None)
 
 
-def open_arrays(path: Path, key: str | None) -> ArrayFile:
+def open_arrays(path: Path, key: str | None, held_out: bool = False) -> ArrayFile:
     with _explained(path):
         if path.suffix.lower() == ".npz":
-            return _open_npz(path, key)
+            return _open_npz(path, key, held_out)
         sibling = path.with_name(re.sub(r"images([-.])idx\d", r"labels\1idx1", path.name))
         labels = _stored(sibling, lambda: _open_plain(sibling)) if sibling != path and sibling.exists() else None
         return ArrayFile(_stored(path, lambda: _open_plain(path)), labels)
 
 
-def _open_npz(path: Path, key: str | None) -> ArrayFile:
+def _open_npz(path: Path, key: str | None, held_out: bool) -> ArrayFile:
     archive = zipfile.ZipFile(path)
     members = {name.removesuffix(".npy"): name for name in archive.namelist() if name.endswith(".npy")}
     lowered = {name.lower(): name for name in members}
@@ -84,6 +86,8 @@ def _open_npz(path: Path, key: str | None) -> ArrayFile:
     def optional(*names: str) -> StoredArray | None:
         return next((stored(lowered[name]) for name in names if name in lowered), None)
 
+    if held_out:
+        key = next((lowered[name] for name in _HELD_OUT_KEYS if name in lowered), key)
     if key is None:
         usual = [lowered[name] for name in _KEYS if name in lowered]
         candidates = usual[:1] or [name for name in members if len(stored(name).shape) > 2] or list(members)
@@ -92,7 +96,7 @@ def _open_npz(path: Path, key: str | None) -> ArrayFile:
         key = candidates[0]
     if key not in members:
         raise UsageError(f"{path} has no array {key!r}. {suggest(key, members)}")
-    label_keys = _KEYS.get(key.lower(), ("y" + key.lower()[1:], "labels"))
+    label_keys = (_KEYS | _HELD_OUT_KEYS).get(key.lower(), ("y" + key.lower()[1:], "labels"))
     images, labels = stored(key), optional(*(name for name in label_keys if name != key.lower()))
     if key == "arr_0" and labels and len(labels.shape) > 2:
         labels = None  # a second set of images

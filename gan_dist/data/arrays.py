@@ -7,7 +7,8 @@ import numpy as np
 from gan_dist.errors import UsageError
 
 _CHANNELS = (1, 3, 4)
-_SLACK = 1e-3
+_SLACK = 0.02
+"""Resizing overshoots a little."""
 
 
 def choose_layout(shape: tuple[int, ...], given: str | None, name: str) -> str:

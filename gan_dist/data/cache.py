@@ -183,6 +183,7 @@ class _Build:
                 digest.update(block)
                 file.write(block)
         labels, summary.classes = self.source.labels(used)
+        summary.remark = self.source.remark
         if labels is not None:
             for each in (digest, origin):
                 each.update(labels.astype("<i4").tobytes())

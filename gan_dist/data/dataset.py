@@ -24,6 +24,7 @@ class Summary:
     """A hash of the stored bytes and the labels, and so the same under any version of the decoders."""
     classes: list[str] = field(default_factory=list)
     reading: str | None = None
+    remark: str | None = None
     used: int = 0
     converted: int = 0
     upscaled: int = 0
@@ -41,6 +42,7 @@ class Summary:
         found = [f"{self.upscaled} of the images in {self.label} are too small, and were upscaled."] * bool(
             self.upscaled
         )
+        found += [self.remark] if self.remark else []
         by_reason = defaultdict(list)
         for name, reason in self.left_out:
             by_reason[reason].append(name)

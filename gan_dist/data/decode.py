@@ -10,6 +10,7 @@ from typing import BinaryIO
 import numpy as np
 from PIL import Image, ImageCms, ImageColor, ImageOps
 
+from gan_dist.data.arrays import choose_range, to_uint8
 from gan_dist.errors import UsageError
 
 MAX_PIXELS = 150_000_000
@@ -103,6 +104,8 @@ def decode(file: BinaryIO, background: Colour, least_side: int | None = None) ->
         if _is_heic(head) and "HEIF" not in formats():
             raise LeftOut("HEIC needs the heic extra (pip install pillow-heif)") from None
         raise Unreadable("its header is damaged, or it is no known kind of image") from None
+    except MemoryError:
+        raise
     except (OSError, SyntaxError, ValueError) as error:
         raise Unreadable(str(error)) from None
     except Exception as error:  # Pillow's readers raise all kinds
@@ -117,7 +120,7 @@ def flatten(image: Image.Image, background: Colour) -> Picture:
     grey = image.mode in _GREY_MODES or (palette is not None and bool((palette == palette[:, :1]).all()))
     upright = _upright(image)
     converted = not plain or upright is not image
-    image = _to_8_bits(upright) if upright.mode[0] in "IF" else upright
+    image = _to_8_bits(upright, image.format) if upright.mode[0] in "IF" else upright
     alpha = None
     if image.has_transparency_data:
         image = image.convert("RGBA")
@@ -155,14 +158,16 @@ def _scale_transparent_colour(image: Image.Image) -> None:
         image.info["transparency"] = colour * 255 // (levels - 1)
 
 
-def _to_8_bits(image: Image.Image) -> Image.Image:
+def _to_8_bits(image: Image.Image, kind: str | None) -> Image.Image:
     """Pillow's own conversion clips deep grey at 255."""
     values = np.asarray(image)
-    tops = (1, 255, 65535) if image.mode == "F" else (65535,)
-    top = next((top for top in tops if values.min() >= 0 and values.max() <= top), None)
-    if top is None:
-        raise ValueError(f"its values run from {values.min()} to {values.max()}, so black and white are unknown")
-    result = Image.fromarray(np.rint(values * (255 / top)).astype(np.uint8))
+    black, white = 0.0, 65535.0
+    if image.mode == "F" or (image.mode == "I" and kind == "TIFF"):  # 32 bits, with no agreed white
+        try:
+            black, white = choose_range(values, (), "this picture")
+        except UsageError:
+            raise ValueError(f"its values run from {values.min()} to {values.max()}, so white is unknown") from None
+    result = Image.fromarray(to_uint8(values, black, white))
     if "transparency" in image.info:
         result.putalpha(Image.fromarray((values != image.info["transparency"]).astype(np.uint8) * 255))
     return result

@@ -19,7 +19,7 @@ KERAS_FILES = {
 }
 
 
-def open_named(name: str) -> ArrayFile:
+def open_named(name: str, held_out: bool = False) -> ArrayFile:
     """Keras downloads what its cache lacks. A cache that was filled by hand is read as it is."""
     path = Path(os.environ.get("KERAS_HOME") or Path.home() / ".keras").expanduser() / "datasets" / KERAS_FILES[name]
     if not path.exists():
@@ -31,7 +31,10 @@ def open_named(name: str) -> ArrayFile:
                 f"{name} is not in Keras's cache and could not be downloaded ({error}). "
                 f"Connect to the internet, or copy {path} and the files beside it from a machine that has them."
             ) from None
-    return _cifar(path) if name == "cifar10" else open_arrays(path, None)
+    if name == "cifar10":
+        batches = ["test_batch"] if held_out else [f"data_batch_{number}" for number in range(1, 6)]
+        return _cifar([path.with_name(batch) for batch in batches])
+    return open_arrays(path.with_name(path.name.replace("train", "t10k")) if held_out else path, None, held_out)
 
 
 def download(name: str) -> None:
@@ -48,11 +51,11 @@ def download(name: str) -> None:
         getattr(keras.datasets, name.replace("-", "_")).load_data()
 
 
-def _cifar(last: Path) -> ArrayFile:
+def _cifar(files: list[Path]) -> ArrayFile:
     def column(key: bytes) -> np.ndarray:
-        files = (last.with_name(f"data_batch_{number}") for number in range(1, 6))
         return np.concatenate([pickle.loads(file.read_bytes(), encoding="bytes")[key] for file in files])
 
+    last = files[-1]
     labels = column(b"labels")
     shape = (len(labels), 3, 32, 32)
     return ArrayFile(

@@ -1,14 +1,17 @@
 """Whatever `--data` names, as numbered pictures with labels."""
 
 import abc
+import contextlib
+import errno
 import functools
 import hashlib
+import io
 import posixpath
 import statistics
 import zlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import TypeVar
+from typing import BinaryIO, TypeVar
 
 import numpy as np
 
@@ -16,7 +19,7 @@ from gan_dist.data import arrays, decode, named
 from gan_dist.data.arrayfiles import ArrayFile, idx_in_folder, is_array_file, open_arrays
 from gan_dist.data.decode import Picture
 from gan_dist.data.tree import Entry, Tree, file_stamp
-from gan_dist.errors import UsageError
+from gan_dist.errors import Failure, UsageError
 from gan_dist.settings.reading import ReadingSettings
 
 T = TypeVar("T")
@@ -28,6 +31,8 @@ class Source(abc.ABC):
     """Opening one, `version` and `typical_side` are cheap. The rest is needed only when the cache is cold."""
 
     label: str
+    remark: str | None = None
+    """Something that the user should know, found while reading."""
 
     def __init__(self, settings: ReadingSettings) -> None:
         self.settings = settings
@@ -116,17 +121,26 @@ class FileSource(Source):
     def name(self, index: int) -> str:
         return self._chosen[index].name
 
-    def stamp(self, index: int) -> int:
-        return self._chosen[index].stamp
+    def checksum(self, index: int) -> int:
+        with self._opened(index) as file:
+            return zlib.crc32(file.read())
 
     def read(self, index: int, least_side: int | None = None) -> Picture:
+        with self._opened(index) as file:
+            data = file.read()
+        picture = decode.decode(io.BytesIO(data), self.background, least_side)
+        return Picture(picture.image, picture.converted, zlib.crc32(data))
+
+    @contextlib.contextmanager
+    def _opened(self, index: int) -> Iterator[BinaryIO]:
         try:
             with self.tree.open(self._chosen[index]) as file:
-                picture = decode.decode(file, self.background, least_side)
-                file.seek(0)
-                return Picture(picture.image, picture.converted, zlib.crc32(file.read()))
+                yield file
         except OSError as error:
-            raise decode.Unreadable(error.strerror or str(error)) from None
+            if error.errno in (None, errno.ENOENT, errno.EACCES, errno.ELOOP):
+                raise decode.Unreadable(error.strerror or str(error)) from None
+            # The machine's trouble and not the file's, so the cache must not remember it.
+            raise Failure(f"Reading {self.name(index)} failed: {error.strerror}. Run the command again.") from None
 
     def labels(self, used: Sequence[int]) -> tuple[np.ndarray | None, list[str]]:
         wrapping = posixpath.commonpath([posixpath.dirname(self.name(index)) for index in (used[0], used[-1])])
@@ -136,6 +150,8 @@ class FileSource(Source):
         for position, index in enumerate(used):
             folder, slash, _ = self.name(index)[start:].partition("/")
             if not slash:
+                if any("/" in self.name(other)[start:] for other in used):
+                    self.remark = f"{self.name(index)} lies beside the subfolders, so they are not taken as classes."
                 return None, []
             labels[position] = numbers.setdefault(folder, len(numbers))
         classes = sorted(numbers)
@@ -221,18 +237,21 @@ def existing(data: str) -> Path:
     return path
 
 
-def open_source(data: str | None, settings: ReadingSettings, sample_class: str | None = None) -> Source:
-    """None is the bundled sample, or one class of it."""
+def open_source(
+    data: str | None, settings: ReadingSettings, sample_class: str | None = None, held_out: bool = False
+) -> Source:
+    """None is the bundled sample, or one class of it. `held_out` takes the test split of arrays that have one."""
     if data is None:
         label = "the bundled Fashion-MNIST sample" + (f" ({sample_class})" if sample_class else "")
         reading = ReadingSettings(crop=settings.crop, background=settings.background, max_images=settings.max_images)
         return ArraySource(open_arrays(named.SAMPLE, None), label, reading, sample_class)
+    split = " (held out)" * held_out
     if is_named(data):
-        return ArraySource(named.open_named(data), data, settings)
+        return ArraySource(named.open_named(data, held_out), data + split, settings)
     path = existing(data).absolute()
-    path = (path.is_dir() and idx_in_folder(path)) or path
+    path = (path.is_dir() and idx_in_folder(path, held_out)) or path
     if path.is_file() and is_array_file(path):
-        return ArraySource(open_arrays(path, settings.array_key), str(path), settings)
+        return ArraySource(open_arrays(path, settings.array_key, held_out), f"{path}{split}", settings)
     return FileSource(Tree(path), settings)
 
 

@@ -47,7 +47,7 @@ np.save(answer, np.asarray(result))
 
 def export(run: Run, kind: str, out: Path, direction: str) -> tuple[Path, float]:
     """Returns the card's path, and the largest difference between the reloaded file's output and the run's."""
-    card = out / CARD if kind == "savedmodel" else out.with_name(out.name + ".json")
+    card = out / CARD if kind == "savedmodel" else Path(f"{out}.json")
     _check_destination(kind, out, card)
     network, examples = _network(run, direction)
     with tf.device("CPU"):

@@ -1,10 +1,12 @@
 """Make a PNG of every picture in a file, a folder or a zip, in the same tree."""
 
+import contextlib
 import hashlib
 import itertools
 from collections import Counter
 from collections.abc import Callable, Sequence
 from pathlib import Path, PurePosixPath
+from typing import NamedTuple
 
 import numpy as np
 from PIL import Image
@@ -19,7 +21,14 @@ from gan_dist.output.pictures import save_png
 from gan_dist.settings.reading import ReadingSettings
 
 _NOTE = "gan_dist"
-"""A text chunk that says what made a file, so that a rerun knows a finished one from a stale or a foreign one."""
+
+
+class _Note(NamedTuple):
+    """What made an output. It is kept in a text chunk, so that a rerun knows finished from stale and from foreign."""
+
+    place: str
+    content: str
+    recipe: str
 
 
 def open_inputs(given: str, out: Path, background: str) -> FileSource:
@@ -58,33 +67,37 @@ def convert_all(source: FileSource, out: Path, recipe: str, convert: Callable[[I
     names = [source.name(index) for index in range(len(source))]
     counts = Counter[str]()
     with console.progress("pictures", len(names)) as report:
-        for index, (name, target) in enumerate(zip(names, output_names(names), strict=True)):
-            note = hashlib.sha256(ascii((recipe, name, source.stamp(index), source.background)).encode()).hexdigest()[
-                :16
-            ]
-            found = _note_of(out / target)
-            if found == "":
-                console.warn(f"{out / target} was not written by gan_dist, and is left as it is.")
-            if found in (note, ""):
-                counts["skipped"] += 1
-            else:
-                try:
-                    save_png(out / target, convert(source.read(index).image), **{_NOTE: note})
+        for index, target in enumerate(output_names(names)):
+            try:
+                place, how = _digest(source.label, names[index]), _digest(recipe, source.background)
+                note = _Note(place, str(source.checksum(index)), how)
+                if _is_finished(out / target, note):
+                    counts["skipped"] += 1
+                else:
+                    save_png(out / target, convert(source.read(index).image), **{_NOTE: " ".join(note)})
                     counts["written"] += 1
-                except (Unreadable, LeftOut) as problem:
-                    console.warn(f"{name}: {problem}")
-                    counts["failed"] += 1
+            except (Unreadable, LeftOut) as problem:
+                console.warn(f"{names[index]}: {problem}")
+                counts["failed"] += 1
             report(index + 1, "")
     console.say(f"{counts['written']} written to {out}, {counts['skipped']} already there, {counts['failed']} failed.")
     return int(counts["failed"] > 0)
 
 
-def _note_of(path: Path) -> str | None:
-    """None where there is nothing to keep."""
+def _digest(*parts: object) -> str:
+    return hashlib.sha256(ascii(parts).encode()).hexdigest()[:16]
+
+
+def _is_finished(path: Path, note: _Note) -> bool:
+    """False if the output is absent or stale. Raises `LeftOut` if its place is taken by something else."""
     if not path.exists() or not path.stat().st_size:
-        return None
-    try:
-        with Image.open(path, formats=["PNG"]) as image:
-            return image.info.get(_NOTE, "")
-    except (OSError, Image.DecompressionBombError):
-        return ""
+        return False
+    found = _Note("", "", "")
+    with (
+        contextlib.suppress(OSError, TypeError, Image.DecompressionBombError),
+        Image.open(path, formats=["PNG"]) as image,
+    ):
+        found = _Note(*image.info.get(_NOTE, "").split())
+    if found.place != note.place and found.content != note.content:
+        raise LeftOut(f"{path} did not come from this picture, and is left as it is. Remove it, or use another --out")
+    return (found.content, found.recipe) == (note.content, note.recipe)

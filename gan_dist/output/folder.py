@@ -24,6 +24,8 @@ class RunFolder:
         self.config = self.path / "config.toml"
         self.metrics = self.path / "metrics.jsonl"
         self.model_file = self.path / "model.py"
+        self.animation = self.path / "progress.gif"
+        self.report = self.path / "report.html"
         self._lock = self.path / ".lock"
         self._held: contextlib.ExitStack | None = None
 
@@ -76,16 +78,14 @@ class RunFolder:
         if lock and self._lock.exists():
             self.lock()
         found = self.newest()
-        if found is None and not self._lock.exists():
-            names = (
-                self.config,
-                self.metrics,
-                self.path / "samples",
-                self.path / "progress.gif",
-                self.path / "report.html",
-            )
-            if taken := [path for path in names if path.exists()]:
-                raise UsageError(f"{self.path} is not a run, and training would overwrite {taken[0]}. Use a new --out.")
+        if found is None:
+            # A job that died before its first checkpoint leaves the lock, and none of the files that follow a save.
+            early = [] if self._lock.exists() else [self.config, self.metrics, self.path / "samples"]
+            if taken := [path for path in (*early, self.animation, self.report) if path.exists()]:
+                raise UsageError(
+                    f"{self.path} has no checkpoint to resume, and training would overwrite "
+                    f"{taken[0]}. Use a new --out."
+                )
         return found
 
     def lock(self) -> None:

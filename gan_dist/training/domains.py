@@ -57,7 +57,7 @@ def open_domains(model_class: type[Model], settings: Any, data: str | None, spli
     sources = []
     for name, sample_class in model_class.domains.items():
         if own[name] or not name or data is None:
-            sources.append(open_source(own[name] or data, settings, sample_class))
+            sources.append(open_source(own[name] or data, settings, sample_class, held_out=split == "test"))
         elif not is_named(data) and (source := open_subfolder(data, split + name, settings)):
             sources.append(source)
         else:

@@ -16,6 +16,8 @@ class HeldOut:
         s = dataclasses.replace(trainer.settings, max_images=None)
         sources = domains.open_domains(type(model), s, s.test_data, "test")
         datasets = [domains.decoded(source, model.stored_size(s), s) for source in sources]
+        if domains.fingerprint(datasets) == domains.fingerprint(trainer.feed.datasets):
+            raise UsageError(f"--test-data {s.test_data} is the training data. Give images that are held out.")
         if model.conditional and datasets[0].summary.classes != trainer.feed.datasets[0].summary.classes:
             raise UsageError(f"--test-data {s.test_data} needs the same classes as the training data.")
         self._feed = Feed(datasets, s.seed, s.batch_size, s.channels, range(s.batch_size))

@@ -142,6 +142,8 @@ def _load(trainer: Trainer, found: Checkpoint | None) -> None:
             )
         trainer.schedule = Schedule(**found.record.schedule).continued(trainer.step, trainer.settings.steps)
     elif origin := found or (open_checkpoint(trainer.settings.init_from) if trainer.settings.init_from else None):
+        if origin.record.settings["image_size"] == trainer.settings.image_size:  # networks that have grown stay grown
+            trainer.schedule = Schedule(trainer.settings.steps, reached=origin.record.progress * trainer.has_stages)
         lacking = replicas.adopt(trainer, origin.tensors, str(origin.path))
         console.say(
             f"Starting from the weights in {origin.path}" + f", with new ones for {', '.join(lacking)}" * bool(lacking)

@@ -53,6 +53,13 @@ class Recorder:
         self._scorer = Scorer(load_extractor(s.features), Cluster()) if s.eval_every else None
         if self._scorer and not (self.trainer.model.latent_size or can(self.trainer.model, "translate")):
             raise UsageError("--eval-every needs a model that generates or translates.")
+        if self._scorer and min(s.eval_count, *map(len, job.datasets)) < 2:
+            raise UsageError("--eval-every needs two or more images, in the data and in --eval-count.")
+        self._scores: dict[int, Score] = {}
+        copy = self.folder.model_file
+        is_other = registry.is_file(s.model) and copy.exists() and copy.read_bytes() != Path(s.model).read_bytes()
+        if is_other and not self.folder.config.exists():
+            raise UsageError(f"Training would overwrite {copy} with a copy of the model. Use a new --out.")
 
     def open(self) -> None:
         record, s = self.job.record, self.settings
@@ -78,7 +85,9 @@ class Recorder:
         progress = trainer.schedule.progress(max(0, trainer.step - 1))
         if due.needs_state:
             tensors = tensors | self.shadow.follow(tensors, progress)
-        score = self._score() if due.score else None
+        if due.score:
+            self._scores = {trainer.step: self._score()}
+        score = self._scores.get(trainer.step)  # under async-sgd, a pause can save one step a second time
         if score:
             extra = extra | {f"eval/{score.name}/{metric}": value for metric, value in score.values.items()}
         if due.log:
@@ -99,11 +108,11 @@ class Recorder:
                 score.as_json() if score else None,
             )
             self.folder.save(record, tensors, self.settings.keep_checkpoints)
-            pictures.save_progress(self.folder.path / "progress.gif", self.folder.samples())
+            pictures.save_progress(self.folder.animation, self.folder.samples())
 
     def finish(self) -> None:
         view = describe(self.folder, self.shadow.model, self.job.datasets)
-        write_report(self.folder.path / "report.html", [view])
+        write_report(self.folder.report, [view])
 
     def _score(self) -> Score:
         assert self._scorer

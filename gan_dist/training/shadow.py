@@ -13,7 +13,7 @@ from gan_dist.training.model import Model, latents_for, seeded_labels
 from gan_dist.training.state import Tensors
 
 _CALIBRATION_SAMPLES = 256
-_MOST_CALIBRATION_GROUPS = 32
+_PIXELS_AT_ONCE = 2**16
 
 
 class Shadow:
@@ -36,11 +36,12 @@ class Shadow:
 
     def _calibrate(self) -> None:
         """The running statistics describe the live weights, so measure these on fixed latents."""
-        model, size = self.model, self.model.settings.group_size
+        model, group = self.model, self.model.settings.group_size
         key = tf.constant(np.uint64(hashing.key(hashing.Purpose.CALIBRATION)))
-        for group in range(min(_MOST_CALIBRATION_GROUPS, -(-_CALIBRATION_SAMPLES // size))):
-            seeds = range(group * size, (group + 1) * size)
-            with context.training(context.Pass(key, np.int64(seeds.start), size, size)) as report:
+        size = max(1, min(_CALIBRATION_SAMPLES, _PIXELS_AT_ONCE // model.settings.image_size**2) // group) * group
+        for done, first in enumerate(range(0, _CALIBRATION_SAMPLES, size)):
+            seeds = range(first, first + size)
+            with context.training(context.Pass(key, np.int64(first), size, group)) as report:
                 model.generate(latents_for(model, seeds, hashing.Purpose.CALIBRATION), seeded_labels(model, seeds))
             for layer, statistics in report.mean_statistics():
-                layer.commit(statistics, momentum=group / (group + 1))
+                layer.commit(statistics, momentum=done / (done + 1))

@@ -102,6 +102,10 @@ class Trainer:
         return self.weights | self.average.variables | slots
 
     @property
+    def has_stages(self) -> bool:
+        return self.model.stage(1.0) != self.model.stage(0.0)
+
+    @property
     def chunk(self) -> int:
         s = self.settings
         most = s.group_size if s.bitwise else s.micro_batch or s.batch_size
