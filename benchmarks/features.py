@@ -10,7 +10,7 @@ from gan_dist.cluster.quiet import import_tensorflow
 import_tensorflow()
 
 from gan_dist.data import cache  # noqa: E402
-from gan_dist.data.sources import open_source  # noqa: E402
+from gan_dist.data.opening import open_source  # noqa: E402
 from gan_dist.metrics.distances import frechet  # noqa: E402
 from gan_dist.metrics.extractors import load_extractor  # noqa: E402
 from gan_dist.settings.reading import ReadingSettings  # noqa: E402

@@ -13,7 +13,7 @@ from keras import layers
 import gan_dist
 from gan_dist.data import cache
 from gan_dist.data.dataset import Dataset
-from gan_dist.data.sources import open_source
+from gan_dist.data.opening import open_source
 from gan_dist.settings.reading import ReadingSettings
 
 SIZE = 32

@@ -29,7 +29,7 @@ class Options(ReadingSettings):
 def main(argv: Sequence[str]) -> None:
     options = parse(Options, "prepare", argv, ["path"])
     from gan_dist.data import cache
-    from gan_dist.data.sources import open_source
+    from gan_dist.data.opening import open_source
     from gan_dist.output import pictures
 
     out = Path(options.out).expanduser()

@@ -65,11 +65,9 @@ class DCGAN(AdversarialModel):
             norm = nn.BatchNorm(name=f"{name}_norm")
             if s.design == "celeba":
                 return norm(layers.LeakyReLU(0.2, name=f"{name}_relu")(x))
-            return (
-                layers.ReLU(name=f"{name}_relu")
-                if s.design == "radford"
-                else layers.LeakyReLU(0.3, name=f"{name}_relu")
-            )(norm(x))
+            if s.design == "mnist":
+                return layers.LeakyReLU(0.3, name=f"{name}_relu")(norm(x))
+            return layers.ReLU(name=f"{name}_relu")(norm(x))
 
         z = keras.Input([s.latent_size], name="z")
         first = self.width(s.depth if s.design == "mnist" else s.depth - 1)
@@ -84,9 +82,8 @@ class DCGAN(AdversarialModel):
             else:
                 x = activate(layers.Reshape([side, side, first], name="reshape")(x), "project")
         for level in reversed(range(s.depth - 1)):
-            x = activate(
-                nn.ConvTranspose(self.width(level), s.kernel, 2, name=f"up{level}", **options)(x), f"up{level}"
-            )
+            x = nn.ConvTranspose(self.width(level), s.kernel, 2, name=f"up{level}", **options)(x)
+            x = activate(x, f"up{level}")
         x = nn.ConvTranspose(s.channels, s.kernel, 2, name="to_image", **options)(x)
         if excess := x.shape[1] - s.image_size:
             x = layers.Cropping2D([(excess // 2, excess - excess // 2)] * 2, name="crop")(x)

@@ -16,7 +16,7 @@ settings.load_profile("seeded")
 
 from gan_dist.cluster.quiet import import_tensorflow  # noqa: E402
 
-import_tensorflow()
+import_tensorflow(lean=True)
 
 from gan_dist.cluster import join  # noqa: E402
 

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from gan_dist.data import arrayfiles, cache, named
 from gan_dist.data.decode import to_array
-from gan_dist.data.sources import open_source
+from gan_dist.data.opening import open_source
 from gan_dist.errors import UsageError
 from gan_dist.settings.reading import ReadingSettings
 

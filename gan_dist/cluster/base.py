@@ -21,7 +21,6 @@ class Cluster:
     size = 1
     replicas = 1
     """Workers inside this process. Only tf.distribute has several."""
-    has_plain_variables = True
 
     def allreduce(self, tensor: tf.Tensor) -> tf.Tensor:
         """The sum over processes, the same on each. Works inside `tf.function` too."""

@@ -1,12 +1,13 @@
-"""TensorFlow without its start-up chatter. Set TF_CPP_MIN_LOG_LEVEL to hear it."""
+"""TensorFlow without its start-up chatter. Set TF_CPP_MIN_LOG_LEVEL=0 to hear it."""
 
 import contextlib
+import gc
 import os
 import sys
 import tempfile
 from collections.abc import Iterator
 
-_WANTED = "TF_CPP_MIN_LOG_LEVEL" in os.environ
+_WANTED = os.environ.get("TF_CPP_MIN_LOG_LEVEL", "3") != "3"
 
 
 @contextlib.contextmanager
@@ -32,13 +33,19 @@ def hushed() -> Iterator[None]:
 
 
 def import_tensorflow(lean: bool = False) -> None:
-    """`lean` keeps Keras from loading the plotting and table libraries that it finds, a second on every rank."""
+    """`lean` is for a process that is ours, and saves seconds on every rank.
+
+    Keras is kept from loading the plotting and table libraries that it finds, and the garbage collector from
+    walking TensorFlow's own objects again and again while graphs are traced.
+    """
     if "tensorflow" in sys.modules:
         return
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
     os.environ["KERAS_BACKEND"] = "tensorflow"
     hidden = [name for name in ("matplotlib", "pandas", "scipy", "sklearn") if lean and name not in sys.modules]
     sys.modules.update(dict.fromkeys(hidden))  # type: ignore[arg-type]
+    if lean:
+        gc.disable()
     try:
         with hushed():
             import tensorflow as tf
@@ -47,5 +54,9 @@ def import_tensorflow(lean: bool = False) -> None:
     finally:
         for name in hidden:
             del sys.modules[name]
+        if lean:
+            gc.freeze()
+            gc.set_threshold(50_000)
+            gc.enable()
     if not _WANTED:
         tf.get_logger().setLevel("ERROR")

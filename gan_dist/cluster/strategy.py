@@ -20,8 +20,6 @@ T = TypeVar("T")
 
 
 class StrategyCluster(Cluster):
-    has_plain_variables = False
-
     def __init__(self, strategy: tf.distribute.Strategy, rank: int = 0, size: int = 1) -> None:
         self.strategy, self.rank, self.size = strategy, rank, size
         self.replicas = len(strategy.extended.worker_devices)

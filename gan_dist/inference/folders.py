@@ -13,7 +13,8 @@ from PIL import Image
 
 from gan_dist import console
 from gan_dist.data.decode import LeftOut, Unreadable
-from gan_dist.data.sources import FileSource, existing
+from gan_dist.data.opening import existing
+from gan_dist.data.sources import FileSource
 from gan_dist.data.tree import Tree
 from gan_dist.errors import UsageError
 from gan_dist.files import check_writable

@@ -9,7 +9,7 @@ from gan_dist import console
 from gan_dist.cluster import devices, join
 from gan_dist.data import cache
 from gan_dist.data.dataset import Dataset
-from gan_dist.data.sources import open_source
+from gan_dist.data.opening import open_source
 from gan_dist.errors import UsageError
 from gan_dist.inference.run import Run, load_run
 from gan_dist.metrics.extractors import load_extractor

@@ -26,5 +26,12 @@ def _update(adam: Any, gradients: list[tf.Tensor], variables: list[Any], learnin
     shared = {name: tf.convert_to_tensor(value, tf.float32) for name, value in shared.items()}
     for gradient, variable in zip(gradients, variables, strict=True):
         index = adam._get_variable_index(variable)
-        m, v = adam._momentums[index].value.handle, adam._velocities[index].value.handle
-        tf.raw_ops.ResourceApplyAdam(var=variable.value.handle, m=m, v=v, grad=gradient, **shared)
+        # Under tf.distribute, each has a copy on every device.
+        copies = (_copies(adam, x) for x in (variable, adam._momentums[index], adam._velocities[index]))
+        for var, m, v in zip(*copies, strict=True):
+            with tf.device(var.device):
+                tf.raw_ops.ResourceApplyAdam(var=var.handle, m=m.handle, v=v.handle, grad=gradient, **shared)
+
+
+def _copies(adam: Any, variable: keras.Variable) -> tuple[tf.Variable, ...]:
+    return adam._distribution_strategy.experimental_local_results(variable.value)

@@ -14,7 +14,8 @@ from gan_dist.cluster import devices
 from gan_dist.cluster.base import Cluster
 from gan_dist.data import cache
 from gan_dist.data.dataset import Dataset
-from gan_dist.data.sources import Source, is_named, open_source, open_subfolder
+from gan_dist.data.opening import is_named, open_source, open_subfolder
+from gan_dist.data.sources import Source
 from gan_dist.errors import UsageError
 from gan_dist.output.checkpoint import Record
 from gan_dist.output.pictures import from_pixels

@@ -88,7 +88,7 @@ class Trainer:
         self.feed = Feed(datasets, settings.seed, settings.batch_size, settings.channels, rows, self.draws)
 
     def _wrap(self, optimizer: keras.optimizers.Optimizer) -> DistributedOptimizer:
-        if self.cluster.has_plain_variables and not self.cluster.accelerated:  # XLA fuses by itself
+        if not self.cluster.accelerated:  # XLA fuses by itself
             fuse(optimizer)
         if self.settings.sync == "async-sgd":
             return PairAveragingOptimizer(optimizer, seed=self.settings.seed)

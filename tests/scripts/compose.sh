@@ -9,7 +9,10 @@ if [ "${1:-}" = inside ]; then
   mount -t tmpfs tmpfs /run
   ip link set lo up
   dockerd --data-root "$WORK/docker" --iptables=false --ip6tables=false --bridge=none >"$WORK/dockerd.log" 2>&1 &
-  for _ in $(seq 60); do docker info >/dev/null 2>&1 && break || sleep 1; done
+  for _ in $(seq 60); do
+    if docker info >/dev/null 2>&1; then break; fi
+    sleep 1
+  done
   docker image inspect gan-dist >/dev/null 2>&1 || docker load --input "$WORK/image.tar"
   export PREBUILT=1 WORKERS=2 RUNS="$WORK/my runs"
   rm -rf "$RUNS"
