@@ -68,7 +68,8 @@ def _first_to_speak() -> bool:
     if not any(job):
         return True
     marker = Path(
-        tempfile.gettempdir(), f"gan_dist-{os.getuid()}-{hashlib.sha256(repr(job).encode()).hexdigest()[:16]}"
+        tempfile.gettempdir(),
+        f"gan_dist-{os.getuid()}-{hashlib.sha256(repr((job, os.uname().nodename)).encode()).hexdigest()[:16]}",
     )
     try:
         marker.touch(exist_ok=False)

@@ -16,6 +16,7 @@ from gan_dist import console
 from gan_dist.cluster import addresses
 from gan_dist.cluster.base import Cluster
 from gan_dist.cluster.failure import abort
+from gan_dist.cluster.orphan import take_launcher_along
 
 _BEAT_SECONDS = 0.5
 _CONNECT_SECONDS = 10.0
@@ -90,6 +91,7 @@ class Watchdog:
             self._give_up(f"rank {rank} has been silent for {self._timeout:g} s: it is frozen, or its link is cut")
 
     def _give_up(self, reason: str) -> None:
+        take_launcher_along()
         abort(f"error on rank {self._rank}: {reason}. Run the same command to resume; --timeout sets this limit.")
 
 

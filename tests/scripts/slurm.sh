@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Try launch/slurm.sbatch on a SLURM of one node, which lives in namespaces of its own.
-# Needs root, and Debian's slurm-wlm, munge and libpmix2.
+# Needs root, and Debian's slurm-wlm, munge and libpmix-dev.
 set -euo pipefail
 root=$(cd "$(dirname "$0")/../.." && pwd)
 
@@ -38,7 +38,7 @@ slurmctld -D >slurmctld.log 2>&1 &
 slurmd -D >slurmd.log 2>&1 &
 
 wait_for() {
-  for _ in $(seq 240); do
+  for _ in $(seq 120); do
     ! "$@" >/dev/null 2>&1 || return 0
     sleep 1
   done
