@@ -67,7 +67,7 @@ class Loop:
     def _next_meeting(self) -> int:
         s, step = self.settings, self.trainer.step
         intervals = (s.sample_every, s.eval_every, s.checkpoint_every)
-        return min(self.end, *((step // every + 1) * every for every in intervals if every), self.end)
+        return min([self.end, *((step // every + 1) * every for every in intervals if every)])
 
     def _due(self, last: bool, wished: bool, at_meeting: bool) -> Due:
         s, step = self.settings, self.trainer.step
@@ -76,7 +76,7 @@ class Loop:
             return at_meeting and every > 0 and step % every == 0
 
         score = hits(s.eval_every) or (s.eval_every > 0 and step >= s.steps)
-        log = (
-            last or score or (s.log_every > 0 and step // s.log_every > self._logged // s.log_every)
-        ) and step > self._logged
+        # Under async-sgd the chief sees only some of the step numbers, so it may pass a multiple without hitting it.
+        passed = s.log_every > 0 and step // s.log_every > self._logged // s.log_every
+        log = step > self._logged and (last or score or passed)
         return Due(log, last or hits(s.sample_every), score, last or wished or hits(s.checkpoint_every))
