@@ -5,6 +5,7 @@ import tensorflow as tf
 from helpers import in_pass
 
 from gan_dist import nn
+from gan_dist.nn import fast, fourier
 from gan_dist.nn.convolution import Convolution
 from gan_dist.nn.naming import named_variables
 from gan_dist.optimizers.fused import fuse
@@ -18,10 +19,22 @@ def close(one, other, tolerance=1e-4):
     assert np.linalg.norm(np.subtract(one, other)) <= tolerance * np.linalg.norm(other)
 
 
-@pytest.mark.parametrize("fast", [False, True])
-def test_batch_norm_stays_inside_a_group_and_changes_nothing(fast):
+def derivatives(convolve, x, kernel):
+    with tf.GradientTape() as outer:
+        outer.watch([x, kernel])
+        with tf.GradientTape() as inner:
+            inner.watch([x, kernel])
+            y = convolve(x, kernel)
+            loss = y**2
+        first = inner.gradient(loss, [x, kernel])
+        penalty = tf.reduce_sum(first[0] ** 2) + tf.reduce_sum(first[1] ** 2)
+    return [y, *first, *outer.gradient(penalty, [x, kernel])]
+
+
+@pytest.mark.parametrize("cpu_forms", [False, True])
+def test_batch_norm_stays_inside_a_group_and_changes_nothing(cpu_forms):
     x, layer = normal(0, 6, 3, 3, 5) * 2 + 1, nn.BatchNorm()
-    with in_pass(6, group_size=2, cpu_forms=fast) as state:
+    with in_pass(6, group_size=2, cpu_forms=cpu_forms) as state:
         y = layer(x)
     groups = x.numpy().reshape(3, -1, 5)
     mean, variance = groups.mean(1, keepdims=True), groups.var(1, keepdims=True)
@@ -34,8 +47,8 @@ def test_batch_norm_stays_inside_a_group_and_changes_nothing(fast):
 
 def test_the_fused_norm_has_the_plain_ones_gradients():
     x, layer, results = normal(0, 4, 5, 5, 3), nn.InstanceNorm(), []
-    for fast in (False, True):
-        with in_pass(4, cpu_forms=fast), tf.GradientTape() as tape:
+    for cpu_forms in (False, True):
+        with in_pass(4, cpu_forms=cpu_forms), tf.GradientTape() as tape:
             tape.watch(x)
             y = layer(x) * normal(1, 4, 5, 5, 3)
         results.append(tape.gradient(y, [x, *layer.weights]))
@@ -59,23 +72,28 @@ def test_the_fused_norm_has_the_plain_ones_gradients():
 )
 def test_fast_convolutions_match_plain_ones_to_the_second_derivative(side, size, inputs, outputs, stride, padding):
     x, kernel = normal(0, 2, side, side, inputs), normal(1, size, size, inputs, outputs)
-    fast = Convolution(tuple(x.shape), tuple(kernel.shape), stride, padding)
-    assert fast.has_fast_form
-
-    def derivatives(convolve):
-        with tf.GradientTape() as outer:
-            outer.watch([x, kernel])
-            with tf.GradientTape() as inner:
-                inner.watch([x, kernel])
-                y = convolve(x, kernel)
-                loss = y**2
-            first = inner.gradient(loss, [x, kernel])
-            penalty = tf.reduce_sum(first[0] ** 2) + tf.reduce_sum(first[1] ** 2)
-        return [y, *first, *outer.gradient(penalty, [x, kernel])]
-
-    plain = derivatives(lambda x, kernel: tf.nn.conv2d(x, kernel, stride, padding))
-    for ours, theirs in zip(tf.function(derivatives, autograph=False)(fast.forward), plain, strict=True):
+    form = Convolution(tuple(x.shape), tuple(kernel.shape), stride, padding)
+    assert form.has_fast_form
+    plain = derivatives(lambda x, kernel: tf.nn.conv2d(x, kernel, stride, padding), x, kernel)
+    for ours, theirs in zip(tf.function(derivatives, autograph=False)(form.forward, x, kernel), plain, strict=True):
         close(ours, theirs)
+
+
+@pytest.mark.parametrize("operation", [fast.conv, fast.conv_transpose])
+@pytest.mark.parametrize(("side", "size", "stride"), [(7, 5, 1), (8, 6, 1), (7, 5, 2), (6, 6, 2), (7, 7, 2)])
+def test_the_product_of_spectra_matches_the_plain_convolution_and_holds_in_bfloat16(operation, side, size, stride):
+    x = normal(0, 32, *[side * stride if operation is fast.conv else side] * 2, 64)
+    kernel = normal(1, size, size, *((64, 65) if operation is fast.conv else (65, 64))) / 40
+    assert fourier.pays((32, side * stride, side * stride, 64), tuple(kernel.shape), stride, "SAME")
+
+    def convolve(x, kernel):
+        return operation(x, kernel, stride, "SAME")
+
+    plain = derivatives(convolve, x, kernel)
+    with in_pass(32, cpu_forms=True):
+        for ours, theirs in zip(derivatives(convolve, x, kernel), plain, strict=True):
+            close(ours, theirs)
+        close(tf.cast(convolve(tf.cast(x, tf.bfloat16), tf.cast(kernel, tf.bfloat16)), tf.float32), plain[0], 0.01)
 
 
 def test_fused_adam_is_keras_adam():

@@ -5,7 +5,7 @@ Every form gives the plain one's result up to rounding. Under XLA the compiler c
 
 import tensorflow as tf
 
-from gan_dist.nn import context
+from gan_dist.nn import context, fourier
 from gan_dist.nn.convolution import Convolution
 
 _MOST_FUSED_GROUPS = 8
@@ -18,6 +18,8 @@ def _on_cpu() -> bool:
 
 def conv(x: tf.Tensor, kernel: tf.Tensor, stride: int, padding: str) -> tf.Tensor:
     """`kernel` is [height, width, in, out]."""
+    if _on_cpu() and fourier.pays(tuple(x.shape), tuple(kernel.shape), stride, padding):
+        return fourier.conv(x, kernel, stride)
     if _on_cpu() and (fast := Convolution(tuple(x.shape), tuple(kernel.shape), stride, padding)).has_fast_form:
         return fast.forward(x, kernel)
     return tf.nn.conv2d(x, kernel, stride, padding)
@@ -30,6 +32,8 @@ def conv_transpose(x: tf.Tensor, kernel: tf.Tensor, stride: int, padding: str) -
     known = x.shape[:3].as_list()
     count, height, width = (tf.shape(x)[axis] if length is None else length for axis, length in enumerate(known))
     shape = (count, height * stride + extra, width * stride + extra, filters)
+    if _on_cpu() and fourier.pays(shape, tuple(kernel.shape), stride, padding):
+        return fourier.conv_transpose(x, kernel, stride)
     if _on_cpu() and (fast := Convolution(shape, tuple(kernel.shape), stride, padding)).has_fast_form:
         return fast.transposed(x, kernel)
     y = tf.nn.conv2d_transpose(x, kernel, shape, stride, padding)
