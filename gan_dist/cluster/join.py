@@ -16,6 +16,7 @@ _joined: dict[str, Cluster] = {}
 _DEFAULTS = {
     # Idle threads must not spin on a core that training needs.
     "OMPI_MCA_mpi_yield_when_idle": "1",
+    "HOROVOD_SLEEP_WHEN_IDLE": "1",  # see install/patches.py; other builds of Horovod ignore it
     "HOROVOD_CYCLE_TIME": "0.5",
     # Our watchdog tells a dead rank from one that is compiling. Horovod's own timers cannot.
     "HOROVOD_STALL_CHECK_DISABLE": "1",

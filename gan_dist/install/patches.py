@@ -1,4 +1,4 @@
-"""What Horovod's last release needs changed to work with today's TensorFlow and Open MPI."""
+"""What Horovod's last release needs changed to work with today's TensorFlow and Open MPI, and to leave cores free."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,6 +13,34 @@ class Patch:
     """The text to replace wherever it stands; None is the whole file."""
     new: str
 
+
+_SLEEPING_QUEUE = """\
+#include <condition_variable>
+#include <cstdlib>
+static auto& tensor_added = *new std::condition_variable;  // never destroyed: a thread may be waiting at exit
+"""
+_SLEEP_UNTIL_A_TENSOR = """\
+  static const bool sleepy = std::getenv("HOROVOD_SLEEP_WHEN_IDLE") != nullptr;
+  if (sleepy) {
+    std::unique_lock<std::mutex> lock(mutex_);
+    tensor_added.wait_for(lock, std::chrono::milliseconds(200), [this] { return !tensor_table_.empty(); });
+  }
+"""
+_SLEEP_UNTIL_THE_OTHERS = """\
+MPI_BAND, mpi_ctx_.mpi_comm, &request);
+  static const bool sleepy = std::getenv("HOROVOD_SLEEP_WHEN_IDLE") != nullptr;
+  const double began = MPI_Wtime();
+  for (int done = 0; ret_code == MPI_SUCCESS && !done;) {
+    ret_code = MPI_Test(&request, &done, MPI_STATUS_IGNORE);
+    const double waited = MPI_Wtime() - began;
+    if (sleepy && !done && waited > 2e-4) usleep(waited < 0.016 ? waited * 1e6 / 16 : 1000);
+  }
+"""
+_QUEUE, _CONTROLLER = "horovod/common/tensor_queue.cc", "horovod/common/mpi/mpi_controller.cc"
+_POP = "    std::deque<Request>& message_queue_buffer) {\n"
+_AND = (
+    "int ret_code = MPI_Allreduce(MPI_IN_PLACE, bitvector.data(), count,\n" + 31 * " " + "MPI_LONG_LONG_INT, MPI_BAND"
+)
 
 PATCHES = (
     # Its headers have left TensorFlow. It only serves collectives inside XLA, which we never make.
@@ -39,6 +67,14 @@ PATCHES = (
         "  return static_cast<GpuStreamHandle>(stream->platform_specific_handle().stream);\n"
         "}",
     ),
+    # The background thread polls the other ranks even with nothing to send, which costs a tenth of a core.
+    # With HOROVOD_SLEEP_WHEN_IDLE it sleeps until this rank has a tensor, and then until the others have.
+    Patch(_QUEUE, "#include <assert.h>\n", "#include <assert.h>\n" + _SLEEPING_QUEUE),
+    Patch(_QUEUE, "tensor_table_.emplace(", "tensor_added.notify_all(); tensor_table_.emplace("),
+    Patch(_QUEUE, _POP, _POP + _SLEEP_UNTIL_A_TENSOR),
+    Patch(_CONTROLLER, "#include <numeric>\n", "#include <cstdlib>\n#include <numeric>\n#include <unistd.h>\n"),
+    Patch(_CONTROLLER, _AND, "MPI_Request request;\n  " + _AND.replace("MPI_Allreduce", "MPI_Iallreduce")),
+    Patch(_CONTROLLER, "MPI_BAND, mpi_ctx_.mpi_comm);\n", _SLEEP_UNTIL_THE_OTHERS),
     # Debug information slows the build and makes a library of hundreds of megabytes.
     Patch("setup.py", "else 'RelWithDebInfo'", "else 'Release'"),
 )
