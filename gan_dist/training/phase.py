@@ -101,8 +101,13 @@ class CompiledPhase:
     def apply(self, exchanged: Exchanged, rows: list[tf.Tensor], first_group: int) -> Outcome:
         """Update the variables, unless something in the exchange is not finite."""
         layout = self.layout
-        norms, scalars = np.split(self._inspect(exchanged.flat).numpy(), [len(layout.variables) + 1])
-        losses, parts, wishes = np.split(scalars, [len(layout.losses), len(layout.losses) + layout.noise])
+        values = self._inspect(exchanged.flat).numpy()
+        norms, scalars, wishes = (
+            values[: -layout.scalars],
+            values[-layout.scalars : -len(WISHES)],
+            values[-len(WISHES) :],
+        )
+        losses, parts = scalars[: len(layout.losses)], scalars[len(layout.losses) :]
         finite = bool(np.isfinite(norms).all())
         if finite:
             self._apply(exchanged, rows, np.int64(first_group))
