@@ -12,7 +12,7 @@ from common import HERE, TRAIN, call, horovodrun, rate, train
 
 # The flags of each case, and the steps that are timed.
 CASES = {
-    "mnist": ("--preset mnist --batch-size 128", 30),
+    "mnist": ("--preset mnist --batch-size 128", 45),
     "radford": ("--preset radford --updates simultaneous --max-images 1000", 9),
     "cyclegan": ("--model cyclegan --preset paper --image-size 128 --batch-size 2 --max-images 100", 6),
     "default": ("", 300),
@@ -59,7 +59,7 @@ def spread(values: Sequence[float], digits: int) -> str:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--scale", type=int, default=1, help="time this many times as many steps")
     parser.add_argument("--cases", nargs="+", default=list(CASES), choices=list(CASES))
     options = parser.parse_args()

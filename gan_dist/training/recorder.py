@@ -128,7 +128,8 @@ class Recorder:
     def _write_line(self, line: dict[str, float]) -> None:
         self._log.write(line)
         losses = "".join(f"  {name[5:]} {value:.3f}" for name, value in line.items() if name.startswith("loss/"))
-        self.note = f"{line['images_per_second']:.0f} images/s{losses}"
+        speed = line["images_per_second"]
+        self.note = f"{speed:.{2 if speed < 10 else 0}f} images/s{losses}"
         if parts := {name[8:]: value for name, value in line.items() if name.startswith("profile/")}:
             shares = (
                 f"{name} {1000 * value:.1f} ms ({value / sum(parts.values()):.0%})" for name, value in parts.items()
