@@ -18,7 +18,7 @@ _DEFAULTS = {
     "OMPI_MCA_mpi_yield_when_idle": "1",
     "HOROVOD_SLEEP_WHEN_IDLE": "1",  # see install/patches.py; other builds of Horovod ignore it
     "HOROVOD_CYCLE_TIME": "0.5",
-    # Open MPI's default without "put", with which a large all-reduce reaches only 60% of a link's rate.
+    # Open MPI's defaults, less "put": that protocol holds a large all-reduce to 60% of a link's rate.
     "OMPI_MCA_btl_tcp_flags": "send,inplace,need-ack,need-csum,hetero-rdma",
     # Our watchdog tells a dead rank from one that is compiling. Horovod's own timers cannot.
     "HOROVOD_STALL_CHECK_DISABLE": "1",
