@@ -52,15 +52,19 @@ def check_up(comm: str, device: str) -> int:
     else:
         console.say("One rank has nothing to exchange. To try a cluster: horovodrun -np 2 gan-dist doctor")
     if not correct:
-        problems.append(
-            "The all-reduce gave a wrong sum. Rebuild with `gan-dist install-horovod --force`, or try --comm mpi."
-        )
+        problems.append(f"The all-reduce gave a wrong sum. Rebuild with {_build('--force')}, or try --comm mpi.")
     for note in dict.fromkeys(note for found in everyone for note in found.notes):
         console.say(f"note: {note}")
     console.say("\n".join(f"problem: {problem}" for problem in problems) or "No problems found.")
     cluster.gather(None)
     watchdog.close()
     return int(bool(problems))
+
+
+def _build(*flags: str) -> str:
+    """The command that builds Horovod for this machine. Without --nccl it keeps the NCCL of an earlier build."""
+    nccl = ["--nccl"] if devices.on_gpu() or devices.hidden_gpus() else []
+    return f"`{' '.join(['gan-dist install-horovod', *flags, *nccl])}`"
 
 
 def _version(package: str) -> str | None:
@@ -100,19 +104,19 @@ def _examine(device: str) -> Findings:
 
 def _examine_horovod(found: Findings) -> None:
     if not _version("horovod"):
-        found.notes.append("For horovodrun, build Horovod with `gan-dist install-horovod`. mpirun works without it.")
+        found.notes.append(f"For horovodrun, build Horovod with {_build()}. mpirun works without it.")
         return
     try:
         with hushed():
             import horovod.tensorflow as hvd
     except Exception as error:  # a build for another TensorFlow fails as it loads
         found.horovod = "broken"
-        found.problems.append(f"Horovod does not load ({error}). Run `gan-dist install-horovod --force`.")
+        found.problems.append(f"Horovod does not load ({error}). Run {_build('--force')}.")
         return
     built = {"MPI": hvd.mpi_built(), "Gloo": hvd.gloo_built(), "NCCL": hvd.nccl_built(), "CUDA": hvd.cuda_built()}
     found.horovod = f"{_version('horovod')}, built with {', '.join(name for name, has in built.items() if has)}"
     if devices.on_gpu() and not built["NCCL"]:
-        found.problems.append("Horovod lacks NCCL, so gradients leave the GPU. Run `gan-dist install-horovod --nccl`.")
+        found.problems.append(f"Horovod lacks NCCL, so gradients leave the GPU. Run {_build()}.")
 
 
 def _try_allreduce(cluster: Cluster) -> tuple[bool, float]:
