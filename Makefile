@@ -2,22 +2,46 @@ PYTHON ?= python3
 BIN := .venv/bin
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 PYTEST := $(BIN)/python -m pytest -n 2 --dist loadfile
+HAS_PYTHON := $(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null
+NEED_PYTHON := $(HAS_PYTHON) || { echo 'error: Python 3.11 or later is needed, and $(PYTHON) is older or missing.' \
+	'Install one, and name it as in PYTHON=python3.12.' >&2; exit 2; }
+MACHINE := $(PYTHON) -m gan_dist.install.machine
 
-.PHONY: setup demo smoke test test-quick test-cluster test-compose test-slurm lint cluster bench clean
+# GPU=0 stays on the CPU, GPU=1 installs for GPUs that this machine lacks, and NCCL=0 uses them without nvcc.
+GPUS := $(filter-out 0,$(if $(filter 0,$(GPU)),,$(shell PATH="$(PATH)"; $(HAS_PYTHON) && $(MACHINE) count-gpus)))
+CUDA := $(filter-out 0,$(or $(GPU),$(GPUS)))
+NCCL_FLAG := $(if $(CUDA),$(if $(filter 0,$(NCCL)),--no-nccl,--nccl))
+DEVICE_FLAG := $(if $(GPUS),--device gpu,$(if $(filter 0,$(GPU)),--device cpu))
+PATCHES := gan_dist/install/patches.py
 
-setup: .venv/.horovod
+.PHONY: setup demo smoke test test-quick test-cluster test-compose test-slurm test-bare test-compiler test-cuda-image \
+	lint cluster bench clean
+.NOTPARALLEL:
+
+setup: .venv/.horovod$(NCCL_FLAG)
 
 .venv/.packages: pyproject.toml constraints.txt
+	@$(NEED_PYTHON)
+	@$(MACHINE) check-venv
 	$(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet -c constraints.txt -e '.[dev]'
 	touch $@
 
-.venv/.horovod: .venv/.packages gan_dist/install/patches.py
-	$(BIN)/python -m gan_dist.install_horovod $(if $(and $(wildcard $@),$(filter %patches.py,$?)),--force)
+.venv/.cuda: .venv/.packages
+	$(BIN)/python -m pip install --quiet -c constraints.txt -e '.[cuda]'
 	touch $@
 
+# The packages are no prerequisite, so that a missing tool is named before they are downloaded.
+.venv/.horovod .venv/.horovod--nccl .venv/.horovod--no-nccl: pyproject.toml constraints.txt $(PATCHES)
+	@$(NEED_PYTHON)
+	@$(MACHINE) check-build $(if $(CUDA),--gpu) $(NCCL_FLAG)
+	@$(MAKE) --no-print-directory $(if $(CUDA),.venv/.cuda,.venv/.packages)
+	@rm -f .venv/.horovod--*
+	$(BIN)/python -m gan_dist.install_horovod $(NCCL_FLAG) $(shell find $(PATCHES) -newer .venv/.horovod -printf --force 2>/dev/null)
+	touch .venv/.horovod $@
+
 demo: setup
-	$(BIN)/horovodrun -np 4 python -m gan_dist.train $(ARGS)
+	$(BIN)/horovodrun -np $(or $(GPUS),4) python -m gan_dist.train $(DEVICE_FLAG) $(ARGS)
 
 # One CPU process, no launcher and no compiler: a few steps of each model.
 smoke: .venv/.packages
@@ -33,6 +57,7 @@ test-quick: .venv/.packages
 	$(PYTEST) -m 'not slow and not cluster' $(ARGS)
 
 test-cluster: setup
+	@$(BIN)/python tests/namespaces.py
 	$(PYTEST) -m cluster $(ARGS)
 
 test-compose:
@@ -41,11 +66,20 @@ test-compose:
 test-slurm: setup
 	tests/scripts/slurm.sh
 
+test-bare:
+	tests/scripts/bare.sh $(ARGS)
+
+test-compiler:
+	tests/scripts/compiler.sh $(ARGS)
+
+test-cuda-image:
+	tests/scripts/cuda_image.sh
+
 lint: .venv/.packages
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/shellcheck .ci/run launch/* docker/*.sh tests/scripts/*.sh
+	$(BIN)/shellcheck -x .ci/run launch/* docker/*.sh tests/scripts/*.sh
 
 cluster:
 	docker/cluster.sh $(ARGS)

@@ -5,7 +5,7 @@ set -euo pipefail
 here=$(cd "$(dirname "$0")" && pwd)
 
 compose=(docker compose --project-name "gan-dist-$$" --file "$here/compose.yaml")
-if [ -n "${GPU:-}" ]; then
+if [ "${GPU:-0}" != 0 ]; then
   compose+=(--file "$here/compose.gpu.yaml")
   export IMAGE=${IMAGE:-gan-dist-cuda} WORKERS=${WORKERS:-1}
 fi

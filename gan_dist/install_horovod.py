@@ -10,8 +10,8 @@ from gan_dist.settings.flags import parse
 
 @dataclass(frozen=True)
 class Options:
-    nccl: bool = False
-    """Build for NVIDIA GPUs. Needs the CUDA toolkit and NCCL."""
+    nccl: bool | None = None
+    """Build for NVIDIA GPUs, and prove it on them. Needs nvcc and NCCL. By default, as the installed Horovod was."""
     force: bool = False
     """Build even if the installed Horovod works."""
 

@@ -2,12 +2,32 @@
 
 import contextlib
 import os
+import shutil
 import subprocess
+import sys
 import time
 from dataclasses import dataclass
 from pathlib import Path
 
+import pytest
+
 NAMES = ("alpha", "beta")
+PACKAGES = {
+    "/usr/sbin/sshd": "openssh-server",
+    "ssh": "openssh-client",
+    "ip": "iproute2",
+    "hostname": "hostname",
+    "unshare": "util-linux",
+}
+
+
+def obstacle():
+    """Why this machine cannot make the hosts, or None."""
+    if missing := {tool: package for tool, package in PACKAGES.items() if not shutil.which(tool)}:
+        return f"The tests across hosts need {', '.join(missing)}. Debian: apt install {' '.join(missing.values())}"
+    if subprocess.run(["unshare", "--net", "--uts", "--mount", "true"], capture_output=True).returncode:
+        return "The tests across hosts need root, to make network namespaces."
+    return None
 
 
 @dataclass
@@ -45,6 +65,8 @@ def _host():
 
 @contextlib.contextmanager
 def two_hosts(folder):
+    if reason := obstacle():
+        pytest.fail(reason, pytrace=False)
     folder = Path(folder)
     subprocess.run(["ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-f", folder / "key"], check=True)
     (folder / "hosts").write_text(
@@ -76,3 +98,7 @@ def two_hosts(folder):
             assert time.monotonic() < deadline, "ssh between the namespaces does not work"
             time.sleep(0.2)
         yield alpha, beta
+
+
+if __name__ == "__main__":
+    sys.exit(obstacle())

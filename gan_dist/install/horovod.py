@@ -2,69 +2,110 @@
 
 import importlib.util
 import os
-import re
 import shutil
-import subprocess
 import sys
 import sysconfig
 import tarfile
 import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from pathlib import Path
 
-from gan_dist.errors import Failure, UsageError
+from gan_dist.errors import Failure
+from gan_dist.install import cuda
+from gan_dist.install.gpus import Gpu, visible_gpus
 from gan_dist.install.patches import apply_patches
+from gan_dist.install.steps import run_step
+from gan_dist.install.tools import CMAKE, WITHOUT_HOROVOD, check_tools
 
 VERSION = "0.28.1"
 SHA256 = "92a43f5a94c43907a56805bad15f19700c62ffc83b7ca483f9e104e229f67ef0"
-# CMake 4 refuses the old policy versions in Horovod's bundled libraries.
-BUILD_TOOLS = ("cmake>=3.13,<4", "setuptools", "wheel", "cloudpickle", "psutil", "pyyaml", "packaging")
-WITHOUT_HOROVOD = "Without Horovod, `mpirun -np 4 python -m gan_dist.train` and `gan-dist train` still work."
+BUILD_TOOLS = (CMAKE, "setuptools", "wheel", "cloudpickle", "psutil", "pyyaml", "packaging")
 
-PROOF = """
-import sys, tensorflow as tf, horovod.tensorflow as hvd
-tf.config.set_visible_devices([], "GPU")
-hvd.init()
-total = float(hvd.allreduce(tf.constant(hvd.rank() + 1.0), op=hvd.Sum))
-sys.exit(0 if (hvd.size(), total) == (2, 3.0) and (hvd.nccl_built() or sys.argv[1] == "cpu") else 1)
-"""
+_PROOF_SECONDS = 300
+_PIP_REMEDY = f"Check that pip reaches its index, and that the disk has room. {WITHOUT_HOROVOD}"
+_COMPILER_REMEDY = (
+    "Try GCC 11 to 15, named as in CC=gcc-13 CXX=g++-13, and the TensorFlow of constraints.txt. "
+    "If the compiler was killed for lack of memory, set CMAKE_BUILD_PARALLEL_LEVEL=1."
+)
+_CPU_REMEDY = (
+    "Check that mpirun and mpicxx come from one MPI, and that the compiler is no newer than the system's libstdc++. "
+    + WITHOUT_HOROVOD
+)
+_GPU_REMEDY = (
+    f"Check that the cuda extra is installed and that the GPUs are free. The proof has {_PROOF_SECONDS} seconds; "
+    f"if it hangs, try NCCL_P2P_DISABLE=1. NCCL_DEBUG=INFO adds NCCL's account to the log. {cuda.WITHOUT_NCCL}"
+)
+
+Say = Callable[[str], None]
 
 
-def install(nccl: bool, force: bool, say: Callable[[str], None]) -> None:
-    """Leave a working Horovod in this environment, or raise with the reason."""
+def install(nccl: bool | None, force: bool, say: Say) -> None:
+    """Leave a working Horovod in this environment, or raise with the reason. `nccl=None` keeps the present choice."""
+    installed = _installed_library()
+    # Read from the file, since a build for another TensorFlow cannot be loaded and asked.
+    had_nccl = installed is not None and b"ncclAllReduce" in installed.read_bytes()
+    nccl = had_nccl if nccl is None else nccl
+    gpus = visible_gpus(say) if nccl else []
+    cuda.check_driver(gpus)
+    cuda.check_cudnn(gpus)
+    if installed and not force and nccl == had_nccl and _works(say):
+        say("Horovod is installed and a two-rank all-reduce works. --force builds it again.")
+    else:
+        _build(nccl, gpus, say)
+        _prove("Proving it with an all-reduce on two ranks", "CPU", 2, _CPU_REMEDY, say)
+        say(f"Horovod {VERSION} is installed and works on the CPU.")
+    if gpus:
+        _prove(f"Proving NCCL and cuDNN on {len(gpus)} x {gpus[0].name}", "GPU", len(gpus), _GPU_REMEDY, say)
+        say("It works on the GPUs.")
+    elif nccl:
+        say("NCCL is built in but NOT PROVEN: no GPU is visible. Run `gan-dist install-horovod --nccl` where one is.")
+
+
+def _installed_library() -> Path | None:
+    spec = importlib.util.find_spec("horovod")
+    return next(Path(spec.origin).parent.glob("tensorflow/mpi_lib*.so"), None) if spec and spec.origin else None
+
+
+def _works(say: Say) -> bool:
+    try:
+        _prove("Checking the installed Horovod", "CPU", 2, "", say)
+    except Failure:
+        say("It does not work, so it is built again.")
+        return False
+    return True
+
+
+def _prove(title: str, kind: str, ranks: int, remedy: str, say: Say) -> None:
+    job = ["horovodrun", "-np", str(ranks), sys.executable, "-m", "gan_dist.install.proof", kind, str(ranks)]
+    limit = ["timeout", "--foreground", "--verbose", "--kill-after=10", str(_PROOF_SECONDS)]
+    run_step(title, [*limit, *job], remedy, _environment(), say)
+
+
+def _build(nccl: bool, gpus: list[Gpu], say: Say) -> None:
     env = _environment()
-    prove = ["horovodrun", "-np", "2", sys.executable, "-c", PROOF, "nccl" if nccl else "cpu"]
-    if not force and importlib.util.find_spec("horovod"):
-        try:
-            _run("Checking the installed Horovod", prove, env, say)
-        except Failure:
-            say("It does not work as asked, so it is built again.")
-        else:
-            say("Horovod is installed and a two-rank all-reduce works. --force builds it again.")
-            return
-    _check_tools(env, nccl)
+    check_tools()
+    if nccl:
+        cuda.check_nvcc(gpus)
+        env |= cuda.nccl_environment(env["PATH"])
     pip = [sys.executable, "-m", "pip"]
     if not importlib.util.find_spec("pip"):
-        _run("Installing pip", [sys.executable, "-m", "ensurepip"], env, say)
+        run_step("Installing pip", [sys.executable, "-m", "ensurepip"], "Install pip into this environment.", env, say)
+    run_step("Installing CMake and the other build tools", [*pip, "install", *BUILD_TOOLS], _PIP_REMEDY, env, say)
     with tempfile.TemporaryDirectory(prefix="horovod-build-") as scratch:
         work = Path(scratch)
-        _run("Installing the build tools", [*pip, "install", *BUILD_TOOLS], env, say)
         (work / "source.txt").write_text(f"horovod=={VERSION} --hash=sha256:{SHA256}\n")
         plain = ["--no-deps", "--no-build-isolation", "--no-cache-dir"]
         fetch = [*pip, "download", *plain, "--no-binary=horovod", "--require-hashes"]
         fetch += ["-r", str(work / "source.txt"), "-d", scratch]
-        _run(f"Fetching Horovod {VERSION} and checking its hash", fetch, env, say)
+        run_step(f"Fetching Horovod {VERSION} and checking its hash", fetch, _PIP_REMEDY, env, say)
         with tarfile.open(work / f"horovod-{VERSION}.tar.gz") as archive:
             archive.extraction_filter = getattr(tarfile, "data_filter", None)
             archive.extractall(work)
         source = work / f"horovod-{VERSION}"
         apply_patches(source, with_mpi="HOROVOD_WITH_MPI" in env)
-        if nccl:
-            env |= _nccl_environment()
         build = [*pip, "install", "--verbose", "--force-reinstall", *plain, str(source)]
-        _run("Compiling, which takes a few minutes", build, env, say)
-    _run("Proving it with an all-reduce on two ranks", prove, env, say)
-    say(f"Horovod {VERSION} is installed and works.")
+        remedy = f"{_COMPILER_REMEDY} {cuda.WITHOUT_NCCL if nccl else WITHOUT_HOROVOD}"
+        run_step(f"Compiling Horovod{' with NCCL' * nccl} (a few minutes)", build, remedy, env, say)
 
 
 def _environment() -> dict[str, str]:
@@ -76,51 +117,3 @@ def _environment() -> dict[str, str]:
     env["HOROVOD_WITH_MPI" if with_mpi else "HOROVOD_WITHOUT_MPI"] = "1"
     env["MAKEFLAGS"] = f"-j{min(8, len(os.sched_getaffinity(0)))}"
     return env
-
-
-def _check_tools(env: dict[str, str], nccl: bool) -> None:
-    def found(*names: str) -> bool:
-        return any(shutil.which(name, path=env["PATH"]) for name in names)
-
-    if not found(*(env["CXX"].split()[:1] if env.get("CXX") else ["c++", "g++", "clang++"])):
-        raise UsageError(
-            "Building Horovod needs a C++ compiler, and none was found. "
-            f"Install one (Debian: apt install g++) or name it in CXX. {WITHOUT_HOROVOD}"
-        )
-    if not found("make"):
-        raise UsageError(f"Building Horovod needs make (Debian: apt install make). {WITHOUT_HOROVOD}")
-    if nccl and not found("nvcc", f"{env.get('HOROVOD_CUDA_HOME', '/usr/local/cuda')}/bin/nvcc"):
-        raise UsageError("--nccl needs the CUDA toolkit. Put nvcc on PATH or set HOROVOD_CUDA_HOME.")
-
-
-def _nccl_environment() -> dict[str, str]:
-    env = {"HOROVOD_GPU_OPERATIONS": "NCCL", "HOROVOD_NCCL_LINK": "SHARED"}
-    wheel = Path(sysconfig.get_path("purelib"), "nvidia", "nccl")
-    if "HOROVOD_NCCL_HOME" in os.environ or not (wheel / "lib/libnccl.so.2").exists():
-        return env  # CMake looks for the system's NCCL
-    # The linker wants a name that NCCL's wheel lacks. The link stays: the result's RUNPATH names this folder.
-    if not (wheel / "lib/libnccl.so").exists():
-        (wheel / "lib/libnccl.so").symlink_to("libnccl.so.2")
-    return env | {"HOROVOD_NCCL_HOME": str(wheel)}
-
-
-def _run(title: str, command: Sequence[str], env: dict[str, str], say: Callable[[str], None]) -> None:
-    """Run a command, passing on CMake's percentages and keeping the rest for a failure."""
-    say(f"{title} ...")
-    lines, shown = [], 0
-    try:
-        process = subprocess.Popen(
-            command, env=env, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, errors="replace"
-        )
-    except OSError as error:
-        raise Failure(f"{title} failed: {error}") from None
-    with process:
-        for line in process.stdout or ():
-            lines.append(line)
-            if (percent := re.match(r"\s*\[ *(\d+)%\]", line)) and int(percent[1]) >= shown + 10:
-                shown = int(percent[1])
-                say(f"  {shown}%")
-    if process.returncode:
-        with tempfile.NamedTemporaryFile("w", prefix="horovod-", suffix=".log", delete=False) as log:
-            log.writelines(lines)
-        raise Failure(f"{title} failed:\n{''.join(lines[-15:])}The whole output is in {log.name}. {WITHOUT_HOROVOD}")

@@ -1,4 +1,4 @@
-"""What Horovod's last release needs changed to work with today's TensorFlow and Open MPI, and to leave cores free."""
+"""What Horovod's last release needs changed for today's compilers, TensorFlow and Open MPI, and to leave cores free."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -77,6 +77,16 @@ PATCHES = (
     Patch(_CONTROLLER, "MPI_BAND, mpi_ctx_.mpi_comm);\n", _SLEEP_UNTIL_THE_OTHERS),
     # Debug information slows the build and makes a library of hundreds of megabytes.
     Patch("setup.py", "else 'RelWithDebInfo'", "else 'Release'"),
+    # The default target compiles Gloo a second time, for the frameworks that we leave out.
+    Patch("setup.py", "['--config', config]", "['--config', config, '--target', 'tensorflow']"),
+    # From GCC 13 on, the standard headers no longer bring these along.
+    Patch("horovod/common/common.h", "#include <string>\n", "#include <stdexcept>\n#include <string>\n"),
+    Patch("horovod/common/group_table.h", "#include <queue>\n", "#include <queue>\n#include <string>\n"),
+    Patch("third_party/gloo/gloo/types.h", "#include <iostream>\n", "#include <cstdint>\n#include <iostream>\n"),
+    # GCC 14 rejects an assignment to this member even in a template that nothing uses.
+    Patch(
+        "third_party/flatbuffers/include/flatbuffers/stl_emulation.h", "const size_type count_;", "size_type count_;"
+    ),
 )
 
 

@@ -27,25 +27,16 @@ if [ "${1:-}" = inside ]; then
   exit
 fi
 
-if [ -z "${WORK:-}" ]; then
-  WORK=$(mktemp -d)
-  trap 'rm -rf --one-file-system "$WORK"' EXIT
-fi
-export WORK
-mkdir -p "$WORK"
+# shellcheck source=tests/scripts/roots.sh
+. "$root/tests/scripts/roots.sh"
+need debootstrap buildah dockerd docker
+use_scratch
 
 if [ ! -e "$WORK/image.tar" ]; then
-  [ -e "$WORK/base/etc/debian_version" ] || debootstrap --variant=minbase --include=ca-certificates bookworm "$WORK/base"
-  # The image trusts what this machine trusts, for a network that inspects TLS.
-  cp /etc/ssl/certs/ca-certificates.crt "$WORK/base/etc/host-certificates.crt"
-  builder=(buildah --root "$WORK/buildah" --runroot "$WORK/buildah-run")
-  base=$("${builder[@]}" from scratch)
-  "${builder[@]}" add --quiet "$base" "$WORK/base" /
-  "${builder[@]}" config --env PIP_CERT=/etc/host-certificates.crt --env "PATH=/usr/local/bin:/usr/sbin:/usr/bin" "$base"
-  "${builder[@]}" commit --quiet --rm "$base" gan-dist-base
+  make_root bookworm "$WORK/base"
+  make_base "$WORK/base"
   # The engine's namespace has no way out, so the packages are fetched before it starts.
-  "${builder[@]}" bud --isolation chroot --format docker --build-arg BASE=localhost/gan-dist-base \
-    --file "$root/docker/Dockerfile" --tag gan-dist "$root"
-  "${builder[@]}" push --quiet gan-dist "docker-archive:$WORK/image.tar:gan-dist:latest"
+  build_image gan-dist
+  builder push --quiet gan-dist "docker-archive:$WORK/image.tar:gan-dist:latest"
 fi
 timeout -k 10 1200 unshare --net --mount --pid --fork --kill-child --mount-proc "$0" inside
