@@ -31,7 +31,7 @@ SlurmdSpoolDir=$work/spool
 ProctrackType=proctrack/linuxproc
 AuthInfo=cred_expire=10
 SlurmdParameters=config_overrides
-NodeName=node CPUs=2
+NodeName=node CPUs=8
 PartitionName=all Nodes=node Default=YES
 CONF
 slurmctld -D >slurmctld.log 2>&1 &
@@ -48,7 +48,7 @@ wait_for() {
 }
 
 wait_for sh -c 'sinfo | grep idle'
-job=$(sbatch --parsable --ntasks 2 --time 30 "$root/launch/slurm.sbatch" --steps 600 --log-every 10 --out "my run")
+job=$(sbatch --parsable --ntasks 2 --cpus-per-task 1 --time 30 "$root/launch/slurm.sbatch" --steps 600 --log-every 10 --out "my run")
 wait_for test -s "my run/metrics.jsonl"
 scancel --signal USR1 "$job"  # what --signal sends near the time limit
 wait_for grep "Stopped by a signal" "slurm-$job.out"
@@ -58,6 +58,10 @@ wait_for grep "Finished at step 600" "slurm-$job.out"
 grep -q "2 on 1 host" "slurm-$job.out"
 grep -q "resuming at" "slurm-$job.out"
 
+job=$(sbatch --parsable --ntasks 2 --output cpus.out "$root/launch/slurm.sbatch" --dry-run)
+wait_for sh -c "scontrol show step $job.0 | grep CPUs=8"
+wait_for grep "CPU, 4 threads" cpus.out
+
 sbatch --wait --ntasks 2 --output plain.out --wrap "python -m gan_dist.train --dry-run"
 grep -q "a single process" plain.out
-echo "The job saved on the warning, requeued and finished; plain python in an allocation was one rank."
+echo "The job saved on the warning, requeued and finished; a rank had its 4 CPUs; plain python was one rank."
