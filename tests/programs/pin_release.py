@@ -1,0 +1,69 @@
+"""Store tiny runs with what the installed release gives from them: python pin_release.py FOLDER
+
+It uses the public API alone, so it runs on any release. The runs record where their files were, so run it in a
+folder whose name may be published.
+"""
+
+import json
+import shutil
+import sys
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+
+import gan_dist
+
+STORED, LATER = 4, 6
+_COMMON = dict(steps=8, batch_size=8, group_size=2, max_images=40, precision="float32")
+_DCGAN = _COMMON | dict(image_size=16, width=2, latent_size=8)
+_CYCLEGAN = _COMMON | dict(model="cyclegan", image_size=16, width=2, d_width=2, blocks=1, d_depth=1, batch_size=4)
+COMMANDS = {
+    "dcgan": _DCGAN | dict(flip=True, augment="color,translation,cutout"),
+    "dcgan-bitwise": _DCGAN | dict(design="mnist", loss="dragan", bitwise=True, ema_decay=0.5),
+    "dcgan-penalties": _DCGAN
+    | dict(design="celeba", loss="wgan-gp", n_critic=2, r1=1, r2=1, lazy_every=2, spectral_norm=True, clip_norm=1),
+    "dcgan-float16": _DCGAN | dict(precision="float16", loss="lsgan"),
+    "biggan": _COMMON
+    | dict(model="biggan", data="photos", image_size=32, width=2, most_width=4, embedding=4, latent_size=8),
+    "cyclegan": _CYCLEGAN | dict(pool_size=6),
+    "cyclegan-tensorlayer": _CYCLEGAN | dict(design="tensorlayer", pool_size=0, identity_weight=0),
+    # The first of the two steps is in a fade, and the second begins a stage.
+    "style-alae": _COMMON
+    | dict(model="style-alae", steps=10, image_size=8, width=4, most_width=4, latent_size=8, mapping_layers=2),
+    "own-model": _COMMON | dict(model="my_gan.py", image_size=8, hidden=8),
+}
+
+
+def pictures(folder):
+    """What a run draws, by every ability that it has."""
+    run = gan_dist.load(folder)
+    size = run.settings.image_size
+    image = ((np.indices((size, size)) ** 2).sum(axis=0) * 7 % 256).astype(np.uint8)
+    if run.settings.model == "cyclegan":
+        return {direction: run.translate(image, direction) for direction in ("a2b", "b2a")}
+    drawn = {"seeds": run.generate(3, seed=3), "truncated": run.generate(2, seed=3, truncation=0.5)}
+    return drawn | ({"reconstructed": run.reconstruct(image)} if run.settings.model == "style-alae" else {})
+
+
+def main(out):
+    for number, name in enumerate(["train/a.png", "train/b.png", "train/c.png", "test/d.png", "test/e.png"]):
+        path = Path("photos", name)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        coarse = np.random.default_rng(number).integers(0, 256, (5, 6, 3), dtype=np.uint8)
+        Image.fromarray(coarse.repeat(8, axis=0).repeat(8, axis=1)).save(path)
+    shutil.copytree("photos", out / "photos")
+    shutil.copy(Path(__file__).parents[2] / "examples/my_gan.py", ".")
+    for name, settings in COMMANDS.items():
+        run = gan_dist.fit(**settings, stop_at=STORED, out=name)
+        unneeded = shutil.ignore_patterns("samples", "tensorboard", "progress.gif", "report.html", ".lock")
+        shutil.copytree(run, out / name / "run", ignore=unneeded)
+        (out / name / "command.json").write_text(json.dumps(settings) + "\n")
+        np.savez_compressed(out / name / "pictures.npz", **pictures(run))
+        gan_dist.fit(**settings, stop_at=LATER, out=name)
+        later = run / f"checkpoints/step-{LATER:08d}.safetensors"
+        shutil.copy(later, out / name / "later.safetensors")
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]))

@@ -1,0 +1,85 @@
+"""Runs that a release stored still draw its pictures and take its next steps. See programs/pin_release.py."""
+
+import json
+import shutil
+
+import numpy as np
+import pytest
+from helpers import ROOT, tensors, vector
+from programs.pin_release import LATER, STORED, pictures
+
+import gan_dist
+from gan_dist.nn.losses import LOSSES
+
+RELEASE = ROOT / "tests/fixtures/release-1"
+NAMES = sorted(path.parent.name for path in RELEASE.glob("*/command.json"))
+
+
+def stored(name, tmp_path):
+    return shutil.copytree(RELEASE / name / "run", tmp_path / "run")
+
+
+def command_of(name):
+    settings = json.loads((RELEASE / name / "command.json").read_text())
+    moved = {"photos": RELEASE / "photos", "my_gan.py": RELEASE / name / "run/model.py"}
+    return {key: moved.get(value, value) for key, value in settings.items()}
+
+
+def without_gradient(later):
+    """Biases before a norm have only rounding for a gradient. Adam moves them at random, and the norms' means too."""
+    largest = {}
+    for name, value in later.items():
+        if name.endswith("/velocity"):
+            weight = name.split("/", 2)[2].removesuffix("/velocity")
+            largest[weight] = max(largest.get(weight, 0), value.max())
+    idle = [weight for weight, velocity in largest.items() if weight.endswith("bias") and 0 < velocity < 1e-11]
+    return idle and [*idle, "moving_mean"]
+
+
+def unlike_the_release(name, run):
+    """The tensors whose change over two steps is not the one that the release made."""
+    before, expected = tensors(RELEASE / name / "run"), tensors(RELEASE / name / "later.safetensors")
+    found, idle = tensors(run, LATER), without_gradient(expected)
+    assert found.keys() == expected.keys()
+    tolerance, norm = 0.1 if "float16" in name else 0.005, np.linalg.norm
+    return [
+        key
+        for key, value in expected.items()
+        if not any(weight in key for weight in idle)
+        and not norm(found[key] - value) <= tolerance * norm(value - before[key]) + 1e-5 * norm(value) + 1e-9
+    ]
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_a_stored_run_draws_the_same_pictures(name):
+    expected, found = np.load(RELEASE / name / "pictures.npz"), pictures(RELEASE / name / "run")
+    assert found.keys() == expected.keys()
+    for key, images in found.items():
+        assert np.ptp(images) > 4 and np.abs(images.astype(int) - expected[key]).max() <= 1, key
+
+
+@pytest.mark.parametrize(
+    "name", [name if name == "dcgan" else pytest.param(name, marks=pytest.mark.slow) for name in NAMES]
+)
+def test_the_command_that_made_a_run_takes_the_same_next_steps(name, tmp_path):
+    run = stored(name, tmp_path)
+    assert gan_dist.load(run).step == STORED
+    assert not unlike_the_release(name, gan_dist.fit(**command_of(name), stop_at=LATER, out=run))
+
+
+def test_a_small_change_to_the_arithmetic_is_noticed(tmp_path, monkeypatch):
+    plain = LOSSES["gan"]
+    monkeypatch.setitem(LOSSES, "gan", plain._replace(g=lambda real, fake: 1.02 * plain.g(real, fake)))
+    run = gan_dist.fit(**command_of("dcgan"), stop_at=LATER, out=stored("dcgan", tmp_path))
+    assert unlike_the_release("dcgan", run)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["dcgan", "cyclegan", "style-alae"])
+def test_its_settings_file_repeats_a_run_from_the_start(name, tmp_path):
+    run = gan_dist.fit(config=RELEASE / name / "run/config.toml", stop_at=STORED, out=tmp_path)
+    found, expected, later = (
+        vector(tensors(path, prefix="network"), "kernel")
+        for path in (run, RELEASE / name / "run", RELEASE / name / "later.safetensors")
+    )
+    assert np.linalg.norm(found - expected) < 0.1 * np.linalg.norm(later - expected)  # first steps amplify rounding
