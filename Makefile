@@ -57,7 +57,6 @@ test-quick: .venv/.packages
 	$(PYTEST) -m 'not slow and not cluster' $(ARGS)
 
 test-cluster: setup
-	@$(BIN)/python tests/namespaces.py
 	$(PYTEST) -m cluster $(ARGS)
 
 test-compose:

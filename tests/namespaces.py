@@ -4,7 +4,6 @@ import contextlib
 import os
 import shutil
 import subprocess
-import sys
 import time
 from dataclasses import dataclass
 from pathlib import Path
@@ -98,7 +97,3 @@ def two_hosts(folder):
             assert time.monotonic() < deadline, "ssh between the namespaces does not work"
             time.sleep(0.2)
         yield alpha, beta
-
-
-if __name__ == "__main__":
-    sys.exit(obstacle())
