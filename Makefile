@@ -38,7 +38,7 @@ setup: .venv/.horovod$(NCCL_FLAG)
 	@$(MAKE) --no-print-directory $(if $(CUDA),.venv/.cuda,.venv/.packages)
 	@rm -f .venv/.horovod--*
 	$(BIN)/python -m gan_dist.install_horovod $(NCCL_FLAG) $(shell find $(PATCHES) -newer .venv/.horovod -printf --force 2>/dev/null)
-	touch .venv/.horovod $@
+	@touch .venv/.horovod $@
 
 demo: setup
 	$(BIN)/horovodrun -np $(or $(GPUS),4) python -m gan_dist.train $(DEVICE_FLAG) $(ARGS)

@@ -47,6 +47,9 @@ PATCHES = (
     Patch("horovod/tensorflow/xla_mpi_ops.cc", None, ""),
     # Open MPI 5 takes the value of a one-dash option for the program to launch.
     Patch("horovod/runner/mpi_run.py", "'-bind-to none', '-map-by slot'", "'--bind-to none', '--map-by slot'"),
+    # On a machine without ssh, Open MPI 5 ignores the slots of -H and refuses more ranks than cores.
+    Patch("horovod/runner/mpi_run.py", "import copy\n", "import copy\nimport shutil\n"),
+    Patch("horovod/runner/mpi_run.py", "by slot'", "by slot' + ('' if shutil.which('ssh') else ':oversubscribe')"),
     # The shell would stand between a signal and mpirun, and leave the job running.
     Patch("horovod/runner/mpi_run.py", "'-c', mpirun_command]", "'-c', 'exec ' + mpirun_command]"),
     # Under Gloo, end with the rank's status as mpirun does, and not with a traceback of the launcher.
