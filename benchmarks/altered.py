@@ -27,7 +27,7 @@ def slow_step(self: Trainer, *args: Any) -> Any:
 
 if sys.argv[1] == "no-exchange":
     DistributedOptimizer._sum = lambda self, flat, extras: flat  # type: ignore[method-assign]
-    replicas._compare = lambda trainer, tensors: None
+    replicas._repair = lambda trainer, tensors: None
 else:
     Trainer.take_step = slow_step  # type: ignore[method-assign, assignment]
 cli.run(train.main, sys.argv[2:])

@@ -5,10 +5,12 @@ import signal
 import threading
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
-from gan_dist.cluster import join, signals
+from gan_dist.cluster import join, signals, spawning
+from gan_dist.errors import Failure, UsageError
 from gan_dist.inference.run import Run, load_run
+from gan_dist.settings.flags import as_flags
 from gan_dist.training import launch, registry
 from gan_dist.training.model import Model
 from gan_dist.training.request import Request
@@ -25,16 +27,32 @@ def fit(model: str | os.PathLike[str] | type[Model] | None = None, **settings: A
     settings["model"] = registry.CLASS_PREFIX + model_class.__name__ if model_class else model
     given = {name: value for name, value in settings.items() if value is not None}
     stop = threading.Event()
+    request = Request(lambda schema, strict: given, model_class)
     with signals.deferred(stop, signal.SIGUSR1):
-        return launch.train(Request(lambda schema, strict: given, model_class), stop)
+        if not (workers := request.ranks_to_start()):
+            return launch.train(request, stop)
+        status = spawning.train_locally(workers, as_flags(given), stop)
+    if status == signals.REQUEUE_STATUS:
+        raise SystemExit(status)
+    if status:
+        raise (UsageError if status == UsageError.status else Failure)(
+            "The workers have stopped; their message is above."
+        )
+    return Path(request.general()["out"]).expanduser()
 
 
-def load(run: str | os.PathLike[str], *, checkpoint: str | int = "last", model: type[Model] | None = None) -> Run:
+def load(
+    run: str | os.PathLike[str],
+    *,
+    checkpoint: str | int = "last",
+    model: type[Model] | None = None,
+    device: Literal["auto", "cpu", "gpu"] = "auto",
+) -> Run:
     """Open a run folder or a checkpoint file. `checkpoint` is last, best or a step.
 
     `model` is needed only for a run that `fit` was given a class for.
     """
-    return load_run(Path(run), checkpoint, model)
+    return load_run(Path(run), checkpoint, model, device)
 
 
 def current_rank() -> int:

@@ -32,6 +32,8 @@ class Options(ReadingSettings):
     """For a CycleGAN: which translation is scored."""
     image_size: Count | None = None
     """For a folder: the size at which both sides are compared. Default: the smaller of theirs, up to 256."""
+    device: Literal["auto", "cpu", "gpu"] = "auto"
+    """auto takes a GPU if there is one, and only as much of its memory as it needs."""
     json: bool = False
     """Print one JSON object, and everything else to standard error."""
 

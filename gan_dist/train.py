@@ -14,21 +14,25 @@ from gan_dist.training import registry
 from gan_dist.training.request import Request
 
 
-def main(argv: Sequence[str]) -> None:
+def main(argv: Sequence[str]) -> int:
     if {"-h", "--help"} & set(argv):
         console.say(_help([word for word in argv if word not in ("-h", "--help")]))
-        return
+        return 0
     request = Request(lambda schema, strict: Parser("train", __doc__, schema).given(argv, strict))
-    request.general()  # what can be refused without TensorFlow is refused at once
+    workers = request.ranks_to_start()  # what can be refused without TensorFlow is refused at once
     stop = threading.Event()
     with signals.deferred(stop, signal.SIGUSR1):  # a scheduler's warning may come at any time
         from gan_dist.cluster.orphan import follow_launcher
+        from gan_dist.cluster.spawning import train_locally
 
+        if workers:
+            return train_locally(workers, argv, stop)
         follow_launcher()
         import_tensorflow(lean=True)
         from gan_dist.training.launch import train
 
         train(request, stop)
+    return 0
 
 
 def _help(argv: Sequence[str]) -> str:

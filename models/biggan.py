@@ -77,6 +77,10 @@ class BigGAN(AdversarialModel):
     def dense(self, x: Any, units: int, name: str, **options: Any) -> Any:
         return nn.Dense(units, spectral_norm=self.settings.spectral_norm, name=name, **options)(x)
 
+    def one_hot(self, labels: Any) -> Any:
+        """Keras's own goes through int64, which a TPU lacks."""
+        return ops.cast(ops.equal(ops.expand_dims(labels, 1), ops.arange(self.classes, dtype="int32")), "float32")
+
     def attend(self, x: Any) -> Any:
         _, side, _, channels = x.shape
         if side != self.settings.attention:
@@ -101,9 +105,7 @@ class BigGAN(AdversarialModel):
         step = s.latent_size // (len(self.sides) + 1)
         parts = [z[:, index * step : (index + 1) * step] for index in range(len(self.sides))]
         if self.conditional:
-            embedded = nn.Dense(s.embedding, bias=False, stddev=0.1, name="embedding")(
-                ops.one_hot(labels, self.classes)
-            )
+            embedded = nn.Dense(s.embedding, bias=False, stddev=0.1, name="embedding")(self.one_hot(labels))
             parts = [layers.Concatenate(name=f"condition{index}")([part, embedded]) for index, part in enumerate(parts)]
 
         def activate(x: Any, condition: Any, name: str) -> Any:
@@ -140,9 +142,7 @@ class BigGAN(AdversarialModel):
         logit = self.dense(features, 1, "logit", dtype="float32")
         if not self.conditional:
             return keras.Model(images, logit, name="discriminator")
-        embedded = self.dense(
-            ops.one_hot(labels, self.classes), features.shape[-1], "embedding", bias=False, dtype="float32"
-        )
+        embedded = self.dense(self.one_hot(labels), features.shape[-1], "embedding", bias=False, dtype="float32")
         return keras.Model(
             [images, labels], logit + ops.sum(embedded * features, axis=1, keepdims=True), name="discriminator"
         )

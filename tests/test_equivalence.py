@@ -73,6 +73,7 @@ def runs(tmp_path_factory):
             run(
                 "drift", {"model": PROGRAMS / "faulty_gan.py"}, fault="drift", steps=6, checkpoint_every=2, refused=True
             ),
+            run("rounding", {"model": PROGRAMS / "faulty_gan.py"}, fault="round", steps=8, checkpoint_every=2),
             run("bitwise-mpi", BITWISE, comm="mpi"),
             run("float-compressed-mpi", FLOAT, comm="mpi", compress="float16"),
             *resumed(stop=True),
@@ -98,6 +99,7 @@ def runs(tmp_path_factory):
     on_devices = [
         run("float-mirrored", FLOAT, comm="tf"),
         run("cyclegan-mirrored", OTHERS["cyclegan"], comm="tf", bitwise=True),
+        run("float-mirrored-xla", FLOAT, comm="tf", xla=True, test_data=root / "data0"),
     ]
     arguments = [PROGRAMS / "mirrored.py", PROGRAMS / "fit_all.py", json.dumps(on_devices, default=str)]
     logs["mirrored"] = finish([sys.executable, *arguments], root)
@@ -113,7 +115,7 @@ def assert_near(run, root, tolerance=1e-3):
         assert np.linalg.norm(other - one) < tolerance / 10 * np.linalg.norm(one)
 
 
-@pytest.mark.parametrize("name", ["2", "3", "4", "micro", "mirrored", "tf"])
+@pytest.mark.parametrize("name", ["2", "3", "4", "micro", "mirrored", "mirrored-xla", "tf"])
 def test_float32_agrees_with_one_process(runs, name):
     root, _ = runs
     assert_near(root / f"float-{name}", root)
@@ -169,9 +171,14 @@ def test_all_ranks_refuse_together(runs, launch, name, message):
     assert len(re.findall(message, runs[1][launch])) == launch[0] and not (runs[0] / name).exists()
 
 
-def test_replicas_that_differ_stop_the_run(runs):
+def test_replicas_that_differ_are_saved_and_stop_the_run(runs):
     assert len(re.findall("status 1: The replicas have drifted apart.* on rank 1 ", runs[1][3, "horovodrun"])) == 3
-    assert gan_dist.load(runs[0] / "drift").step == 2
+    assert gan_dist.load(runs[0] / "drift").step == 4
+
+
+def test_replicas_that_round_differently_are_repaired_and_counted(runs):
+    assert runs[1][3, "horovodrun"].count("That is rounding") == 1
+    assert [(line["step"], line["drift_repairs"]) for line in metrics(runs[0] / "rounding")] == [(8, 3)]
 
 
 def test_workers_from_tf_config(runs, tmp_path):

@@ -68,3 +68,12 @@ def test_a_cut_link_ends_the_job_on_both_sides(hosts, tmp_path, sync):
         beta.run("ip link set eth0 down")
         wait_until(lambda: job.poll() is not None and not ranks(), 40, tmp_path / "job.log")
     assert job.returncode != 0 and "its link is cut" in (tmp_path / "job.log").read_text()
+
+
+@pytest.mark.parametrize("launcher", ["mpirun", "horovodrun"])
+def test_hosts_that_both_have_dockers_bridge(hosts, tmp_path, launcher):
+    for host in hosts:
+        host.run("ip link add docker0 type veth peer name container0; ip address add 10.78.0.1/24 dev docker0")
+        host.run("ip link set docker0 up; ip link set container0 up")
+    text = finish(train(hosts[0], launcher, **TINY, steps=3, out=tmp_path / "run"), tmp_path, timeout=180)
+    assert "2 on 2 hosts" in text and "Finished at step 3" in text

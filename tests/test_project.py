@@ -14,8 +14,6 @@ from helpers import ROOT, finish
 import gan_dist
 from gan_dist.cluster import devices
 from gan_dist.cluster.launcher import Launch, detect
-from gan_dist.errors import Failure, UsageError
-from gan_dist.install import patches
 
 
 def imports(path):
@@ -74,20 +72,6 @@ def test_the_wheel_trains_outside_the_checkout_without_horovod_or_mpi(tmp_path):
     assert (tmp_path / "site/gan_dist/data/sample/LICENSE").exists()
 
 
-def test_without_a_compiler_the_installer_says_what_still_works(monkeypatch, refused):
-    monkeypatch.setenv("CXX", "no-such-compiler")
-    text = refused("install-horovod", "--force")
-    assert "C++ compiler" in text and "mpirun" in text
-
-
-def test_a_patch_that_does_not_apply_stops_the_build(tmp_path):
-    for patch in patches.PATCHES:
-        (tmp_path / patch.file).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / patch.file).write_text("another version")
-    with pytest.raises(Failure, match=r"mpi_run\.py"):
-        patches.apply_patches(tmp_path, with_mpi=True)
-
-
 STEP = dict(
     SLURM_PROCID=4, SLURM_STEP_NUM_TASKS=5, SLURM_LOCALID=0, SLURM_NODEID=2, SLURM_STEP_TASKS_PER_NODE="2(x2),1"
 )
@@ -115,29 +99,6 @@ def test_cores_are_divided_among_a_hosts_ranks(monkeypatch):
     assert [devices.thread_share(ranks) for ranks in (1, 4, 24)] == [12, 3, 1]
     monkeypatch.setattr("os.sched_getaffinity", lambda pid: set(range(16 if pid else 2)))  # bound by the launcher
     assert devices.thread_share(2) == 2
-
-
-def test_each_local_rank_takes_its_own_gpu(monkeypatch):
-    visible, growing = [], []
-    monkeypatch.setattr(devices.tf.config, "list_physical_devices", lambda kind: list("abcd"))
-    monkeypatch.setattr(devices.tf.config, "set_visible_devices", lambda gpus, kind: visible.append(gpus))
-    monkeypatch.setattr(devices.tf.config.experimental, "set_memory_growth", lambda gpu, on: growing.append(gpu))
-    devices.claim_gpus("auto", Launch("mpirun", 5, 8, 1, 4), every=False)
-    devices.claim_gpus("auto", Launch("mpirun", 1, 2, 1, 2), every=True)
-    devices.claim_gpus("cpu", Launch(), every=False)
-    assert visible == [["b"], ["b", "d"], []] and "b" in growing
-    with pytest.raises(UsageError, match="5 ranks and 4 GPUs"):
-        devices.claim_gpus("auto", Launch("mpirun", 0, 5, 0, 5), every=False)
-
-
-def test_a_gpu_that_only_the_driver_sees_is_loud(tmp_path, monkeypatch, command):
-    (tmp_path / "nvidia-smi").write_text("#!/bin/sh\necho 'GPU 0: Imaginary 9000 (UUID: 1)'\n")
-    (tmp_path / "nvidia-smi").chmod(0o755)
-    monkeypatch.setenv("PATH", str(tmp_path), prepend=":")
-    monkeypatch.delenv("CUDA_VISIBLE_DEVICES")
-    assert "THE GPU IS NOT USED" in command("train", "--dry-run", "--max-images", 9, "--out", tmp_path / "run")[1]
-    status, text = command("doctor")
-    assert status == 1 and "Imaginary 9000" in text and "and-cuda" in text
 
 
 def test_the_ssh_script_refuses_a_bad_host_list():

@@ -1,15 +1,20 @@
 """Runs that a release stored still draw its pictures and take its next steps. See programs/pin_release.py."""
 
+import dataclasses
 import json
 import shutil
 
 import numpy as np
 import pytest
-from helpers import ROOT, tensors, vector
+from helpers import ROOT, tensors, trainer_for, vector
 from programs.pin_release import LATER, STORED, pictures
 
 import gan_dist
 from gan_dist.nn.losses import LOSSES
+from gan_dist.output.folder import open_checkpoint
+from gan_dist.settings.schema import setting
+from gan_dist.settings.training import TRANSIENT
+from gan_dist.training import registry
 
 RELEASE = ROOT / "tests/fixtures/release-1"
 NAMES = sorted(path.parent.name for path in RELEASE.glob("*/command.json"))
@@ -83,3 +88,25 @@ def test_its_settings_file_repeats_a_run_from_the_start(name, tmp_path):
         for path in (run, RELEASE / name / "run", RELEASE / name / "later.safetensors")
     )
     assert np.linalg.norm(found - expected) < 0.1 * np.linalg.norm(later - expected)  # first steps amplify rounding
+
+
+@pytest.mark.parametrize("name", ["dcgan", "biggan", "cyclegan", "style-alae"])
+def test_every_setting_since_the_release_says_what_it_was_before(name):
+    released = open_checkpoint(RELEASE / name / "run").record.settings
+    for field in dataclasses.fields(registry.find(name).Settings):
+        assert field.name in released or field.name in TRANSIENT or "before" in field.metadata, field.name
+
+
+def test_an_old_run_gets_the_old_value_of_a_new_setting(tmp_path, monkeypatch):
+    dcgan = registry.find("dcgan")
+
+    @dataclasses.dataclass(frozen=True, kw_only=True)
+    class Later(dcgan.Settings):
+        polish: int = setting(1, before=0)
+
+    monkeypatch.setattr(dcgan, "Settings", Later)
+    monkeypatch.setitem(dcgan.presets["default"], "polish", 2)
+    run = stored("dcgan", tmp_path)
+    assert gan_dist.load(run).settings.polish == trainer_for(config=run / "config.toml").settings.polish == 0
+    assert gan_dist.load(gan_dist.fit(stop_at=STORED + 1, out=run)).settings.polish == 0
+    assert trainer_for(**command_of("dcgan")).settings.polish == 2

@@ -1,12 +1,10 @@
 import numpy as np
-import pytest
 from hypothesis import example, given
 from hypothesis import strategies as st
 
 from gan_dist.data.dataset import Dataset, Summary
 from gan_dist.data.feed import Feed
-from gan_dist.data.sampler import Sampler, check_workers, shard
-from gan_dist.errors import UsageError
+from gan_dist.data.sampler import Sampler, shard
 
 
 def numbered(count):
@@ -42,10 +40,3 @@ def test_reading_ahead_gives_the_same_batches():
     feed = Feed([numbered(13)], 0, 4, 1, range(4))
     for step, reals in zip(range(5, 12), feed.stream(5), strict=False):
         np.testing.assert_array_equal(reals[0].labels, feed.read(step)[0].labels)
-
-
-def test_too_many_workers_are_offered_values_that_work():
-    with pytest.raises(UsageError, match=r"at most 4 workers.*--batch-size 96 .*--group-size 8"):
-        check_workers(64, 16, 6)
-    check_workers(96, 16, 6)
-    check_workers(64, 8, 6)

@@ -108,7 +108,7 @@ def test_a_damaged_checkpoint_falls_back_to_the_one_before(unbroken, copy, comma
 
 @pytest.mark.parametrize(
     "change",
-    [dict(seed=1), dict(batch_size=16), dict(group_size=1), dict(width=8), dict(model="biggan"), dict(steps=5)],
+    [dict(seed=1), dict(batch_size=16), dict(group_size=4), dict(width=8), dict(model="biggan"), dict(steps=5)],
 )
 def test_a_contradiction_of_the_run_is_refused(copy, refused, change):
     before = {path: path.read_bytes() for path in copy.rglob("*") if path.is_file()}

@@ -3,6 +3,7 @@
 import contextlib
 import ipaddress
 import os
+import re
 import socket
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -11,6 +12,7 @@ from pathlib import Path
 import psutil
 
 LOOPBACK = "127.0.0.1"
+_PRIVATE_BRIDGE = re.compile(r"(docker|podman|cni-podman|virbr|lx[cd]br)\d+|docker_gwbridge|br-[0-9a-f]{12}")
 
 
 @dataclass(frozen=True)
@@ -32,6 +34,11 @@ def this_host() -> Host:
         if address.family == socket.AF_INET
     ]
     return Host(socket.gethostname(), identity, tuple(face for face in interfaces if not face.is_loopback))
+
+
+def private_bridges() -> list[str]:
+    """The interfaces by which this host reaches its own containers and virtual machines."""
+    return [name for name in psutil.net_if_addrs() if _PRIVATE_BRIDGE.fullmatch(name)]
 
 
 def route(host: Host, everyone: Sequence[Host]) -> str:

@@ -21,6 +21,9 @@ class Cluster:
     size = 1
     replicas = 1
     """Workers inside this process. Only tf.distribute has several."""
+    needs_own_gpu = False
+    """NCCL cannot connect two ranks on one GPU."""
+    on_tpu = False
 
     def allreduce(self, tensor: tf.Tensor) -> tf.Tensor:
         """The sum over processes, the same on each. Works inside `tf.function` too."""
@@ -62,6 +65,11 @@ class Cluster:
     def accelerated(self) -> bool:
         """Whether XLA is the faster compiler here."""
         return devices.on_gpu()
+
+    @property
+    def compiles_updates(self) -> bool:
+        """An XLA function cannot touch variables on several devices."""
+        return self.accelerated and self.replicas == 1
 
     def fast_precisions(self) -> set[str]:
         return devices.fast_precisions()

@@ -1,28 +1,23 @@
 """Relaunch a job when a worker dies or the hosts change. The run itself resumes from its last checkpoint."""
 
 import contextlib
-import ctypes
-import os
 import re
 import shlex
-import shutil
 import signal
 import subprocess
-import sys
-import sysconfig
 import threading
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from gan_dist import console
+from gan_dist.cluster import spawning
 from gan_dist.cluster.signals import REQUEUE_STATUS
 from gan_dist.errors import Failure, UsageError
 from gan_dist.settings.schema import Amount, Count, Natural
 
 Hosts = dict[str, int]
 _DISCOVERY_SECONDS = 60
-_PR_SET_PDEATHSIG = 1
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -66,9 +61,8 @@ class Supervisor:
         if settings.min_workers > settings.max_workers:
             raise UsageError(f"--min-workers {settings.min_workers} is above --max-workers {settings.max_workers}.")
         self.settings, self.flags, self.stop = settings, train_flags, stop
-        self.env = os.environ | {"PATH": os.pathsep.join([sysconfig.get_path("scripts"), os.environ.get("PATH", "")])}
-        self.launcher = shlex.split(settings.launcher) or ["horovodrun" if self._has("horovodrun") else "mpirun"]
-        if not self._has(self.launcher[0]):
+        self.launcher = shlex.split(settings.launcher) or ["horovodrun" if spawning.has("horovodrun") else "mpirun"]
+        if not spawning.has(self.launcher[0]):
             raise UsageError(
                 f"{self.launcher[0]} was not found. Install the mpi extra, or run `gan-dist install-horovod`."
             )
@@ -90,9 +84,6 @@ class Supervisor:
                 console.say(f"elastic: the job ended with status {status}; retry {failures} of {self.settings.retries}")
                 self.stop.wait(self.settings.poll_seconds)
         return REQUEUE_STATUS
-
-    def _has(self, program: str) -> bool:
-        return shutil.which(program, path=self.env["PATH"]) is not None
 
     def _discover(self) -> Hosts:
         try:
@@ -133,17 +124,8 @@ class Supervisor:
         """The job's status, and whether we asked it to stop."""
         where = ",".join(f"{host}:{slots}" for host, slots in hosts.items())
         console.say(f"elastic: launching {sum(hosts.values())} workers on {where}")
-        command = [*self.launcher, "-np", str(sum(hosts.values())), "-H", where, sys.executable, "-m", "gan_dist.train"]
-        # In a session of its own, so that Ctrl-C reaches only us, who ask it to save. It is ended if we die.
-        job = subprocess.Popen(
-            [*command, *self.flags],
-            env=self.env,
-            stdin=subprocess.DEVNULL,
-            start_new_session=True,
-            preexec_fn=_die_with_parent,
-        )
         asked = False
-        try:
+        with spawning.launched([*self.launcher, "-np", str(sum(hosts.values())), "-H", where], self.flags) as job:
             due = time.monotonic() + self.settings.poll_seconds
             while job.poll() is None and not asked:
                 asked = self.stop.wait(0.1)
@@ -155,12 +137,4 @@ class Supervisor:
                 job.send_signal(signal.SIGUSR1)
                 with contextlib.suppress(subprocess.TimeoutExpired):
                     job.wait(self.settings.wait_seconds)
-        finally:
-            with contextlib.suppress(ProcessLookupError):
-                os.killpg(job.pid, signal.SIGKILL)
-        return job.wait(), asked
-
-
-def _die_with_parent() -> None:
-    if sys.platform == "linux":
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGTERM)
+        return job.returncode, asked

@@ -14,7 +14,8 @@ class HorovodCluster(Cluster):
     def __init__(self) -> None:
         hvd.init()
         self.rank, self.size = hvd.rank(), hvd.size()
-        carriers = ["MPI" if hvd.mpi_enabled() else "Gloo", *["NCCL"] * (self.accelerated and bool(hvd.nccl_built()))]
+        self.needs_own_gpu = self.accelerated and bool(hvd.nccl_built())
+        carriers = ["MPI" if hvd.mpi_enabled() else "Gloo", *["NCCL"] * self.needs_own_gpu]
         self.name = f"Horovod ({' and '.join(carriers)})"
 
     def allreduce(self, tensor: tf.Tensor) -> tf.Tensor:

@@ -45,6 +45,7 @@ def import_tensorflow(lean: bool = False) -> None:
     hidden = [name for name in ("matplotlib", "pandas", "scipy", "sklearn") if lean and name not in sys.modules]
     sys.modules.update(dict.fromkeys(hidden))  # type: ignore[arg-type]
     if lean:
+        os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")  # or any command would take all of every GPU
         gc.disable()
     try:
         with hushed():

@@ -20,11 +20,13 @@ T = TypeVar("T")
 
 
 class StrategyCluster(Cluster):
+    needs_own_gpu = True
+
     def __init__(self, strategy: tf.distribute.Strategy, rank: int = 0, size: int = 1) -> None:
         self.strategy, self.rank, self.size = strategy, rank, size
         self.replicas = len(strategy.extended.worker_devices)
         self.name = f"tf.distribute ({type(strategy).__name__.replace('CollectiveAllReduce', 'MultiWorkerMirrored')})"
-        self._on_tpu = isinstance(strategy, tf.distribute.TPUStrategy)
+        self.on_tpu = isinstance(strategy, tf.distribute.TPUStrategy)
         if strategy.num_replicas_in_sync != self.workers:
             raise UsageError("--comm tf needs the same number of devices in every process.")
         self._sum = tf.function(self._sum_over_processes, autograph=False)
@@ -33,10 +35,10 @@ class StrategyCluster(Cluster):
 
     @property
     def accelerated(self) -> bool:
-        return self._on_tpu or devices.on_gpu()
+        return self.on_tpu or devices.on_gpu()
 
     def fast_precisions(self) -> set[str]:
-        return {"bfloat16"} if self._on_tpu else devices.fast_precisions()
+        return {"bfloat16"} if self.on_tpu else devices.fast_precisions()
 
     def scope(self) -> contextlib.AbstractContextManager[Any]:
         return self.strategy.scope()
@@ -44,7 +46,7 @@ class StrategyCluster(Cluster):
     def across_replicas(self, work: Callable[..., Any]) -> Callable[[Sequence[Any]], tuple[tf.Tensor, list[Any]]]:
         @tf.function(autograph=False)
         def run(inputs: Sequence[Any]) -> tuple[tf.Tensor, list[Any]]:
-            if self._on_tpu and len({str([x.shape for x in tf.nest.flatten(part)]) for part in inputs}) > 1:
+            if self.on_tpu and len({str([x.shape for x in tf.nest.flatten(part)]) for part in inputs}) > 1:
                 raise UsageError(f"A TPU needs equal shares: make the groups a multiple of its {self.replicas} cores.")
             spread = tf.nest.map_structure(lambda *parts: self._spread(parts), *inputs)
             results = self.strategy.experimental_local_results(self.strategy.run(work, (spread,)))
@@ -95,9 +97,11 @@ def multi_worker(launch: Launch) -> StrategyCluster:
         os.environ["TF_CONFIG"] = json.dumps(_config_from_mpi(launch))
     how = tf.distribute.experimental.CommunicationImplementation
     options = tf.distribute.experimental.CommunicationOptions(implementation=how.NCCL if devices.on_gpu() else how.RING)
-    return StrategyCluster(
-        tf.distribute.MultiWorkerMirroredStrategy(communication_options=options), launch.rank, launch.size
-    )
+    try:
+        strategy = tf.distribute.MultiWorkerMirroredStrategy(communication_options=options)
+    except RuntimeError as error:
+        raise UsageError(f"--comm tf connects its ranks before TensorFlow starts, so call fit first. {error}") from None
+    return StrategyCluster(strategy, launch.rank, launch.size)
 
 
 def tpu(name: str) -> StrategyCluster:

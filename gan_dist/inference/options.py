@@ -1,8 +1,9 @@
 """What the commands that use a trained run have in common."""
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Literal
 
+from gan_dist.cluster.launcher import detect
 from gan_dist.cluster.quiet import import_tensorflow
 
 if TYPE_CHECKING:
@@ -15,12 +16,16 @@ class RunOptions:
     """A run folder, or one checkpoint file."""
     checkpoint: str = "last"
     """last, best or a step."""
+    device: Literal["auto", "cpu", "gpu"] = "auto"
+    """auto takes a GPU if there is one, and only as much of its memory as it needs."""
 
     def load(self) -> "Run":
         import_tensorflow(lean=True)
+        from gan_dist.cluster import devices
         from gan_dist.inference.run import load_run
 
-        return load_run(self.run, self.checkpoint)
+        devices.claim_gpus(self.device, detect(), every=False)
+        return load_run(self.run, self.checkpoint, device=self.device)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -10,13 +10,14 @@ import numpy as np
 import tensorflow as tf
 
 from gan_dist import console
+from gan_dist.cluster import devices
 from gan_dist.data.decode import with_channels
 from gan_dist.errors import UsageError, suggest
 from gan_dist.inference.tiles import Translator
 from gan_dist.output.checkpoint import Checkpoint
 from gan_dist.output.folder import RunFolder, open_checkpoint
 from gan_dist.output.pictures import from_pixels, to_pixels
-from gan_dist.settings.schema import check
+from gan_dist.settings.schema import as_stored
 from gan_dist.training import registry, state
 from gan_dist.training.model import Model, can, seeded_labels
 
@@ -27,13 +28,17 @@ _ABILITIES = {"generate": "draws from z", "translate": "translates", "reconstruc
 class Run:
     """The averaged weights of a run, in float32. `gan_dist.load` makes one. Images are uint8."""
 
-    def __init__(self, checkpoint: Checkpoint, model_class: type[Model]) -> None:
+    def __init__(self, checkpoint: Checkpoint, model_class: type[Model], device: str) -> None:
         record = checkpoint.record
         self.step: int = record.step
         self.classes: list[str] = record.classes
-        self.settings: Any = model_class.Settings(**check(model_class.Settings, record.settings, str(checkpoint.path)))
+        self.settings: Any = model_class.Settings(
+            **as_stored(model_class.Settings, record.settings, str(checkpoint.path))
+        )
         self._checkpoint = checkpoint
-        self._model = model = state.build_model(model_class, self.settings, len(record.classes))
+        self._device = devices.for_inference(device)
+        with tf.device(self._device):
+            self._model = model = state.build_model(model_class, self.settings, len(record.classes))
         model.progress = record.progress
         self.networks: dict[str, keras.Layer] = {name: model.networks[name] for name in model.averaged}
         variables = state.variables_of(self.networks, "ema")
@@ -50,14 +55,16 @@ class Run:
         if count < 1 or seed < 0:
             raise UsageError(f"count must be at least 1 and seed at least 0, not {count} and {seed}.")
         seeds = range(seed, seed + count)
-        return np.array([self._draw(self._model.seeded_latents([one]), one, label, truncation) for one in seeds])
+        with tf.device(self._device):
+            return np.array([self._draw(self._model.seeded_latents([one]), one, label, truncation) for one in seeds])
 
     def translate(self, image: np.ndarray, direction: str = "a2b") -> np.ndarray:
         """One image [height, width] or [height, width, 1 or 3] of any size, at the same size."""
         self._require("translate")
         if direction not in DIRECTIONS:
             raise UsageError(f"direction must be a2b or b2a, not {direction!r}.")
-        return self._translator(direction)(self._checked(image))
+        with tf.device(self._device):
+            return self._translator(direction)(self._checked(image))
 
     def reconstruct(self, image: np.ndarray) -> np.ndarray:
         """One image of the run's size, encoded and drawn again."""
@@ -65,7 +72,8 @@ class Run:
         image = self._checked(image)
         if image.shape[:2] != (size := self.settings.image_size, size):
             raise UsageError(f"This run reconstructs images of {size}x{size}, not {image.shape[:2]}.")
-        return to_pixels(self._reconstructor(from_pixels(image[None])))[0]
+        with tf.device(self._device):
+            return to_pixels(self._reconstructor(from_pixels(image[None])))[0]
 
     @functools.cached_property
     def _reconstructor(self) -> Callable[..., tf.Tensor]:
@@ -109,7 +117,9 @@ class Run:
             )
 
 
-def load_run(run: str | Path, which: str | int = "last", model_class: type[Model] | None = None) -> Run:
+def load_run(
+    run: str | Path, which: str | int = "last", model_class: type[Model] | None = None, device: str = "auto"
+) -> Run:
     checkpoint = open_checkpoint(run, which)
     name = checkpoint.record.settings["model"]
     if model_class is None and registry.is_file(name):
@@ -117,4 +127,4 @@ def load_run(run: str | Path, which: str | int = "last", model_class: type[Model
         origin, name = name, str(copy) if copy.exists() else name
         console.say(f"Running the model's code in {name}")
         model_class = registry.find(name, neighbours=Path(origin).parent)
-    return Run(checkpoint, model_class or registry.find(name))
+    return Run(checkpoint, model_class or registry.find(name), device)

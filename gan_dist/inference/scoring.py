@@ -24,7 +24,8 @@ _READING = [field.name for field in dataclasses.fields(ReadingSettings)]
 
 def evaluate(options: Any, given: Mapping[str, Any]) -> Score:
     """`options` are those of the `evaluate` command, and `given` those of them that the user set."""
-    cluster = join.join()
+    cluster = join.join(device=options.device)
+    devices.use_whole_float32()
     extractor = cluster.together(lambda: load_extractor(options.features))
     folder = RunFolder(options.subject)
     is_run = folder.checkpoints() or folder.metrics.exists() or Path(options.subject).suffix == ".safetensors"
@@ -43,7 +44,7 @@ def training_data(run: Run, **changes: Any) -> list[Dataset]:
 
 
 def _of_run(options: Any, given: Mapping[str, Any]) -> tuple[Images, Images, list[Dataset]]:
-    run = load_run(options.subject, options.checkpoint)
+    run = load_run(options.subject, options.checkpoint, device=options.device)
     if options.image_size not in (None, run.settings.image_size):
         raise UsageError(f"A run is scored at its own size, {run.settings.image_size}. Leave out --image-size.")
     changes = {name: given[name] for name in _READING if name in given}

@@ -15,9 +15,9 @@ import tensorflow as tf
 @dataclass
 class Pass:
     key: Any
-    """uint64: the hash of the seed, the step and the phase."""
+    """uint64: the hash of the seed, the step and the phase. For a TPU, its halves as uint32 [2]."""
     first: Any
-    """int64: the position of the first sample in the global batch."""
+    """The position of the first sample in the global batch."""
     size: int
     group_size: int
     gradient_scale: Any = 1.0

@@ -1,5 +1,6 @@
 """State that belongs to a group of the batch, and so moves with it between workers."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import keras
@@ -33,6 +34,10 @@ class GroupState(keras.layers.Layer):
     def commit(self, first: tf.Tensor, rows: tf.Tensor) -> None:
         self.rows.value.scatter_update(tf.IndexedSlices(rows, first + np.arange(rows.shape[0])))
 
+    def regroup(self, stored: Mapping[str, np.ndarray]) -> None:
+        """Take over the state of a run that had fewer, larger groups. Each part of a group starts with its row."""
+        self.rows.assign(np.repeat(stored["rows"], self.rows.shape[0] // len(stored["rows"]), axis=0))
+
 
 class ImagePool(keras.layers.Layer):
     """`capacity` past images, shared out over the groups. Once a group's share is full, half of its draws swap."""
@@ -63,6 +68,17 @@ class ImagePool(keras.layers.Layer):
         self.images.write(stored)
         self.counts.write(counts)
         return tf.reshape(tf.stack(results, axis=1), images.shape)
+
+    def regroup(self, stored: Mapping[str, np.ndarray]) -> None:
+        """Take over the images of a run that had fewer, larger groups, and share them out anew."""
+        old = zip(stored["images/rows"], stored["counts/rows"].astype(int), strict=True)
+        images = np.concatenate([row[:count] for row, count in old])
+        parts = np.split(images, np.cumsum(self._shares.astype(int))[:-1])
+        rows = np.zeros(self.images.rows.shape, np.float32)
+        for row, part in zip(rows, parts, strict=True):
+            row[: len(part)] = part
+        self.images.rows.assign(rows)
+        self.counts.rows.assign(np.array([len(part) for part in parts], np.float32))
 
 
 def _group_numbers(state: context.Pass) -> tf.Tensor:

@@ -5,18 +5,20 @@ TensorFlow's stateless generators give other values under XLA, so this is the in
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
 from gan_dist import hashing
 from gan_dist.nn import context
+from gan_dist.nn.pairs import Pair
 
 
 def uniform(shape: Sequence[int] = (), low: float = 0.0, high: float = 1.0) -> tf.Tensor:
     """float32 [samples, *shape], between `low` and `high`."""
     count = math.prod(shape)
-    halves = tf.reshape(tf.bitcast(_words(-(-count // 2)), tf.uint32), [_size(), -1])[:, :count]
+    halves = _halves(_words(-(-count // 2)))[:, :count]
     unit = (tf.cast(tf.bitwise.right_shift(halves, tf.constant(9, tf.uint32)), tf.float32) + 0.5) / 2.0**23
     return tf.reshape(unit * (high - low) + low, [_size(), *shape])
 
@@ -37,36 +39,56 @@ def to_normal(unit: tf.Tensor, limit: float | None) -> tf.Tensor:
 
 
 def random_bytes(rows: int, count: int) -> tf.Tensor:
-    """uint8 [rows, count]. Several batches stacked into `rows` count as so many calls."""
+    """[rows, count], from 0 to 255. Several batches stacked into `rows` count as so many calls."""
     if rows % _size():
         raise ValueError(f"a random layer got {rows} rows in a pass of {_size()} samples")
-    words = tf.concat([_words(-(-count // 8)) for _ in range(rows // _size())], axis=0)
-    return tf.reshape(tf.bitcast(words, tf.uint8), [rows, -1])[:, :count]
+    calls = [_bytes(_words(-(-count // 8))) for _ in range(rows // _size())]
+    return tf.reshape(tf.concat(calls, axis=0), [rows, -1])[:, :count]
 
 
 def _size() -> int:
     return context.require("A random draw").size
 
 
-def _words(count: int) -> tf.Tensor:
-    """uint64 [samples, count]: the start of each sample's own stream for this call."""
+def _words(count: int) -> Any:
+    """64-bit [samples, count]: the start of each sample's own stream for this call. A key in halves gives a `Pair`."""
     state = context.require("A random draw")
     state.calls += 1
-    call = _mix(state.key + _u64(hashing.key(state.calls)))
-    positions = tf.cast(state.first + np.arange(1, state.size + 1), tf.uint64)
-    streams = _mix(call + positions * _u64(hashing.GOLDEN))
-    return _mix(streams[:, None] + tf.cast(tf.range(1, count + 1, dtype=tf.int64), tf.uint64) * _u64(hashing.GOLDEN))
+    positions = state.first + np.arange(1, state.size + 1)
+    if state.key.dtype == tf.uint32:
+        key = Pair(state.key[0], state.key[1])
+        positions, places = (Pair(tf.cast(x, tf.uint32), np.uint32(0)) for x in (positions, tf.range(1, count + 1)))
+    else:
+        key = state.key
+        positions, places = (tf.cast(x, tf.uint64) for x in (positions, tf.range(1, count + 1, dtype=tf.int64)))
+    golden = _like(key, hashing.GOLDEN)
+    streams = _mix(_mix(key + _like(key, hashing.key(state.calls))) + positions * golden)
+    return _mix(streams[:, None] + places * golden)
 
 
-def _mix(state: tf.Tensor) -> tf.Tensor:
+def _halves(words: Any) -> tf.Tensor:
+    halves = tf.stack([words.low, words.high], axis=-1) if isinstance(words, Pair) else tf.bitcast(words, tf.uint32)
+    return tf.reshape(halves, [_size(), -1])
+
+
+def _bytes(words: Any) -> tf.Tensor:
+    if not isinstance(words, Pair):
+        return tf.bitcast(words, tf.uint8)
+    shifted = tf.bitwise.right_shift(_halves(words)[..., None], np.arange(0, 32, 8, dtype=np.uint32))
+    return tf.cast(tf.bitwise.bitwise_and(shifted, np.uint32(255)), tf.int32)
+
+
+def _mix(state: Any) -> Any:
     for shift, factor in hashing.ROUNDS:
-        state = _fold(state, shift) * _u64(factor)
+        state = _fold(state, shift) * _like(state, factor)
     return _fold(state, hashing.LAST_SHIFT)
 
 
-def _fold(state: tf.Tensor, shift: int) -> tf.Tensor:
-    return tf.bitwise.bitwise_xor(state, tf.bitwise.right_shift(state, _u64(shift)))
+def _fold(state: Any, shift: int) -> Any:
+    if isinstance(state, Pair):
+        return state.fold(shift)
+    return tf.bitwise.bitwise_xor(state, tf.bitwise.right_shift(state, _like(state, shift)))
 
 
-def _u64(value: int) -> tf.Tensor:
-    return tf.constant(np.uint64(value))
+def _like(word: Any, value: int) -> Any:
+    return Pair.of(value) if isinstance(word, Pair) else tf.constant(np.uint64(value))

@@ -15,8 +15,6 @@ from gan_dist.output import checkpoint
 from gan_dist.output.checkpoint import Checkpoint, Damaged, Record
 from gan_dist.settings.files import format_config
 
-_CONFIG_HEADER = "# The settings of this gan_dist run. Pass this file as --config to repeat it.\n"
-
 
 class RunFolder:
     def __init__(self, path: str | Path) -> None:
@@ -118,7 +116,7 @@ class RunFolder:
                 path.unlink()
 
     def write_config(self, settings: Mapping[str, Any]) -> None:
-        write_text(self.config, _CONFIG_HEADER + format_config(settings))
+        write_text(self.config, format_config(settings))
 
     def save(self, record: Record, tensors: dict[str, np.ndarray], keep: int) -> None:
         checkpoint.save(self.checkpoint_path(record.step), record, tensors)

@@ -10,13 +10,20 @@ import tomli_w
 
 from gan_dist.errors import UsageError
 
+_RUN_MARK = "# The settings of this gan_dist run."
+
+
+class RunConfig(dict[str, Any]):
+    """The keys of a file that a run wrote. One that it lacks did not exist then."""
+
 
 def read_config(path: str | Path) -> dict[str, Any]:
     """The file's keys, spelt with underscores, however an editor encoded it."""
     try:
         raw = Path(path).expanduser().read_bytes()
         utf16 = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        table = tomllib.loads(raw.decode("utf-16" if utf16 else "utf-8-sig").replace("\r\n", "\n").replace("\r", "\n"))
+        text = raw.decode("utf-16" if utf16 else "utf-8-sig").replace("\r\n", "\n").replace("\r", "\n")
+        table = tomllib.loads(text)
     except OSError as error:
         raise UsageError(f"Cannot read the settings file {path}: {error.strerror}.") from None
     except UnicodeDecodeError:
@@ -25,7 +32,7 @@ def read_config(path: str | Path) -> dict[str, Any]:
         raise UsageError(
             f"The settings file {path} is not valid TOML: {error}. Lines look like: batch_size = 64, data = 'photos'."
         ) from None
-    values: dict[str, Any] = {}
+    values: dict[str, Any] = RunConfig() if _RUN_MARK in text else {}
     for key, value in table.items():
         name = key.replace("-", "_")
         if isinstance(value, dict):
@@ -37,4 +44,5 @@ def read_config(path: str | Path) -> dict[str, Any]:
 
 
 def format_config(values: Mapping[str, Any]) -> str:
-    return tomli_w.dumps({name: value for name, value in values.items() if value is not None})
+    table = tomli_w.dumps({name: value for name, value in values.items() if value is not None})
+    return f"{_RUN_MARK} Pass this file as --config to repeat it.\n{table}"

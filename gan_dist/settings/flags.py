@@ -8,7 +8,7 @@ import itertools
 import re
 import sys
 import typing
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NoReturn, TypeVar
 
@@ -76,6 +76,16 @@ def parse(schema: type[T], command: str, argv: Sequence[str], positional: Sequen
     """The options of a command, whose module's docstring describes it."""
     parser = Parser(command, sys.modules[schema.__module__].__doc__, schema, positional)
     return schema(**check(schema, parser.given(argv)))
+
+
+def as_flags(values: Mapping[str, Any]) -> list[str]:
+    """The command line that gives these values."""
+    return [
+        flag(name if value else f"no_{name}")
+        if isinstance(value, bool)
+        else f"{flag(name)}={','.join(map(str, value)) if isinstance(value, list | tuple) else value}"
+        for name, value in values.items()
+    ]
 
 
 def documented_fields(source: str, class_name: str) -> dict[str, tuple[str, str]]:

@@ -6,16 +6,18 @@ from pathlib import Path
 from typing import Any
 
 from gan_dist.errors import UsageError, suggest
+from gan_dist.settings import batching
 from gan_dist.settings.schema import check, flag
 from gan_dist.settings.training import ADJUSTABLE, MACHINE, RIVALS, TRANSIENT
 
 Values = Mapping[str, Any]
 _BITWISE_ALLOWS = {"precision": ("float32", "auto"), "sync": ("sync-sgd",), "compress": ("none",)}
-_LARGEST_DEFAULT_GROUP = 16
 _DEFAULT_HALF_LIFE = 10_000.0
 
 
-def resolve(schema: type, presets: Mapping[str, Values], file: Values, flags: Values, stored: Values) -> Any:
+def resolve(
+    schema: type, presets: Mapping[str, Values], file: Values, flags: Values, stored: Values, workers: int = 1
+) -> Any:
     """All four are already checked against the schema. What follows from the data is left as None."""
     name = (dict(stored) | dict(file) | dict(flags)).get("preset", "default")
     if name not in presets:
@@ -31,8 +33,10 @@ def resolve(schema: type, presets: Mapping[str, Values], file: Values, flags: Va
         settings = dataclasses.replace(settings, ema_half_life=_DEFAULT_HALF_LIFE)
     chosen = any("group_size" in layer for layer in (file, flags))
     if settings.group_size is None or (settings.batch_size % settings.group_size and not chosen):
-        sizes = range(1, max(1, min(_LARGEST_DEFAULT_GROUP, settings.batch_size // 4)) + 1)
-        settings = dataclasses.replace(settings, group_size=max(s for s in sizes if settings.batch_size % s == 0))
+        settings = dataclasses.replace(settings, group_size=batching.default_group(settings.batch_size))
+    if not any("batch_size" in layer or "group_size" in layer for layer in (stored, file, flags)):
+        batch_size, group_size = batching.fitted(settings.batch_size, settings.group_size, workers)
+        settings = dataclasses.replace(settings, batch_size=batch_size, group_size=group_size)
     _check_combination(settings)
     return settings
 
@@ -55,7 +59,7 @@ def _lay(values: dict[str, Any], layer: Values) -> None:
 
 def _check_combination(s: Any) -> None:
     if s.batch_size % s.group_size:
-        fits = [str(size) for size in range(1, s.batch_size + 1) if s.batch_size % size == 0]
+        fits = map(str, batching.divisors(s.batch_size))
         raise UsageError(
             f"--batch-size {s.batch_size} is not a multiple of --group-size {s.group_size}. "
             f"Group sizes that fit: {', '.join(fits)}."
@@ -69,6 +73,8 @@ def _check_combination(s: Any) -> None:
         raise UsageError(
             "--noise-scale compares parts of a batch with the whole. It needs sync-sgd and two or more groups."
         )
+    if s.tpu and (s.bitwise or s.precision == "float16"):
+        raise UsageError("A TPU has neither the int64 of --bitwise nor float16. Leave that out, or --tpu.")
     if s.compress != "none" and s.sync == "async-sgd":
         raise UsageError("--compress shrinks an all-reduce, and async-sgd has none. Leave it out.")
 
@@ -78,7 +84,11 @@ def check_resume(given: Values, stored: Values, out: str | Path) -> None:
     changes = [
         f"{flag(name)} is {_shown(stored[name])}, not {_shown(value)}"
         for name, value in given.items()
-        if name in stored and value != stored[name] and name not in ADJUSTABLE and not is_data_path(name)
+        if name in stored
+        and value != stored[name]
+        and name not in ADJUSTABLE
+        and not is_data_path(name)
+        and not (name == "group_size" and stored[name] % value == 0)
     ]
     if changes:
         raise UsageError(

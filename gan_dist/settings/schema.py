@@ -33,6 +33,11 @@ class Text(str):
     """A value from the command line, which unlike one from a file has no type yet."""
 
 
+def setting(default: Any, *, before: Any) -> Any:
+    """Declare a setting that stored runs may lack. `before` is the value under which they go on as they did."""
+    return dataclasses.field(default=default, metadata={"before": before})
+
+
 def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
 
@@ -53,6 +58,12 @@ def check(schema: type, values: Mapping[str, Any], origin: str | None = None) ->
             raise UsageError(f"Unknown setting {label}. {suggest(name if origin else flag(name), valid)}")
         checked[name] = _convert(value, kinds[name], label)
     return checked
+
+
+def as_stored(schema: type, values: Mapping[str, Any], origin: str) -> dict[str, Any]:
+    """A run's checked settings. Those that were added after it began have the value that means "as before"."""
+    earlier = {f.name: f.metadata["before"] for f in dataclasses.fields(schema) if "before" in f.metadata}
+    return check(schema, earlier | dict(values), origin)
 
 
 def _convert(value: Any, kind: Any, label: str) -> Any:

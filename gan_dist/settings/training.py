@@ -34,10 +34,10 @@ class Settings(ReadingSettings):
     """Save and pause after this much training."""
 
     batch_size: Count = 64
-    """Samples a step, over all workers."""
+    """Samples a step, over all workers. Without this and --group-size, a new run fits both to its workers."""
     group_size: Count | None = None
     """Samples that batch norm sees together; a worker takes whole groups. Default: a quarter of the batch,
-    and at most 16."""
+    and at most 16. A resumed run may take a divisor of its own."""
     micro_batch: Count | None = None
     """The most samples that a worker holds at once."""
     image_size: Count | None = None
@@ -53,6 +53,8 @@ class Settings(ReadingSettings):
     ema_decay: Fraction | None = None
     """The same average, given as a decay a step."""
 
+    workers: Count | None = None
+    """Start this many ranks on this machine, with no launcher. With --dry-run, print their plan."""
     sync: Literal["sync-sgd", "sma", "async-sgd"] = "sync-sgd"
     """How the workers keep together."""
     comm: Literal["auto", "horovod", "mpi", "tf"] = "auto"
@@ -105,7 +107,7 @@ class Settings(ReadingSettings):
 
 
 # These belong to one invocation, and are not stored with the run.
-TRANSIENT = frozenset({"config", "out", "stop_at", "minutes", "dry_run", "parallel", "eager", "profile"})
+TRANSIENT = frozenset({"config", "out", "workers", "stop_at", "minutes", "dry_run", "parallel", "eager", "profile"})
 # These describe a machine. They are stored, and a resumed run does not inherit them.
 MACHINE = frozenset({"comm", "device", "tpu", "precision", "micro_batch", "timeout", "compress"})
 # These may change on resume. The data's path may too, since its fingerprint is compared instead.

@@ -10,14 +10,15 @@ from typing import Any
 from gan_dist import console
 from gan_dist.cluster import devices, join
 from gan_dist.cluster.base import Cluster
+from gan_dist.cluster.launcher import detect
 from gan_dist.data.dataset import Dataset
-from gan_dist.data.sampler import check_workers
 from gan_dist.errors import UsageError
 from gan_dist.output.checkpoint import Checkpoint, Record
 from gan_dist.output.folder import RunFolder, open_checkpoint
+from gan_dist.settings import batching
 from gan_dist.settings.files import read_config
 from gan_dist.settings.resolve import check_resume, resolve
-from gan_dist.settings.schema import check
+from gan_dist.settings.schema import as_stored
 from gan_dist.settings.training import Settings
 from gan_dist.training import domains, registry, replicas, state
 from gan_dist.training.model import Model
@@ -33,6 +34,8 @@ class Job:
     folder: RunFolder
     record: Record | None
     """Of the checkpoint that the run goes on from."""
+    remark: str
+    """How the batch and its groups came about, if that needs saying."""
 
 
 def connect(given: dict[str, Any]) -> Cluster:
@@ -41,7 +44,14 @@ def connect(given: dict[str, Any]) -> Cluster:
     if bitwise is None:
         with contextlib.suppress(UsageError):  # a rank may not see the run folder
             bitwise = read_config(RunFolder(given["out"]).config).get("bitwise")
-    return join.join(given.get("comm", "auto"), given.get("device", "auto"), bool(bitwise), given.get("tpu"))
+    devices.use_whole_float32()
+    only_planned = given.get("workers", 1) > detect().size
+    return join.join(
+        "auto" if only_planned else given.get("comm", "auto"),
+        given.get("device", "auto"),
+        bool(bitwise),
+        given.get("tpu"),
+    )
 
 
 def prepare(request: Request, folder: RunFolder, cluster: Cluster) -> Job:
@@ -55,7 +65,7 @@ def prepare(request: Request, folder: RunFolder, cluster: Cluster) -> Job:
         return checkpoint.record if checkpoint else None
 
     record = cluster.on_chief(inspect)
-    model_class, settings = cluster.together(lambda: _settle(request, record, folder, cluster))
+    model_class, settings, remark = cluster.together(lambda: _settle(request, record, folder, cluster))
     settings, datasets = cluster.together(lambda: domains.load_domains(model_class, settings))
     domains.check_same(cluster, datasets)
     if record and record.data_fingerprint and not domains.is_data_of(record, datasets):
@@ -68,7 +78,7 @@ def prepare(request: Request, folder: RunFolder, cluster: Cluster) -> Job:
     trainer = cluster.together(lambda: _build(model_class, settings, datasets, cluster))
     cluster.on_chief(lambda: _load(trainer, found[0] if found else None))
     replicas.deal_out(trainer)
-    return Job(trainer, datasets, folder, record)
+    return Job(trainer, datasets, folder, record, remark)
 
 
 def _check_model(name: str | None, record: Record, folder: RunFolder) -> None:
@@ -86,23 +96,31 @@ def _check_model(name: str | None, record: Record, folder: RunFolder) -> None:
             )
 
 
-def _settle(request: Request, record: Record | None, folder: RunFolder, cluster: Cluster) -> tuple[type[Model], Any]:
+def _settle(
+    request: Request, record: Record | None, folder: RunFolder, cluster: Cluster
+) -> tuple[type[Model], Any, str]:
     given = request.general()
     name = given.get("model") or (record.settings["model"] if record else Settings.model)
     if "model" not in given and registry.is_file(name) and not Path(name).exists() and folder.model_file.exists():
         name = str(folder.model_file.absolute())
     model_class = request.model_class or registry.find(name)
     file, flags = request.layers(model_class.Settings)
-    stored = check(model_class.Settings, record.settings, str(folder.path)) if record else {}
+    stored = as_stored(model_class.Settings, record.settings, str(folder.path)) if record else {}
     if record and record.data_fingerprint:
         check_resume(file | flags | {"model": stored["model"]}, stored, folder.path)
     elif record:  # imported weights fix the networks, which loading them checks, and nothing else
-        stored = {key: value for key, value in stored.items() if key != "group_size"}
-    settings = resolve(
-        model_class.Settings, model_class.presets, file, flags | {"model": name, "out": given["out"]}, stored
-    )
-    check_workers(settings.batch_size, settings.group_size, cluster.workers)
-    if settings.sync == "async-sgd" and cluster.size > 1:
+        stored = {key: value for key, value in stored.items() if key not in ("batch_size", "group_size")}
+    layers = (model_class.Settings, model_class.presets, file, flags | {"model": name, "out": given["out"]}, stored)
+    planned = given.get("workers", 1) if cluster.size == 1 else 1  # a dry run plans for ranks that it does not start
+    workers = planned if planned > 1 else cluster.workers
+    settings, alone, remark = resolve(*layers, workers), resolve(*layers), ""
+    batching.check_workers(settings.batch_size, settings.group_size, workers, resuming="group_size" in stored)
+    devices.check_gpu_count(settings.device, planned)
+    if settings != alone:
+        remark = f"fitted to {workers} workers, from {alone.batch_size} in groups of {alone.group_size}"
+    elif stored.get("group_size", settings.group_size) != settings.group_size:
+        remark = f"from here on, {batching.regrouping(stored['group_size'], settings.group_size)}"
+    if settings.sync == "async-sgd" and max(cluster.size, planned) > 1:
         join.require_mpi("async-sgd")
     if settings.sync != "sync-sgd" and cluster.replicas > 1:
         raise UsageError(
@@ -110,7 +128,7 @@ def _settle(request: Request, record: Record | None, folder: RunFolder, cluster:
         )
     if settings.bitwise:
         devices.make_deterministic()
-    return model_class, settings
+    return model_class, settings, remark
 
 
 def _precision(settings: Any, cluster: Cluster) -> str:
@@ -133,7 +151,7 @@ def _build(model_class: type[Model], settings: Any, datasets: list[Dataset], clu
 
 def _load(trainer: Trainer, found: Checkpoint | None) -> None:
     if found and found.record.data_fingerprint:
-        replicas.restore(trainer, found.tensors)
+        replicas.restore(trainer, found.tensors, found.record.settings["group_size"])
         trainer.step = found.record.step
         if trainer.settings.steps < trainer.step:
             raise UsageError(

@@ -5,7 +5,7 @@ import threading
 from pathlib import Path
 
 from gan_dist import console
-from gan_dist.cluster import signals
+from gan_dist.cluster import devices, signals
 from gan_dist.cluster.base import Cluster
 from gan_dist.cluster.watchdog import Watchdog
 from gan_dist.errors import Failure
@@ -26,7 +26,8 @@ def train(request: Request, stop: threading.Event) -> Path:
     folder = RunFolder(given["out"])
     watchdog = Watchdog(cluster, given.get("timeout", Settings.timeout))
     try:
-        reason = _train(request, folder, cluster, watchdog, stop)
+        with devices.placement():
+            reason = _train(request, folder, cluster, watchdog, stop)
     except BaseException as error:
         # After a failure of this rank alone, it beats on until it has said why.
         if cluster.size == 1 or (isinstance(error, Failure) and error.is_agreed):

@@ -6,6 +6,7 @@ import time
 
 from gan_dist import console
 from gan_dist.cluster.watchdog import Watchdog
+from gan_dist.errors import Failure
 from gan_dist.training import replicas
 from gan_dist.training.pace import FreeRunning, Lockstep
 from gan_dist.training.recorder import Due, Recorder
@@ -44,13 +45,23 @@ class Loop:
         if not any(due):
             return
         trainer, recorder = self.trainer, self.recorder
-        tensors = replicas.collect(trainer) if due.needs_state else {}
+        tensors, drift = replicas.collect(trainer) if due.needs_state else ({}, None)
+        faulty = drift is not None and drift.size > replicas.ROUNDING
+        if faulty:
+            due = due._replace(save=True)
+        elif drift and recorder:
+            recorder.count_repair(drift)
         measured = due.log and self.settings.sync != "sync-sgd" and (recorder or not self._free)
         extra = {"replica_distance": replicas.distance(trainer)} if measured else {}
         if together and (due.needs_state or not self._free):
             trainer.cluster.on_chief(lambda: recorder.record(due, tensors, extra) if recorder else None)
         elif recorder:
             recorder.record(due, tensors, extra)
+        if faulty:
+            raise Failure(
+                f"The replicas have drifted apart: at step {trainer.step}, {drift}. Rank 0's state is saved. "
+                "Look for faulty hardware, or a layer that changes its own weights."
+            ).agreed()
         self._logged = trainer.step if due.log else self._logged
         self._saved = time.monotonic() if due.save else self._saved
 

@@ -17,7 +17,7 @@ class Meter:
         self._last = (step, seconds)
         self._values: dict[str, list[float]] = defaultdict(list)
         self._noise: dict[str, tuple[float, float]] = {}
-        self._skipped = 0
+        self._skipped = self.repairs = 0
 
     @property
     def seconds(self) -> float:
@@ -55,7 +55,8 @@ class Meter:
             **{name: statistics.fmean(values) for name, values in self._values.items()},
             **{f"noise_scale/{name}": trace / squared for name, (trace, squared) in self._noise.items() if squared},
             **({"skipped_updates": self._skipped} if self._skipped else {}),
+            **({"drift_repairs": self.repairs} if self.repairs else {}),
         }
-        self._last, self._skipped = (step, seconds), 0
+        self._last, self._skipped, self.repairs = (step, seconds), 0, 0
         self._values.clear()
         return line

@@ -12,7 +12,7 @@ import tensorflow as tf
 from gan_dist import nn
 from gan_dist.cluster.base import Cluster, pack, sizes
 from gan_dist.errors import UsageError
-from gan_dist.nn import context
+from gan_dist.nn import context, pairs
 from gan_dist.optimizers.base import DistributedOptimizer, Exchanged
 from gan_dist.training import state
 from gan_dist.training.compiling import compiled
@@ -34,7 +34,12 @@ class Inputs(NamedTuple):
 
     def part(self, start: int, stop: int) -> "Inputs":
         images = tuple(domain[start:stop] for domain in self.images)
-        return self._replace(images=images, labels=self.labels[start:stop], first=self.first + np.int64(start))
+        return self._replace(images=images, labels=self.labels[start:stop], first=self.first + start)
+
+    def in_32_bits(self) -> "Inputs":
+        """For a TPU, which has no other integers."""
+        images = tuple(domain.astype(np.int32) for domain in self.images)
+        return self._replace(images=images, first=np.int32(self.first), key=pairs.halves(int(self.key)))
 
 
 @dataclass
@@ -85,7 +90,8 @@ class CompiledPhase:
         self.sum = FixedPointSum(s.batch_size // s.group_size, len(WISHES)) if s.bitwise else FloatSum()
         self.layout: Layout
         for stage in () if s.eager else (self._chunk_gradients, self._inspect, self._apply, self.mean_losses):
-            setattr(self, stage.__name__, compiled(stage, cluster.accelerated))
+            xla = cluster.accelerated if stage == self._chunk_gradients else cluster.compiles_updates
+            setattr(self, stage.__name__, compiled(stage, xla))
         self._on_replicas = cluster.across_replicas(self._worker_gradients)
 
     def gradients(self, inputs: Sequence[Inputs]) -> tuple[tf.Tensor, list[tf.Tensor]]:

@@ -24,6 +24,7 @@ from gan_dist.training.held_out import HeldOut
 from gan_dist.training.job import Job
 from gan_dist.training.meter import Meter
 from gan_dist.training.model import can
+from gan_dist.training.replicas import Drift
 from gan_dist.training.shadow import Shadow
 from gan_dist.training.showing import describe, generated_and_real
 from gan_dist.training.state import Tensors
@@ -56,6 +57,7 @@ class Recorder:
         if self._scorer and min(s.eval_count, *map(len, job.datasets)) < 2:
             raise UsageError("--eval-every needs two or more images, in the data and in --eval-count.")
         self._scores: dict[int, Score] = {}
+        self._repaired = False
         copy = self.folder.model_file
         is_other = registry.is_file(s.model) and copy.exists() and copy.read_bytes() != Path(s.model).read_bytes()
         if is_other and not self.folder.config.exists():
@@ -78,6 +80,16 @@ class Recorder:
 
     def observe(self, report: StepReport) -> None:
         self._meter.add(report)
+
+    def count_repair(self, drift: Drift) -> None:
+        self._meter.repairs += 1
+        if not self._repaired:
+            self._repaired = True
+            message = f"At step {self.trainer.step}, {drift}. That is rounding, and every rank took rank 0's state."
+            if self.settings.bitwise:
+                console.warn(f"{message} These machines do not give the same bits, so --bitwise does not hold.")
+            else:
+                console.say(f"{message} The log counts such repairs as drift_repairs.")
 
     def record(self, due: Due, tensors: Tensors, extra: dict[str, float]) -> None:
         """The checkpoint comes last, so that whatever a resumed run keeps of the log is complete."""

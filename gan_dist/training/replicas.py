@@ -1,21 +1,38 @@
 """Between the ranks' copies of the state and the one state in a checkpoint."""
 
 import hashlib
+from typing import NamedTuple
 
 import numpy as np
 import tensorflow as tf
 
+from gan_dist import nn
 from gan_dist.cluster.base import pack
-from gan_dist.errors import Failure
+from gan_dist.nn.naming import named_variables, sublayers
 from gan_dist.optimizers import PairAveragingOptimizer
 from gan_dist.training import state
 from gan_dist.training.schedule import LossScale
 from gan_dist.training.state import Tensors
 from gan_dist.training.trainer import Trainer
 
+ROUNDING = 1e-3
+"""Replicas that differ by less than this part of a tensor's largest value have only rounded differently."""
 
-def collect(trainer: Trainer) -> Tensors:
-    """The whole state, on every rank. All ranks call this together."""
+
+class Drift(NamedTuple):
+    """The largest difference that was found between a rank's state and the chief's."""
+
+    size: float
+    tensor: str
+    rank: int
+
+    def __str__(self) -> str:
+        return f"{self.tensor} on rank {self.rank} differed from rank 0's by {self.size:.1g} of its largest value"
+
+
+def collect(trainer: Trainer) -> tuple[Tensors, Drift | None]:
+    """The whole state, on the chief. All ranks call this together. Those that have drifted take the chief's state."""
+    drift = None
     tensors = state.read(trainer.shared)
     cluster = trainer.cluster
     if cluster.size > 1:
@@ -27,19 +44,26 @@ def collect(trainer: Trainer) -> Tensors:
         ]
         tensors |= {name: _mean(trainer, tensors[name]) for name in apart}
         if synchronous:
-            _compare(trainer, tensors)
+            drift = _repair(trainer, tensors)
     for name, rows in state.read(trainer.group_state).items():
         tensors[name] = np.concatenate(cluster.gather(rows[trainer.groups.start : trainer.groups.stop]))
     tensors["state/stage"] = np.array(trainer.stage, np.int64)
     if trainer.loss_scale:
         tensors["state/loss_scale"] = np.array(trainer.loss_scale.value, np.float32)
         tensors["state/loss_scale_streak"] = np.array(trainer.loss_scale.streak, np.int64)
-    return tensors
+    return tensors, drift
 
 
-def restore(trainer: Trainer, tensors: Tensors) -> None:
-    """Load a checkpoint into the chief. `deal_out` then hands it to the others."""
+def restore(trainer: Trainer, tensors: Tensors, group_size: int) -> None:
+    """Load a checkpoint with groups of this size into the chief. `deal_out` then hands it to the others."""
     variables = trainer.shared | trainer.group_state
+    if group_size != trainer.settings.group_size:
+        for name, root in trainer.model.state.items():
+            for path, layer in sublayers(root, f"state/{name}"):
+                own = named_variables(layer, path)
+                if isinstance(layer, nn.ImagePool | nn.GroupState) and own.keys() <= variables.keys():
+                    layer.regroup({key.removeprefix(f"{path}/"): tensors[key] for key in own})
+                    variables = {key: variable for key, variable in variables.items() if key not in own}
     state.check_fit(variables, tensors, "The checkpoint")
     state.assign(variables, tensors)
     trainer.stage = int(tensors["state/stage"])
@@ -93,13 +117,18 @@ def _mean(trainer: Trainer, value: np.ndarray) -> np.ndarray:
     return (trainer.cluster.allreduce(tf.constant(value.ravel())) / trainer.cluster.size).numpy().reshape(value.shape)
 
 
-def _compare(trainer: Trainer, tensors: Tensors) -> None:
-    everyone = trainer.cluster.gather({name: hashlib.sha1(value.tobytes()).digest() for name, value in tensors.items()})
-    for name in tensors:
-        if odd := [str(rank) for rank, digests in enumerate(everyone) if digests[name] != everyone[0][name]]:
-            raise Failure(
-                f"The replicas have drifted apart: at step {trainer.step}, {name} on rank "
-                f"{', '.join(odd)} differs from "
-                "rank 0's. Nothing was saved. Look for faulty or unlike hardware, or a layer that "
-                "changes its own weights."
-            ).agreed()
+def _repair(trainer: Trainer, tensors: Tensors) -> Drift | None:
+    cluster = trainer.cluster
+    everyone = cluster.gather({name: hashlib.sha1(value.tobytes()).digest() for name, value in tensors.items()})
+    unlike = {name: v for name, v in trainer.shared.items() if len({digests[name] for digests in everyone}) > 1}
+    if not unlike:
+        return None
+    cluster.broadcast_variables(unlike.values())
+    own = [Drift(_difference(tensors[name], variable.numpy()), name, cluster.rank) for name, variable in unlike.items()]
+    return max(cluster.gather(max(own)))
+
+
+def _difference(own: np.ndarray, chiefs: np.ndarray) -> float:
+    if own.dtype.kind in "iub":  # counters do not round
+        return float((own != chiefs).any())
+    return float(np.nan_to_num(np.abs(own - chiefs).max() / max(np.abs(chiefs).max(), 1e-12), nan=np.inf))

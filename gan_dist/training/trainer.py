@@ -11,6 +11,7 @@ from typing import Any
 
 import keras
 import numpy as np
+import tensorflow as tf
 
 from gan_dist import hashing
 from gan_dist.cluster.base import Cluster
@@ -58,7 +59,7 @@ class Trainer:
             self.model = model = state.build_model(
                 model_class, settings, len(datasets[0].summary.classes), settings.precision
             )
-            self.average = ema.Average(model, cluster.accelerated)
+            self.average = ema.Average(model, cluster.compiles_updates)
             self.optimizer_state = {
                 name: state.build_optimizer(spec.optimizer, state.trained_by(model, name), f"optimizer/{name}")
                 for name, spec in model.optimizers.items()
@@ -88,7 +89,7 @@ class Trainer:
         self.feed = Feed(datasets, settings.seed, settings.batch_size, settings.channels, rows, self.draws)
 
     def _wrap(self, optimizer: keras.optimizers.Optimizer) -> DistributedOptimizer:
-        if not self.cluster.accelerated:  # XLA fuses by itself
+        if not self.cluster.compiles_updates:  # XLA fuses by itself
             fuse(optimizer)
         if self.settings.sync == "async-sgd":
             return PairAveragingOptimizer(optimizer, seed=self.settings.seed)
@@ -137,7 +138,10 @@ class Trainer:
             for repetition in range(phase.phase.repeat):
                 key = hashing.key(hashing.Purpose.PHASE, self.settings.seed, count, index, repetition)
                 whole = self.inputs(reals[repetition], self.feed.rows.start, key, wish)
-                report.outcomes.append(self._run(phase, whole, report))
+                try:
+                    report.outcomes.append(self._run(phase, whole, report))
+                except tf.errors.ResourceExhaustedError:
+                    raise UsageError(self._out_of_memory()) from None
             self._warm.add(index)
         with report.timing("apply"):
             self.average.update(ema.decay(self.settings, count + 1))
@@ -147,7 +151,10 @@ class Trainer:
 
     def inputs(self, reals: Reals, first: int, key: int, wish: Wish = Wish.NONE) -> Inputs:
         progress, scale = self.schedule.progress(self.step), self.loss_scale.value if self.loss_scale else 1.0
-        return Inputs(*reals, np.int64(first), np.uint64(key), np.float32(progress), np.float32(scale), to_votes(wish))
+        inputs = Inputs(
+            *reals, np.int64(first), np.uint64(key), np.float32(progress), np.float32(scale), to_votes(wish)
+        )
+        return inputs.in_32_bits() if self.cluster.on_tpu else inputs
 
     def _due(self, count: int) -> list[tuple[int, CompiledPhase]]:
         return [(index, phase) for index, phase in enumerate(self.phases()) if count % phase.phase.every == 0]
@@ -162,6 +169,15 @@ class Trainer:
             exchanged = phase.exchange(flat, len(self.feed.rows) / self.settings.batch_size)
         with report.timing("apply"):
             return phase.apply(exchanged, rows, start)
+
+    def _out_of_memory(self) -> str:
+        group = self.settings.group_size
+        held = min(self.chunk, group * max(map(len, self._shards)))
+        if held > group:
+            remedy = f"Pass --micro-batch {max(1, held // group // 2) * group}, which changes only the rounding."
+        else:
+            remedy = "--micro-batch cannot go below one group, so give a smaller --group-size too, or smaller networks."
+        return f"The device ran out of memory with {held} samples at once. {remedy}"
 
     def _follow_schedule(self) -> None:
         stage = self.model.stage(self.schedule.progress(self.step))

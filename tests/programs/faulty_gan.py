@@ -47,6 +47,8 @@ class Faulty(gan_dist.AdversarialModel):
             raise RuntimeError("the test's own fault")
         if self.is_due("drift"):
             self.networks["generator"].weights[0].assign_add(1e-3 * np.ones((4, 64), np.float32))
+        if self.is_due("round"):
+            self.networks["generator"].weights[0].assign_add(1e-7 * np.ones((4, 64), np.float32))
         return 1.0
 
     def preview(self, reals):

@@ -9,10 +9,13 @@ import_tensorflow(lean=True)
 
 import gan_dist  # noqa: E402
 from gan_dist.cluster.launcher import detect  # noqa: E402
+from gan_dist.cluster.strategy import StrategyCluster  # noqa: E402
 from gan_dist.errors import Failure  # noqa: E402
 
 for settings in json.loads(sys.argv[1]):
     settings = {k: v.replace("{rank}", str(detect().rank)) if isinstance(v, str) else v for k, v in settings.items()}
+    if settings.pop("xla", False):  # for this run and the rest
+        StrategyCluster.accelerated = True
     if settings.pop("refused", False):
         try:
             gan_dist.fit(**settings)
