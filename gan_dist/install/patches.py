@@ -70,6 +70,8 @@ PATCHES = (
         "  return static_cast<GpuStreamHandle>(stream->platform_specific_handle().stream);\n"
         "}",
     ),
+    # Its copy of CMake's search for CUDA is from 2020, and finds no headers in a toolkit from conda-forge.
+    Patch("CMakeLists.txt", '"${PROJECT_SOURCE_DIR}/cmake/upstream/"', ""),
     # The background thread polls the other ranks even with nothing to send, which costs a tenth of a core.
     # With HOROVOD_SLEEP_WHEN_IDLE it sleeps until this rank has a tensor, and then until the others have.
     Patch(_QUEUE, "#include <assert.h>\n", "#include <assert.h>\n" + _SLEEPING_QUEUE),

@@ -14,7 +14,7 @@ from gan_dist.install.steps import first_error
 
 WITHOUT_HOROVOD = "Without Horovod, `mpirun -np 4 python -m gan_dist.train` and `gan-dist train` still work."
 # CMake 4 refuses the old policy versions in Horovod's bundled libraries.
-CMAKE = "cmake>=3.13,<4"
+CMAKE = "cmake>=3.31,<4"
 
 
 def compiler() -> list[str]:
