@@ -5,20 +5,20 @@ import time
 from typing import Any
 
 from gan_dist import cli, train
-from gan_dist.cluster.quiet import import_tensorflow
+from gan_dist.runtime.quiet import import_tensorflow
 
 import_tensorflow(lean=True)
 
-from gan_dist.optimizers.base import DistributedOptimizer  # noqa: E402
-from gan_dist.training import replicas  # noqa: E402
-from gan_dist.training.trainer import Trainer  # noqa: E402
+from gan_dist.agreement import drift  # noqa: E402
+from gan_dist.step.trainer import Trainer  # noqa: E402
+from gan_dist.sync import SyncScheme  # noqa: E402
 
 take_step = Trainer.take_step
 
 
 def slow_step(self: Trainer, *args: Any) -> Any:
     """The last rank takes three times as long over its own work."""
-    warm = self.is_warm(self.step)
+    warm = self.is_warm(self.state.step)
     report = take_step(self, *args)
     if warm and self.cluster.rank == self.cluster.size - 1:
         time.sleep(2 * (report.seconds["compute"] + report.seconds["apply"]))
@@ -26,8 +26,8 @@ def slow_step(self: Trainer, *args: Any) -> Any:
 
 
 if sys.argv[1] == "no-exchange":
-    DistributedOptimizer._sum = lambda self, flat, extras: flat  # type: ignore[method-assign]
-    replicas._repair = lambda trainer, tensors: None
+    SyncScheme._sum = lambda self, flat, extras: flat  # type: ignore[method-assign]
+    drift.unlike = lambda cluster, tensors: []
 else:
     Trainer.take_step = slow_step  # type: ignore[method-assign, assignment]
 cli.run(train.main, sys.argv[2:])

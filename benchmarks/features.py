@@ -5,7 +5,7 @@ import sys
 import numpy as np
 from scipy.ndimage import gaussian_filter
 
-from gan_dist.cluster.quiet import import_tensorflow
+from gan_dist.runtime.quiet import import_tensorflow
 
 import_tensorflow()
 

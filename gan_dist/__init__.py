@@ -13,9 +13,10 @@ if TYPE_CHECKING:
     from gan_dist.api import broadcast_variables, current_cluster_size, current_rank, fit, load
     from gan_dist.errors import UsageError
     from gan_dist.inference.run import Run
+    from gan_dist.protocol.adversarial import AdversarialModel
+    from gan_dist.protocol.model import Batch, Model, Optimizer, Phase
+    from gan_dist.settings.schema import setting
     from gan_dist.settings.training import AdversarialSettings, Settings
-    from gan_dist.training.adversarial import AdversarialModel
-    from gan_dist.training.model import Batch, Model, Optimizer, Phase
 
 __all__ = [
     "AdversarialModel",
@@ -32,15 +33,24 @@ __all__ = [
     "current_rank",
     "fit",
     "load",
+    "setting",
 ]
-_HOMES = ("errors", "settings.training", "training.model", "training.adversarial", "inference.run", "api")
+_HOMES = (
+    "errors",
+    "settings.schema",
+    "settings.training",
+    "protocol.model",
+    "protocol.adversarial",
+    "inference.run",
+    "api",
+)
 
 
 def __getattr__(name: str) -> Any:
     if name in ("nn", "optimizers"):
         return importlib.import_module(f"gan_dist.{name}")
     if name in __all__:
-        importlib.import_module("gan_dist.cluster.quiet").import_tensorflow()
+        importlib.import_module("gan_dist.runtime.quiet").import_tensorflow()
         for home in _HOMES:
             if hasattr(module := importlib.import_module(f"gan_dist.{home}"), name):
                 return getattr(module, name)

@@ -7,13 +7,18 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, Literal
 
-from gan_dist.cluster import join, signals, spawning
+from gan_dist.cluster import join
+from gan_dist.cluster.base import Cluster
 from gan_dist.errors import Failure, UsageError
-from gan_dist.inference.run import Run, load_run
+from gan_dist.inference.run import Run
+from gan_dist.inference.trained import open_trained
+from gan_dist.job import launch
+from gan_dist.job.request import Request
+from gan_dist.protocol import registry
+from gan_dist.protocol.model import Model
 from gan_dist.settings.flags import as_flags
-from gan_dist.training import launch, registry
-from gan_dist.training.model import Model
-from gan_dist.training.request import Request
+from gan_dist.supervision import signals, spawning
+from gan_dist.supervision.failure import end_job_on_uncaught_errors
 
 
 def fit(model: str | os.PathLike[str] | type[Model] | None = None, **settings: Any) -> Path:
@@ -52,22 +57,27 @@ def load(
 
     `model` is needed only for a run that `fit` was given a class for.
     """
-    return load_run(Path(run), checkpoint, model, device)
+    return Run(open_trained(Path(run), checkpoint, model, device))
 
 
 def current_rank() -> int:
     """This process's number in the job, from 0. The first call joins the job, so make it before using TensorFlow."""
-    return join.current().rank
+    return _cluster().rank
 
 
 def current_cluster_size() -> int:
     """How many processes the job has."""
-    return join.current().size
+    return _cluster().size
 
 
 def broadcast_variables(variables: Iterable[Any], root_rank: int = 0) -> None:
     """Give these Keras or TensorFlow variables, on every rank, the values that they have on `root_rank`."""
-    cluster = join.current()
+    cluster = _cluster()
     if not 0 <= root_rank < cluster.size:
         raise ValueError(f"root_rank must be from 0 to {cluster.size - 1}, not {root_rank}")
     cluster.broadcast_variables(variables, root_rank)
+
+
+def _cluster() -> Cluster:
+    end_job_on_uncaught_errors()
+    return join.current()

@@ -27,7 +27,7 @@ def run(command: Callable[[Sequence[str]], int | None], argv: Sequence[str] | No
     try:
         status = command(sys.argv[1:] if argv is None else argv)
     except (Exception, KeyboardInterrupt) as error:
-        from gan_dist.cluster.failure import leave
+        from gan_dist.supervision.failure import leave
 
         status = leave(error)
     sys.exit(status or 0)

@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable, Iterator
 from typing import TextIO
 
-from gan_dist.cluster.launcher import detect
+from gan_dist.runtime.launcher import detect
 
 _FIRST_LINE_SECONDS, _LINE_SECONDS = 2.0, 10.0
 Report = Callable[[int, str], None]

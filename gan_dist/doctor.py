@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from gan_dist import cli
-from gan_dist.cluster.quiet import import_tensorflow
+from gan_dist.runtime.quiet import import_tensorflow
 from gan_dist.settings.flags import parse
 
 
@@ -20,7 +20,7 @@ class Options:
 def main(argv: Sequence[str]) -> int:
     options = parse(Options, "doctor", argv)
     import_tensorflow(lean=True)
-    from gan_dist.cluster.checkup import check_up
+    from gan_dist.supervision.checkup import check_up
 
     return check_up(options.comm, options.device)
 

@@ -8,10 +8,10 @@ import threading
 from collections.abc import Sequence
 
 from gan_dist import cli
-from gan_dist.cluster import signals
-from gan_dist.cluster.elastic import ElasticSettings, Supervisor
 from gan_dist.settings.flags import Parser
 from gan_dist.settings.schema import check
+from gan_dist.supervision import signals
+from gan_dist.supervision.elastic import ElasticSettings, Supervisor
 
 
 def main(argv: Sequence[str]) -> int:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from gan_dist import cli, console
-from gan_dist.cluster.quiet import import_tensorflow
+from gan_dist.runtime.quiet import import_tensorflow
 from gan_dist.settings.flags import Parser
 from gan_dist.settings.reading import ReadingSettings
 from gan_dist.settings.schema import Count, Seed, check
@@ -16,6 +16,8 @@ from gan_dist.settings.schema import Count, Seed, check
 
 @dataclass(frozen=True, kw_only=True)
 class Options(ReadingSettings):
+    _section = "flags"
+
     subject: str
     """A run, a checkpoint file, or anything that --data takes."""
     data: str | None = None

@@ -8,7 +8,7 @@ from gan_dist import cli, console
 from gan_dist.files import check_writable
 from gan_dist.inference.options import RunOptions
 from gan_dist.settings.flags import parse
-from gan_dist.settings.schema import Amount, Count, Seed
+from gan_dist.settings.schema import Amount, Count, Seed, declare
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -19,7 +19,7 @@ class Options(RunOptions):
     """How many pictures."""
     seed: Seed = 0
     """The seed of the first."""
-    label: str | None = None
+    label: str | None = declare(None, aliases=("--class",))
     """For a conditional run: a class, by name or number. Default: each in turn."""
     truncation: Amount = 1.0
     """Below 1, more typical and less varied pictures."""
@@ -44,7 +44,7 @@ def main(argv: Sequence[str]) -> None:
     seeds, kept = range(options.seed, options.seed + options.count), []
     with console.progress("drawing", options.count, brief=True) as report:
         for done, seed in enumerate(seeds, start=1):
-            image = run.generate(seed=seed, label=options.label, truncation=options.truncation)[0]
+            image = run.draw(seed, options.label, options.truncation)
             pictures.save_png(out / f"seed-{seed:06d}.png", image)
             kept += [image] * options.grid
             report(done, "")

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from gan_dist import cli, console
-from gan_dist.cluster.quiet import import_tensorflow
+from gan_dist.runtime.quiet import import_tensorflow
 from gan_dist.settings.flags import parse
 from gan_dist.settings.schema import Count
 

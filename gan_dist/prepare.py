@@ -16,6 +16,8 @@ from gan_dist.settings.schema import Count
 
 @dataclass(frozen=True, kw_only=True)
 class Options(ReadingSettings):
+    _section = "flags"
+
     path: str
     """Whatever `train --data` takes."""
     out: str

@@ -22,11 +22,11 @@ def main(argv: Sequence[str]) -> int:
     from gan_dist.inference.folders import convert_all, open_inputs
 
     run, out = options.load(), Path(options.out).expanduser()
-    run._require("reconstruct")
+    run.require("reconstruct")
     rule, size = options.crop or run.settings.crop, run.settings.image_size
     crop.check_rule(rule)
     source = open_inputs(options.input, out, options.background or run.settings.background)
-    recipe = f"reconstruct {rule} {run._checkpoint.checksum}"
+    recipe = f"reconstruct {rule} {run.checkpoint.checksum}"
     return convert_all(source, out, recipe, lambda image: run.reconstruct(to_array(crop.square(image, rule, size)[0])))
 
 

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from gan_dist import cli, console
-from gan_dist.cluster.quiet import import_tensorflow
 from gan_dist.errors import UsageError
 from gan_dist.files import check_writable
+from gan_dist.runtime.quiet import import_tensorflow
 from gan_dist.settings.flags import parse
 
 

@@ -5,13 +5,13 @@ import threading
 from collections.abc import Sequence
 
 from gan_dist import cli, console
-from gan_dist.cluster import signals
-from gan_dist.cluster.quiet import import_tensorflow
+from gan_dist.job.request import Request
+from gan_dist.protocol import registry
+from gan_dist.runtime.quiet import import_tensorflow
 from gan_dist.settings.flags import Parser, documented_fields
 from gan_dist.settings.schema import flag
 from gan_dist.settings.training import AdversarialSettings, Settings
-from gan_dist.training import registry
-from gan_dist.training.request import Request
+from gan_dist.supervision import signals
 
 
 def main(argv: Sequence[str]) -> int:
@@ -22,14 +22,14 @@ def main(argv: Sequence[str]) -> int:
     workers = request.ranks_to_start()  # what can be refused without TensorFlow is refused at once
     stop = threading.Event()
     with signals.deferred(stop, signal.SIGUSR1):  # a scheduler's warning may come at any time
-        from gan_dist.cluster.orphan import follow_launcher
-        from gan_dist.cluster.spawning import train_locally
+        from gan_dist.supervision.orphan import follow_launcher
+        from gan_dist.supervision.spawning import train_locally
 
         if workers:
             return train_locally(workers, argv, stop)
         follow_launcher()
         import_tensorflow(lean=True)
-        from gan_dist.training.launch import train
+        from gan_dist.job.launch import train
 
         train(request, stop)
     return 0
@@ -38,10 +38,10 @@ def main(argv: Sequence[str]) -> int:
 def _help(argv: Sequence[str]) -> str:
     """The model's own flags are read from its source, since running that would load TensorFlow."""
     name = Parser("train", None, Settings).given(argv, strict=False).get("model", Settings.model)
-    source = registry.source_file(registry.canonical(name)).read_text(encoding="utf-8")
+    source = registry.source_text(registry.canonical(name))
     parser = Parser("train", __doc__, AdversarialSettings if "Adversarial" in source else Settings)
     parser.conflict_handler = "resolve"
-    group = parser.add_argument_group(f"settings of {name} (--model NAME --help shows another model's)")
+    group = parser.section(f"settings of {name} (--model NAME --help shows another model's)")
     for field, (doc, default) in documented_fields(source, "Settings").items():
         text = f"{doc} (default: {default})" if default not in ("None", "()", "") else doc
         group.add_argument(flag(field), metavar=field.rpartition("_")[2].upper(), help=text.replace("%", "%%"))

@@ -22,9 +22,9 @@ def main(argv: Sequence[str]) -> int:
     from gan_dist.inference.folders import convert_all, open_inputs
 
     run, out = options.load(), Path(options.out).expanduser()
-    run._require("translate")
+    run.require("translate")
     source = open_inputs(options.input, out, options.background or run.settings.background)
-    recipe = f"translate {options.direction} {run._checkpoint.checksum}"
+    recipe = f"translate {options.direction} {run.checkpoint.checksum}"
     return convert_all(source, out, recipe, lambda image: run.translate(to_array(image), options.direction))
 
 

@@ -5,20 +5,21 @@ from dataclasses import dataclass
 from typing import Any
 
 import keras
+import numpy as np
 from keras import layers, ops
 
-from gan_dist import AdversarialModel, AdversarialSettings, UsageError, nn
+from gan_dist import AdversarialModel, AdversarialSettings, UsageError, nn, setting
 
 
 @dataclass(frozen=True, kw_only=True)
 class Settings(AdversarialSettings):
-    width: int = 16
+    width: int = setting(16, least=1)
     """Channels at the finest level. They double at each coarser one, up to --most-width."""
-    most_width: int | None = None
+    most_width: int | None = setting(None, least=1)
     """The most channels at any level. Default: 4 times --width at 32 pixels, and more with the size, up to 16 times."""
     attention: int | None = None
     """The size of the maps on which self-attention works; 0 is none. Default: a quarter of the image, at most 64."""
-    embedding: int = 32
+    embedding: int = setting(32, least=1)
     """The length of the class embedding that G's blocks share."""
     conditional: bool | None = None
     """Draw by class. Default: whenever the data has labels."""
@@ -26,6 +27,7 @@ class Settings(AdversarialSettings):
 
 class BigGAN(AdversarialModel):
     Settings = Settings
+    abilities = ("generate",)
     image_sizes = (32, 64, 128, 256, 512)
     latent_limit = 2.0
     _shared = dict(loss="hinge", latent_size=128, spectral_norm=True, beta1=0.0, beta2=0.9)
@@ -53,10 +55,8 @@ class BigGAN(AdversarialModel):
             )
         if s.attention not in (places := [0, *(2**level for level in range(3, int(math.log2(size))))]):
             raise UsageError(f"At {size} pixels, --attention can be {', '.join(map(str, places))}, not {s.attention}.")
-        if min(s.width, s.most_width, s.embedding) < 1 or s.latent_size < math.log2(size):
-            raise UsageError(
-                "The widths and --embedding must be at least 1, and --latent-size needs a part for each block."
-            )
+        if s.latent_size < (parts := int(math.log2(size))):
+            raise UsageError(f"--latent-size needs a part for each block, so give {parts} or more.")
         return super().complete(s, classes)
 
     @property
@@ -79,7 +79,7 @@ class BigGAN(AdversarialModel):
 
     def one_hot(self, labels: Any) -> Any:
         """Keras's own goes through int64, which a TPU lacks."""
-        return ops.cast(ops.equal(ops.expand_dims(labels, 1), ops.arange(self.classes, dtype="int32")), "float32")
+        return ops.cast(ops.equal(ops.expand_dims(labels, 1), np.arange(self.classes, dtype=np.int32)), "float32")
 
     def attend(self, x: Any) -> Any:
         _, side, _, channels = x.shape
@@ -126,8 +126,7 @@ class BigGAN(AdversarialModel):
         return keras.Model([z, labels] if self.conditional else z, images, name="generator")
 
     def discriminator(self) -> keras.Model:
-        s = self.settings
-        x = images = keras.Input([s.image_size, s.image_size, s.channels], name="images")
+        x = images = keras.Input(self.data_spec.shape, name="images")
         labels = keras.Input([], dtype="int32", name="labels")
         for side in (*reversed(self.sides), 4):
             name, width = f"block{side}", self.width(side)

@@ -8,7 +8,7 @@ import keras
 from keras import layers, ops
 
 import gan_dist
-from gan_dist import Batch, Model, Optimizer, Phase, UsageError, nn
+from gan_dist import Batch, Model, Optimizer, Phase, UsageError, nn, setting
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -17,17 +17,17 @@ class Settings(gan_dist.Settings):
     """The pictures of domain A, in place of trainA in --data."""
     data_b: str | None = None
     """The pictures of domain B, in place of trainB in --data."""
-    width: int | None = None
+    width: int | None = setting(None, least=1)
     """Channels at the generators' finest level. Default: 64 at 256 pixels, down to 16."""
-    blocks: int | None = None
+    blocks: int | None = setting(None, least=0)
     """Residual blocks in a generator. Default: 9 at 256 pixels, 6 at 128, and 3 below."""
-    d_width: int | None = None
+    d_width: int | None = setting(None, least=1)
     """Channels at the discriminators' finest level. Default: as --width."""
-    d_depth: int | None = None
+    d_depth: int | None = setting(None, least=1)
     """How many times the discriminators halve the image. Default: 3, and fewer below 128 pixels."""
     design: Literal["paper", "tensorlayer"] = "paper"
     """paper: reflection padding, plain instance norm. tensorlayer: zero padding, norm with scale and shift."""
-    lr: float | None = None
+    lr: float | None = setting(None, least=0)
     """The learning rate for half of the run, after which it falls to 0. Default: 2e-4, more below 256 pixels."""
     beta1: float = 0.5
     """Adam's first decay."""
@@ -35,14 +35,15 @@ class Settings(gan_dist.Settings):
     """The weight of the cycle loss."""
     identity_weight: float = 5.0
     """The weight of the loss that keeps a generator from changing what is already in its target domain."""
-    pool_size: int = 50
+    pool_size: int = setting(50, least=0)
     """Past fakes that each discriminator is shown again; 0 is none."""
-    jitter: float = 286 / 256
+    jitter: float = setting(286 / 256, least=1)
     """Pictures are enlarged by this factor, and then cropped at random."""
 
 
 class CycleGAN(Model):
     Settings = Settings
+    abilities = ("translate",)
     domains = {"a": "sneaker", "b": "ankle-boot"}
     averaged = ("a2b", "b2a")
     image_sizes = range(16, 2049, 4)
@@ -66,17 +67,12 @@ class CycleGAN(Model):
             d_depth=3 if size >= 128 else 2,
             lr=2e-4 if size >= 256 else 5e-4 if size >= 128 else 1e-3,
         )
-        for name, least in dict(width=1, d_width=1, d_depth=1, blocks=0, lr=0, pool_size=0).items():
-            if getattr(s, name) < least:
-                raise UsageError(f"--{name.replace('_', '-')} must be at least {least}, not {getattr(s, name)}.")
         if size < (least := (4 if s.design == "tensorlayer" else 3) * 2**s.d_depth):
             raise UsageError(f"Discriminators of --d-depth {s.d_depth} need --image-size {least} or more, not {size}.")
         return s
 
     @classmethod
     def stored_size(cls, settings: Any) -> int:
-        if settings.jitter < 1:
-            raise UsageError(f"--jitter must be at least 1, not {settings.jitter}.")
         return round(settings.image_size * settings.jitter)
 
     def build(self) -> None:
@@ -88,7 +84,7 @@ class CycleGAN(Model):
             "discriminators": Optimizer(keras.optimizers.Adam(s.lr, s.beta1), ["critic_a", "critic_b"]),
         }
         if s.pool_size:
-            shape, groups = (s.image_size, s.image_size, s.channels), s.batch_size // s.group_size
+            shape, groups = self.data_spec.shape, s.batch_size // s.group_size
             self.state = {f"pool_{domain}": nn.ImagePool(s.pool_size, groups, shape) for domain in "ab"}
 
     def norm(self, x: Any, name: str) -> Any:
@@ -119,7 +115,7 @@ class CycleGAN(Model):
     def discriminator(self, name: str) -> keras.Model:
         """A PatchGAN: a logit for each patch of the image."""
         s = self.settings
-        x = images = keras.Input([s.image_size, s.image_size, s.channels], name="images")
+        x = images = keras.Input(self.data_spec.shape, name="images")
         for level in range(s.d_depth + 1):
             stride = 2 if level < s.d_depth else 1
             padding: Any = 1 if s.design == "paper" and stride == 1 else "same"

@@ -7,18 +7,18 @@ from typing import Any, Literal
 import keras
 from keras import layers
 
-from gan_dist import AdversarialModel, AdversarialSettings, UsageError, nn
+from gan_dist import AdversarialModel, AdversarialSettings, UsageError, nn, setting
 
 
 @dataclass(frozen=True, kw_only=True)
 class Settings(AdversarialSettings):
-    width: int = 32
+    width: int = setting(32, least=1)
     """Channels at the finest level."""
     depth: int | None = None
     """How many times the networks halve the image. Default: until it is 3 or 4 pixels wide."""
-    multiplier: float = 2.0
+    multiplier: float = setting(2.0, least=1)
     """Each coarser level is this many times as wide, up to 16 times --width."""
-    kernel: int = 4
+    kernel: int = setting(4, least=2)
     """The side of the convolutions."""
     design: Literal["radford", "mnist", "celeba"] = "radford"
     """The order of the layers: that of the preset of this name."""
@@ -26,6 +26,7 @@ class Settings(AdversarialSettings):
 
 class DCGAN(AdversarialModel):
     Settings = Settings
+    abilities = ("generate",)
     image_sizes = range(16, 257)
     presets = {
         "default": dict(steps=4000, batch_size=64, latent_size=64),
@@ -48,8 +49,6 @@ class DCGAN(AdversarialModel):
             raise UsageError(
                 "This design normalises a dense layer over each group, so it needs --group-size 2 or more."
             )
-        if min(s.width, s.kernel - 1, s.multiplier) < 1:
-            raise UsageError("--width and --multiplier must be at least 1, and --kernel at least 2.")
         return super().complete(s, classes)
 
     def width(self, level: int) -> int:
@@ -94,7 +93,7 @@ class DCGAN(AdversarialModel):
         slope, dropout = {"radford": (0.2, 0.0), "mnist": (0.3, 0.3), "celeba": (0.2, 0.4)}[s.design]
         kernels = [5] + [3] * s.depth if s.design == "celeba" else [s.kernel] * s.depth
         options = dict(spectral_norm=s.spectral_norm, stddev=0.02 if s.design == "radford" else None)
-        x = images = keras.Input([s.image_size, s.image_size, s.channels], name="images")
+        x = images = keras.Input(self.data_spec.shape, name="images")
         for level, kernel in enumerate(kernels):
             x = nn.Conv(self.width(level), kernel, 2, bias=s.design != "radford", name=f"down{level}", **options)(x)
             if s.design == "radford" and level > 0 and not self.penalised:

@@ -13,26 +13,26 @@ import keras
 from keras import layers, ops
 
 import gan_dist
-from gan_dist import Batch, Model, Optimizer, Phase, UsageError, nn
+from gan_dist import Batch, Model, Optimizer, Phase, nn, setting
 
 
 @dataclass(frozen=True, kw_only=True)
 class Settings(gan_dist.Settings):
-    latent_size: int = 64
+    latent_size: int = setting(64, least=1)
     """The length of z and of w."""
-    width: int = 16
+    width: int = setting(16, least=1)
     """Channels at the finest level. They double at each coarser one, up to --most-width."""
-    most_width: int = 64
+    most_width: int = setting(64, least=1)
     """The most channels at any level."""
-    mapping_layers: int = 3
+    mapping_layers: int = setting(3, least=1)
     """Dense layers in F."""
-    d_layers: int = 3
+    d_layers: int = setting(3, least=1)
     """Dense layers in D."""
-    lr: float = 0.002
+    lr: float = setting(0.002, least=0)
     """The learning rate of all three optimizers."""
-    r1: float = 10.0
+    r1: float = setting(10.0, least=0)
     """Gamma of the gradient penalty at real images."""
-    style_mixing: float = 0.9
+    style_mixing: float = setting(0.9, least=0, most=1)
     """How often a sample takes its finer styles from a second z."""
 
 
@@ -47,6 +47,7 @@ class Levels(keras.Layer):
 
 class StyleALAE(Model):
     Settings = Settings
+    abilities = ("generate", "reconstruct")
     averaged = ("mapping", "generator", "encoder")
     image_sizes = tuple(2**level for level in range(2, 11))
     presets = {
@@ -55,15 +56,6 @@ class StyleALAE(Model):
             image_size=4, latent_size=100, width=128, most_width=128, batch_size=128, steps=math.ceil(500_000 / 128)
         ),
     }
-
-    @classmethod
-    def complete(cls, settings: Any, classes: int) -> Any:
-        for name in ("latent_size", "width", "most_width", "mapping_layers", "d_layers"):
-            if getattr(settings, name) < 1:
-                raise UsageError(f"--{name.replace('_', '-')} must be at least 1, not {getattr(settings, name)}.")
-        if min(settings.lr, settings.r1) < 0 or not 0 <= settings.style_mixing <= 1:
-            raise UsageError("--lr and --r1 must be at least 0, and --style-mixing from 0 to 1.")
-        return settings
 
     # Level 0 is 4x4 and is stage 0. Each further level fades in for one stage, and trains unblended for the next.
 

@@ -7,20 +7,29 @@ from hypothesis import settings
 os.environ["PATH"] = os.pathsep.join([sysconfig.get_path("scripts"), os.environ["PATH"]])
 os.environ |= {
     "TF_NUM_INTRAOP_THREADS": "1",  # so that one process can run with and without --bitwise
-    "CUDA_VISIBLE_DEVICES": "",
+    "TF_FORCE_GPU_ALLOW_GROWTH": "true",  # the test processes share a GPU
     "OMPI_ALLOW_RUN_AS_ROOT": "1",
     "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
 }
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
 
-from gan_dist.cluster.quiet import import_tensorflow  # noqa: E402
+from gan_dist.runtime.quiet import import_tensorflow  # noqa: E402
 
 import_tensorflow(lean=True)
 
 from gan_dist.cluster import join  # noqa: E402
+from gan_dist.runtime import devices  # noqa: E402
 
 join.join()
+
+
+def pytest_collection_modifyitems(items):
+    """The tests use a GPU where there is one. Some start more ranks than it has, or are about CPUs."""
+    if devices.on_gpu():
+        for item in items:
+            if item.get_closest_marker("cpu"):
+                item.add_marker(pytest.mark.skip(reason="for CPUs: run it with CUDA_VISIBLE_DEVICES=''"))
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -129,18 +129,46 @@ def write_images(folder, names, size=(20, 20)):
     return Path(folder)
 
 
-def trainer_for(model_class=None, **settings):
-    """A trainer that is ready to step, with no run folder."""
+def job_for(model_class=None, **settings):
+    """A job that is ready to step, with no run folder."""
+    from gan_dist.job.prepare import connect, prepare
+    from gan_dist.job.request import Request
     from gan_dist.output.folder import RunFolder
-    from gan_dist.training import job
-    from gan_dist.training.request import Request
 
     request = Request(lambda schema, strict: {"out": "never-written"} | settings, model_class)
-    return job.prepare(request, RunFolder("never-written"), job.connect(request.general())).trainer
+    return prepare(request, RunFolder("never-written"), connect(request))
 
 
-def take_steps(trainer, count):
-    return [trainer.take_step(trainer.feed.read(trainer.step)) for _ in range(count)]
+def take_steps(job, count):
+    return [job.trainer.take_step(job.feed.read(job.state.step)) for _ in range(count)]
+
+
+def slots(job, role="momentum", optimizer=None):
+    """After one step, Adam's momentum is a multiple of the gradient, and with a first decay of 0 the gradient."""
+    return {
+        name.removesuffix(f"/{role}"): slot.numpy()
+        for owner, own in job.state.slots.items()
+        for name, slot in own.items()
+        if name.endswith(role) and optimizer in (None, owner)
+    }
+
+
+def iterations(job):
+    return {name: int(own["iteration"]) for name, own in job.state.slots.items()}
+
+
+def settings_of(name, workers=1, **given):
+    from gan_dist.protocol import registry
+    from gan_dist.settings.layers import Layers, merge
+
+    model = registry.find(name)
+    return merge(model.Settings, model.presets, Layers(flags=given), workers)
+
+
+def model_of(run):
+    from gan_dist.inference.trained import open_trained
+
+    return open_trained(run).model
 
 
 def in_pass(size, group_size=1, first=0, key=1, **options):

@@ -7,15 +7,17 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import tensorflow as tf
-from helpers import MODELS, ROOT, TINY, flags, take_steps, trainer_for
+from helpers import MODELS, ROOT, TINY, flags, job_for, take_steps
 
 import gan_dist
 from gan_dist import nn
-from gan_dist.cluster import devices, join
+from gan_dist.cluster import join
 from gan_dist.cluster.base import Cluster
-from gan_dist.cluster.launcher import Launch
 from gan_dist.nn import context, pairs, random
+from gan_dist.runtime import devices
+from gan_dist.runtime.launcher import Launch
 
+pytestmark = pytest.mark.cpu
 RUN = ROOT / "tests/fixtures/release-1/dcgan/run"
 
 
@@ -86,7 +88,7 @@ def test_every_use_of_a_run_takes_a_device(words, refused, tmp_path, monkeypatch
 
 
 def test_float32_is_never_tf32():
-    for use in (lambda: trainer_for(**TINY), lambda: gan_dist.load(RUN)):
+    for use in (lambda: job_for(**TINY), lambda: gan_dist.load(RUN)):
         tf.config.experimental.enable_tensor_float_32_execution(True)
         use()
         assert not tf.config.experimental.tensor_float_32_execution_enabled()
@@ -117,10 +119,12 @@ def test_the_step_for_a_tpu_has_only_its_types(name, monkeypatch):
     monkeypatch.setattr(Cluster, "accelerated", True)
     monkeypatch.setattr(Cluster, "on_tpu", True)
     more = dict(design="mnist", augment="color,translation,cutout") if name == "dcgan" else {}
-    trainer = trainer_for(**MODELS[name] | more | dict(precision="bfloat16"))
-    inputs = tf.nest.map_structure(tf.constant, trainer.inputs(trainer.feed.read(0)[0], 0, key=2**63))
-    for phase in trainer.phases():
-        program = tf.function(phase._worker_gradients, jit_compile=True, autograph=False)
+    job = job_for(**MODELS[name] | more | dict(precision="bfloat16"))
+    inputs = tf.nest.map_structure(tf.constant, job.trainer.inputs(job.feed.read(0)[0], 0, key=2**63))
+    for phase in job.trainer.phases():
+        program = tf.function(
+            lambda inputs, phase=phase: phase.worker_gradients(inputs)[0], jit_compile=True, autograph=False
+        )
         types = set(re.findall(r"\b(pred|[a-z]+\d+)\[", program.experimental_get_compiler_ir(inputs)("hlo")))
         assert {"bf16", "u32"} <= types <= {"pred", "bf16", "f32", "s32", "u32"}
 
@@ -128,7 +132,7 @@ def test_the_step_for_a_tpu_has_only_its_types(name, monkeypatch):
 @pytest.mark.slow
 def test_a_step_in_32_bits_is_the_same_step(monkeypatch):
     def losses():
-        return take_steps(trainer_for(**MODELS["cyclegan"]), 3)[-1].outcomes[0].losses
+        return take_steps(job_for(**MODELS["cyclegan"]), 3)[-1].outcomes[0].losses
 
     plain = losses()
     monkeypatch.setattr(Cluster, "on_tpu", True)
@@ -139,7 +143,7 @@ def test_a_gpu_that_only_the_driver_sees_is_loud(tmp_path, monkeypatch, command)
     (tmp_path / "nvidia-smi").write_text("#!/bin/sh\necho 'GPU 0: Imaginary 9000 (UUID: 1)'\n")
     (tmp_path / "nvidia-smi").chmod(0o755)
     monkeypatch.setenv("PATH", str(tmp_path), prepend=":")
-    monkeypatch.delenv("CUDA_VISIBLE_DEVICES")
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
     assert "THE GPU IS NOT USED" in command("train", "--dry-run", "--max-images", 9, "--out", tmp_path / "run")[1]
     status, text = command("doctor")
     assert status == 1 and "Imaginary 9000" in text and "and-cuda" in text

@@ -4,11 +4,21 @@ import sys
 import time
 
 import pytest
-from helpers import PROGRAMS, differing, finish, flags, metrics, ranks_of, started, tensors, wait_until
+from helpers import (
+    PROGRAMS,
+    differing,
+    finish,
+    flags,
+    metrics,
+    ranks_of,
+    started,
+    tensors,
+    wait_until,
+)
 
 import gan_dist
-from gan_dist.cluster.elastic import parse_hosts, place
 from gan_dist.errors import UsageError
+from gan_dist.supervision.elastic import parse_hosts, place
 
 RUN = dict(
     model=PROGRAMS / "faulty_gan.py", bitwise=True, steps=10**6, log_every=1, sample_every=0, checkpoint_every=25
@@ -40,6 +50,7 @@ def test_retries_and_waiting_are_bounded(tmp_path):
     assert finish(elastic(tmp_path, seed="x"), tmp_path, status=2).count("launching") == 1
 
 
+@pytest.mark.cpu
 @pytest.mark.cluster
 def test_ten_kills_on_one_to_four_workers_change_no_bit(tmp_path):
     chance, log, run = random.Random(0), tmp_path / "job.log", tmp_path / "run"

@@ -24,7 +24,7 @@ from helpers import (
 
 import gan_dist
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.cpu]
 
 # Batch norm in both networks, and dropout and augmentation in one variant each.
 FLOAT = TINY | dict(steps=3, checkpoint_every=1, flip=True, augment="translation,cutout")

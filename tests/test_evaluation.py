@@ -198,8 +198,7 @@ def test_the_report_in_a_browser(run, tmp_path, command):
     import base64
 
     browser = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
-    if not browser and not os.environ.get("CI"):
-        pytest.skip("needs Chromium or Chrome on PATH")
+    assert browser, "Install Chromium (Debian: apt install chromium), or leave this out with -k 'not browser'."
     other = gan_dist.fit(**TINY, seed=7, steps=2, out=tmp_path / "<marquee>$x & y")
     assert command("report", run, other, "--out", tmp_path / "page.html")[0] == 0
     (tmp_path / "page.html").write_text((tmp_path / "page.html").read_text() + PROBE)

@@ -5,10 +5,10 @@ import resource
 import signal
 import sys
 
-import numpy as np
 import pytest
 from helpers import (
     PROGRAMS,
+    differing,
     finish,
     fit_on_ranks,
     flags,
@@ -24,7 +24,7 @@ from helpers import (
 import gan_dist
 from gan_dist.output.folder import RunFolder
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.cpu]
 FAULTY = dict(model=PROGRAMS / "faulty_gan.py", precision="float32")
 ENDLESS = FAULTY | dict(steps=10**7, log_every=5, sample_every=0, checkpoint_every=0)
 
@@ -131,13 +131,18 @@ def test_slow_work_is_no_fault_and_bad_numbers_are_skipped_together(tmp_path):
         run("nan", fault="nan", fault_steps=2),
         run("inf", fault="inf", fault_steps=4, bitwise=True),  # two groups a rank, so two steps
         run("diverged", fault="nan", refused=True),
+        run("sound", stop_at=3),
     ]
     text = fit_on_ranks(2, batch, tmp_path)
     assert gan_dist.load(tmp_path / "slow").step == 20
     assert [tensors(tmp_path / name)["optimizer/generator/iteration"] for name in ("nan", "inf")] == [18, 17]
+    assert not any("drift_repairs" in line for name in ("nan", "inf") for line in metrics(tmp_path / name))
     assert metrics(tmp_path / "nan")[-1]["skipped_updates"] == 2
     assert text.count("status 1: Training has diverged") == 2
-    assert all(np.isfinite(value).all() for value in tensors(tmp_path / "diverged").values())
+    # Its updates were sound for 3 steps. What it saved after 3 more that were skipped is what those 3 gave.
+    saved, sound = tensors(tmp_path / "diverged", 6), tensors(tmp_path / "sound")
+    assert not [name for name in differing(saved, sound) if not name.startswith("ema/")]
+    assert max(RunFolder(tmp_path / "diverged").checkpoints()) == 6
 
 
 def test_a_full_disk_is_a_clear_error_and_spares_earlier_checkpoints(tmp_path):

@@ -4,12 +4,24 @@ import os
 
 import psutil
 import pytest
-from helpers import PROGRAMS, ROOT, TINY, differing, finish, flags, metrics, started, tensors, wait_until, write_images
+from helpers import (
+    PROGRAMS,
+    ROOT,
+    TINY,
+    differing,
+    finish,
+    flags,
+    metrics,
+    started,
+    tensors,
+    wait_until,
+    write_images,
+)
 from namespaces import two_hosts
 
 import gan_dist
 
-pytestmark = pytest.mark.cluster
+pytestmark = [pytest.mark.cluster, pytest.mark.cpu]
 
 
 @pytest.fixture

@@ -8,7 +8,7 @@ import zipfile
 import numpy as np
 import pytest
 import tensorflow as tf
-from helpers import MODELS, ROOT, noise, write_images
+from helpers import MODELS, ROOT, model_of, noise, write_images
 from PIL import Image
 
 import gan_dist
@@ -141,7 +141,7 @@ def test_no_two_inputs_share_an_output():
 
 
 def test_tiles_show_no_seam_and_no_shift(trained):
-    model = gan_dist.load(trained("cyclegan"))._model
+    model = model_of(trained("cyclegan"))
     image = (noise(0, 300, 404, 1) // 4 + np.linspace(0, 190, 404)[:, None]).astype(np.uint8)
     whole = to_pixels(model.translate(tf.constant(from_pixels(image[None])), "a2b"))[0].astype(int)
     tiled, other = Translator(model, "a2b", tile=160, patch=48), Translator(model, "a2b", tile=52, patch=48)
@@ -166,7 +166,7 @@ def test_every_format_of_every_model_runs_without_gan_dist(trained, tmp_path, co
                 "export", trained(name), "--format", kind, "--direction", "b2a", "--out", tmp_path / f"{name}.{kind}"
             )
             assert status == 0, text
-        model = gan_dist.load(trained(name))._model
+        model = model_of(trained(name))
         if name == "cyclegan":
             inputs = {"images": from_pixels(noise(0, 5, 20, 44, 1))}
             expected = model.translate(inputs["images"], "b2a")

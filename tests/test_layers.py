@@ -5,10 +5,13 @@ import tensorflow as tf
 from helpers import in_pass
 
 from gan_dist import nn
-from gan_dist.nn import fast, fourier
-from gan_dist.nn.convolution import Convolution
+from gan_dist.cluster.base import Cluster
+from gan_dist.nn import ops
+from gan_dist.nn.cpu import fourier
+from gan_dist.nn.cpu.convolution import Convolution
 from gan_dist.nn.naming import named_variables
-from gan_dist.optimizers.fused import fuse
+from gan_dist.step.slots import build_slots
+from gan_dist.step.updates import update_for
 
 
 def normal(seed, *shape):
@@ -79,11 +82,11 @@ def test_fast_convolutions_match_plain_ones_to_the_second_derivative(side, size,
         close(ours, theirs)
 
 
-@pytest.mark.parametrize("operation", [fast.conv, fast.conv_transpose])
+@pytest.mark.parametrize("operation", [ops.conv, ops.conv_transpose])
 @pytest.mark.parametrize(("side", "size", "stride"), [(7, 5, 1), (8, 6, 1), (7, 5, 2), (6, 6, 2), (7, 7, 2)])
 def test_the_product_of_spectra_matches_the_plain_convolution_and_holds_in_bfloat16(operation, side, size, stride):
-    x = normal(0, 32, *[side * stride if operation is fast.conv else side] * 2, 64)
-    kernel = normal(1, size, size, *((64, 65) if operation is fast.conv else (65, 64))) / 40
+    x = normal(0, 32, *[side * stride if operation is ops.conv else side] * 2, 64)
+    kernel = normal(1, size, size, *((64, 65) if operation is ops.conv else (65, 64))) / 40
     assert fourier.pays((32, side * stride, side * stride, 64), tuple(kernel.shape), stride, "SAME")
 
     def convolve(x, kernel):
@@ -96,13 +99,42 @@ def test_the_product_of_spectra_matches_the_plain_convolution_and_holds_in_bfloa
         close(tf.cast(convolve(tf.cast(x, tf.bfloat16), tf.cast(kernel, tf.bfloat16)), tf.float32), plain[0], 0.01)
 
 
-def test_fused_adam_is_keras_adam():
-    pairs = [(keras.optimizers.Adam(0.01, 0.5, global_clipnorm=2.0), keras.Variable(normal(0, 7))) for _ in range(2)]
-    fuse(pairs[0][0])
-    for step in range(5):
-        for optimizer, variable in pairs:
-            optimizer.apply([normal(step + 1, 7)], [variable])
-    close(pairs[0][1] - normal(0, 7), pairs[1][1] - normal(0, 7))
+@pytest.mark.parametrize("options", [{}, dict(global_clipnorm=2.0), dict(clipnorm=2.0), dict(clipvalue=0.5)])
+def test_fused_adam_is_keras_adam(options):
+    def train(fused):
+        adam = keras.optimizers.Adam(0.01, 0.5, **options)
+        weights = {f"network/g/{name}": keras.Variable(normal(0, 7), name="same") for name in "ab"}
+        weights["network/g/b"].constraint = keras.constraints.NonNeg()
+        own = build_slots(adam, weights)
+        update = update_for(adam, weights, own, Cluster()) if fused else adam.apply
+        assert (update != adam.apply) == fused
+        for step in range(5):
+            update([normal(step + 1, 7), normal(step + 9, 7) * step], list(weights.values()))
+        return [*(weight - normal(0, 7) for weight in weights.values()), *own.values()]
+
+    for ours, theirs in zip(train(fused=True), train(fused=False), strict=True):
+        close(np.asarray(ours), np.asarray(theirs))
+
+
+@pytest.mark.parametrize("kind", ["SGD", "RMSprop", "Adam", "AdamW", "Nadam", "Adafactor", "Lion", "Ftrl"])
+def test_slots_have_the_names_of_format_1(kind):
+    """Those came from the calls that the optimizer made."""
+    optimizer, expected = getattr(keras.optimizers, kind)(use_ema=True), {}
+    names = {"network/g/a/kernel": "kernel", "network/d/a/kernel": "kernel", "network/d/b": "kernel_scale"}
+    weights = {key: keras.Variable(normal(0, 3, 4), name=name) for key, name in names.items()}
+    plain = optimizer.add_variable_from_reference
+
+    def recording(reference_variable, name=None, **more):
+        slot = plain(reference_variable, name=name, **more)
+        owner = next(key for key, weight in weights.items() if weight is reference_variable)
+        expected[id(slot)] = f"{owner.removeprefix('network/')}/{name}"
+        return slot
+
+    optimizer.add_variable_from_reference = recording
+    found = build_slots(optimizer, weights)
+    assert len(found) == len(optimizer.variables) and expected
+    for index, (name, slot) in enumerate(found.items()):
+        assert name == expected.get(id(slot), slot.name if index < 2 else str(index))
 
 
 @pytest.mark.parametrize("kind", [nn.Conv, nn.ConvTranspose])

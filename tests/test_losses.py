@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 import tensorflow as tf
-from helpers import TINY, in_pass, take_steps, trainer_for
+from helpers import TINY, in_pass, job_for, slots, take_steps, vector
 
 from gan_dist import Batch, nn
 from gan_dist.nn.losses import LOSSES
@@ -54,7 +54,7 @@ def test_a_penalty_matches_finite_differences(name):
 
 
 def test_r1_and_r2_match_finite_differences_and_lazy_ones_weigh_more():
-    model = trainer_for(**TINY, r1=3, r2=5, lazy_every=4, spectral_norm=True, depth=1).model
+    model = job_for(**TINY, r1=3, r2=5, lazy_every=4, spectral_norm=True, depth=1).model
     assert not any(isinstance(layer, nn.BatchNorm) for layer in model.networks["discriminator"].layers)
     batch = Batch((tf.constant(RANDOM.uniform(-1, 1, (2, 16, 16, 1)), tf.float32),), tf.zeros(2, tf.int32), 0.0)
     main, lazy = model.phases(0)
@@ -73,12 +73,11 @@ def test_r1_and_r2_match_finite_differences_and_lazy_ones_weigh_more():
 def test_penalties_stay_right_in_mixed_precision():
     results = {}
     for precision in ("float32", "bfloat16", "float16"):
-        trainer = trainer_for(**TINY | dict(precision=precision, loss="wgan-gp", r1=1e3, lr_g=0, lr_d=0, beta1=0))
-        if trainer.loss_scale:
-            trainer.loss_scale.value = 1024.0
-        (outcome,) = take_steps(trainer, 1)[0].outcomes
-        slots = trainer.optimizer_state["discriminator"]
-        gradient = np.concatenate([v.numpy().ravel() for name, v in slots.items() if name.endswith("momentum")])
+        job = job_for(**TINY | dict(precision=precision, loss="wgan-gp", r1=1e3, lr_g=0, lr_d=0, beta1=0))
+        if job.state.loss_scale:
+            job.state.loss_scale.value = 1024.0
+        (outcome,) = take_steps(job, 1)[0].outcomes
+        gradient = vector(slots(job, optimizer="discriminator"))
         results[precision] = (outcome.losses["penalty"], outcome.losses["r1"], gradient)
     for precision in ("bfloat16", "float16"):
         for narrow, wide in zip(results[precision], results["float32"], strict=True):

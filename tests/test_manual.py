@@ -54,6 +54,7 @@ def test_the_commands_are_found():
     assert len(ranks) > 15 and {1, 2, 4, 8} <= set(ranks)
 
 
+@pytest.mark.cpu
 @pytest.mark.slow
 @pytest.mark.parametrize(("name", "words", "ranks"), list(commands()))
 def test_a_command_of_the_manual(name, words, ranks, data, tmp_path, command, monkeypatch):

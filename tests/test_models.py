@@ -3,27 +3,31 @@
 import numpy as np
 import pytest
 import tensorflow as tf
-from helpers import MODELS, TINY, in_pass, take_steps, tensors, trainer_for, write_images
+from helpers import (
+    MODELS,
+    TINY,
+    in_pass,
+    iterations,
+    job_for,
+    model_of,
+    settings_of,
+    slots,
+    take_steps,
+    tensors,
+    write_images,
+)
 
 import gan_dist
+from gan_dist.job.callbacks.previews import fixed_reals
 from gan_dist.nn.losses import LOSSES
-from gan_dist.settings.resolve import resolve
-from gan_dist.training import domains, registry, state
+from gan_dist.protocol import registry
+from gan_dist.protocol.building import build_model
+from gan_dist.protocol.variables import read
 
 
 def built(name, **given):
     model = registry.find(name)
-    return state.build_model(model, model.complete(resolve(model.Settings, model.presets, {}, given, {}), 0), 0)
-
-
-def gradients(trainer, optimizer):
-    """After one step with a first decay of 0, Adam's momentum is the gradient."""
-    slots = trainer.optimizer_state[optimizer]
-    return {
-        name.split("/", 2)[2].removesuffix("/momentum"): v.numpy()
-        for name, v in slots.items()
-        if name.endswith("momentum")
-    }
+    return build_model(model, model.complete(settings_of(name, **given), 0), 0)
 
 
 @pytest.mark.parametrize(
@@ -78,14 +82,16 @@ CASES = [
 @pytest.mark.slow
 @pytest.mark.parametrize(("model", "options", "updates"), CASES, ids=lambda value: str(value)[:40])
 def test_every_model_and_loss_takes_steps(model, options, updates):
-    trainer = trainer_for(**MODELS[model], **options)
-    before = state.read(trainer.weights)
-    assert all(outcome.finite for report in take_steps(trainer, 2) for outcome in report.outcomes)
-    assert {name: int(optimizer.iterations) for name, optimizer in trainer.optimizers.items()} == updates
+    job = job_for(**MODELS[model], **options)
+    before = read(job.state.weights)
+    assert all(outcome.finite for report in take_steps(job, 2) for outcome in report.outcomes)
+    assert iterations(job) == updates
     moved = {
-        name.split("/")[1] for name, v in trainer.weights.items() if v.trainable and not np.array_equal(v, before[name])
+        name.split("/")[1]
+        for name, v in job.state.weights.items()
+        if v.trainable and not np.array_equal(v, before[name])
     }
-    assert moved == set(trainer.model.networks)
+    assert moved == set(job.state.model.networks)
 
 
 def test_three_critic_updates_see_three_real_batches():
@@ -96,23 +102,25 @@ def test_three_critic_updates_see_three_real_batches():
             seen.extend(batch.images.numpy())
             return super()._d_losses(batch)
 
-    take_steps(trainer_for(Spy, **TINY, n_critic=3, eager=True), 1)
+    job = job_for(Spy, **TINY, n_critic=3, eager=True)
+    seen.clear()
+    take_steps(job, 1)
     assert len(seen) == len(np.unique(seen, axis=0)) == 3 * 8
 
 
 def test_clipping_bounds_the_global_norm():
-    trainer = trainer_for(**TINY, clip_norm=1e-3, beta1=0)
-    take_steps(trainer, 1)
-    assert float(tf.linalg.global_norm(list(gradients(trainer, "discriminator").values()))) == pytest.approx(
+    job = job_for(**TINY, clip_norm=1e-3, beta1=0)
+    take_steps(job, 1)
+    assert float(tf.linalg.global_norm(list(slots(job, optimizer="discriminator").values()))) == pytest.approx(
         1e-3, rel=1e-3
     )
 
 
 @pytest.mark.slow
 def test_each_cyclegan_loss_trains_only_its_own_networks():
-    trainer = trainer_for(**MODELS["cyclegan"], beta1=0, jitter=1, flip=False)
-    a2b, b2a, critic_a, critic_b = trainer.model.networks.values()
-    a, b = (tf.constant(images / 127.5 - 1, tf.float32) for images in trainer.feed.read(0)[0].images)
+    job = job_for(**MODELS["cyclegan"], beta1=0, jitter=1, flip=False)
+    a2b, b2a, critic_a, critic_b = job.state.model.networks.values()
+    a, b = (tf.constant(images / 127.5 - 1, tf.float32) for images in job.feed.read(0)[0].images)
     mean = tf.reduce_mean
     with tf.GradientTape(persistent=True) as tape:
         fake_b, fake_a = a2b(a), b2a(b)
@@ -129,11 +137,11 @@ def test_each_cyclegan_loss_trains_only_its_own_networks():
         both = g + d
     expected = {}
     for optimizer, loss in (("generators", g), ("discriminators", d)):
-        variables = list(state.trained_by(trainer.model, optimizer).values())
+        variables = list(job.state.trained[optimizer].values())
         expected[optimizer] = [np.concatenate([np.ravel(x) for x in tape.gradient(y, variables)]) for y in (loss, both)]
-    take_steps(trainer, 1)
+    take_steps(job, 1)
     for optimizer, (own, summed) in expected.items():
-        found = np.concatenate([value.ravel() for value in gradients(trainer, optimizer).values()])
+        found = np.concatenate([value.ravel() for value in slots(job, optimizer=optimizer).values()])
         assert np.linalg.norm(found - own) < 1e-4 * np.linalg.norm(own) < np.linalg.norm(found - summed) / 5
 
 
@@ -161,9 +169,9 @@ def test_cyclegan_finds_its_folders(tmp_path, refused):
         dict(data=data),
         dict(data=shutil.make_archive(tmp_path / "set", "zip", tmp_path / "wrap")),
     ):
-        trainer = trainer_for(**options, **given)
-        assert [len(dataset) for dataset in trainer.feed.datasets] == [3, 1] and trainer.settings.steps == 3
-    assert [len(x) for x in domains.preview_images(type(trainer.model), trainer.settings, trainer.feed.datasets)] == [
+        job = job_for(**options, **given)
+        assert [len(dataset) for dataset in job.feed.datasets] == [3, 1] and job.settings.steps == 3
+    assert [len(x) for x in fixed_reals(job)] == [
         2,
         1,
     ]
@@ -174,15 +182,13 @@ def test_cyclegan_finds_its_folders(tmp_path, refused):
 
 @pytest.mark.slow
 def test_style_alae_grows_with_fresh_optimizers_and_the_right_networks():
-    trainer = trainer_for(**MODELS["style-alae"], steps=8)
-    counts = [
-        (take_steps(trainer, 1), trainer.stage, int(trainer.optimizers["critic"].iterations))[1:] for _ in range(8)
-    ]
+    job = job_for(**MODELS["style-alae"], steps=8)
+    counts = [(take_steps(job, 1), job.state.stage, iterations(job)["critic"])[1:] for _ in range(8)]
     assert counts == [(0, 1), (0, 2), (1, 1), (1, 2), (2, 1), (2, 2), (2, 3), (2, 4)]
     for optimizer, networks in dict(
         critic="encoder discriminator", artist="mapping generator", autoencoder="generator encoder"
     ).items():
-        assert {name.split("/")[0] for name, g in gradients(trainer, optimizer).items() if g.any()} == set(
+        assert {name.split("/")[0] for name, g in slots(job, optimizer=optimizer).items() if g.any()} == set(
             networks.split()
         )
 
@@ -193,11 +199,7 @@ def test_fine_tuning_keeps_the_growth(tmp_path):
 
     options = MODELS["style-alae"] | dict(width=2, most_width=2, steps=0, out=tmp_path)
     origin = ROOT / "tests/fixtures/format-1/style-alae"
-    assert (
-        gan_dist.load(gan_dist.fit(**options, init_from=origin))._model.grown
-        == gan_dist.load(origin)._model.grown
-        != (0, None)
-    )
+    assert model_of(gan_dist.fit(**options, init_from=origin)).grown == model_of(origin).grown != (0, None)
 
 
 def test_a_fade_starts_at_the_level_below_and_ends_at_its_own():

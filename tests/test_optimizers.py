@@ -4,10 +4,21 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
-from helpers import MODELS, PROGRAMS, ROOT, finish, fit_on_ranks, metrics, on_ranks, tensors, vector
+from helpers import (
+    MODELS,
+    PROGRAMS,
+    ROOT,
+    finish,
+    fit_on_ranks,
+    metrics,
+    on_ranks,
+    tensors,
+    vector,
+)
 
 import gan_dist
 from gan_dist import optimizers
+from gan_dist.data.named import SAMPLE
 
 
 @pytest.mark.parametrize("name", optimizers.__all__)
@@ -28,6 +39,7 @@ def test_alone_a_wrapper_is_the_optimizer_that_it_wraps(name):
     np.testing.assert_allclose(train(getattr(optimizers, name)(wrapped)), train(plain), rtol=1e-6)
 
 
+@pytest.mark.cpu
 @pytest.mark.slow
 @pytest.mark.parametrize(("ranks", "comm"), [(2, "horovod"), (3, "mpi")])
 def test_the_formulas_on_real_ranks(tmp_path, ranks, comm):
@@ -37,6 +49,7 @@ def test_the_formulas_on_real_ranks(tmp_path, ranks, comm):
     )
 
 
+@pytest.mark.cpu
 @pytest.mark.slow
 def test_the_plain_loop_of_the_docs(tmp_path):
     errors = re.findall(r"of 2: error (\S+)", finish(on_ranks(2, ROOT / "examples/keras_loop.py"), tmp_path))
@@ -47,7 +60,7 @@ def test_the_plain_loop_of_the_docs(tmp_path):
 def runs(tmp_path_factory):
     root = tmp_path_factory.mktemp("runs")
     faulty = dict(model=PROGRAMS / "faulty_gan.py", precision="float32")
-    batch = [dict(model=ROOT / "examples/my_gan.py", hidden=16, steps=30, max_images=40, out=root / "own")]
+    batch = [dict(model=ROOT / "examples/my_gan.py", hidden=64, steps=300, max_images=400, out=root / "own")]
     for sync in ("sma", "async-sgd"):
         batch += [MODELS["cyclegan"] | dict(sync=sync, steps=60, log_every=15, sample_every=25, out=root / sync)]
         batch += [
@@ -61,11 +74,15 @@ def runs(tmp_path_factory):
     return root
 
 
+@pytest.mark.cpu
 @pytest.mark.slow
-def test_the_custom_model_of_the_docs(runs):
-    assert gan_dist.load(runs / "own").generate(3).std() > 0 and metrics(runs / "own")[-1]["step"] == 30
+def test_the_custom_model_of_the_docs_learns_on_two_ranks(runs):
+    real, fake = np.load(SAMPLE)["images"], gan_dist.load(runs / "own").generate(100)[..., 0]
+    assert np.corrcoef(fake.mean(axis=0).ravel(), real.mean(axis=0).ravel())[0, 1] > 0.8
+    assert fake.std(axis=0).mean() > real.std(axis=0).mean() / 4
 
 
+@pytest.mark.cpu
 @pytest.mark.slow
 @pytest.mark.parametrize("sync", ["sma", "async-sgd"])
 def test_averaging_learns_logs_its_distance_and_resumes(runs, sync):
@@ -79,6 +96,7 @@ def test_averaging_learns_logs_its_distance_and_resumes(runs, sync):
     assert steps == sorted(set(steps)) and 9 in steps and steps[-1] == 20
 
 
+@pytest.mark.cpu
 @pytest.mark.slow
 def test_a_checkpoint_of_sma_is_the_mean_of_the_replicas(runs):
     """Each replica's momentum is its own gradient, so their mean is the gradient of sync-sgd."""
@@ -86,6 +104,7 @@ def test_a_checkpoint_of_sma_is_the_mean_of_the_replicas(runs):
     np.testing.assert_allclose(mean, whole, atol=1e-6)
 
 
+@pytest.mark.cpu
 @pytest.mark.slow
 def test_under_async_a_slow_worker_takes_fewer_steps_and_the_clock_still_stops_all(runs):
     assert 0 < tensors(runs / "uneven")["optimizer/generator/iteration"] < 150 == gan_dist.load(runs / "uneven").step

@@ -12,8 +12,9 @@ import pytest
 from helpers import ROOT, finish
 
 import gan_dist
-from gan_dist.cluster import devices
-from gan_dist.cluster.launcher import Launch, detect
+from gan_dist.runtime import threads
+from gan_dist.runtime.launcher import Launch, detect
+from gan_dist.sync import SCHEMES
 
 
 def imports(path):
@@ -25,19 +26,35 @@ def imports(path):
 
 
 def test_models_use_only_the_public_names_and_nothing_of_the_cluster():
-    allowed = {"gan_dist", "gan_dist.nn", *(f"gan_dist.{name}" for name in gan_dist.__all__ if name[0].isupper())}
-    for path in (ROOT / "models").glob("*.py"):
-        assert {name for name in imports(path) if name.startswith(("gan_dist", "horovod", "mpi4py"))} <= allowed, path
+    allowed = {"gan_dist", "gan_dist.nn", "gan_dist.setting"}
+    allowed |= {f"gan_dist.{name}" for name in gan_dist.__all__ if name[0].isupper()}
+    for path in (ROOT / "models").rglob("*.py"):
+        own = "gan_dist.models." + path.relative_to(ROOT / "models").parts[0].removesuffix(".py")
+        names = {name for name in imports(path) if name.startswith(("gan_dist", "horovod", "mpi4py"))}
+        assert {name for name in names if not name.startswith(own)} <= allowed, path
 
 
-def test_imports_point_one_way():
+def test_imports_point_down_the_table_of_the_architecture_page():
+    table = (ROOT / "docs/architecture.md").read_text().partition("## Packages")[2].partition("\n## ")[0]
+    rows = [re.findall(r"`(\w+)(?:/|\.py)`", row.split("|")[1]) for row in table.splitlines() if row.startswith("|")]
+    depth = {name: index for index, row in enumerate(rows) for name in row}
+    modules = {path.stem for path in (ROOT / "gan_dist").glob("*.py")}
     for path in (ROOT / "gan_dist").rglob("*.py"):
-        above = ["models"]
-        if path.parent.name in ("cluster", "data", "nn", "output", "metrics", "optimizers", "settings"):
-            above += ["training", "inference"]
-        assert not [name for name in imports(path) if name.startswith(tuple(f"gan_dist.{layer}" for layer in above))], (
-            path
-        )
+        own = path.relative_to(ROOT / "gan_dist").parts[0].removesuffix(".py")
+        assert own in depth or own in modules, f"{own} has no row"
+        for other in {name.split(".")[1] for name in imports(path) if name.startswith("gan_dist.")} - {
+            own,
+            "__version__",
+        }:
+            both_are_commands = own not in depth and other in modules
+            assert both_are_commands or depth.get(other, -1) > depth.get(own, -1), f"{path} imports {other}"
+
+
+def test_only_its_package_knows_a_way_to_synchronise_by_name():
+    for path in (ROOT / "gan_dist").rglob("*.py"):
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.Compare) and path.parent.name != "sync":
+                assert not any(repr(name) in ast.unparse(node) for name in SCHEMES), path
 
 
 def test_the_docs_list_every_public_name():
@@ -50,7 +67,8 @@ def test_the_docs_list_every_public_name():
 def test_every_package_is_listed_for_the_wheel():
     listed = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["setuptools"]["packages"]
     found = {".".join(path.parent.relative_to(ROOT).parts) for path in (ROOT / "gan_dist").rglob("*.py")}
-    assert set(listed) == found | {"gan_dist.models"}
+    found |= {".".join(["gan_dist", *path.parent.relative_to(ROOT).parts]) for path in (ROOT / "models").rglob("*.py")}
+    assert set(listed) == found
 
 
 @pytest.mark.slow
@@ -94,11 +112,11 @@ def test_slurm_is_a_launcher_only_under_srun(monkeypatch, env, expected):
 
 
 def test_cores_are_divided_among_a_hosts_ranks(monkeypatch):
-    monkeypatch.setattr(devices, "_cpu_quota", lambda: 12)
+    monkeypatch.setattr(threads, "_cpu_quota", lambda: 12)
     monkeypatch.setattr("os.sched_getaffinity", lambda pid: set(range(16)))
-    assert [devices.thread_share(ranks) for ranks in (1, 4, 24)] == [12, 3, 1]
+    assert [threads.thread_share(ranks) for ranks in (1, 4, 24)] == [12, 3, 1]
     monkeypatch.setattr("os.sched_getaffinity", lambda pid: set(range(16 if pid else 2)))  # bound by the launcher
-    assert devices.thread_share(2) == 2
+    assert threads.thread_share(2) == 2
 
 
 def test_the_ssh_script_refuses_a_bad_host_list():

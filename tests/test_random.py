@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 import tensorflow as tf
-from helpers import TINY, in_pass, take_steps, trainer_for
+from helpers import TINY, in_pass, job_for, take_steps
 from hypothesis import given
 from hypothesis import strategies as st
 from scipy import stats
@@ -9,7 +9,7 @@ from scipy import stats
 import gan_dist
 from gan_dist import hashing, nn
 from gan_dist.nn import augment, random
-from gan_dist.training import registry
+from gan_dist.protocol import registry
 
 IMAGES = tf.constant(np.random.default_rng(0).uniform(-1, 1, (8, 16, 16, 3)), tf.float32)
 
@@ -70,7 +70,9 @@ def test_in_training_no_latent_repeats_and_augmentation_differs_between_epochs()
 
             return [*super().phases(stage), gan_dist.Phase(losses, {"g": "generator"})]
 
-    take_steps(trainer_for(Spy, **TINY | dict(max_images=1, n_critic=2, eager=True, micro_batch=4)), 3)
+    job = job_for(Spy, **TINY | dict(max_images=1, n_critic=2, eager=True, micro_batch=4))
+    latents.clear(), crops.clear()
+    take_steps(job, 3)
     assert len(np.unique(np.concatenate(latents), axis=0)) == 3 * 4 * 8
     assert len(np.unique(crops, axis=0)) > 15  # of one image, in 24 epochs
 

@@ -6,15 +6,14 @@ import shutil
 
 import numpy as np
 import pytest
-from helpers import ROOT, tensors, trainer_for, vector
+from helpers import ROOT, job_for, tensors, vector
 from programs.pin_release import LATER, STORED, pictures
 
 import gan_dist
 from gan_dist.nn.losses import LOSSES
 from gan_dist.output.folder import open_checkpoint
-from gan_dist.settings.schema import setting
-from gan_dist.settings.training import TRANSIENT
-from gan_dist.training import registry
+from gan_dist.protocol import registry
+from gan_dist.settings.schema import ALWAYS_STORED, Resume, declarations
 
 RELEASE = ROOT / "tests/fixtures/release-1"
 NAMES = sorted(path.parent.name for path in RELEASE.glob("*/command.json"))
@@ -93,8 +92,8 @@ def test_its_settings_file_repeats_a_run_from_the_start(name, tmp_path):
 @pytest.mark.parametrize("name", ["dcgan", "biggan", "cyclegan", "style-alae"])
 def test_every_setting_since_the_release_says_what_it_was_before(name):
     released = open_checkpoint(RELEASE / name / "run").record.settings
-    for field in dataclasses.fields(registry.find(name).Settings):
-        assert field.name in released or field.name in TRANSIENT or "before" in field.metadata, field.name
+    for key, declared in declarations(registry.find(name).Settings).items():
+        assert key in released or declared.resume is Resume.UNSTORED or declared.before is not ALWAYS_STORED, key
 
 
 def test_an_old_run_gets_the_old_value_of_a_new_setting(tmp_path, monkeypatch):
@@ -102,11 +101,11 @@ def test_an_old_run_gets_the_old_value_of_a_new_setting(tmp_path, monkeypatch):
 
     @dataclasses.dataclass(frozen=True, kw_only=True)
     class Later(dcgan.Settings):
-        polish: int = setting(1, before=0)
+        polish: int = gan_dist.setting(1, before=0)
 
     monkeypatch.setattr(dcgan, "Settings", Later)
     monkeypatch.setitem(dcgan.presets["default"], "polish", 2)
     run = stored("dcgan", tmp_path)
-    assert gan_dist.load(run).settings.polish == trainer_for(config=run / "config.toml").settings.polish == 0
+    assert gan_dist.load(run).settings.polish == job_for(config=run / "config.toml").settings.polish == 0
     assert gan_dist.load(gan_dist.fit(stop_at=STORED + 1, out=run)).settings.polish == 0
-    assert trainer_for(**command_of("dcgan")).settings.polish == 2
+    assert job_for(**command_of("dcgan")).settings.polish == 2

@@ -1,14 +1,21 @@
+import threading
+
 import numpy as np
+import pytest
 from hypothesis import example, given
 from hypothesis import strategies as st
 
 from gan_dist.data.dataset import Dataset, Summary
 from gan_dist.data.feed import Feed
 from gan_dist.data.sampler import Sampler, shard
+from gan_dist.data.spec import DataSpec, Domain
 
 
-def numbered(count):
-    return Dataset(np.zeros((count, 1, 1, 1), np.uint8), np.arange(count), Summary("numbers"))
+def feed_of(count, seed, batch, rows, draws=1, domains=1, paired=False):
+    """Each image, and its label, is its number."""
+    dataset = Dataset(np.arange(count, dtype=np.uint8).reshape(-1, 1, 1, 1), np.arange(count), Summary("numbers"))
+    spec = DataSpec((Domain("", 1, 1, 1),) * domains, paired=paired)
+    return Feed(spec, [dataset] * domains, seed, batch, rows, draws)
 
 
 @given(
@@ -20,7 +27,7 @@ def test_shards_are_disjoint_parts_of_one_stream(count, group, groups, workers, 
     shards = [shard(groups, workers, worker) for worker in range(workers)]
     assert [g for part in shards for g in part] == list(range(groups))
     assert min(map(len, shards)) >= max(1, max(map(len, shards)) - 1)  # so every rank has work at every step
-    feeds = [Feed([numbered(count)], seed, batch, 1, range(s.start * group, s.stop * group), draws) for s in shards]
+    feeds = [feed_of(count, seed, batch, range(s.start * group, s.stop * group), draws) for s in shards]
     steps = 3 * count // (batch * draws) + 1
     stream = [feed.read(step)[draw].labels for step in range(steps) for draw in range(draws) for feed in feeds]
     stream = np.concatenate(stream)
@@ -36,7 +43,23 @@ def test_epochs_seeds_and_domains_have_orders_of_their_own():
     assert len(np.unique(orders, axis=0)) == 8
 
 
-def test_reading_ahead_gives_the_same_batches():
-    feed = Feed([numbered(13)], 0, 4, 1, range(4))
-    for step, reals in zip(range(5, 12), feed.stream(5), strict=False):
-        np.testing.assert_array_equal(reals[0].labels, feed.read(step)[0].labels)
+def test_the_stream_gives_the_batches_of_its_steps_and_reads_the_next_unasked(monkeypatch):
+    feed, plain, begun = (
+        feed_of(13, 0, 4, range(4)),
+        feed_of(13, 0, 4, range(4)),
+        [threading.Event() for _ in range(13)],
+    )
+    monkeypatch.setattr(feed, "read", lambda step: begun[step].set() or plain.read(step))
+    stream = feed.stream(5)
+    for step in range(5, 12):
+        (reals,) = next(stream)
+        expected = Sampler(13, 0).indices(4 * step, 4).tolist()
+        assert reals.labels.tolist() == reals.images[0].ravel().tolist() == expected
+        assert begun[step + 1].wait(30)
+    stream.close()
+
+
+@pytest.mark.parametrize("paired", [False, True])
+def test_only_paired_domains_share_their_order(paired):
+    a, b = feed_of(50, 0, 50, range(50), domains=2, paired=paired).read(0)[0].images
+    assert np.array_equal(a, b) == paired

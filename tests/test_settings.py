@@ -6,17 +6,17 @@ import pytest
 from helpers import TINY, flags
 
 from gan_dist import cli
+from gan_dist.job.request import Request
+from gan_dist.protocol import registry
 from gan_dist.settings.files import read_config
 from gan_dist.settings.flags import Parser
-from gan_dist.settings.resolve import resolve
-from gan_dist.training import registry
-from gan_dist.training.request import Request
+from gan_dist.settings.layers import Layers, merge
 
 
 def settings_for(*argv, stored=None):
     model = registry.find("dcgan")
     request = Request(lambda schema, strict: Parser("train", None, schema).given(list(map(str, argv)), strict))
-    return resolve(model.Settings, model.presets, *request.layers(model.Settings), stored or {})
+    return merge(model.Settings, model.presets, Layers(stored or {}, *request.layers(model.Settings)))
 
 
 def test_flags_beat_the_file_which_beats_the_preset(tmp_path):
@@ -80,7 +80,7 @@ def test_a_bad_file_names_the_key(tmp_path, refused, text, message):
         ("--augment colour", "color, translation, cutout"),
         ("--preset mnist --batch-size 7 --max-images 9", "--group-size 2 or more"),
         ("--eval-every 5 --max-images 1", "two or more images"),
-        ("--device gpu", "sees no GPU"),
+        pytest.param("--device gpu", "sees no GPU", marks=pytest.mark.cpu),
         ("--data /no/such/place", "does not exist"),
         ("--model biggan --image-size 48", "32, 64, 128, 256, 512"),
         ("--model style-alae --image-size 28", "cannot reach"),

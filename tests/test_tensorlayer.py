@@ -4,7 +4,7 @@ import h5py
 import numpy as np
 import pytest
 import tensorflow as tf
-from helpers import noise, tensors, write_images
+from helpers import model_of, noise, tensors, write_images
 
 import gan_dist
 from gan_dist.output.pictures import from_pixels
@@ -73,7 +73,7 @@ def test_weights_come_in_train_on_and_go_back(saved, tmp_path, command):
 
     assert command("export", tmp_path / "run", "--format", "tensorlayer", "--out", tmp_path / "back")[0] == 0
     run = gan_dist.load(tmp_path / "run")
-    critic = run._model.networks["critic_a"]
+    critic = model_of(tmp_path / "run").networks["critic_a"]
     critic.set_weights(
         [after[f"network/critic_a/{layer.name}/{v.name}"] for layer in critic.layers for v in layer.weights]
     )

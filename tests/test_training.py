@@ -9,14 +9,15 @@ import pytest
 import tensorflow as tf
 from helpers import (
     PROGRAMS,
-    ROOT,
     TINY,
     differing,
     flags,
+    job_for,
     metrics,
+    model_of,
+    slots,
     take_steps,
     tensors,
-    trainer_for,
     vector,
     write_images,
 )
@@ -25,13 +26,13 @@ from PIL import Image
 import gan_dist
 from gan_dist.cluster.base import Cluster
 from gan_dist.errors import Failure
+from gan_dist.job.callbacks.meter import Meter
 from gan_dist.output import checkpoint
 from gan_dist.output.folder import RunFolder
 from gan_dist.settings.files import read_config
-from gan_dist.training import registry, state
-from gan_dist.training.meter import Meter
-from gan_dist.training.schedule import LossScale, Schedule
-from gan_dist.training.summing import FixedPointSum
+from gan_dist.step.loss_scale import LossScale
+from gan_dist.step.schedule import Schedule
+from gan_dist.step.summing import FixedPointSum
 
 RUN = TINY | dict(steps=20, log_every=2, sample_every=8, checkpoint_every=4, design="mnist")
 FAULTY = dict(model=PROGRAMS / "faulty_gan.py", culprit=0, precision="float32")
@@ -166,20 +167,20 @@ def test_raising_the_length_stretches_what_is_left():
 
 @pytest.mark.parametrize("setting", [dict(ema_half_life=4), dict(ema_decay=0.25)])
 def test_the_average_has_its_closed_form(setting):
-    trainer, history = trainer_for(**FAULTY, **setting), []
+    job, history = job_for(**FAULTY, **setting), []
     name = "/generator/dense/kernel"
     for step in range(13):
-        take_steps(trainer, min(step, 1))
-        history.append(trainer.weights["network" + name].numpy().astype(float))
+        take_steps(job, min(step, 1))
+        history.append(job.state.weights["network" + name].numpy().astype(float))
     decays = np.array([0, *(min(0.25, 0.5 ** (20 / step)) for step in range(1, 13))])
     weights = [(1 - decays[step]) * decays[step + 1 :].prod() for step in range(13)]
-    np.testing.assert_allclose(trainer.average.variables["ema" + name], np.tensordot(weights, history, 1), atol=2e-7)
+    np.testing.assert_allclose(job.state.averages["ema" + name], np.tensordot(weights, history, 1), atol=2e-7)
 
 
 def test_the_average_has_batch_norm_statistics_of_its_own(unbroken):
     run = gan_dist.load(unbroken)
     generator = run.networks["generator"]
-    before_norm = generator.get_layer("project")(run._model.seeded_latents(range(4000))).numpy()
+    before_norm = generator.get_layer("project")(model_of(unbroken).seeded_latents(range(4000))).numpy()
     stored = generator.get_layer("project_norm").moving_variance.numpy()
     assert np.mean(stored) == pytest.approx(before_norm.var(axis=0).mean() / 2, rel=0.3)  # groups of 2 see half
 
@@ -199,9 +200,9 @@ def test_float16_skips_overflows_and_saves_its_scale(tmp_path):
 @pytest.mark.parametrize("model", [dict(design="mnist"), dict(loss="wgan-gp", augment="color,translation,cutout")])
 def test_xla_and_eager_give_the_compiled_gradient(monkeypatch, model):
     def gradient(**options):
-        trainer = trainer_for(**TINY, **model, **options)
-        take_steps(trainer, 1)
-        return vector(state.read(trainer.shared), "momentum")
+        job = job_for(**TINY, **model, **options)
+        take_steps(job, 1)
+        return vector(slots(job))
 
     plain, eager = gradient(), gradient(eager=True)
     monkeypatch.setattr(Cluster, "accelerated", True)
@@ -235,33 +236,12 @@ def test_the_noise_scale_is_that_of_a_known_gradient():
                 gan_dist.Phase(lambda batch: {"w": self.networks["w"](1 + 3 * gan_dist.nn.normal([50]))}, {"w": "w"})
             ]
 
-    trainer = trainer_for(Known, batch_size=20, group_size=4, noise_scale=True, max_images=9, precision="float32")
-    meter = Meter(trainer.settings, 20, 0, 0.0)
-    for report in take_steps(trainer, 150):
-        meter.add(report)
+    job = job_for(Known, batch_size=20, group_size=4, noise_scale=True, max_images=9, precision="float32")
+    meter = Meter(job)
+    meter.on_start()
+    for report in take_steps(job, 150):
+        meter.on_step(0, report)
     assert meter.line(150)["noise_scale/w"] == pytest.approx(9, rel=0.1)
-
-
-def test_stock_layers_get_a_warning_and_under_bitwise_an_error(capfd):
-    class Stock(registry.find("dcgan")):
-        def discriminator(self):
-            layers = [keras.layers.Flatten(), keras.layers.BatchNormalization(), keras.layers.Dropout(0.1)]
-            return keras.Sequential([keras.Input([16, 16, 1]), *layers, keras.layers.Dense(1)])
-
-    take_steps(trainer_for(Stock, **TINY), 1)
-    text = capfd.readouterr().err
-    assert "gan_dist.nn.BatchNorm" in text and "gan_dist.nn.Dropout" in text
-    with pytest.raises(gan_dist.UsageError, match=r"gan_dist\.nn\.BatchNorm"):
-        trainer_for(Stock, **TINY, bitwise=True)
-
-
-def test_a_users_file_is_kept_with_the_run_and_may_not_change(tmp_path, refused):
-    file = Path(shutil.copy(ROOT / "examples/my_gan.py", tmp_path))
-    run = gan_dist.fit(file, hidden=8, steps=1, max_images=9, out=tmp_path / "run")
-    file.write_text(file.read_text().replace("5e-4", "1e-4"))
-    assert "has changed" in refused("train", "--model", file, "--steps", 2, "--out", run)
-    file.unlink()
-    assert gan_dist.load(gan_dist.fit(steps=2, out=run)).generate(2).shape == (2, 28, 28, 1)
 
 
 def test_checkpoints_keep_strided_arrays_and_refuse_nan_and_the_future(tmp_path, monkeypatch):

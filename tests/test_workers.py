@@ -6,22 +6,35 @@ import sys
 
 import numpy as np
 import pytest
-from helpers import PROGRAMS, ROOT, TINY, differing, flags, metrics, processes_of, started, tensors, wait_until
+from helpers import (
+    PROGRAMS,
+    ROOT,
+    TINY,
+    differing,
+    flags,
+    metrics,
+    processes_of,
+    settings_of,
+    started,
+    tensors,
+    wait_until,
+)
 
 import gan_dist
+from gan_dist.protocol import registry
 from gan_dist.settings.batching import check_workers
 from gan_dist.settings.files import read_config
-from gan_dist.settings.resolve import resolve
-from gan_dist.training import registry
+
+pytestmark = pytest.mark.cpu
 
 
 @pytest.mark.parametrize("name", registry.built_in())
 def test_every_preset_has_a_group_for_every_worker(name):
     model = registry.find(name)
     for preset in model.presets:
-        alone = resolve(model.Settings, model.presets, {}, {"preset": preset}, {})
+        alone = settings_of(name, preset=preset)
         for workers in (1, 2, 3, 4, 6, 8, 12, 16):
-            s = resolve(model.Settings, model.presets, {}, {"preset": preset}, {}, workers)
+            s = settings_of(name, workers, preset=preset)
             if alone.batch_size // alone.group_size >= workers:
                 assert s == alone
             else:

@@ -1,1 +1,1 @@
-"""Ranks, devices and collectives: one process, Horovod, MPI or tf.distribute."""
+"""Rank, size and collectives, a file a back end: one process, Horovod, MPI or tf.distribute."""

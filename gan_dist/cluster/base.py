@@ -7,8 +7,8 @@ from typing import Any, TypeVar
 
 import tensorflow as tf
 
-from gan_dist.cluster import devices
 from gan_dist.errors import Failure
+from gan_dist.runtime import devices, hardware
 
 T = TypeVar("T")
 _BROADCAST_ELEMENTS = 2**24
@@ -44,6 +44,10 @@ class Cluster:
         """Where variables are to be made."""
         return contextlib.nullcontext()
 
+    def copies(self, variable: tf.Variable) -> Sequence[tf.Variable]:
+        """One for each of this process's devices."""
+        return [variable]
+
     def across_replicas(self, work: Callable[..., Any]) -> Callable[[Sequence[Any]], tuple[tf.Tensor, list[Any]]]:
         """`work` returns a tensor and anything else. Run it on each replica's input, and sum the tensors."""
 
@@ -72,7 +76,7 @@ class Cluster:
         return self.accelerated and self.replicas == 1
 
     def fast_precisions(self) -> set[str]:
-        return devices.fast_precisions()
+        return hardware.fast_precisions()
 
     def together(self, action: Callable[[], T]) -> T:
         """Run `action` on every rank. If it raises a `Failure` on any, it does on all."""

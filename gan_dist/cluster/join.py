@@ -3,15 +3,16 @@
 import importlib.metadata
 import importlib.util
 import os
-import sys
 from collections import defaultdict
 
 from gan_dist import console
-from gan_dist.cluster import addresses, devices, failure
+from gan_dist.cluster import addresses
 from gan_dist.cluster.base import Cluster
-from gan_dist.cluster.launcher import Launch, detect
-from gan_dist.cluster.quiet import hushed
 from gan_dist.errors import UsageError
+from gan_dist.runtime import devices
+from gan_dist.runtime.launcher import Launch, detect
+from gan_dist.runtime.quiet import hushed
+from gan_dist.runtime.threads import claim_threads
 
 _joined: dict[str, Cluster] = {}
 
@@ -40,7 +41,7 @@ def join(comm: str = "auto", device: str = "auto", bitwise: bool = False, tpu: s
     comm = _choose("tf" if tpu and comm == "auto" else comm, launch)
     if tpu and (comm != "tf" or launch.size > 1):
         raise UsageError("--tpu runs as one process under tf.distribute. Leave out --comm and the launcher.")
-    devices.claim_threads(launch, bitwise)
+    claim_threads(launch, bitwise)
     devices.claim_gpus(device, launch, every=comm == "tf")
     for name, value in _DEFAULTS.items():
         os.environ.setdefault(name, value)
@@ -53,9 +54,6 @@ def join(comm: str = "auto", device: str = "auto", bitwise: bool = False, tpu: s
     cluster = _joined.pop(comm, None) or _connect(comm, launch, tpu)
     _check_size(cluster.name, cluster.size, launch)
     _check_gpus_unshared(cluster)
-    if not _joined and cluster.size > 1 and sys.excepthook is sys.__excepthook__:
-        # Left to itself, a failed rank waits at exit for the others, who wait for it.
-        sys.excepthook = lambda kind, error, traceback: failure.leave(error)
     _joined[comm] = cluster
     return cluster
 

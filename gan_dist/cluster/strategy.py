@@ -11,10 +11,12 @@ from typing import Any, TypeVar
 import numpy as np
 import tensorflow as tf
 
-from gan_dist.cluster import addresses, devices
+from gan_dist.cluster import addresses
 from gan_dist.cluster.base import Cluster
-from gan_dist.cluster.launcher import Launch
 from gan_dist.errors import UsageError
+from gan_dist.runtime import devices, hardware
+from gan_dist.runtime.compiling import Compiled
+from gan_dist.runtime.launcher import Launch
 
 T = TypeVar("T")
 
@@ -38,13 +40,15 @@ class StrategyCluster(Cluster):
         return self.on_tpu or devices.on_gpu()
 
     def fast_precisions(self) -> set[str]:
-        return {"bfloat16"} if self.on_tpu else devices.fast_precisions()
+        return {"bfloat16"} if self.on_tpu else hardware.fast_precisions()
 
     def scope(self) -> contextlib.AbstractContextManager[Any]:
         return self.strategy.scope()
 
+    def copies(self, variable: tf.Variable) -> Sequence[tf.Variable]:
+        return self.strategy.experimental_local_results(variable)
+
     def across_replicas(self, work: Callable[..., Any]) -> Callable[[Sequence[Any]], tuple[tf.Tensor, list[Any]]]:
-        @tf.function(autograph=False)
         def run(inputs: Sequence[Any]) -> tuple[tf.Tensor, list[Any]]:
             if self.on_tpu and len({str([x.shape for x in tf.nest.flatten(part)]) for part in inputs}) > 1:
                 raise UsageError(f"A TPU needs equal shares: make the groups a multiple of its {self.replicas} cores.")
@@ -53,7 +57,7 @@ class StrategyCluster(Cluster):
             # Only the local sum: `allreduce` adds the other processes', as for any cluster.
             return tf.add_n([tensor for tensor, _ in results]), [rest for _, rest in results]
 
-        return run
+        return Compiled(run, xla=False)
 
     def allreduce(self, tensor: tf.Tensor) -> tf.Tensor:
         return tensor if self.size == 1 else self._sum(tensor)

@@ -24,6 +24,7 @@ from gan_dist.data.sources import Source
 from gan_dist.errors import UsageError
 from gan_dist.files import PARTIAL, cache_root, locked, replacing, write_text, writing
 from gan_dist.settings.reading import ReadingSettings
+from gan_dist.settings.schema import Resume, declarations
 
 LAYOUT_VERSION = 2
 _PART_BYTES = 16 * 2**20
@@ -52,7 +53,7 @@ def load(source: Source, size: int, threads: int = 1, keep: bool = True, enough:
 
 
 def _folder(source: Source, size: int, enough: int) -> Path:
-    names = [field.name for field in dataclasses.fields(ReadingSettings) if field.name != "skip_bad"]
+    names = [name for name, declared in declarations(ReadingSettings).items() if declared.resume is Resume.FIXED]
     recipe = [
         LAYOUT_VERSION,
         PIL.__version__,

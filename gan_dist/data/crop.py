@@ -53,7 +53,7 @@ def _face(image: Image.Image) -> tuple[tuple[float, float], int]:
 
 @functools.cache
 def _detector() -> Any:
-    from gan_dist.cluster.quiet import import_tensorflow
+    from gan_dist.runtime.quiet import import_tensorflow
 
     import_tensorflow()
     import mtcnn

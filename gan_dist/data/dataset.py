@@ -2,6 +2,7 @@
 
 import zipfile
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import IO
@@ -90,11 +91,14 @@ class Dataset:
     def channels(self) -> int:
         return self.pixels.shape[-1]
 
-    def take(self, indices: np.ndarray, channels: int, size: int | None = None) -> np.ndarray:
-        """With `size`, only that much of the middle."""
-        start = (self.pixels.shape[1] - size) // 2 if size else 0
-        middle = slice(start, size and start + size)
-        return with_channels(self.pixels[indices, middle, middle], channels)
+    def take(self, indices: np.ndarray, channels: int) -> np.ndarray:
+        return with_channels(self.pixels[indices], channels)
+
+    def middles(self, indices: np.ndarray, shape: tuple[int, int, int]) -> np.ndarray:
+        """Only this much of each, about its centre."""
+        height, width, channels = shape
+        top, left = (self.pixels.shape[1] - height) // 2, (self.pixels.shape[2] - width) // 2
+        return with_channels(self.pixels[indices, top : top + height, left : left + width], channels)
 
     def save(self, path: Path, channels: int) -> None:
         """As an .npz, written in blocks so that the images need not fit in memory."""
@@ -116,3 +120,11 @@ class Dataset:
         """The indices of up to `count` images, evenly spaced."""
         count = min(count, len(self))
         return np.arange(count) * len(self) // count
+
+
+def fingerprint(datasets: Sequence[Dataset]) -> str:
+    return "+".join(dataset.summary.fingerprint for dataset in datasets)
+
+
+def origin(datasets: Sequence[Dataset]) -> str:
+    return "+".join(dataset.summary.origin for dataset in datasets)

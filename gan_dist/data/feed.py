@@ -8,28 +8,26 @@ import numpy as np
 
 from gan_dist.data.dataset import Dataset
 from gan_dist.data.sampler import Sampler
+from gan_dist.data.spec import DataSpec
 
 
 class Reals(NamedTuple):
     images: tuple[np.ndarray, ...]
-    """For each domain, uint8 [samples, size, size, channels]."""
+    """For each domain, uint8 [samples, height, width, channels]."""
     labels: np.ndarray
     """int32 [samples], of the first domain; zeros where it has none."""
 
 
 class Feed:
     def __init__(
-        self, datasets: Sequence[Dataset], seed: int, batch_size: int, channels: int, rows: range, draws: int = 1
+        self, spec: DataSpec, datasets: Sequence[Dataset], seed: int, batch_size: int, rows: range, draws: int = 1
     ) -> None:
         """`rows` are this process's positions in the global batch, and a step takes `draws` batches."""
-        self.datasets, self.batch_size, self.channels, self.rows, self.draws = (
-            datasets,
-            batch_size,
-            channels,
-            rows,
-            draws,
-        )
-        self._samplers = [Sampler(len(dataset), seed, domain) for domain, dataset in enumerate(datasets)]
+        self.spec, self.datasets = spec, datasets
+        self.batch_size, self.rows, self.draws = batch_size, rows, draws
+        self._samplers = [
+            Sampler(len(dataset), seed, 0 if spec.paired else domain) for domain, dataset in enumerate(datasets)
+        ]
 
     def read(self, step: int) -> list[Reals]:
         return [self._batch(step * self.draws + draw) for draw in range(self.draws)]
@@ -38,7 +36,8 @@ class Feed:
         indices = [
             sampler.indices(number * self.batch_size + self.rows.start, len(self.rows)) for sampler in self._samplers
         ]
-        images = tuple(dataset.take(part, self.channels) for dataset, part in zip(self.datasets, indices, strict=True))
+        parts = zip(self.datasets, indices, self.spec.domains, strict=True)
+        images = tuple(dataset.take(part, domain.channels) for dataset, part, domain in parts)
         return Reals(images, self.datasets[0].labels_of(indices[0]))
 
     def stream(self, step: int) -> Generator[list[Reals], None, None]:

@@ -38,9 +38,9 @@ def open_named(name: str, held_out: bool = False) -> ArrayFile:
 
 
 def download(name: str) -> None:
-    from gan_dist.cluster.quiet import import_tensorflow
     from gan_dist.console import say
     from gan_dist.files import cache_root, locked
+    from gan_dist.runtime.quiet import import_tensorflow
 
     import_tensorflow()
     import keras

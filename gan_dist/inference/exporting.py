@@ -16,13 +16,13 @@ import numpy as np
 import tensorflow as tf
 
 from gan_dist import __version__
-from gan_dist.cluster.quiet import hushed
 from gan_dist.errors import Failure, UsageError
 from gan_dist.files import check_writable, write_text, writing
-from gan_dist.inference.run import Run
+from gan_dist.inference.trained import Trained
 from gan_dist.nn.portable import to_stock
-from gan_dist.settings.resolve import storable
-from gan_dist.training.model import seeded_labels
+from gan_dist.protocol.model import seeded_labels
+from gan_dist.runtime.quiet import hushed
+from gan_dist.settings.layers import storable
 
 TOLERANCE = 1e-4
 CARD = "card.json"
@@ -45,7 +45,7 @@ np.save(answer, np.asarray(result))
 """
 
 
-def export(run: Run, kind: str, out: Path, direction: str) -> tuple[Path, float]:
+def export(run: Trained, kind: str, out: Path, direction: str) -> tuple[Path, float]:
     """Returns the card's path, and the largest difference between the reloaded file's output and the run's."""
     card = out / CARD if kind == "savedmodel" else Path(f"{out}.json")
     _check_destination(kind, out, card)
@@ -80,13 +80,13 @@ def _check_destination(kind: str, out: Path, card: Path) -> None:
         raise UsageError("--format onnx needs the onnx extra: pip install tf2onnx onnxruntime")
 
 
-def _network(run: Run, direction: str) -> tuple[keras.Model, dict[str, np.ndarray]]:
+def _network(run: Trained, direction: str) -> tuple[keras.Model, dict[str, np.ndarray]]:
     """The generator as one graph, and inputs to try it on."""
-    model, s = run._model, run.settings
-    if not model.latent_size:
-        run._require("translate")
-        images = keras.Input([None, None, s.channels], name="images")
-        shape = (2, 8 * model.tiling[0], 12 * model.tiling[0], s.channels)
+    model, channels = run.model, run.model.data_spec.domains[0].channels
+    if "generate" not in model.abilities:
+        run.require("translate")
+        images = keras.Input([None, None, channels], name="images")
+        shape = (2, 8 * model.tiling[0], 12 * model.tiling[0], channels)
         example = np.random.default_rng(0).uniform(-1, 1, shape).astype(np.float32)
         return keras.Model(images, model.translate(images, direction), name="translator"), {"images": example}
     inputs = [keras.Input([model.latent_size], name="z"), keras.Input([], dtype="int32", name="labels")]
@@ -127,8 +127,8 @@ def _reloaded(kind: str, path: Path, inputs: dict[str, Any]) -> np.ndarray:
     return np.load(answer)
 
 
-def _card(run: Run, network: keras.Model, kind: str, direction: str) -> dict[str, Any]:
-    model = run._model
+def _card(run: Trained, network: keras.Model, kind: str, direction: str) -> dict[str, Any]:
+    model = run.model
     meanings = {
         "z": "standard normal" + (f", truncated at {model.latent_limit:g}" if model.latent_limit else ""),
         "labels": "indices into classes",
@@ -141,7 +141,7 @@ def _card(run: Run, network: keras.Model, kind: str, direction: str) -> dict[str
         ],
         "output": {"shape": network.outputs[0].shape, "dtype": "float32", "range": [-1, 1]},
         **({"classes": run.classes} if model.conditional else {}),
-        **({} if model.latent_size else {"direction": direction}),
+        **({} if "generate" in model.abilities else {"direction": direction}),
         "step": run.step,
         "gan_dist": __version__,
         "settings": storable(run.settings),

@@ -3,11 +3,11 @@
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal
 
-from gan_dist.cluster.launcher import detect
-from gan_dist.cluster.quiet import import_tensorflow
+from gan_dist.runtime.launcher import detect
+from gan_dist.runtime.quiet import import_tensorflow
 
 if TYPE_CHECKING:
-    from gan_dist.inference.run import Run
+    from gan_dist.inference.trained import Trained
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -19,13 +19,13 @@ class RunOptions:
     device: Literal["auto", "cpu", "gpu"] = "auto"
     """auto takes a GPU if there is one, and only as much of its memory as it needs."""
 
-    def load(self) -> "Run":
+    def load(self) -> "Trained":
         import_tensorflow(lean=True)
-        from gan_dist.cluster import devices
-        from gan_dist.inference.run import load_run
+        from gan_dist.inference.trained import open_trained
+        from gan_dist.runtime import devices
 
         devices.claim_gpus(self.device, detect(), every=False)
-        return load_run(self.run, self.checkpoint, device=self.device)
+        return open_trained(self.run, self.checkpoint, device=self.device)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,12 +1,24 @@
-"""What the report shows of a run that is not in memory."""
+"""What the report shows of a run."""
 
+import contextlib
+from collections.abc import Sequence
+
+import numpy as np
+
+from gan_dist.data.dataset import Dataset
 from gan_dist.errors import UsageError
-from gan_dist.inference.run import load_run
-from gan_dist.inference.scoring import training_data
+from gan_dist.inference.samples import generated_and_real
+from gan_dist.inference.trained import open_trained
+from gan_dist.metrics.neighbours import nearest
+from gan_dist.metrics.scorer import Images
+from gan_dist.output import pictures
 from gan_dist.output.folder import RunFolder
+from gan_dist.output.logs import read_metrics
 from gan_dist.output.report import RunView
-from gan_dist.training.domains import is_data_of
-from gan_dist.training.showing import describe
+from gan_dist.protocol.model import Model
+from gan_dist.settings.files import read_config
+
+_SHOWN, _NEIGHBOURS, _MOST_SEARCHED = 8, 4, 50_000
 
 
 def view(path: str) -> RunView:
@@ -15,10 +27,33 @@ def view(path: str) -> RunView:
     if not (folder.metrics.exists() or folder.checkpoints()):
         raise UsageError(f"{path} is not a run. Give the folder that `train --out` wrote, such as runs/dcgan.")
     try:
-        run = load_run(path)
-        datasets = training_data(run)
-        if not is_data_of(run._checkpoint.record, datasets):
+        run = open_trained(path)
+        datasets = run.training_data()
+        if not run.checkpoint.record.is_of(datasets):
             raise UsageError("The data is not what this run was trained on.")
     except UsageError as error:
         return describe(folder, None, [], f"The nearest training images cannot be shown. {error}")
-    return describe(folder, run._model, datasets)
+    return describe(folder, run.model, datasets)
+
+
+def describe(folder: RunFolder, model: Model | None, datasets: Sequence[Dataset], absence: str = "") -> RunView:
+    """Without a model or data, `absence` says why there are no neighbours."""
+    settings = {}
+    with contextlib.suppress(UsageError):
+        settings = read_config(folder.config)
+    view = RunView(
+        str(folder.path), settings, read_metrics(folder.metrics), pictures.thinned(folder.samples(), 24), None, absence
+    )
+    if model and datasets:
+        fake = generated_and_real(model, datasets, _SHOWN, seed=0)[0]
+        real = Images.of(datasets[-1], _MOST_SEARCHED, model.data_spec.shape)
+        queries = fake.read(range(fake.count))
+        found = [
+            [real.read(range(index, index + 1))[0] for index in row] for row in nearest(queries, real, _NEIGHBOURS)
+        ]
+        view.neighbours = pictures.grid([queries, *np.swapaxes(np.array(found), 0, 1)])
+        view.caption = (
+            f"Top row: generated. Below each: its nearest among {real.count:,} training images, by pixel distance. "
+            "Near copies mean that the generator has memorised."
+        )
+    return view

@@ -1,25 +1,25 @@
 """Find the two sides of a score: a run or a folder, and the real images."""
 
-import dataclasses
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from gan_dist import console
-from gan_dist.cluster import devices, join
+from gan_dist.agreement.inputs import check_same_data
+from gan_dist.cluster import join
 from gan_dist.data import cache
 from gan_dist.data.dataset import Dataset
 from gan_dist.data.opening import open_source
 from gan_dist.errors import UsageError
-from gan_dist.inference.run import Run, load_run
+from gan_dist.inference.samples import generated_and_real
+from gan_dist.inference.trained import open_trained
 from gan_dist.metrics.extractors import load_extractor
 from gan_dist.metrics.scorer import Images, Score, Scorer
 from gan_dist.output.folder import RunFolder
-from gan_dist.settings.reading import ReadingSettings
-from gan_dist.training import domains
-from gan_dist.training.showing import generated_and_real
-
-_READING = [field.name for field in dataclasses.fields(ReadingSettings)]
+from gan_dist.runtime import devices
+from gan_dist.runtime.threads import threads_in_use
+from gan_dist.settings.reading import CuttingSettings, ReadingSettings
+from gan_dist.settings.schema import annotations
 
 
 def evaluate(options: Any, given: Mapping[str, Any]) -> Score:
@@ -30,32 +30,28 @@ def evaluate(options: Any, given: Mapping[str, Any]) -> Score:
     folder = RunFolder(options.subject)
     is_run = folder.checkpoints() or folder.metrics.exists() or Path(options.subject).suffix == ".safetensors"
     fake, real, datasets = cluster.together(lambda: _of_run(options, given) if is_run else _of_folder(options))
-    domains.check_same(cluster, datasets)
+    check_same_data(cluster, datasets)
     for warning in (warning for dataset in datasets for warning in dataset.summary.warnings()):
         console.warn(warning)
     return Scorer(extractor, cluster).score(fake, real)
 
 
-def training_data(run: Run, **changes: Any) -> list[Dataset]:
-    settings = dataclasses.replace(run.settings, **changes)
-    model_class = type(run._model)
-    sources = domains.open_domains(model_class, settings, settings.data, "train")
-    return [domains.decoded(source, model_class.stored_size(settings), settings) for source in sources]
-
-
 def _of_run(options: Any, given: Mapping[str, Any]) -> tuple[Images, Images, list[Dataset]]:
-    run = load_run(options.subject, options.checkpoint, device=options.device)
+    run = open_trained(options.subject, options.checkpoint, device=options.device)
     if options.image_size not in (None, run.settings.image_size):
         raise UsageError(f"A run is scored at its own size, {run.settings.image_size}. Leave out --image-size.")
-    changes = {name: given[name] for name in _READING if name in given}
+    changes = {name: given[name] for name in annotations(ReadingSettings) if name in given}
     if options.data:  # other files: keep how pictures are cut, and forget how the training files were read
-        fresh = {name: getattr(options, name) for name in _READING if name not in ("crop", "background")}
-        own_folders = {f"data_{name}": None for name in run._model.domains if hasattr(run.settings, f"data_{name}")}
+        fresh = {
+            name: getattr(options, name)
+            for name in annotations(ReadingSettings).keys() - annotations(CuttingSettings).keys()
+        }
+        own_folders = {f"data_{name}": None for name in run.model.domains if hasattr(run.settings, f"data_{name}")}
         changes = fresh | own_folders | changes | {"data": options.data}
-    elif not run._checkpoint.record.data_fingerprint:
+    elif not run.checkpoint.record.data_fingerprint:
         raise UsageError("These weights were imported, so their data is unknown. Give --data.")
-    datasets = training_data(run, **changes)
-    return *generated_and_real(run._model, datasets, options.count, options.seed, options.direction), datasets
+    datasets = run.training_data(**changes)
+    return *generated_and_real(run.model, datasets, options.count, options.seed, options.direction), datasets
 
 
 def _of_folder(options: Any) -> tuple[Images, Images, list[Dataset]]:
@@ -65,6 +61,7 @@ def _of_folder(options: Any) -> tuple[Images, Images, list[Dataset]]:
         raise UsageError(f"{options.subject} is not a run, so give the real images as --data.")
     sources = [subject, open_source(options.data, options)]
     size = options.image_size or min(source.natural_size() for source in sources)
-    datasets = [cache.load(source, size, devices.threads()) for source in sources]
-    fake, real = (Images.of(dataset, options.count, size, max(d.channels for d in datasets)) for dataset in datasets)
+    datasets = [cache.load(source, size, threads_in_use()) for source in sources]
+    channels = max(dataset.channels for dataset in datasets)
+    fake, real = (Images.of(dataset, options.count, (size, size, channels)) for dataset in datasets)
     return fake, real, datasets

@@ -14,13 +14,15 @@ import numpy as np
 from gan_dist import nn
 from gan_dist.errors import Failure, UsageError
 from gan_dist.files import check_writable, replacing
-from gan_dist.inference.run import Run
+from gan_dist.inference.trained import Trained
 from gan_dist.nn.kernels import KernelLayer
 from gan_dist.output.checkpoint import Record
 from gan_dist.output.folder import RunFolder
-from gan_dist.settings.resolve import resolve, storable
-from gan_dist.training import registry, state
-from gan_dist.training.domains import check_size
+from gan_dist.protocol import registry
+from gan_dist.protocol.building import build_model
+from gan_dist.protocol.model import check_size
+from gan_dist.protocol.variables import assign, averaged_networks, read, variables_of
+from gan_dist.settings.layers import Layers, merge, storable
 
 FILES = {"a2b": "Gab.h5", "b2a": "Gba.h5", "critic_a": "Da.h5", "critic_b": "Db.h5"}
 Arrays = list[tuple[str, np.ndarray]]
@@ -39,12 +41,12 @@ def import_weights(source: Path, out: Path, image_size: int) -> list[str]:
     first = found["a2b"][0][1].shape
     sizes = {"width": first[3], "channels": first[2]} if len(first) == 4 and first[2] in (1, 3) else {}
     given = {"model": "cyclegan", "preset": "tensorlayer", "image_size": image_size, **sizes}
-    settings = model_class.complete(resolve(model_class.Settings, model_class.presets, {}, given, {}), 0)
-    model = state.build_model(model_class, settings, 0)
+    settings = model_class.complete(merge(model_class.Settings, model_class.presets, Layers(flags=given)), 0)
+    model = build_model(model_class, settings, 0)
     for name, arrays in found.items():
         _assign(model.networks[name], arrays, source / FILES[name])
-    tensors = state.read(state.variables_of({name: model.networks[name] for name in found}, "network"))
-    tensors |= state.read(state.variables_of({name: model.networks[name] for name in model.averaged}, "ema"))
+    tensors = read(variables_of({name: model.networks[name] for name in found}, "network"))
+    tensors |= read(variables_of(averaged_networks(model), "ema"))
     folder.lock()
     try:
         folder.write_config(storable(settings))
@@ -54,7 +56,7 @@ def import_weights(source: Path, out: Path, image_size: int) -> list[str]:
     return [FILES[name] for name in found]
 
 
-def export_weights(run: Run, out: Path) -> list[str]:
+def export_weights(run: Trained, out: Path) -> list[str]:
     """The averaged generators and, if the run has them, the discriminators. Returns the files that were written."""
     if getattr(run.settings, "design", None) != "tensorlayer":
         raise UsageError(
@@ -63,12 +65,12 @@ def export_weights(run: Run, out: Path) -> list[str]:
     check_writable(out, str(out))
     written = []
     for name, file in FILES.items():
-        network, tensors = run._model.networks[name], run._checkpoint.tensors
-        if name not in run.networks:
-            variables = state.variables_of({name: network}, "network")
+        network, tensors = run.model.networks[name], run.checkpoint.tensors
+        if name not in run.model.averaged:
+            variables = variables_of({name: network}, "network")
             if not variables.keys() <= tensors.keys():
                 continue
-            state.assign(variables, tensors)
+            assign(variables, tensors)
         with replacing(out / file) as scratch:
             _write(network, scratch)
             pairs = zip(_read(scratch), _slots(network), strict=True)

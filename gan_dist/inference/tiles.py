@@ -13,7 +13,7 @@ import tensorflow as tf
 
 from gan_dist.nn.norms import Moments, shared_moments
 from gan_dist.output.pictures import from_pixels, to_pixels
-from gan_dist.training.model import Model
+from gan_dist.protocol.model import Model
 
 _LEAST_SIDE = 16
 
@@ -32,7 +32,7 @@ class Translator:
 
         # Compiled, because a Keras model that runs eagerly keeps every layer's output until it returns.
         self._function = tf.function(with_moments, autograph=False)
-        self._spec = tf.TensorSpec([None, None, None, model.settings.channels])
+        self._spec = tf.TensorSpec([None, None, None, model.data_spec.domains[0].channels])
         self._measure = self._function.get_concrete_function(self._spec, {})
 
     def __call__(self, image: np.ndarray) -> np.ndarray:

@@ -31,10 +31,10 @@ class Images:
     origin: dict[str, Any]
 
     @classmethod
-    def of(cls, dataset: Dataset, most: int, size: int, channels: int) -> "Images":
+    def of(cls, dataset: Dataset, most: int, shape: tuple[int, int, int]) -> "Images":
         chosen = dataset.spread(most)
-        origin = {"fingerprint": dataset.summary.fingerprint, "image_size": size, "channels": channels}
-        return cls(len(chosen), lambda rows: dataset.take(chosen[rows.start : rows.stop], channels, size), origin)
+        origin = {"fingerprint": dataset.summary.fingerprint, "image_size": shape[0], "channels": shape[2]}
+        return cls(len(chosen), lambda rows: dataset.middles(chosen[rows.start : rows.stop], shape), origin)
 
 
 @dataclass(frozen=True)

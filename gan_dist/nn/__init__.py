@@ -1,6 +1,6 @@
 """Layers, losses and randomness that give the same result however a batch is split over workers."""
 
-from gan_dist.cluster.quiet import import_tensorflow
+from gan_dist.runtime.quiet import import_tensorflow
 
 import_tensorflow()
 
@@ -8,9 +8,10 @@ from gan_dist.nn.augment import random_crop, random_flip  # noqa: E402
 from gan_dist.nn.kernels import Conv, ConvTranspose, Dense  # noqa: E402
 from gan_dist.nn.layers import Constant, Dropout, Gain, Noise, Upsample, modulate  # noqa: E402
 from gan_dist.nn.losses import gradient_squared  # noqa: E402
-from gan_dist.nn.norms import BatchNorm, InstanceNorm  # noqa: E402
+from gan_dist.nn.norms import BatchNorm, InstanceNorm, MinibatchDeviation  # noqa: E402
 from gan_dist.nn.pool import GroupState, ImagePool  # noqa: E402
 from gan_dist.nn.random import integers, normal, uniform  # noqa: E402
+from gan_dist.nn.shared import SharedState  # noqa: E402
 
 __all__ = [
     "BatchNorm",
@@ -23,7 +24,9 @@ __all__ = [
     "GroupState",
     "ImagePool",
     "InstanceNorm",
+    "MinibatchDeviation",
     "Noise",
+    "SharedState",
     "Upsample",
     "gradient_squared",
     "integers",

@@ -23,7 +23,7 @@ class Pass:
     gradient_scale: Any = 1.0
     """What keeps a gradient inside float16's range."""
     cpu_forms: bool = False
-    """Whether the forms in `fast` that suit a CPU are used."""
+    """Whether the forms in `nn.cpu` are used."""
     calls: int = 0
     statistics: dict[int, tuple[Any, list[tf.Tensor]]] = field(default_factory=dict)
     rows: dict[int, tuple[Any, tf.Tensor]] = field(default_factory=dict)
@@ -33,7 +33,7 @@ class Pass:
         return self.size // self.group_size
 
     def report(self, layer: Any, values: tf.Tensor) -> None:
-        """Hand over one row a group. Their mean over the global batch comes back through `layer.commit`."""
+        """Hand over a row a group or a sample. Their mean over the global batch comes back through `layer.commit`."""
         self.statistics.setdefault(id(layer), (layer, []))[1].append(tf.stop_gradient(values))
 
     def mean_statistics(self) -> list[tuple[Any, tf.Tensor]]:

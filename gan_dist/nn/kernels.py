@@ -6,7 +6,7 @@ from typing import Any, Literal
 import keras
 import tensorflow as tf
 
-from gan_dist.nn import fast
+from gan_dist.nn import ops
 from gan_dist.nn.base import Layer, Shape, with_weights
 
 
@@ -113,7 +113,7 @@ class Conv(KernelLayer):
         return keras.ops.pad(x, margins, "reflect" if self.padding == "reflect" else "constant") if self._margin else x
 
     def _multiply(self, x: tf.Tensor, kernel: tf.Tensor) -> tf.Tensor:
-        return fast.conv(self._pad(x), kernel, self.stride, self._rule.upper())
+        return ops.conv(self._pad(x), kernel, self.stride, self._rule.upper())
 
     def compute_output_shape(self, input_shape: Shape) -> Shape:
         lost = 1 if self._rule == "same" else self.size - 2 * self._margin
@@ -139,7 +139,7 @@ class ConvTranspose(KernelLayer):
         return (self.size, self.size, self.units, inputs)
 
     def _multiply(self, x: tf.Tensor, kernel: tf.Tensor) -> tf.Tensor:
-        return fast.conv_transpose(x, kernel, self.stride, self.padding.upper())
+        return ops.conv_transpose(x, kernel, self.stride, self.padding.upper())
 
     def compute_output_shape(self, input_shape: Shape) -> Shape:
         extra = max(self.size - self.stride, 0) if self.padding == "valid" else 0

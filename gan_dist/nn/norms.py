@@ -1,4 +1,4 @@
-"""Normalisation that never looks beyond one group of the batch."""
+"""Normalisation and statistics that never look beyond one group of the batch."""
 
 import contextlib
 import contextvars
@@ -9,8 +9,9 @@ import keras
 import tensorflow as tf
 from keras import ops
 
-from gan_dist.nn import context, fast
+from gan_dist.nn import context
 from gan_dist.nn.base import Layer, Shape, with_weights
+from gan_dist.nn.ops import normalise
 
 Moments = dict[int, tuple[tf.Tensor, tf.Tensor]]
 _shared: contextvars.ContextVar[Moments | None] = contextvars.ContextVar("moments", default=None)
@@ -55,7 +56,7 @@ class BatchNorm(_Norm):
         state = context.current()
         if state is None:
             return self._with_moments(x, self.moving_mean.value, self.moving_variance.value)
-        y, mean, variance = fast.normalise(x, state.group_size, *self._scale_and_shift(), self.epsilon)
+        y, mean, variance = normalise(x, state.group_size, *self._scale_and_shift(), self.epsilon)
         state.report(self, tf.concat([mean, variance], axis=1))
         return y
 
@@ -75,7 +76,7 @@ class InstanceNorm(_Norm):
     def call(self, x: tf.Tensor) -> tf.Tensor:
         shared = _shared.get()
         if shared is None:
-            return fast.normalise(x, 1, *self._scale_and_shift(), self.epsilon)[0]
+            return normalise(x, 1, *self._scale_and_shift(), self.epsilon)[0]
         if id(self) not in shared:
             shared[id(self)] = tf.nn.moments(x, [0, 1, 2])
         return self._with_moments(x, *shared[id(self)])
@@ -87,6 +88,24 @@ class InstanceNorm(_Norm):
             return y
         gamma, beta = self._scale_and_shift()
         return with_weights(keras.layers.DepthwiseConv2D(1), y, [gamma[None, None, :, None], beta])
+
+
+class MinibatchDeviation(Layer):
+    """Appends a channel: how much the samples of a group deviate from one another, averaged over all their values.
+
+    Outside a phase, the whole input is one group.
+    """
+
+    def call(self, x: tf.Tensor) -> tf.Tensor:
+        state = context.current()
+        group_size = state.group_size if state else tf.shape(x)[0]
+        groups = tf.reshape(tf.cast(x, tf.float32), [-1, group_size, tf.size(x[0])])
+        deviation = tf.reduce_mean(tf.sqrt(tf.math.reduce_variance(groups, axis=1) + 1e-8), axis=1)
+        each = tf.reshape(tf.tile(deviation[:, None], [1, group_size]), [-1] + [1] * (x.shape.rank - 1))
+        return tf.concat([x, tf.zeros_like(x[..., :1]) + tf.cast(each, x.dtype)], axis=-1)
+
+    def compute_output_shape(self, input_shape: Shape) -> Shape:
+        return (*input_shape[:-1], input_shape[-1] and input_shape[-1] + 1)
 
 
 @contextlib.contextmanager

@@ -1,10 +1,13 @@
 """Three ways to keep workers together, each around any Keras optimizer."""
 
-from gan_dist.cluster.quiet import import_tensorflow
+from gan_dist.runtime.quiet import import_tensorflow
 
 import_tensorflow()
 
-from gan_dist.optimizers.averaging import PairAveragingOptimizer, SynchronousAveragingOptimizer  # noqa: E402
-from gan_dist.optimizers.synchronous import SynchronousSGDOptimizer  # noqa: E402
+from gan_dist.optimizers.wrappers import (  # noqa: E402
+    PairAveragingOptimizer,
+    SynchronousAveragingOptimizer,
+    SynchronousSGDOptimizer,
+)
 
 __all__ = ["PairAveragingOptimizer", "SynchronousAveragingOptimizer", "SynchronousSGDOptimizer"]

@@ -3,6 +3,7 @@
 import dataclasses
 import hashlib
 import json
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,7 @@ import numpy as np
 import safetensors
 import safetensors.numpy
 
+from gan_dist.data.dataset import Dataset, fingerprint, origin
 from gan_dist.errors import Failure, UsageError
 from gan_dist.files import replacing
 
@@ -36,6 +38,12 @@ class Record:
     seconds: float = 0.0
     score: dict[str, Any] | None = None
     """The evaluation at this step, with its protocol."""
+    frozen: str = ""
+    """A hash of the frozen weights, which are not stored."""
+
+    def is_of(self, datasets: Sequence[Dataset]) -> bool:
+        """The same pictures in other files will do, and so will the same files under a newer decoder."""
+        return self.data_fingerprint == fingerprint(datasets) or self.data_origin == origin(datasets)
 
 
 @dataclass(frozen=True)
@@ -88,10 +96,12 @@ def _record(path: Path, metadata: dict[str, str]) -> Record:
             )
         fields = {f.name: f.type is str for f in dataclasses.fields(Record)}
         values: dict[str, Any] = {
-            name: metadata[name] if text else json.loads(metadata[name]) for name, text in fields.items()
+            name: metadata[name] if text else json.loads(metadata[name])
+            for name, text in fields.items()
+            if name in metadata
         }
         return Record(**values)
-    except (KeyError, ValueError) as error:
+    except (KeyError, TypeError, ValueError) as error:
         raise Damaged(f"{path} is damaged: its metadata cannot be read ({error}).") from None
 
 

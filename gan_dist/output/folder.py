@@ -22,6 +22,7 @@ class RunFolder:
         self.config = self.path / "config.toml"
         self.metrics = self.path / "metrics.jsonl"
         self.model_file = self.path / "model.py"
+        self.modules = self.path / "modules"
         self.animation = self.path / "progress.gif"
         self.report = self.path / "report.html"
         self._lock = self.path / ".lock"

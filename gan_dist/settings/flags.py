@@ -3,6 +3,7 @@
 import argparse
 import ast
 import dataclasses
+import functools
 import inspect
 import itertools
 import re
@@ -13,10 +14,9 @@ from pathlib import Path
 from typing import Any, NoReturn, TypeVar
 
 from gan_dist.errors import UsageError, suggest
-from gan_dist.settings.schema import Text, annotations, check, flag
+from gan_dist.settings.schema import Text, annotations, check, declarations, flag
 
 T = TypeVar("T")
-ALIASES = {"sync": ["--kf-optimizer"], "label": ["--class"]}
 
 
 class Parser(argparse.ArgumentParser):
@@ -36,23 +36,27 @@ class Parser(argparse.ArgumentParser):
         for base in reversed(schema.__mro__[:-1]):
             docs |= {name: doc for name, (doc, _) in documented_fields(_source(base), base.__name__).items() if doc}
         defaults = {field.name: field.default for field in dataclasses.fields(schema)}
+        self._schema, self._declared = schema, declarations(schema)
+        self.section = functools.cache(self.add_argument_group)
         for name, kind in annotations(schema).items():
             self._add(name, kind, docs.get(name, ""), defaults[name], name in positional)
 
     def _add(self, name: str, kind: Any, doc: str, default: Any, positional: bool) -> None:
         doc = doc.replace("%", "%%")
+        owner = next(base for base in reversed(self._schema.__mro__) if name in inspect.get_annotations(base))
+        group = self.section(getattr(owner, "_section", "flags"))
         if positional:
             many = typing.get_origin(kind) is tuple
             self.add_argument(name, metavar=name.upper(), help=doc, nargs="+" if many else None)
         elif kind in (bool, bool | None):
-            self.add_argument(flag(name), action=argparse.BooleanOptionalAction, help=doc)
+            group.add_argument(flag(name), action=argparse.BooleanOptionalAction, help=doc)
         else:
             if default not in (None, (), dataclasses.MISSING):
                 doc += f" (default: {default})"
             choices = typing.get_args(kind) if typing.get_origin(kind) is typing.Literal else ()
-            self.add_argument(
+            group.add_argument(
                 flag(name),
-                *ALIASES.get(name, ()),
+                *self._declared[name].aliases,
                 type=Text,
                 metavar="|".join(map(str, choices)) or name.rpartition("_")[2].upper(),
                 required=default is dataclasses.MISSING,
@@ -96,7 +100,10 @@ def documented_fields(source: str, class_name: str) -> dict[str, tuple[str, str]
             for field, after in itertools.pairwise([*node.body, None]):
                 if isinstance(field, ast.AnnAssign):
                     doc = getattr(after.value, "value", "") if isinstance(after, ast.Expr) else ""
-                    default = ast.unparse(field.value) if field.value else ""
+                    value = (
+                        field.value.args[0] if isinstance(field.value, ast.Call) and field.value.args else field.value
+                    )
+                    default = ast.unparse(value) if value else ""
                     fields[ast.unparse(field.target)] = (" ".join(str(doc).split()), default)
     return fields
 

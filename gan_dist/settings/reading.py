@@ -2,19 +2,29 @@
 
 from dataclasses import dataclass
 
-from gan_dist.settings.schema import Count
+from gan_dist.settings.schema import Count, Resume, declare
 
 
 @dataclass(frozen=True, kw_only=True)
-class ReadingSettings:
+class CuttingSettings:
+    """What is kept of a picture. It holds for any data that a run is shown."""
+
+    _section = "reading pictures"
+
     crop: str = "center"
     """center: the shortest side, about the centre. A number: that many pixels, about the centre.
     face: the largest face (needs the mtcnn extra)."""
     background: str = "white"
     """The colour under transparent pixels: a name or #rrggbb."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class ReadingSettings(CuttingSettings):
+    """How one source is read."""
+
     max_images: Count | None = None
     """Use this many images, spread evenly over the source."""
-    skip_bad: bool = False
+    skip_bad: bool = declare(False, Resume.FREE)
     """Leave out files that cannot be decoded, instead of refusing to start."""
     array_key: str | None = None
     """Which array of an .npz file holds the images."""

@@ -1,8 +1,10 @@
-"""Check values against the annotations of a settings dataclass."""
+"""How a setting is declared, and how a value is checked against its declaration."""
 
 import dataclasses
+import enum
 import math
 import os
+import re
 import types
 import typing
 from collections.abc import Mapping
@@ -17,7 +19,13 @@ class Bounds:
     most: float = math.inf
 
     def __str__(self) -> str:
+        if self.least == -math.inf:
+            return f"at most {self.most}"
         return f"at least {self.least}" if self.most == math.inf else f"from {self.least} to {self.most}"
+
+    def check(self, value: Any, label: str) -> None:
+        if isinstance(value, int | float) and not self.least <= value <= self.most:
+            raise UsageError(f"{label} must be {self}, not {value}.")
 
 
 Count = Annotated[int, Bounds(1)]
@@ -33,9 +41,67 @@ class Text(str):
     """A value from the command line, which unlike one from a file has no type yet."""
 
 
-def setting(default: Any, *, before: Any) -> Any:
-    """Declare a setting that stored runs may lack. `before` is the value under which they go on as they did."""
-    return dataclasses.field(default=default, metadata={"before": before})
+ALWAYS_STORED = object()
+
+
+class Resume(enum.Enum):
+    """What becomes of a setting when its run is resumed."""
+
+    FIXED = "It defines the run, and cannot change."
+    DIVISOR = "It may become a divisor of what it was."
+    FREE = "It is inherited, and may change."
+    MACHINE = "It describes a machine, so it is stored and not inherited."
+    UNSTORED = "It belongs to one invocation."
+
+
+@dataclasses.dataclass(frozen=True)
+class Declaration:
+    """All that is known of a setting besides its type, its default and its docstring, which is its help."""
+
+    resume: Resume = Resume.FIXED
+    bounds: Bounds | None = None
+    before: Any = ALWAYS_STORED
+    """For a setting that stored runs may lack: the value under which they go on as they did."""
+    names_data: bool = False
+    """Its path is stored as an absolute one. The data is known by its content, and so may move."""
+    rival: str | None = None
+    """Another way to say the same thing. Giving either hides the other in the layers below."""
+    bitwise: tuple[Any, ...] = ()
+    """The values that --bitwise allows, if it minds. It implies the first."""
+    aliases: tuple[str, ...] = ()
+
+
+_DOMAIN_DATA = Declaration(Resume.FREE, names_data=True, rival="data")
+
+
+def declare(default: Any, resume: Resume = Resume.FIXED, **more: Any) -> Any:
+    return dataclasses.field(default=default, metadata={Declaration: Declaration(resume, **more)})
+
+
+def setting(
+    default: Any,
+    *,
+    least: float = -math.inf,
+    most: float = math.inf,
+    adjustable: bool = False,
+    before: Any = ALWAYS_STORED,
+) -> Any:
+    """A field of a model's `Settings`, with its range, and whether it may change when a run is resumed.
+
+    `before` is for a setting that is newer than some runs: they get that value, and not the default.
+    """
+    return declare(default, Resume.FREE if adjustable else Resume.FIXED, bounds=Bounds(least, most), before=before)
+
+
+def declarations(schema: type) -> dict[str, Declaration]:
+    """A subclass that only gives a field another default keeps its declaration."""
+    found = {
+        field.name: _DOMAIN_DATA if re.fullmatch("data_[ab]", field.name) else Declaration()
+        for field in dataclasses.fields(schema)
+    }
+    for base in filter(dataclasses.is_dataclass, reversed(schema.__mro__)):
+        found |= {f.name: f.metadata[Declaration] for f in dataclasses.fields(base) if Declaration in f.metadata}
+    return found
 
 
 def flag(name: str) -> str:
@@ -49,7 +115,7 @@ def annotations(schema: type) -> dict[str, Any]:
 
 def check(schema: type, values: Mapping[str, Any], origin: str | None = None) -> dict[str, Any]:
     """The values as the schema's types. `origin` names the file that they came from; None is flags."""
-    kinds = annotations(schema)
+    kinds, declared = annotations(schema), declarations(schema)
     checked = {}
     for name, value in values.items():
         label = f"{name} in {origin}" if origin else flag(name)
@@ -57,12 +123,14 @@ def check(schema: type, values: Mapping[str, Any], origin: str | None = None) ->
             valid = kinds if origin else map(flag, kinds)
             raise UsageError(f"Unknown setting {label}. {suggest(name if origin else flag(name), valid)}")
         checked[name] = _convert(value, kinds[name], label)
+        if bounds := declared[name].bounds:
+            bounds.check(checked[name], label)
     return checked
 
 
 def as_stored(schema: type, values: Mapping[str, Any], origin: str) -> dict[str, Any]:
     """A run's checked settings. Those that were added after it began have the value that means "as before"."""
-    earlier = {f.name: f.metadata["before"] for f in dataclasses.fields(schema) if "before" in f.metadata}
+    earlier = {name: d.before for name, d in declarations(schema).items() if d.before is not ALWAYS_STORED}
     return check(schema, earlier | dict(values), origin)
 
 
@@ -72,8 +140,8 @@ def _convert(value: Any, kind: Any, label: str) -> Any:
         return None if value is None else _convert(value, arguments[0], label)
     if origin is Annotated:
         value, bounds = _convert(value, arguments[0], label), arguments[1]
-        if isinstance(bounds, Bounds) and not bounds.least <= value <= bounds.most:
-            raise UsageError(f"{label} must be {bounds}, not {value}.")
+        if isinstance(bounds, Bounds):
+            bounds.check(value, label)
         return value
     if origin is Literal:
         for choice in arguments:

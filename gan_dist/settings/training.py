@@ -4,41 +4,53 @@ from dataclasses import dataclass, replace
 from typing import Any, Literal, Self
 
 from gan_dist.settings.reading import ReadingSettings
-from gan_dist.settings.schema import Amount, Count, Fraction, Natural, Seed
+from gan_dist.settings.schema import Amount, Count, Fraction, Natural, Resume, Seed, declare
+
+DIVISOR, FREE, MACHINE, UNSTORED = Resume.DIVISOR, Resume.FREE, Resume.MACHINE, Resume.UNSTORED
 
 
 @dataclass(frozen=True, kw_only=True)
-class Settings(ReadingSettings):
-    """Every field is a flag of `train`, a key of a settings file and an argument of `fit`."""
+class RunSettings:
+    _section = "the run"
 
     model: str = "dcgan"
     """dcgan, cyclegan, biggan, style-alae, or your own FILE.py."""
     preset: str = "default"
     """A named set of the model's settings."""
-    config: str | None = None
+    config: str | None = declare(None, UNSTORED)
     """A TOML file of settings. Flags beat the file, which beats the preset."""
-    data: str | None = None
+    data: str | None = declare(None, FREE, names_data=True)
     """A folder, zip, .npy, .npz or IDX file, or mnist, fashion-mnist or cifar10. Default: the bundled sample."""
-    out: str | None = None
+    out: str | None = declare(None, UNSTORED)
     """The run folder, by default runs/MODEL. The same command again resumes it."""
-    init_from: str | None = None
+    init_from: str | None = declare(None, FREE)
     """Start from the weights of this run or checkpoint."""
 
-    steps: Natural | None = None
+
+@dataclass(frozen=True, kw_only=True)
+class LengthSettings:
+    _section = "length"
+
+    steps: Natural | None = declare(None, FREE)
     """The length of the whole run. Raising it continues a run."""
-    epochs: Amount | None = None
+    epochs: Amount | None = declare(None, FREE, rival="steps")
     """The length of the whole run, in passes over the data."""
-    stop_at: Natural | None = None
+    stop_at: Natural | None = declare(None, UNSTORED)
     """Save and pause at this step."""
-    minutes: Amount | None = None
+    minutes: Amount | None = declare(None, UNSTORED)
     """Save and pause after this much training."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class StepSettings:
+    _section = "the step"
 
     batch_size: Count = 64
     """Samples a step, over all workers. Without this and --group-size, a new run fits both to its workers."""
-    group_size: Count | None = None
+    group_size: Count | None = declare(None, DIVISOR)
     """Samples that batch norm sees together; a worker takes whole groups. Default: a quarter of the batch,
     and at most 16. A resumed run may take a divisor of its own."""
-    micro_batch: Count | None = None
+    micro_batch: Count | None = declare(None, MACHINE)
     """The most samples that a worker holds at once."""
     image_size: Count | None = None
     """The side of the square images. Default: the data's, within the model's range."""
@@ -50,76 +62,89 @@ class Settings(ReadingSettings):
     """Mirror half of the real images."""
     ema_half_life: Amount | None = None
     """Half-life, in images, of the average of the generator's weights; 0 is no averaging. Default: 10000."""
-    ema_decay: Fraction | None = None
+    ema_decay: Fraction | None = declare(None, rival="ema_half_life")
     """The same average, given as a decay a step."""
 
-    workers: Count | None = None
+
+@dataclass(frozen=True, kw_only=True)
+class ClusterSettings:
+    _section = "workers and devices"
+
+    workers: Count | None = declare(None, UNSTORED)
     """Start this many ranks on this machine, with no launcher. With --dry-run, print their plan."""
-    sync: Literal["sync-sgd", "sma", "async-sgd"] = "sync-sgd"
+    sync: Literal["sync-sgd", "sma", "async-sgd"] = declare(
+        "sync-sgd", FREE, bitwise=("sync-sgd",), aliases=("--kf-optimizer",)
+    )
     """How the workers keep together."""
-    comm: Literal["auto", "horovod", "mpi", "tf"] = "auto"
+    comm: Literal["auto", "horovod", "mpi", "tf"] = declare("auto", MACHINE)
     """The library that carries the exchange. auto follows the launcher and what is installed."""
-    compress: Literal["none", "float16"] = "none"
+    compress: Literal["none", "float16"] = declare("none", MACHINE, bitwise=("none",))
     """float16 halves the traffic."""
-    precision: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
+    precision: Literal["auto", "float32", "bfloat16", "float16"] = declare("auto", MACHINE, bitwise=("float32", "auto"))
     """auto is the fastest that every rank does safely."""
-    device: Literal["auto", "cpu", "gpu"] = "auto"
+    device: Literal["auto", "cpu", "gpu"] = declare("auto", MACHINE)
     """cpu ignores GPUs; gpu without one is an error."""
-    tpu: str | None = None
+    tpu: str | None = declare(None, MACHINE)
     """Train on the TPU of this name, through tf.distribute."""
-    bitwise: bool = False
+    bitwise: bool = declare(False, FREE)
     """The same bits on any number of workers. Implies float32 and sync-sgd."""
-    timeout: Amount = 300.0
+    timeout: Amount = declare(300.0, MACHINE)
     """End the job when a rank is silent, or a step is stuck, for this many seconds; 0 is never."""
-    eager: bool = False
+    eager: bool = declare(False, UNSTORED)
     """Run the step uncompiled, for a debugger."""
-    parallel: bool = False
+    parallel: bool = declare(False, UNSTORED)
     """Accepted for KungFu's users; it changes nothing."""
 
-    log_every: Natural = 50
+
+@dataclass(frozen=True, kw_only=True)
+class OutputSettings:
+    _section = "logs, samples, scores and checkpoints"
+
+    log_every: Natural = declare(50, FREE)
     """Steps between lines of metrics.jsonl; 0 is never."""
-    sample_every: Natural = 250
+    sample_every: Natural = declare(250, FREE)
     """Steps between sample grids; 0 is never."""
-    checkpoint_every: Natural = 1000
+    checkpoint_every: Natural = declare(1000, FREE)
     """Steps between checkpoints; 0 is never."""
-    checkpoint_minutes: Amount = 10.0
+    checkpoint_minutes: Amount = declare(10.0, FREE)
     """Also save when the last checkpoint is this old; 0 is never."""
-    keep_checkpoints: Count = 3
+    keep_checkpoints: Count = declare(3, FREE)
     """How many of the newest checkpoints stay, besides the best."""
-    eval_every: Natural = 0
+    eval_every: Natural = declare(0, FREE)
     """Steps between scores of the averaged generator; 0 is never."""
-    eval_count: Count = 2000
+    eval_count: Count = declare(2000, FREE)
     """How many images, real and generated, make a score."""
-    features: str = "builtin"
+    features: str = declare("builtin", FREE)
     """The features behind a score: builtin, dinov2, inception, or an .onnx or .keras file."""
-    test_data: str | None = None
+    test_data: str | None = declare(None, FREE, names_data=True)
     """Held-out images, whose losses are logged too."""
-    noise_scale: bool = False
+    noise_scale: bool = declare(False, FREE)
     """Log the gradient noise scale, a guide to the batch size."""
-    profile: bool = False
+    profile: bool = declare(False, UNSTORED)
     """Log how a step divides into input, compute, exchange and apply."""
-    dry_run: bool = False
+    dry_run: bool = declare(False, UNSTORED)
     """Check the settings and the data, print the plan, and write nothing."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings(OutputSettings, ClusterSettings, StepSettings, LengthSettings, ReadingSettings, RunSettings):
+    """Every field is a flag of `train`, a key of a settings file and an argument of `fit`."""
+
+    _section = "the model"
 
     def with_defaults(self, **values: Any) -> Self:
         """A copy in which those of these fields that are None have these values."""
         return replace(self, **{name: value for name, value in values.items() if getattr(self, name) is None})
 
 
-# These belong to one invocation, and are not stored with the run.
-TRANSIENT = frozenset({"config", "out", "workers", "stop_at", "minutes", "dry_run", "parallel", "eager", "profile"})
-# These describe a machine. They are stored, and a resumed run does not inherit them.
-MACHINE = frozenset({"comm", "device", "tpu", "precision", "micro_batch", "timeout", "compress"})
-# These may change on resume. The data's path may too, since its fingerprint is compared instead.
-ADJUSTABLE = (
-    TRANSIENT
-    | MACHINE
-    | {"steps", "epochs", "sync", "bitwise", "init_from", "skip_bad", "noise_scale", "test_data", "features"}
-    | {"log_every", "sample_every", "checkpoint_every", "checkpoint_minutes", "keep_checkpoints"}
-    | {"eval_every", "eval_count"}
-)
-# Two ways to say one thing: giving either hides the other in the layers below.
-RIVALS = (("steps", "epochs"), ("ema_half_life", "ema_decay"), ("data", "data_a"), ("data", "data_b"))
+class Resolved(Settings):
+    """For the type checker: a model's settings once nothing is left to work out."""
+
+    out: str
+    steps: int
+    group_size: int
+    image_size: int
+    channels: Literal[1, 3]
 
 
 @dataclass(frozen=True, kw_only=True)

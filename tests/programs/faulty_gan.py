@@ -8,7 +8,7 @@ import numpy as np
 import tensorflow as tf
 
 import gan_dist
-from gan_dist.cluster.launcher import detect
+from gan_dist.runtime.launcher import detect
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -3,14 +3,14 @@
 import json
 import sys
 
-from gan_dist.cluster.quiet import import_tensorflow
+from gan_dist.runtime.quiet import import_tensorflow
 
 import_tensorflow(lean=True)
 
 import gan_dist  # noqa: E402
-from gan_dist.cluster.launcher import detect  # noqa: E402
 from gan_dist.cluster.strategy import StrategyCluster  # noqa: E402
 from gan_dist.errors import Failure  # noqa: E402
+from gan_dist.runtime.launcher import detect  # noqa: E402
 
 for settings in json.loads(sys.argv[1]):
     settings = {k: v.replace("{rank}", str(detect().rank)) if isinstance(v, str) else v for k, v in settings.items()}

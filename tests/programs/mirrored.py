@@ -3,7 +3,7 @@
 import runpy
 import sys
 
-from gan_dist.cluster.quiet import import_tensorflow
+from gan_dist.runtime.quiet import import_tensorflow
 
 import_tensorflow(lean=True)
 

@@ -56,8 +56,9 @@ for compiled in (False, True):
     same(synchronous[1], 1)
 
     weights, _, optimizer, step = worker(PairAveragingOptimizer, starts[rank], compiled)
-    peers, read = [], optimizer._store.read
-    optimizer._store.read = lambda peer, read=read, peers=peers: peers.append(peer) or read(peer)
+    (own_store,) = optimizer._scheme._stores.values()
+    peers, read = [], own_store.read
+    own_store.read = lambda peer, read=read, peers=peers: peers.append(peer) or read(peer)
     each_w, each_v = starts.copy(), np.zeros_like(starts)
     for turn in [*random.integers(size, size=30), 0]:  # a forced order, in which some workers are faster
         if turn == rank:

@@ -1,0 +1,1 @@
+"""What the ranks must agree on: when to save or stop, their data, and their copies of the state."""

@@ -1,0 +1,52 @@
+"""Find the tensors that differ between ranks, and bring them together again. All ranks call these together."""
+
+import hashlib
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+import tensorflow as tf
+
+from gan_dist.cluster.base import Cluster
+
+_ROUNDING = 1e-3
+
+
+class Drift(NamedTuple):
+    """The largest difference that was found between a rank's state and the chief's."""
+
+    size: float
+    """As a part of the tensor's largest value."""
+    tensor: str
+    rank: int
+
+    @property
+    def is_rounding(self) -> bool:
+        """Unlike hardware, thread counts or autotuning give this much."""
+        return self.size <= _ROUNDING
+
+    def __str__(self) -> str:
+        return f"{self.tensor} on rank {self.rank} differed from rank 0's by {self.size:.1g} of its largest value"
+
+
+def unlike(cluster: Cluster, tensors: Mapping[str, np.ndarray]) -> list[str]:
+    everyone = cluster.gather({name: hashlib.sha1(value.tobytes()).digest() for name, value in tensors.items()})
+    return [name for name in tensors if len({digests[name] for digests in everyone}) > 1]
+
+
+def mean(cluster: Cluster, value: np.ndarray) -> np.ndarray:
+    return (cluster.allreduce(tf.constant(value.ravel())) / cluster.size).numpy().reshape(value.shape)
+
+
+def repair(cluster: Cluster, variables: Mapping[str, Any]) -> Drift:
+    """Give these variables the chief's values."""
+    before = {name: np.asarray(variable.numpy()) for name, variable in variables.items()}
+    cluster.broadcast_variables(variables.values())
+    own = [Drift(_difference(before[name], v.numpy()), name, cluster.rank) for name, v in variables.items()]
+    return max(cluster.gather(max(own)))
+
+
+def _difference(own: np.ndarray, chiefs: np.ndarray) -> float:
+    if own.dtype.kind in "iub":  # counters do not round
+        return float((own != chiefs).any())
+    return float(np.nan_to_num(np.abs(own - chiefs).max() / max(np.abs(chiefs).max(), 1e-12), nan=np.inf))

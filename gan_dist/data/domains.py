@@ -1,0 +1,41 @@
+"""The real images of a run: a source for each domain, decoded."""
+
+from collections.abc import Mapping, Sequence
+
+from gan_dist.data import cache
+from gan_dist.data.dataset import Dataset
+from gan_dist.data.opening import is_named, open_source, open_subfolder
+from gan_dist.data.sources import Source
+from gan_dist.data.spec import DataSpec, Domain
+from gan_dist.errors import UsageError
+from gan_dist.runtime.threads import threads_in_use
+from gan_dist.settings.training import Settings
+
+
+def open_domains(domains: Mapping[str, str | None], settings: Settings, held_out: bool = False) -> list[Source]:
+    """`domains` is that of a model: each name with the class of the bundled sample that stands in for it."""
+    data, split = (settings.test_data, "test") if held_out else (settings.data, "train")
+    own = {name: None if held_out else getattr(settings, f"data_{name}", None) for name in domains}
+    own_flags = " and ".join(f"--data-{name}" for name in domains)
+    if any(own.values()) and not all(own.values()):
+        raise UsageError(f"Give all of {own_flags}, or one --data that holds them.")
+    sources = []
+    for name, sample_class in domains.items():
+        if own[name] or not name or data is None:
+            sources.append(open_source(own[name] or data, settings, sample_class, held_out))
+        elif not is_named(data) and (source := open_subfolder(data, split + name, settings)):
+            sources.append(source)
+        else:
+            folders = " and ".join(split + name.upper() for name in domains)
+            flags = "" if held_out else f", or give {own_flags}"
+            raise UsageError(f"{data} has no folder {split}{name.upper()}. Put the pictures in {folders}{flags}.")
+    return sources
+
+
+def decode(source: Source, domain: Domain, keep: bool = True) -> Dataset:
+    """Without `keep`, a cold cache stays cold."""
+    return cache.load(source, domain.stored_shape[0], threads_in_use(), keep, enough=domain.height)
+
+
+def decode_all(sources: Sequence[Source], spec: DataSpec, keep: bool = True) -> list[Dataset]:
+    return [decode(source, domain, keep) for source, domain in zip(sources, spec.domains, strict=True)]

@@ -1,0 +1,38 @@
+"""What a model asks of the data."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Domain:
+    """One set of real images."""
+
+    name: str
+    """Empty for a model's only set."""
+    height: int
+    width: int
+    channels: int
+    margin: int = 0
+    """They arrive this much higher and wider, for a model that crops them itself."""
+
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        return self.height, self.width, self.channels
+
+    @property
+    def stored_shape(self) -> tuple[int, int, int]:
+        return self.height + self.margin, self.width + self.margin, self.channels
+
+
+@dataclass(frozen=True)
+class DataSpec:
+    domains: tuple[Domain, ...]
+    classes: int = 0
+    """How many the first domain's labels have; 0 without labels."""
+    paired: bool = False
+    """Whether image i of one domain belongs to image i of the others."""
+
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        """Height, width and channels of what the model makes: those of the last domain."""
+        return self.domains[-1].shape

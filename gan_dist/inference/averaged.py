@@ -1,0 +1,56 @@
+"""A float32 copy of a model in training that holds the averaged weights. Using it cannot disturb training."""
+
+import numpy as np
+import tensorflow as tf
+
+from gan_dist import hashing, nn
+from gan_dist.nn import context
+from gan_dist.protocol.building import build_model
+from gan_dist.protocol.model import Model, latents_for, seeded_labels
+from gan_dist.protocol.variables import (
+    Tensors,
+    assign,
+    averaged_networks,
+    layers_of,
+    live_name,
+    read,
+    settle_spectral_norms,
+    shared_state,
+    variables_of,
+)
+from gan_dist.settings.training import Resolved
+
+_CALIBRATION_SAMPLES = 256
+_PIXELS_AT_ONCE = 2**16
+
+
+class AveragedCopy:
+    def __init__(self, model_class: type[Model], settings: Resolved, classes: int) -> None:
+        self.model = build_model(model_class, settings, classes)
+        self._networks = averaged_networks(self.model)
+        self._variables = variables_of(self._networks, "ema")
+
+    def follow(self, tensors: Tensors, progress: float) -> Tensors:
+        """Take the averaged weights out of the training state. Returns them with statistics of their own."""
+        self.model.progress = progress
+        assign(self._variables, {name: tensors.get(name, tensors[live_name(name)]) for name in self._variables})
+        assign(shared_state(self.model), tensors)
+        settle_spectral_norms(self._networks)
+        has_norms = any(isinstance(layer, nn.BatchNorm) for layer in layers_of(self._networks).values())
+        if has_norms and "generate" in self.model.abilities:
+            self._calibrate()
+        return read(self._variables)
+
+    def _calibrate(self) -> None:
+        """The running statistics describe the live weights, so measure these on fixed latents."""
+        model, group = self.model, self.model.settings.group_size
+        height, width, _ = model.data_spec.shape
+        key = tf.constant(np.uint64(hashing.key(hashing.Purpose.CALIBRATION)))
+        size = max(1, min(_CALIBRATION_SAMPLES, _PIXELS_AT_ONCE // (height * width)) // group) * group
+        for done, first in enumerate(range(0, _CALIBRATION_SAMPLES, size)):
+            seeds = range(first, first + size)
+            with context.training(context.Pass(key, np.int64(first), size, group)) as report:
+                model.generate(latents_for(model, seeds, hashing.Purpose.CALIBRATION), seeded_labels(model, seeds))
+            for layer, statistics in report.mean_statistics():
+                if isinstance(layer, nn.BatchNorm):
+                    layer.commit(statistics, momentum=done / (done + 1))

@@ -1,0 +1,120 @@
+"""A model with the averaged weights of a checkpoint, in float32. `Run` is its public face."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, cast
+
+import numpy as np
+import tensorflow as tf
+
+from gan_dist import console
+from gan_dist.data import domains
+from gan_dist.data.dataset import Dataset
+from gan_dist.data.decode import with_channels
+from gan_dist.errors import UsageError, suggest
+from gan_dist.inference.tiles import Translator
+from gan_dist.output.checkpoint import Checkpoint
+from gan_dist.output.folder import RunFolder, open_checkpoint
+from gan_dist.output.pictures import from_pixels, to_pixels
+from gan_dist.protocol import registry
+from gan_dist.protocol.building import build_model
+from gan_dist.protocol.model import Model, seeded_labels
+from gan_dist.protocol.variables import assign, averaged_networks, check_fit, shared_state, variables_of
+from gan_dist.runtime import devices
+from gan_dist.settings.schema import as_stored
+from gan_dist.settings.training import Resolved
+
+_ABILITIES = {"generate": "draws from z", "translate": "translates", "reconstruct": "has an encoder"}
+
+
+class Trained:
+    """Images are uint8 [height, width, channels], and pass one at a time: in a batch, rounding depends on the place."""
+
+    def __init__(self, checkpoint: Checkpoint, model_class: type[Model], device: str) -> None:
+        self.checkpoint, record, origin = checkpoint, checkpoint.record, str(checkpoint.path)
+        self.step, self.classes = record.step, record.classes
+        self.settings = cast(Resolved, model_class.Settings(**as_stored(model_class.Settings, record.settings, origin)))
+        self._device = devices.for_inference(device)
+        with tf.device(self._device):
+            self.model = model = build_model(model_class, self.settings, len(record.classes))
+        model.progress = record.progress
+        variables = variables_of(averaged_networks(model), "ema") | shared_state(model)
+        check_fit(variables, checkpoint.tensors, origin)
+        assign(variables, checkpoint.tensors)
+        self._drawer = functools.cache(self._make_drawer)
+        self._translator = functools.cache(functools.partial(Translator, model))
+        self._reconstructor = tf.function(model.reconstruct, autograph=False)
+
+    def require(self, ability: str) -> None:
+        if ability not in self.model.abilities:
+            name = registry.short_name(self.settings.model)
+            instead = "".join(
+                [f" Use `gan-dist {other}`." for other in _ABILITIES if other in self.model.abilities][:1]
+            )
+            raise UsageError(
+                f"`{ability}` needs a model that {_ABILITIES[ability]}, and this run is a {name}.{instead}"
+            )
+
+    def draw(self, seed: int, label: int | str | None = None, truncation: float = 1.0, z: Any = None) -> np.ndarray:
+        """The picture of a seed, or of `z` with that seed's class."""
+        self.require("generate")
+        with tf.device(self._device):
+            labels = seeded_labels(self.model, [seed]) if label is None else tf.constant([self._class_number(label)])
+            z = self.model.seeded_latents([seed]) if z is None else z
+            return to_pixels(self._drawer(float(truncation))(z, labels))[0]
+
+    def translate(self, image: np.ndarray, direction: str) -> np.ndarray:
+        self.require("translate")
+        if direction not in ("a2b", "b2a"):
+            raise UsageError(f"direction must be a2b or b2a, not {direction!r}.")
+        with tf.device(self._device):
+            return self._translator(direction)(self._checked(image))
+
+    def reconstruct(self, image: np.ndarray) -> np.ndarray:
+        self.require("reconstruct")
+        image, (height, width, _) = self._checked(image), self.model.data_spec.shape
+        if image.shape[:2] != (height, width):
+            raise UsageError(f"This run reconstructs images of {width}x{height}, not {image.shape[:2]}.")
+        with tf.device(self._device):
+            return to_pixels(self._reconstructor(from_pixels(image[None])))[0]
+
+    def training_data(self, **changes: Any) -> list[Dataset]:
+        """Read as in training, but for these settings."""
+        sources = domains.open_domains(self.model.domains, dataclasses.replace(self.settings, **changes))
+        return domains.decode_all(sources, self.model.data_spec)
+
+    def _make_drawer(self, truncation: float) -> Callable[..., tf.Tensor]:
+        truncated = functools.partial(self.model.generate_truncated, truncation=truncation)
+        return tf.function(self.model.generate if truncation == 1 else truncated, autograph=False)
+
+    def _class_number(self, label: int | str) -> int:
+        if not self.model.conditional:
+            raise UsageError(
+                "This run is unconditional, so --class cannot work. Train --model biggan on labelled data."
+            )
+        if isinstance(label, str) and label in self.classes:
+            return self.classes.index(label)
+        if not (str(label).isdecimal() and int(label) < len(self.classes)):
+            raise UsageError(f"This run has no class {label!r}. {suggest(str(label), self.classes)}")
+        return int(label)
+
+    def _checked(self, image: np.ndarray) -> np.ndarray:
+        image = np.atleast_3d(image)
+        if image.dtype != np.uint8 or image.ndim != 3 or image.shape[2] not in (1, 3) or not image.size:
+            raise UsageError(f"An image is uint8 [height, width, 1 or 3], not {image.dtype} {list(image.shape)}.")
+        return with_channels(image, self.model.data_spec.domains[0].channels)
+
+
+def open_trained(
+    run: str | Path, which: str | int = "last", model_class: type[Model] | None = None, device: str = "auto"
+) -> Trained:
+    checkpoint = open_checkpoint(run, which)
+    name = checkpoint.record.settings["model"]
+    if model_class is None and registry.is_file(name):
+        folder, original = RunFolder(checkpoint.path.absolute().parent.parent), Path(name)
+        name = str(folder.model_file) if folder.model_file.exists() else name
+        console.say(f"Running the model's code in {name}")
+        model_class = registry.find(name, first=[folder.modules], last=[original.parent])
+    return Trained(checkpoint, model_class or registry.find(name), device)

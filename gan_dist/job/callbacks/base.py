@@ -1,0 +1,80 @@
+"""The hooks that the loop calls."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from gan_dist.agreement.drift import Drift
+from gan_dist.job.timetable import Due
+from gan_dist.metrics.scorer import Score
+from gan_dist.protocol.variables import Tensors
+from gan_dist.step.trainer import StepReport
+
+
+@dataclass
+class Moment:
+    """A step at which something is due."""
+
+    step: int
+    due: Due
+    tensors: Tensors
+    """The state of all ranks, if what is due needs it."""
+    drift: Drift | None
+    values: dict[str, float] = field(default_factory=dict)
+    """For the log."""
+    score: Score | None = None
+
+
+class Callback:
+    """A constructor reads and checks, and so runs in a dry run too. `on_start` is the first that may write."""
+
+    def on_start(self) -> None:
+        pass
+
+    def on_step(self, step: int, report: StepReport) -> None:
+        pass
+
+    def on_measure(self, moment: Moment) -> None:
+        """Add to the moment."""
+
+    def on_log(self, step: int, values: dict[str, float]) -> None:
+        """With a line of metrics.jsonl."""
+
+    def on_state(self, moment: Moment) -> None:
+        """With the whole state, once it is measured and logged."""
+
+    def close(self) -> None:
+        """After the loop, however it has ended."""
+
+    def on_end(self) -> None:
+        """After a loop that has finished or paused."""
+
+
+class Callbacks:
+    """Calls each in turn. Only the chief has any."""
+
+    def __init__(self, callbacks: Sequence[Callback]) -> None:
+        self._all = callbacks
+
+    def on_start(self) -> None:
+        for callback in self._all:
+            callback.on_start()
+
+    def on_step(self, step: int, report: StepReport) -> None:
+        for callback in self._all:
+            callback.on_step(step, report)
+
+    def record(self, moment: Moment) -> None:
+        for callback in self._all:
+            callback.on_measure(moment)
+        for callback in self._all if moment.due.log else ():
+            callback.on_log(moment.step, moment.values)
+        for callback in self._all if moment.due.needs_state else ():
+            callback.on_state(moment)
+
+    def close(self) -> None:
+        for callback in self._all:
+            callback.close()
+
+    def on_end(self) -> None:
+        for callback in self._all:
+            callback.on_end()

@@ -1,0 +1,46 @@
+"""The model's losses on images that it does not train on."""
+
+import dataclasses
+from collections import defaultdict
+
+from gan_dist import hashing
+from gan_dist.data import domains
+from gan_dist.data.dataset import fingerprint
+from gan_dist.data.feed import Feed
+from gan_dist.errors import UsageError
+from gan_dist.job.callbacks.base import Callback, Moment
+from gan_dist.job.prepare import Job
+from gan_dist.protocol.variables import assign, read
+from gan_dist.step.state import Kind
+
+
+class HeldOut(Callback):
+    def __init__(self, job: Job) -> None:
+        self._trainer, model, s = job.trainer, job.state.model, job.settings
+        sources = domains.open_domains(model.domains, dataclasses.replace(s, max_images=None), held_out=True)
+        datasets = domains.decode_all(sources, model.data_spec, keep=not s.dry_run)
+        if fingerprint(datasets) == fingerprint(job.datasets):
+            raise UsageError(f"--test-data {s.test_data} is the training data. Give images that are held out.")
+        if model.conditional and datasets[0].summary.classes != job.classes:
+            raise UsageError(f"--test-data {s.test_data} needs the same classes as the training data.")
+        self._feed = Feed(model.data_spec, datasets, s.seed, s.batch_size, range(s.batch_size))
+
+    def on_measure(self, moment: Moment) -> None:
+        if moment.due.log:
+            local = self._trainer.state.variables(Kind.LOCAL)
+            before = read(local)
+            moment.values |= self._losses(moment.step)
+            assign(local, before)
+
+    def _losses(self, step: int) -> dict[str, float]:
+        """Of one global batch, another at each step. Nothing is committed, so training does not notice."""
+        trainer, size = self._trainer, self._feed.batch_size
+        chunk, reals = min(trainer.chunk, len(trainer.rows)), self._feed.read(step)[0]
+        totals: dict[str, float] = defaultdict(float)
+        for index, phase in enumerate(trainer.phases()):
+            whole = trainer.inputs(reals, 0, hashing.key(hashing.Purpose.HELD_OUT, step, index))
+            for start in range(0, size, chunk):
+                part = whole.part(start, start + chunk)
+                for name, loss in phase.mean_losses(part).items():
+                    totals[f"test_loss/{name}"] += float(loss) * len(part.labels) / size
+        return totals

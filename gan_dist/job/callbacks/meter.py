@@ -1,0 +1,70 @@
+"""From the steps' reports to a line of the log."""
+
+import statistics
+import time
+from collections import Counter, defaultdict
+
+from gan_dist.job.callbacks.base import Callback, Moment
+from gan_dist.job.prepare import Job
+from gan_dist.step.trainer import StepReport
+
+_NOISE_DECAY = 0.99
+
+
+class Meter(Callback):
+    def __init__(self, job: Job) -> None:
+        self._settings, self._images_per_step = job.settings, job.trainer.draws * job.settings.batch_size
+        self._last = (job.state.step, job.resumed.seconds if job.resumed else 0.0)
+        self._values: dict[str, list[float]] = defaultdict(list)
+        self._noise: dict[str, tuple[float, float]] = {}
+        self._counts = Counter[str]()
+
+    def on_start(self) -> None:
+        self._origin = time.monotonic() - self._last[1]
+
+    def on_measure(self, moment: Moment) -> None:
+        self._counts["drift_repairs"] += moment.drift is not None and moment.drift.is_rounding
+        if moment.due.log:
+            moment.values = self.line(moment.step) | moment.values
+
+    @property
+    def seconds(self) -> float:
+        return time.monotonic() - self._origin
+
+    def on_step(self, step: int, report: StepReport) -> None:
+        for outcome in report.outcomes:
+            self._counts["skipped_updates"] += not outcome.finite
+            if outcome.finite:
+                for name, value in outcome.losses.items():
+                    self._values[f"loss/{name}"].append(value)
+                for name, measures in outcome.noise.items():
+                    self._add_noise(name, *map(float, measures))
+        if self._settings.profile:
+            for part, seconds in report.seconds.items():
+                self._values[f"profile/{part}"].append(seconds)
+
+    def _add_noise(self, name: str, of_parts: float, of_whole: float, parts: float) -> None:
+        """McCandlish et al., 2018. With unequal parts, weighted by size, their mean size takes the place of b."""
+        batch = self._settings.batch_size
+        part = batch / parts
+        trace = (of_parts - of_whole) / (1 / part - 1 / batch)
+        squared = (batch * of_whole - part * of_parts) / (batch - part)
+        old_trace, old_squared = self._noise.get(name, (0.0, 0.0))  # only their ratio is used, so no bias to correct
+        self._noise[name] = (_NOISE_DECAY * old_trace + trace, _NOISE_DECAY * old_squared + squared)
+
+    def line(self, step: int) -> dict[str, float]:
+        """Means over the steps since the line before."""
+        seconds, (last_step, last_seconds) = self.seconds, self._last
+        line = {
+            "step": step,
+            "images": step * self._images_per_step,
+            "seconds": round(seconds, 3),
+            "images_per_second": round((step - last_step) * self._images_per_step / (seconds - last_seconds), 3),
+            **{name: statistics.fmean(values) for name, values in self._values.items()},
+            **{f"noise_scale/{name}": trace / squared for name, (trace, squared) in self._noise.items() if squared},
+            **{name: count for name, count in self._counts.items() if count},
+        }
+        self._last = (step, seconds)
+        self._counts.clear()
+        self._values.clear()
+        return line

@@ -1,0 +1,49 @@
+"""Show what the averaged model draws: the sample grids, and at the end the report."""
+
+import contextlib
+import dataclasses
+
+import numpy as np
+import tensorflow as tf
+
+from gan_dist.data import domains
+from gan_dist.data.opening import open_subfolder
+from gan_dist.errors import UsageError
+from gan_dist.inference.reporting import describe
+from gan_dist.job.callbacks.average import Average
+from gan_dist.job.callbacks.base import Callback, Moment
+from gan_dist.job.callbacks.logs import Logs
+from gan_dist.job.prepare import Job
+from gan_dist.output import pictures
+from gan_dist.output.report import write_report
+
+_PREVIEWED = 8
+
+
+class Previews(Callback):
+    def __init__(self, job: Job, average: Average, logs: Logs) -> None:
+        self._job, self._average, self._logs = job, average, logs
+        self._reals = fixed_reals(job)
+
+    def on_state(self, moment: Moment) -> None:
+        folder = self._job.folder
+        if moment.due.sample:
+            rows = self._average.model.preview([tf.constant(images) for images in self._reals])
+            pictures.save_png(folder.sample_path(moment.step), pictures.grid([pictures.to_pixels(row) for row in rows]))
+            self._logs.log.picture(moment.step, folder.sample_path(moment.step))
+
+    def on_end(self) -> None:
+        folder = self._job.folder
+        write_report(folder.report, [describe(folder, self._average.model, self._job.datasets)])
+
+
+def fixed_reals(job: Job) -> list[np.ndarray]:
+    """A few images of each domain, in [-1, 1]: from its test folder, if it has a usable one."""
+    s, images = job.settings, []
+    few = dataclasses.replace(s, max_images=_PREVIEWED, skip_bad=True)
+    for domain, dataset in zip(job.state.model.data_spec.domains, job.datasets, strict=True):
+        if domain.name and s.data and (source := open_subfolder(s.data, f"test{domain.name}", few)):
+            with contextlib.suppress(UsageError):
+                dataset = domains.decode(source, dataclasses.replace(domain, margin=0), keep=not s.dry_run)
+        images.append(pictures.from_pixels(dataset.middles(dataset.spread(_PREVIEWED), domain.shape)))
+    return images

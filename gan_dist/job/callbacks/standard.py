@@ -1,0 +1,29 @@
+"""The callbacks of every run, in order."""
+
+from gan_dist.job.callbacks.average import Average
+from gan_dist.job.callbacks.base import Callback
+from gan_dist.job.callbacks.checkpoints import Checkpoints
+from gan_dist.job.callbacks.folder import OpenFolder
+from gan_dist.job.callbacks.held_out import HeldOut
+from gan_dist.job.callbacks.logs import Logs
+from gan_dist.job.callbacks.meter import Meter
+from gan_dist.job.callbacks.previews import Previews
+from gan_dist.job.callbacks.scores import Scores
+from gan_dist.job.callbacks.terminal import Terminal
+from gan_dist.job.prepare import Job
+
+
+def standard_callbacks(job: Job) -> list[Callback]:
+    """The checkpoint comes after the log, so that whatever a resumed run keeps of the log is complete."""
+    s, average, meter, logs = job.settings, Average(job), Meter(job), Logs(job)
+    return [
+        OpenFolder(job),
+        average,
+        *([Scores(job, average)] if s.eval_every else []),
+        *([HeldOut(job)] if s.test_data else []),
+        meter,
+        logs,
+        Terminal(job),
+        Previews(job, average, logs),
+        Checkpoints(job, meter),
+    ]

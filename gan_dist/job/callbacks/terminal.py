@@ -1,0 +1,52 @@
+"""Progress and warnings, for the person who watches."""
+
+import contextlib
+
+from gan_dist import console
+from gan_dist.job.callbacks.base import Callback, Moment
+from gan_dist.job.prepare import Job
+from gan_dist.step.trainer import StepReport
+
+
+class Terminal(Callback):
+    def __init__(self, job: Job) -> None:
+        self._job, self._bar = job, contextlib.ExitStack()
+        self._note, self._told_of_drift = "", False
+
+    def on_start(self) -> None:
+        self._show = self._bar.enter_context(
+            console.progress("training", self._job.settings.steps, self._job.state.step)
+        )
+
+    def on_step(self, step: int, report: StepReport) -> None:
+        if step < self._job.settings.steps:  # the last is shown with its figures
+            self._show(step, self._note)
+
+    def on_log(self, step: int, values: dict[str, float]) -> None:
+        losses = "".join(f"  {name} {value:.3f}" for name, value in _under("loss/", values).items())
+        speed = values["images_per_second"]
+        self._note = f"{speed:.{2 if speed < 10 else 0}f} images/s{losses}"
+        if parts := _under("profile/", values):
+            total = sum(parts.values())
+            shares = (f"{name} {1000 * value:.1f} ms ({value / total:.0%})" for name, value in parts.items())
+            console.say(f"step {step}: {', '.join(shares)}")
+        if "skipped_updates" in values and not self._job.state.loss_scale:
+            console.warn(f"By step {step}, {values['skipped_updates']} updates were not finite, and were skipped.")
+        if step:
+            self._show(step, self._note)
+
+    def on_state(self, moment: Moment) -> None:
+        if moment.drift and moment.drift.is_rounding and not self._told_of_drift:
+            self._told_of_drift = True
+            message = f"At step {moment.step}, {moment.drift}. That is rounding, and every rank took rank 0's state."
+            if self._job.settings.bitwise:
+                console.warn(f"{message} These machines do not give the same bits, so --bitwise does not hold.")
+            else:
+                console.say(f"{message} The log counts such repairs as drift_repairs.")
+
+    def close(self) -> None:
+        self._bar.close()
+
+
+def _under(prefix: str, values: dict[str, float]) -> dict[str, float]:
+    return {name.removeprefix(prefix): value for name, value in values.items() if name.startswith(prefix)}

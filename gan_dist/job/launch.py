@@ -1,0 +1,82 @@
+"""A whole job on one rank: join, prepare, train and leave."""
+
+import contextlib
+import signal
+import threading
+from pathlib import Path
+
+from gan_dist import console
+from gan_dist.agreement.votes import Vote
+from gan_dist.errors import Failure
+from gan_dist.job import loop
+from gan_dist.job.callbacks.base import Callbacks
+from gan_dist.job.callbacks.standard import standard_callbacks
+from gan_dist.job.plan import show_plan
+from gan_dist.job.prepare import Job, connect, prepare
+from gan_dist.job.request import Request
+from gan_dist.job.timetable import Due, Timetable
+from gan_dist.output.folder import RunFolder
+from gan_dist.runtime import devices
+from gan_dist.settings.training import Settings
+from gan_dist.supervision import signals
+from gan_dist.supervision.watchdog import Watchdog
+
+
+def train(request: Request, stop: threading.Event) -> Path:
+    """Returns the run folder. A run that a signal has stopped is saved, and then raises `SystemExit`."""
+    given = request.general()
+    cluster = connect(request)
+    folder = RunFolder(given["out"])
+    watchdog = Watchdog(cluster, given.get("timeout", Settings.timeout))
+    try:
+        with devices.placement():
+            reason = _train(prepare(request, folder, cluster), watchdog, stop)
+    except BaseException as error:
+        # After a failure of this rank alone, it beats on until it has said why.
+        if cluster.size == 1 or (isinstance(error, Failure) and error.is_agreed):
+            watchdog.close()
+        raise
+    finally:
+        folder.unlock()
+    watchdog.close()
+    if Vote.STOP in reason:
+        raise SystemExit(signals.REQUEUE_STATUS)
+    return folder.path
+
+
+def _train(job: Job, watchdog: Watchdog, stop: threading.Event) -> Vote:
+    cluster, state, settings = job.cluster, job.state, job.settings
+    callbacks = Callbacks(cluster.together(lambda: standard_callbacks(job) if cluster.is_chief else []))
+    show_plan(job)
+    if settings.dry_run:
+        console.say("The settings and the data are sound. Nothing was written.")
+        return Vote.NONE
+    timetable = Timetable(settings, state.step, stop, keeps_time=cluster.is_chief)
+    if job.resumed and state.step >= timetable.end:
+        limit = "--steps" if state.step >= settings.steps else "--stop-at"
+        console.say(f"{job.folder.path} is already at step {state.step}. Raise {limit} to go on.")
+        return Vote.NONE
+    with signals.deferred(stop, signal.SIGTERM, signal.SIGINT):
+        reason = Vote.NONE
+        with contextlib.closing(callbacks):
+            cluster.on_chief(callbacks.on_start)
+            if state.step < timetable.end:
+                reason = loop.run(job, callbacks, timetable, watchdog)
+            else:
+                loop.record(job, callbacks, Due(log=True, sample=True, score=False, save=True))
+        if Vote.STOP not in reason:  # after a signal, time may be short
+            cluster.on_chief(callbacks.on_end)
+        _say_how_it_ended(job, reason)
+        cluster.gather(None)  # a launcher ends every rank at the first non-zero status
+    return reason
+
+
+def _say_how_it_ended(job: Job, reason: Vote) -> None:
+    step = job.state.step
+    finished = step >= job.settings.steps
+    outcome = "Finished" if finished else "Stopped by a signal" if Vote.STOP in reason else "Paused"
+    console.say(f"{outcome} at step {step}. Samples: {job.folder.sample_path(step)}")
+    if not finished:
+        console.say(
+            "It is saved, and the same command resumes it." if reason else "It is saved. Raise --stop-at to go on."
+        )

@@ -1,0 +1,46 @@
+"""The training loop: step, and call the callbacks."""
+
+import contextlib
+
+from gan_dist.agreement.votes import Vote
+from gan_dist.errors import Failure
+from gan_dist.job.callbacks.base import Callbacks, Moment
+from gan_dist.job.pace import pace_for
+from gan_dist.job.prepare import Job
+from gan_dist.job.timetable import Due, Timetable
+from gan_dist.step import replicas
+from gan_dist.supervision.watchdog import Watchdog
+
+
+def run(job: Job, callbacks: Callbacks, timetable: Timetable, watchdog: Watchdog) -> Vote:
+    """Train to the end, or until the ranks agree to stop early. Returns their reason."""
+    state = job.state
+    with contextlib.closing(pace_for(job, watchdog)) as pace:
+        while True:
+            meeting = timetable.next_meeting(state.step)
+            tick = pace.advance(timetable.vote(), meeting)
+            callbacks.on_step(state.step, tick.report)
+            if any(due := timetable.due(state.step, tick.votes, meeting)):
+                record(job, callbacks, due)
+                timetable.done(state.step, due)
+            if timetable.is_last(state.step, tick.votes):
+                return tick.votes if state.step < job.settings.steps else Vote.NONE
+
+
+def record(job: Job, callbacks: Callbacks, due: Due) -> None:
+    """Gather what is due from all ranks, and hand it to the chief's callbacks."""
+    scheme, step = job.trainer.scheme, job.state.step
+    tensors, drift = replicas.collect(job.state, scheme, job.trainer.groups) if due.needs_state else ({}, None)
+    faulty = drift is not None and not drift.is_rounding
+    moment = Moment(step, due._replace(save=due.save or faulty), tensors, drift)
+    if due.log and (scheme.lockstep or job.cluster.is_chief) and (distance := scheme.distance()) is not None:
+        moment.values["replica_distance"] = distance
+    if due.needs_state or scheme.lockstep:
+        job.cluster.on_chief(lambda: callbacks.record(moment))
+    else:  # the others are elsewhere, and do not wait
+        callbacks.record(moment)
+    if faulty:
+        raise Failure(
+            f"The replicas have drifted apart: at step {step}, {drift}. Rank 0's state is saved. "
+            "Look for faulty hardware, or a layer that changes its own weights."
+        ).agreed()

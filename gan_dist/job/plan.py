@@ -1,0 +1,57 @@
+"""What a job is about to do, in a few lines."""
+
+import socket
+from collections import Counter
+
+from gan_dist import console
+from gan_dist.cluster import join
+from gan_dist.job.prepare import Job
+from gan_dist.job.resolve import planned_ranks
+from gan_dist.protocol.registry import short_name
+from gan_dist.runtime import devices, hardware
+from gan_dist.runtime.threads import thread_count
+
+
+def show_plan(job: Job) -> None:
+    """All ranks call this together."""
+    s, cluster, state = job.settings, job.cluster, job.state
+    hidden = devices.hidden_gpus() if s.device == "auto" and not s.tpu else None
+    planned = planned_ranks(s, cluster)
+    device = f"TPU {s.tpu}" if s.tpu else hardware.describe(thread_count(planned, s.bitwise) if planned > 1 else None)
+    ranks = cluster.gather((socket.gethostname(), device, hidden)) * planned
+    library = join.library_for(s.comm, planned) if planned > 1 else cluster.name
+    machines = list(dict.fromkeys(cluster.gather(hardware.arithmetic()))) if s.bitwise else []
+    kinds = "; ".join(f"{count} x {kind}" for kind, count in Counter(kind for _, kind, _ in ranks).items())
+    hosts = len({host for host, _, _ in ranks})
+    parameters = ", ".join(f"{name} {network.count_params():,}" for name, network in state.model.networks.items())
+    height, width, channels = state.model.data_spec.shape
+    lines = [("model", f"{short_name(s.model)}, preset {s.preset}, {width}x{height}x{channels}")]
+    lines.append(("parameters", parameters))
+    for dataset in job.datasets:
+        summary = dataset.summary
+        classes = f" in {len(summary.classes)} classes" * bool(summary.classes)
+        lines.append(("data", f"{len(dataset):,} images{classes} from {summary.label}"))
+        if summary.reading:
+            lines.append(("", f"read {summary.reading}"))
+        elif summary.converted or summary.ignored or summary.rejected or summary.left_out:
+            lines.append(("", f"files: {summary.counts()}"))
+    replicas = f" of {cluster.replicas} devices" * (cluster.replicas > 1)
+    lines += [
+        ("ranks", f"{len(ranks)}{replicas} on {hosts} host{'s' * (hosts > 1)}, {s.sync} over {library}"),
+        ("devices", kinds + ", XLA" * cluster.accelerated),
+        ("precision", s.precision + ", bitwise" * s.bitwise + ", exchanged as float16" * (s.compress == "float16")),
+        *[("", f"the same bits need {machine}") for machine in machines[:1]],
+        ("batch", f"{s.batch_size}, as {s.batch_size // s.group_size} groups of {s.group_size}"),
+        *[("", job.remark)] * bool(job.remark),
+        ("steps", f"{s.steps}" + f", resuming at {state.step}" * bool(state.step)),
+        ("run folder", str(job.folder.path)),
+    ]
+    console.say("\n".join(f"{name:<11} {text}" for name, text in lines))
+    if len(machines) > 1:
+        console.warn(f"--bitwise needs ranks that round alike, and these differ: {'; '.join(machines)}.")
+    for rank, (_, _, warning) in enumerate(ranks[: cluster.size]):
+        if warning:
+            console.warn(f"rank {rank}: {warning}")
+    for dataset in job.datasets:
+        for warning in dataset.summary.warnings():
+            console.warn(warning)

@@ -1,0 +1,119 @@
+"""From a request to a job that is ready to step. Nothing here writes to the run folder."""
+
+import contextlib
+from dataclasses import dataclass
+
+from gan_dist import console
+from gan_dist.cluster import join
+from gan_dist.cluster.base import Cluster
+from gan_dist.data.feed import Feed
+from gan_dist.errors import Failure, UsageError
+from gan_dist.job.request import Request
+from gan_dist.job.resolve import Resolution, check_model, resolve
+from gan_dist.output.checkpoint import Checkpoint, Record
+from gan_dist.output.folder import RunFolder, open_checkpoint
+from gan_dist.protocol import registry
+from gan_dist.protocol.building import build_model
+from gan_dist.protocol.invariance import find_faults
+from gan_dist.runtime import devices
+from gan_dist.runtime.launcher import detect
+from gan_dist.settings.files import read_config
+from gan_dist.step import replicas
+from gan_dist.step.state import TrainState
+from gan_dist.step.trainer import Trainer
+from gan_dist.supervision.failure import end_job_on_uncaught_errors
+from gan_dist.sync import SCHEMES
+
+
+@dataclass(frozen=True)
+class Job(Resolution):
+    cluster: Cluster
+    state: TrainState
+    trainer: Trainer
+    feed: Feed
+    folder: RunFolder
+    resumed: Record | None
+    """Of the checkpoint that the run goes on from."""
+
+
+def connect(request: Request) -> Cluster:
+    """Join the cluster, by the few settings that have to be known before TensorFlow starts."""
+    given = request.general()
+    bitwise = given.get("bitwise")
+    if bitwise is None:
+        with contextlib.suppress(UsageError):  # a rank may not see the run folder
+            bitwise = read_config(RunFolder(given["out"]).config).get("bitwise")
+    end_job_on_uncaught_errors()
+    devices.use_whole_float32()
+    only_planned = given.get("workers", 1) > detect().size
+    return join.join(
+        "auto" if only_planned else given.get("comm", "auto"),
+        given.get("device", "auto"),
+        bool(bitwise),
+        given.get("tpu"),
+    )
+
+
+def prepare(request: Request, folder: RunFolder, cluster: Cluster) -> Job:
+    """All ranks call this together."""
+    given = request.general()
+    found: list[Checkpoint] = []  # the tensors stay with the chief
+
+    def inspect() -> Record | None:
+        if checkpoint := folder.inspect(lock=not given.get("dry_run")):
+            found.append(checkpoint)
+            check_model(given.get("model"), checkpoint.record, folder)
+        return checkpoint.record if checkpoint else None
+
+    record = cluster.on_chief(inspect)
+    run = resolve(request, record, folder, cluster)
+    s = run.settings
+    state = cluster.together(lambda: _build(run, cluster))
+    cluster.on_chief(lambda: _check_invariance(run))
+    cluster.on_chief(lambda: _load(state, found[0] if found else None))
+    replicas.broadcast(state, cluster)
+    trainer = Trainer(state, SCHEMES[s.sync].of(cluster, s))
+    feed = Feed(state.model.data_spec, run.datasets, s.seed, s.batch_size, trainer.rows, trainer.draws)
+    return Job(**vars(run), cluster=cluster, state=state, trainer=trainer, feed=feed, folder=folder, resumed=record)
+
+
+def _build(run: Resolution, cluster: Cluster) -> TrainState:
+    if run.settings.bitwise:
+        devices.make_deterministic()
+    with cluster.scope():
+        return TrainState(run.model_class, run.settings, len(run.classes))
+
+
+def _check_invariance(run: Resolution) -> None:
+    """The built-in models are checked by the tests."""
+    if registry.is_built_in(run.model_class):
+        return
+    try:
+        faults = find_faults(build_model(run.model_class, run.settings, len(run.classes)))
+    except Failure:
+        raise
+    except Exception as error:  # the model may still run as a graph; if not, its first step says why
+        console.warn(
+            f"Whether this model depends on the workers is unknown, as it fails to run eagerly: {error!r:.200}"
+        )
+        return
+    if faults and run.settings.bitwise:
+        raise UsageError("--bitwise cannot hold: " + "\n".join(faults))
+    for fault in faults:
+        console.warn(fault)
+
+
+def _load(state: TrainState, found: Checkpoint | None) -> None:
+    s = state.settings
+    if found and found.record.data_fingerprint:
+        if s.steps < found.record.step:
+            raise UsageError(
+                f"{s.out} is already at step {found.record.step}, past --steps {s.steps}. "
+                "Raise that, or use a new --out."
+            )
+        state.restore(found)
+    elif origin := found or (open_checkpoint(s.init_from) if s.init_from else None):
+        lacking = state.adopt(origin)
+        console.say(
+            f"Starting from the weights in {origin.path}" + f", with new ones for {', '.join(lacking)}" * bool(lacking)
+        )

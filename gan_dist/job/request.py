@@ -1,0 +1,58 @@
+"""What the user asked for, from a command line or from `fit`, before the model is known."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from gan_dist.errors import UsageError
+from gan_dist.protocol import registry
+from gan_dist.runtime.launcher import detect
+from gan_dist.settings.files import RunConfig, read_config
+from gan_dist.settings.schema import annotations, as_stored, check
+from gan_dist.settings.training import Settings
+
+
+@dataclass(frozen=True)
+class Request:
+    values: Callable[[type, bool], Mapping[str, Any]]
+    """The unchecked values for a settings class. The flag says whether to refuse those that it lacks."""
+    model_class: Any = None
+
+    def layers(self, schema: type, strict: bool = True) -> tuple[dict[str, Any], dict[str, Any]]:
+        """The checked values of the settings file and of the flags."""
+
+        def checked(values: Mapping[str, Any], origin: str | None) -> dict[str, Any]:
+            known = annotations(schema)
+            wanted = {name: v for name, v in values.items() if strict or name in known}
+            result = (
+                as_stored(schema, wanted, str(origin))
+                if isinstance(values, RunConfig)
+                else check(schema, wanted, origin)
+            )
+            return result | ({"model": registry.canonical(result["model"])} if "model" in result else {})
+
+        flags = checked(self.values(schema, strict), None)
+        path = flags.get("config")
+        return checked(read_config(path), path) if path else {}, flags
+
+    def general(self) -> dict[str, Any]:
+        """The given settings that every model has, with the run folder filled in."""
+        file, flags = self.layers(Settings, strict=False)
+        given = file | flags
+        if given.get("out") == "":
+            raise UsageError("--out is empty. Give a folder for the run.")
+        given.setdefault("out", str(Path("runs", registry.short_name(given.get("model", Settings.model)))))
+        return given
+
+    def ranks_to_start(self) -> int:
+        """How many ranks --workers asks this process to start; 0 if it is to train by itself."""
+        given, launch = self.general(), detect()
+        workers = given.get("workers")
+        if workers and launch.name and workers != launch.size:
+            raise UsageError(f"--workers is {workers}, and {launch.name} started {launch.size}. Use one of the two.")
+        if not workers or workers == 1 or launch.name:
+            return 0
+        if given.get("tpu") or self.model_class:
+            raise UsageError("--workers starts processes on CPUs or GPUs, and needs the model as a name or a file.")
+        return 0 if given.get("dry_run") else workers

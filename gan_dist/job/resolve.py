@@ -1,0 +1,158 @@
+"""Work out a run's settings, in one pass, from the request, the stored run, the data and the machines."""
+
+import ast
+import dataclasses
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import cast
+
+from gan_dist.agreement.inputs import check_same_data
+from gan_dist.cluster.base import Cluster
+from gan_dist.data import domains
+from gan_dist.data.dataset import Dataset
+from gan_dist.data.opening import is_named
+from gan_dist.errors import UsageError
+from gan_dist.job.request import Request
+from gan_dist.output.checkpoint import Record
+from gan_dist.output.folder import RunFolder
+from gan_dist.protocol import registry, user_code
+from gan_dist.protocol.building import build_model
+from gan_dist.protocol.model import Model, check_size, data_spec_of, draws_of
+from gan_dist.runtime import devices
+from gan_dist.settings import batching
+from gan_dist.settings.layers import Layers, check_resume, data_paths, merge
+from gan_dist.settings.schema import as_stored
+from gan_dist.settings.training import Resolved, Settings
+from gan_dist.sync import SCHEMES
+
+DEFAULT_STEPS = 10_000
+
+
+@dataclass(frozen=True)
+class Resolution:
+    model_class: type[Model]
+    settings: Resolved
+    datasets: list[Dataset]
+    remark: str
+    """How the batch and its groups came about, if that needs saying."""
+
+    @property
+    def classes(self) -> list[str]:
+        return self.datasets[0].summary.classes
+
+
+def resolve(request: Request, record: Record | None, folder: RunFolder, cluster: Cluster) -> Resolution:
+    """All ranks call this together. `record` is that of the checkpoint to resume. Nothing changes the result later."""
+    name, model_class = cluster.together(lambda: _find_model(request, record, folder))
+    draft, remark = cluster.together(lambda: _as_asked(request, name, model_class, record, cluster))
+    draft, datasets = cluster.together(lambda: _fitted_to_data(model_class, draft))
+    check_same_data(cluster, datasets)
+    _check_data(record, datasets, folder)
+    draft = dataclasses.replace(draft, precision=_precision(draft, cluster))  # type: ignore[arg-type]
+    settings = cluster.together(lambda: _completed(model_class, draft, datasets))
+    return Resolution(model_class, settings, datasets, remark)
+
+
+def planned_ranks(settings: Settings, cluster: Cluster) -> int:
+    """Above 1 in a dry run of --workers, where this process stands for all."""
+    return settings.workers or 1 if cluster.size == 1 else 1
+
+
+def check_model(name: str | None, record: Record, folder: RunFolder) -> None:
+    stored = record.settings["model"]
+    name = name or stored
+    if not (registry.is_file(name) and registry.is_file(stored)):
+        check_resume(Settings, {"model": name}, record.settings, folder.path)
+    elif folder.model_file.exists() and Path(name).exists():
+        # Comments and layout may change, and the file may move.
+        now, then = (ast.dump(ast.parse(path.read_bytes())) for path in (Path(name), folder.model_file))
+        if now != then:
+            raise UsageError(
+                f"The code in {name} has changed since {folder.path} began. Resume with --model {folder.model_file}, "
+                f"or use a new --out, with --init-from {folder.path} to keep the weights."
+            )
+
+
+def _find_model(request: Request, record: Record | None, folder: RunFolder) -> tuple[str, type[Model]]:
+    given = request.general().get("model")
+    name = given or (record.settings["model"] if record else Settings.model)
+    places, copies = user_code.search_path(Path(name)), folder.modules.absolute()
+    if not given and registry.is_file(name) and not Path(name).exists() and folder.model_file.exists():
+        name = str(folder.model_file.absolute())
+    first = [copies] if Path(name) == folder.model_file.absolute() else []
+    return name, request.model_class or registry.find(name, first, [*places, copies])
+
+
+def _as_asked(
+    request: Request, name: str, model_class: type[Model], record: Record | None, cluster: Cluster
+) -> tuple[Settings, str]:
+    schema, out = model_class.Settings, request.general()["out"]
+    file, flags = request.layers(schema)
+    stored = as_stored(schema, record.settings, out) if record else {}
+    if record and record.data_fingerprint:
+        check_resume(schema, file | flags | {"model": stored["model"]}, stored, out)
+    elif record:  # imported weights fix the networks, which loading them checks, and nothing else
+        del stored["batch_size"], stored["group_size"]
+    layers = Layers(stored, file, flags | {"model": name, "out": out})
+    alone = merge(schema, model_class.presets, layers)
+    planned = planned_ranks(alone, cluster)
+    workers = planned if planned > 1 else cluster.workers
+    draft = merge(schema, model_class.presets, layers, workers)
+    assert draft.group_size
+    batching.check_workers(draft.batch_size, draft.group_size, workers, resuming="group_size" in stored)
+    devices.check_gpu_count(draft.device, planned)
+    SCHEMES[draft.sync].check(draft, max(cluster.size, planned), cluster.replicas)
+    if draft != alone:
+        return draft, f"fitted to {workers} workers, from {alone.batch_size} in groups of {alone.group_size}"
+    if stored.get("group_size", draft.group_size) != draft.group_size:
+        return draft, f"from here on, {batching.regrouping(stored['group_size'], draft.group_size)}"
+    return draft, ""
+
+
+def _fitted_to_data(model_class: type[Model], draft: Settings) -> tuple[Settings, list[Dataset]]:
+    """With the image size, the channels and absolute paths filled in."""
+    paths = {name: str(Path(v).expanduser().absolute()) for name, v in data_paths(draft).items() if not is_named(v)}
+    out = Path(str(draft.out)).expanduser().resolve()
+    for path in paths.values():
+        # A model with domains reads only their own folders.
+        is_read = "" in model_class.domains or path != paths.get("data")
+        inside = out.is_relative_to(Path(path).resolve()) and out.relative_to(Path(path).resolve())
+        if is_read and inside and not any(part.startswith(".") for part in inside.parts):
+            raise UsageError(f"The run folder {draft.out} is inside the data {path}. Give an --out elsewhere.")
+    sources = domains.open_domains(model_class.domains, draft)
+    if (size := draft.image_size) is None:
+        natural = min(source.natural_size() for source in sources)
+        size = min(model_class.image_sizes, key=lambda size: abs(math.log(size / natural)))
+    check_size(model_class, size)
+    draft = dataclasses.replace(draft, image_size=size, **paths)  # type: ignore[arg-type]
+    datasets = domains.decode_all(sources, data_spec_of(model_class, draft), keep=not draft.dry_run)
+    return draft.with_defaults(channels=max(dataset.channels for dataset in datasets)), datasets
+
+
+def _check_data(record: Record | None, datasets: Sequence[Dataset], folder: RunFolder) -> None:
+    if record and record.data_fingerprint and not record.is_of(datasets):
+        was = record.settings.get("data") or record.settings.get("data_a") or "the bundled sample"
+        raise UsageError(
+            f"{folder.path} holds a run on other data: {was}, as it was then. To train on this data, use a new --out, "
+            f"with --init-from {folder.path} to keep the weights."
+        ).agreed()
+
+
+def _precision(settings: Settings, cluster: Cluster) -> str:
+    shared = set.intersection(*cluster.gather(cluster.fast_precisions()))
+    if settings.precision != "auto":
+        return settings.precision
+    return next((name for name in ("bfloat16", "float16") if name in shared), "float32")
+
+
+def _completed(model_class: type[Model], draft: Settings, datasets: Sequence[Dataset]) -> Resolved:
+    """With the model's own defaults, and the length in steps."""
+    classes = len(datasets[0].summary.classes)
+    draft = model_class.complete(draft, classes)
+    steps = DEFAULT_STEPS if draft.steps is None else draft.steps
+    if draft.steps is None and draft.epochs is not None:
+        images = draws_of(build_model(model_class, draft, classes)) * draft.batch_size
+        steps = math.ceil(round(draft.epochs * (max(map(len, datasets)) / images), 6))
+    return cast(Resolved, dataclasses.replace(draft, steps=steps, epochs=None))

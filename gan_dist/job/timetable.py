@@ -1,0 +1,62 @@
+"""When a run logs, samples, scores, saves and ends. Every rank keeps one, and they come to the same answers."""
+
+import threading
+import time
+from typing import NamedTuple
+
+from gan_dist.agreement.votes import Vote
+from gan_dist.settings.training import Resolved
+
+
+class Due(NamedTuple):
+    log: bool
+    sample: bool
+    score: bool
+    save: bool
+
+    @property
+    def needs_state(self) -> bool:
+        return self.sample or self.score or self.save
+
+
+class Timetable:
+    def __init__(self, settings: Resolved, step: int, stop: threading.Event, keeps_time: bool) -> None:
+        """Clocks differ, so one rank keeps the time, and tells the others by its vote."""
+        self._settings, self._stop, self._keeps_time = settings, stop, keeps_time
+        self.end = settings.steps if settings.stop_at is None else min(settings.steps, settings.stop_at)
+        self._began = self._saved = time.monotonic()
+        self._logged = step
+
+    def vote(self) -> Vote:
+        s, now = self._settings, time.monotonic()
+        vote = Vote.STOP if self._stop.is_set() else Vote.NONE
+        if self._keeps_time and s.minutes is not None and now - self._began >= 60 * s.minutes:
+            vote |= Vote.PAUSE
+        if self._keeps_time and s.checkpoint_minutes and now - self._saved >= 60 * s.checkpoint_minutes:
+            vote |= Vote.SAVE
+        return vote
+
+    def next_meeting(self, step: int) -> int:
+        """The next step at which all ranks have to be together."""
+        s = self._settings
+        intervals = (s.sample_every, s.eval_every, s.checkpoint_every)
+        return min([self.end, *((step // every + 1) * every for every in intervals if every)])
+
+    def is_last(self, step: int, votes: Vote) -> bool:
+        return step >= self.end or bool(votes & (Vote.PAUSE | Vote.STOP))
+
+    def due(self, step: int, votes: Vote, meeting: int) -> Due:
+        s, last = self._settings, self.is_last(step, votes)
+
+        def hits(every: int) -> bool:
+            return step == meeting and every > 0 and step % every == 0
+
+        score = hits(s.eval_every) or (s.eval_every > 0 and step >= s.steps)
+        # Out of lockstep the chief sees only some of the step numbers, so it may pass a multiple without hitting it.
+        passed = s.log_every > 0 and step // s.log_every > self._logged // s.log_every
+        log = step > self._logged and (last or score or passed)
+        return Due(log, last or hits(s.sample_every), score, last or Vote.SAVE in votes or hits(s.checkpoint_every))
+
+    def done(self, step: int, due: Due) -> None:
+        self._logged = step if due.log else self._logged
+        self._saved = time.monotonic() if due.save else self._saved

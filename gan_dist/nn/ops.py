@@ -1,0 +1,52 @@
+"""The heavy operations in their plain form, which XLA gets, and the choice of a faster form on a CPU."""
+
+import tensorflow as tf
+
+from gan_dist.nn import context
+from gan_dist.nn.cpu import fourier, norm
+from gan_dist.nn.cpu.convolution import Convolution
+
+
+def _on_cpu() -> bool:
+    state = context.current()
+    return state is not None and state.cpu_forms
+
+
+def conv(x: tf.Tensor, kernel: tf.Tensor, stride: int, padding: str) -> tf.Tensor:
+    """`kernel` is [height, width, in, out]."""
+    if _on_cpu() and fourier.pays(tuple(x.shape), tuple(kernel.shape), stride, padding):
+        return fourier.conv(x, kernel, stride)
+    if _on_cpu() and (fast := Convolution(tuple(x.shape), tuple(kernel.shape), stride, padding)).has_fast_form:
+        return fast.forward(x, kernel)
+    return tf.nn.conv2d(x, kernel, stride, padding)
+
+
+def conv_transpose(x: tf.Tensor, kernel: tf.Tensor, stride: int, padding: str) -> tf.Tensor:
+    """`kernel` is [height, width, out, in]."""
+    size, _, filters, _ = kernel.shape
+    extra = max(size - stride, 0) if padding == "VALID" else 0
+    known = x.shape[:3].as_list()
+    count, height, width = (tf.shape(x)[axis] if length is None else length for axis, length in enumerate(known))
+    shape = (count, height * stride + extra, width * stride + extra, filters)
+    if _on_cpu() and fourier.pays(shape, tuple(kernel.shape), stride, padding):
+        return fourier.conv_transpose(x, kernel, stride)
+    if _on_cpu() and (fast := Convolution(shape, tuple(kernel.shape), stride, padding)).has_fast_form:
+        return fast.transposed(x, kernel)
+    y = tf.nn.conv2d_transpose(x, kernel, shape, stride, padding)
+    y.set_shape([known[0], *(length and length * stride + extra for length in known[1:]), filters])
+    return y
+
+
+def normalise(
+    x: tf.Tensor, group_size: int, gamma: tf.Tensor, beta: tf.Tensor, epsilon: float
+) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
+    """Normalise each channel within each run of `group_size` samples. Also returns the float32 means and
+    variances, [groups, channels], which carry no gradient."""
+    channels = x.shape[-1]
+    if _on_cpu() and norm.pays(x.shape, group_size):
+        return norm.normalise(x, group_size, gamma, beta, epsilon)
+    grouped = tf.reshape(tf.cast(x, tf.float32), [(x.shape[0] or tf.shape(x)[0]) // group_size, -1, channels])
+    mean, variance = tf.nn.moments(grouped, [1], keepdims=True)
+    y = (grouped - mean) * (tf.math.rsqrt(variance + epsilon) * gamma) + beta
+    y = tf.ensure_shape(tf.reshape(tf.cast(y, x.dtype), tf.shape(x)), x.shape)
+    return y, mean[:, 0], variance[:, 0]

@@ -1,0 +1,121 @@
+"""A Keras optimizer and a `SyncScheme`, for a training loop of the user's own."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any, Literal
+
+import keras
+import tensorflow as tf
+
+from gan_dist.cluster import join
+from gan_dist.cluster.base import pack, unpack
+from gan_dist.supervision.failure import end_job_on_uncaught_errors
+from gan_dist.sync import PairAveraging, SynchronousAveraging, SynchronousSGD, SyncScheme
+
+_ONLY = "optimizer"
+
+
+class DistributedOptimizer:
+    def __init__(self, optimizer: keras.optimizers.Optimizer, scheme: SyncScheme) -> None:
+        if not isinstance(optimizer, keras.optimizers.Optimizer):
+            raise TypeError(f"optimizer must be a Keras optimizer, not {optimizer!r}")
+        end_job_on_uncaught_errors()
+        self.optimizer = optimizer
+        self._scheme = scheme
+        self._attached = False
+
+    def apply_gradients(self, grads_and_vars: Iterable[tuple[Any, Any]], *, samples: Any = None) -> None:
+        """Exchange and apply. Every rank passes the same variables, in the same order.
+
+        `samples` is how many samples this rank's gradient is the mean of, where that differs between ranks.
+        """
+        pairs = list(grads_and_vars)
+        if not pairs:
+            return
+        variables = [variable for _, variable in pairs]
+        with tf.init_scope():
+            self.build(variables)
+        weight = 1.0 if samples is None else tf.cast(samples, tf.float32)
+        dense = [tf.zeros(v.shape) if g is None else tf.cast(tf.convert_to_tensor(g), tf.float32) for g, v in pairs]
+        # A rank cannot know whose gradient is None elsewhere, so each sends zeros and says which it has.
+        extras = tf.constant([1.0] + [float(gradient is not None) for gradient, _ in pairs])
+        flat, others = self._scheme.exchange(
+            {_ONLY: variables}, pack([*dense, extras]) * weight, len(pairs) + 1, weight
+        )
+        body, total, present = tf.split(flat, [-1, 1, len(pairs)])
+        self._apply_present(unpack(body / total, variables), pairs, present > 0, others)
+        self._scheme.publish(_ONLY)
+
+    def apply(self, grads: Sequence[Any], trainable_variables: Sequence[Any] | None = None) -> None:
+        self.apply_gradients(zip(grads, trainable_variables or self._built_for(), strict=True))
+
+    def build(self, variables: Sequence[Any]) -> None:
+        """Make the optimizer's state. All ranks call this together; the first update does it otherwise."""
+        if not self.optimizer.built:
+            self.optimizer.build(list(variables))
+        if not self._attached:
+            self._scheme.attach(_ONLY, self._built_for())
+            self._attached = True
+
+    def _built_for(self) -> list[Any]:
+        """The user may have built the optimizer, and Keras has no public way to ask for which variables."""
+        return list(self.optimizer._trainable_variables)
+
+    @property
+    def variables(self) -> list[Any]:
+        return self.optimizer.variables
+
+    @property
+    def iterations(self) -> Any:
+        return self.optimizer.iterations
+
+    @property
+    def learning_rate(self) -> Any:
+        return self.optimizer.learning_rate
+
+    @learning_rate.setter
+    def learning_rate(self, value: Any) -> None:
+        self.optimizer.learning_rate = value
+
+    def scale_loss(self, loss: tf.Tensor) -> tf.Tensor:
+        return self.optimizer.scale_loss(loss)
+
+    def _apply_present(
+        self, gradients: list[tf.Tensor], pairs: list[tuple[Any, Any]], present: tf.Tensor, others: tf.Tensor | None
+    ) -> None:
+        """A variable for which no rank has a gradient is left alone, as Keras would leave it."""
+        variables = [variable for _, variable in pairs]
+        self._scheme.move(variables, others)
+        doubtful = {i: tf.identity(variables[i]) for i, (gradient, _) in enumerate(pairs) if gradient is None}
+        self.optimizer.apply([tf.cast(g, v.dtype) for g, v in zip(gradients, variables, strict=True)], variables)
+        for i, before in doubtful.items():  # momentum and weight decay move a variable even on zeros
+            variables[i].assign(tf.where(present[i], variables[i], before))
+
+
+class SynchronousSGDOptimizer(DistributedOptimizer):
+    """Every worker applies the sample-weighted mean of all the workers' gradients."""
+
+    def __init__(self, optimizer: keras.optimizers.Optimizer, *, compress: Literal["none", "float16"] = "none") -> None:
+        super().__init__(optimizer, SynchronousSGD(join.current(), compress))
+
+
+class SynchronousAveragingOptimizer(DistributedOptimizer):
+    """Every worker moves `alpha` of the way to the mean of all the workers' weights."""
+
+    def __init__(
+        self,
+        optimizer: keras.optimizers.Optimizer,
+        *,
+        alpha: float = 0.1,
+        compress: Literal["none", "float16"] = "none",
+    ) -> None:
+        super().__init__(optimizer, SynchronousAveraging(join.current(), compress, alpha))
+
+    def apply_gradients(self, grads_and_vars: Any, *, samples: Any = None) -> None:
+        super().apply_gradients(grads_and_vars, samples=1 / self._scheme.cluster.size)  # the gradient stays this rank's
+
+
+class PairAveragingOptimizer(DistributedOptimizer):
+    """Every worker averages its weights with those that a random other last published. Nobody waits."""
+
+    def __init__(self, optimizer: keras.optimizers.Optimizer, *, seed: int = 0) -> None:
+        super().__init__(optimizer, PairAveraging(join.current(), seed))

@@ -1,0 +1,41 @@
+"""Build a model from its seed, in its precision."""
+
+import contextlib
+import random
+from collections.abc import Iterator
+
+import keras
+
+from gan_dist.errors import UsageError
+from gan_dist.protocol.model import Model
+from gan_dist.settings.training import Settings
+
+_POLICIES = {"float32": "float32", "bfloat16": "mixed_bfloat16", "float16": "mixed_float16"}
+
+
+def build_model(model_class: type[Model], settings: Settings, classes: int, precision: str = "float32") -> Model:
+    model = model_class(settings, classes)
+    with building(settings.seed, precision):
+        model.build()
+    for name, network in model.networks.items():
+        if not network.weights:
+            raise UsageError(f"The network {name} has no weights yet. Start it with keras.Input, or call it once.")
+    wanted = [*model.averaged, *(name for optimizer in model.optimizers.values() for name in optimizer.networks)]
+    if missing := [name for name in wanted if name not in model.networks]:
+        raise UsageError(
+            f"An optimizer or `averaged` names {missing[0]!r}; the networks are {', '.join(model.networks)}."
+        )
+    return model
+
+
+@contextlib.contextmanager
+def building(seed: int, precision: str) -> Iterator[None]:
+    """Keras seeds its initialisers from Python's generator. The caller's state and policy are put back."""
+    policy, state = keras.config.dtype_policy(), random.getstate()
+    keras.config.set_dtype_policy(_POLICIES[precision])
+    random.seed(seed)
+    try:
+        yield
+    finally:
+        keras.config.set_dtype_policy(policy)
+        random.setstate(state)

@@ -1,0 +1,206 @@
+"""What a model is: networks, optimizers and a list of phases. It knows nothing of workers."""
+
+import functools
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from gan_dist import hashing, nn
+from gan_dist.data.spec import DataSpec, Domain
+from gan_dist.errors import UsageError
+from gan_dist.nn.random import to_normal
+from gan_dist.settings.training import Settings
+
+Losses = dict[str, tf.Tensor]
+"""By name, one float a sample."""
+
+
+@dataclass(frozen=True)
+class Batch:
+    """Some whole groups of the global batch."""
+
+    domains: tuple[tf.Tensor, ...]
+    """Real images for each of the model's domains: float32 [samples, size, size, channels] in [-1, 1]."""
+    labels: tf.Tensor
+    """int32 [samples]: their classes, or zeros."""
+    progress: tf.Tensor
+    """How much of the run is done, from 0 to 1."""
+
+    @property
+    def images(self) -> tf.Tensor:
+        return self.domains[0]
+
+
+@dataclass(frozen=True)
+class Optimizer:
+    """A Keras optimizer, and the names of the networks that it updates."""
+
+    optimizer: keras.optimizers.Optimizer
+    networks: Sequence[str]
+
+
+@dataclass(frozen=True)
+class Phase:
+    """One forward pass, and the updates that come from it."""
+
+    losses: Callable[[Batch], Losses]
+    trains: Mapping[str, str]
+    """Which optimizer each loss drives. Other losses are only logged."""
+    repeat: int = 1
+    """Run this many times a step, each on new real images. The first shares its batch with the other phases."""
+    every: int = 1
+    """Run only at steps that this divides."""
+
+
+class Model:
+    """Subclass this, and write `build` and `phases`."""
+
+    Settings: ClassVar[type[Settings]] = Settings
+    """A frozen dataclass. Each field is a flag."""
+    presets: ClassVar[Mapping[str, Mapping[str, Any]]] = {"default": {}}
+    domains: ClassVar[Mapping[str, str | None]] = {"": None}
+    """The sets of real images, each with the class of the bundled sample that stands in for it. Domain a comes from
+    the setting `data_a`, or from the folder trainA in `data`."""
+    image_sizes: ClassVar[Sequence[int]] = range(1, 4097)
+    """The sizes that the networks can reach. The default is the one nearest to the data's, up to 256."""
+    averaged: ClassVar[Sequence[str]] = ("generator",)
+    """The networks whose averaged weights make the samples."""
+    latent_limit: ClassVar[float | None] = None
+    """Truncate z at this many deviations."""
+
+    networks: dict[str, keras.Layer]
+    optimizers: dict[str, Optimizer]
+
+    def __init__(self, settings: Any, classes: int = 0) -> None:
+        self.settings = settings
+        self.classes = classes
+        """How many classes the data has; 0 without labels."""
+        self.state: dict[str, keras.Layer] = {}
+        """Layers that hold state outside the networks, such as an `nn.ImagePool` or an `nn.SharedState`."""
+        self.progress = 1.0
+        """Outside training: how far the run was when these weights were taken."""
+
+    @functools.cached_property
+    def data_spec(self) -> DataSpec:
+        """The images and labels that this model is given."""
+        return data_spec_of(type(self), self.settings, self.classes)
+
+    @functools.cached_property
+    def abilities(self) -> Collection[str]:
+        """Which of generate, translate and reconstruct it offers. Set this in the class, or it is those written."""
+        written = [
+            name for name in ("translate", "reconstruct") if getattr(type(self), name) is not getattr(Model, name)
+        ]
+        return ["generate"] * bool(self.latent_size) + written
+
+    @functools.cached_property
+    def frozen_networks(self) -> Mapping[str, keras.Layer]:
+        """Networks that only training asks for, and that every rank makes alike. They are neither sent nor saved."""
+        return {}
+
+    @classmethod
+    def complete(cls, settings: Any, classes: int) -> Any:
+        """The settings with whatever follows from the data filled in. Raise `UsageError` for what cannot work."""
+        return settings
+
+    @classmethod
+    def stored_size(cls, settings: Any) -> int:
+        """The size at which real images arrive, if the model crops them itself."""
+        return settings.image_size
+
+    def build(self) -> None:
+        """Set `self.networks` and `self.optimizers`. Every variable must exist when this returns."""
+        raise NotImplementedError
+
+    def phases(self, stage: int) -> Sequence[Phase]:
+        """What one step does, in order."""
+        raise NotImplementedError
+
+    def stage(self, progress: float) -> int:
+        """When this changes, the phases are asked for again and the optimizers start afresh."""
+        return 0
+
+    def rate(self, progress: float) -> float:
+        """A factor on every learning rate."""
+        return 1.0
+
+    @property
+    def conditional(self) -> bool:
+        """Whether `generate` uses its labels."""
+        return False
+
+    @property
+    def latent_size(self) -> int:
+        """The length of z; 0 for a model that draws from no latent."""
+        generator = self.networks.get("generator")
+        return getattr(self.settings, "latent_size", None) or (generator.inputs[0].shape[-1] if generator else 0)
+
+    def latents(self) -> tf.Tensor:
+        """Inside a phase: a new z for each sample."""
+        return nn.normal([self.latent_size], self.latent_limit)
+
+    def seeded_latents(self, seeds: Sequence[int]) -> tf.Tensor:
+        """The z of each seed, as `generate --seed` draws it."""
+        return latents_for(self, seeds, hashing.Purpose.LATENT)
+
+    def generate(self, z: Any, labels: Any) -> Any:
+        """Images in [-1, 1]. Export calls this on symbolic tensors, so it keeps to layers and `keras.ops`."""
+        return self.networks["generator"]([z, labels] if self.conditional else z)
+
+    def generate_truncated(self, z: tf.Tensor, labels: tf.Tensor, truncation: float) -> tf.Tensor:
+        """Below 1, more typical images."""
+        return self.generate(z * truncation, labels)
+
+    def translate(self, images: Any, direction: str) -> Any:
+        """For a model of two domains: images of one as the other. `direction` is a2b or b2a."""
+        raise NotImplementedError
+
+    @property
+    def tiling(self) -> tuple[int, int]:
+        """For `translate`: what the sides of its input must be multiples of, and how far a pixel's effect reaches."""
+        return 32, 128
+
+    def reconstruct(self, images: tf.Tensor) -> tf.Tensor:
+        """For a model with an encoder: the images, encoded and drawn again."""
+        raise NotImplementedError
+
+    def preview(self, reals: Sequence[tf.Tensor]) -> Sequence[tf.Tensor]:
+        """The rows of the sample grid. `reals` holds a few fixed images of each domain."""
+        rows = min(self.classes, 10) if self.conditional else 8
+        labels = np.repeat(np.arange(rows, dtype=np.int32), 8) * self.conditional
+        return tf.split(self.generate(self.seeded_latents(range(rows * 8)), tf.constant(labels)), rows)
+
+
+def data_spec_of(model_class: type[Model], settings: Any, classes: int = 0) -> DataSpec:
+    size = settings.image_size
+    margin = model_class.stored_size(settings) - size
+    return DataSpec(tuple(Domain(name, size, size, settings.channels, margin) for name in model_class.domains), classes)
+
+
+def draws_of(model: Model) -> int:
+    """How many batches of real images a step takes."""
+    return max(phase.repeat for phase in model.phases(model.stage(0.0)))
+
+
+def check_size(model_class: type[Model], size: int) -> None:
+    sizes = model_class.image_sizes
+    if size not in sizes:
+        listed = [*sizes[:2], "...", sizes[-1]] if len(sizes) > 10 else sizes
+        raise UsageError(
+            f"This model's networks cannot reach --image-size {size}. They can: {', '.join(map(str, listed))}."
+        )
+
+
+def latents_for(model: Model, seeds: Sequence[int], purpose: hashing.Purpose) -> tf.Tensor:
+    """Done in float64, so that a seed's place in the batch changes no bit."""
+    unit = np.stack([hashing.uniform(hashing.key(purpose, seed), model.latent_size) for seed in seeds])
+    return tf.cast(to_normal(tf.constant(unit), model.latent_limit), tf.float32)
+
+
+def seeded_labels(model: Model, seeds: Sequence[int]) -> tf.Tensor:
+    """Seeds take the classes in turn."""
+    return tf.constant([seed % model.classes if model.conditional else 0 for seed in seeds], tf.int32)

@@ -1,0 +1,87 @@
+"""Find a model by its name or its file, without importing any other."""
+
+import importlib
+import inspect
+import pkgutil
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from gan_dist.errors import UsageError, suggest
+from gan_dist.protocol import user_code
+from gan_dist.runtime.quiet import import_tensorflow
+
+if TYPE_CHECKING:
+    from gan_dist.protocol.model import Model
+
+CLASS_PREFIX = "class:"
+"""How a run names a model that `fit` was given as a class."""
+
+
+def built_in() -> dict[str, Path]:
+    """Each is a file or a folder."""
+    folder = Path(importlib.import_module("gan_dist.models").__path__[0])
+    return {
+        module.name.replace("_", "-"): folder / (module.name if module.ispkg else f"{module.name}.py")
+        for module in pkgutil.iter_modules([str(folder)])
+    }
+
+
+def is_built_in(model_class: type) -> bool:
+    return model_class.__module__.startswith("gan_dist.models.")
+
+
+def is_file(name: str) -> bool:
+    return name.endswith(".py")
+
+
+def short_name(name: str) -> str:
+    return Path(name).stem if is_file(name) else name.removeprefix(CLASS_PREFIX)
+
+
+def canonical(name: str) -> str:
+    if is_file(name):
+        return str(Path(name).expanduser().absolute())
+    return name if name.startswith(CLASS_PREFIX) else name.lower().replace("_", "-")
+
+
+def _location(name: str) -> Path:
+    if name.startswith(CLASS_PREFIX):
+        raise UsageError(
+            f"This run's model is the Python class {short_name(name)}. "
+            "Pass the class as `model` to gan_dist.fit or gan_dist.load."
+        )
+    if is_file(name):
+        if not Path(name).is_file():
+            raise UsageError(f"The model file {name} does not exist.")
+        return Path(name)
+    if name not in built_in():
+        raise UsageError(f"There is no model {name!r}. {suggest(name, built_in())} A file of your own must end in .py.")
+    return built_in()[name]
+
+
+def source_text(name: str) -> str:
+    path = _location(name)
+    return "\n".join(file.read_text(encoding="utf-8") for file in (sorted(path.glob("*.py")) or [path]))
+
+
+def find(name: str, first: Sequence[Path] = (), last: Sequence[Path] = ()) -> "type[Model]":
+    """A user's file looks for its imports in the folders `first`, on Python's path, and then in `last`."""
+    path = _location(name)
+    import_tensorflow()
+    from gan_dist.protocol.model import Model
+
+    module = (
+        user_code.execute(path, first, last)
+        if is_file(name)
+        else importlib.import_module(f"gan_dist.models.{path.stem}")
+    )
+    own = [
+        c
+        for _, c in inspect.getmembers(module, inspect.isclass)
+        if issubclass(c, Model) and f"{c.__module__}.".startswith(f"{module.__name__}.")
+    ]
+    leaves = [c for c in dict.fromkeys(own) if not any(other is not c and issubclass(other, c) for other in own)]
+    if len(leaves) != 1:
+        raise UsageError(f"{path} must define one subclass of gan_dist.Model, and it defines {len(leaves)}.")
+    return leaves[0]

@@ -1,0 +1,1 @@
+"""This process: its launcher, threads and devices, and TensorFlow itself."""

@@ -1,0 +1,52 @@
+"""`tf.function` for small steps, where its own dispatch would take a quarter of the time."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, Generic, TypeVar
+
+import numpy as np
+import tensorflow as tf
+
+T = TypeVar("T")
+_ARRAYS = (np.ndarray, np.generic)
+_TENSOR = object()
+
+
+class Compiled(Generic[T]):
+    """The arguments are nests of tensors, NumPy values and None, in which only the shapes change from call to call.
+
+    The result is a nest too. What is not a tensor in it must follow from those shapes, and is returned as it is.
+    """
+
+    def __init__(self, function: Callable[..., T], xla: bool) -> None:
+        self._function = function
+        self._general = tf.function(self._tensors_only, autograph=False, jit_compile=xla)
+        self._traces: dict[tuple[Any, ...], Any] = {}
+        self._results: dict[tuple[Any, ...], tuple[Any, list[Any]]] = {}
+
+    def __call__(self, *args: Any) -> T:
+        leaves = [tf.constant(leaf) if isinstance(leaf, _ARRAYS) else leaf for leaf in tf.nest.flatten(args)]
+        tensors = [leaf for leaf in leaves if leaf is not None]
+        key = _shapes(tensors)
+        if not tf.executing_eagerly():
+            found = self._general(*tf.nest.pack_sequence_as(args, leaves))
+        else:
+            if key not in self._traces:
+                trace = self._general.get_concrete_function(*tf.nest.pack_sequence_as(args, leaves))
+                self._traces[key] = functools.partial(trace._call_flat, captured_inputs=trace.captured_inputs)
+            found = self._traces[key](tensors)
+        structure, slots = self._results[key]
+        computed = iter(found or ())
+        return tf.nest.pack_sequence_as(structure, [next(computed) if slot is _TENSOR else slot for slot in slots])
+
+    def _tensors_only(self, *args: Any) -> list[tf.Tensor]:
+        result = self._function(*args)
+        leaves = tf.nest.flatten(result)
+        key = _shapes([leaf for leaf in tf.nest.flatten(args) if leaf is not None])
+        slots = [_TENSOR if tf.is_tensor(leaf) else leaf for leaf in leaves]
+        self._results[key] = tf.nest.map_structure(lambda leaf: None, result), slots
+        return [leaf for leaf in leaves if tf.is_tensor(leaf)]
+
+
+def _shapes(tensors: list[tf.Tensor]) -> tuple[Any, ...]:
+    return tuple(tensor._shape_tuple() for tensor in tensors)

@@ -1,0 +1,53 @@
+"""What this rank computes on: its name, how it rounds, and the precisions that it does fast."""
+
+import contextlib
+import importlib.metadata
+import os
+import platform
+from pathlib import Path
+
+import tensorflow as tf
+
+from gan_dist.runtime.devices import gpus_in_use, on_gpu
+from gan_dist.runtime.threads import threads_in_use
+
+_ROUNDING_SWITCHES = ("TF_ENABLE_ONEDNN_OPTS", "ONEDNN_MAX_CPU_ISA")
+
+
+def describe(cpu_threads: int | None = None) -> str:
+    if gpus := gpus_in_use():
+        return " + ".join(tf.config.experimental.get_device_details(gpu).get("device_name", "GPU") for gpu in gpus)
+    count = cpu_threads or threads_in_use()
+    return f"CPU, {count} thread{'s' * (count > 1)}"
+
+
+def arithmetic() -> str:
+    """What decides how this rank rounds, apart from its threads."""
+    libraries = f"TensorFlow {tf.__version__}, Keras {importlib.metadata.version('keras')}"
+    if on_gpu():
+        return f"{describe()}, {libraries}"
+    switches = [f"{name}={os.environ[name]}" for name in _ROUNDING_SWITCHES if name in os.environ]
+    return ", ".join([_cpu_info().get("model name", platform.machine()), *_vector_units()[:1], *switches, libraries])
+
+
+def _cpu_info() -> dict[str, str]:
+    with contextlib.suppress(OSError):
+        lines = (line.partition(":") for line in Path("/proc/cpuinfo").read_text().splitlines())
+        return {name.strip(): value.strip() for name, _, value in lines}
+    return {}
+
+
+def _vector_units() -> list[str]:
+    """The newest first."""
+    flags = _cpu_info().get("flags", "").split()
+    return [name for name in ("amx_bf16", "avx512_bf16", "avx512f", "avx2") if name in flags]
+
+
+def fast_precisions() -> set[str]:
+    """The narrow types for which this rank has hardware."""
+    if gpus := gpus_in_use():
+        major = tf.config.experimental.get_device_details(gpus[0]).get("compute_capability", (0, 0))[0]
+        return {name for name, least in (("bfloat16", 8), ("float16", 7)) if major >= least}
+    if {"avx512_bf16", "amx_bf16"} & set(_vector_units()) and os.environ.get("TF_ENABLE_ONEDNN_OPTS") != "0":
+        return {"bfloat16"}
+    return set()

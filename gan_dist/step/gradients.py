@@ -1,0 +1,82 @@
+"""A phase's forward and backward pass on some whole groups. It changes nothing."""
+
+import contextlib
+
+import tensorflow as tf
+
+from gan_dist import nn
+from gan_dist.cluster.base import pack, sizes
+from gan_dist.errors import UsageError
+from gan_dist.nn import context
+from gan_dist.protocol.model import Batch, Losses, Phase
+from gan_dist.step.message import Contents, Inputs, Layout
+from gan_dist.step.state import TrainState
+
+
+class Objective:
+    def __init__(self, phase: Phase, state: TrainState, cpu_forms: bool) -> None:
+        if unknown := set(phase.trains.values()) - set(state.trained):
+            raise UsageError(f"A phase trains {unknown.pop()!r}; the optimizers are {', '.join(state.trained)}.")
+        if len(set(phase.trains.values())) != len(phase.trains) or not phase.trains:
+            raise UsageError("A phase trains one or more optimizers, each by one loss. Add up losses that share one.")
+        self.phase, self.settings, self._trained, self._cpu_forms = phase, state.settings, state.trained, cpu_forms
+
+    def mean_losses(self, inputs: Inputs) -> Losses:
+        """The forward pass alone."""
+        with self._pass(inputs):
+            return {name: tf.reduce_mean(loss) for name, loss in self._losses(inputs).items()}
+
+    def gradients(self, inputs: Inputs) -> tuple[tf.Tensor, Contents]:
+        """Everything is weighted by the part's share of the global batch, so the sum of all parts is the mean."""
+        s = self.settings
+        share = inputs.labels.shape[0] / s.batch_size
+        scaled = s.precision == "float16"
+        with self._pass(inputs) as report, tf.GradientTape(persistent=True) as tape:
+            losses = {name: tf.reduce_sum(loss) / s.batch_size for name, loss in self._losses(inputs).items()}
+            targets = {name: losses[name] * inputs.loss_scale if scaled else losses[name] for name in self.phase.trains}
+        variables, gradients = {}, []
+        for loss, optimizer in self.phase.trains.items():
+            candidates = list(self._trained[optimizer].values())
+            found = tape.gradient(targets[loss], [variable.value for variable in candidates])
+            variables[optimizer] = [v for v, gradient in zip(candidates, found, strict=True) if gradient is not None]
+            if not variables[optimizer]:
+                raise UsageError(f"The loss {loss!r} does not depend on the networks of the optimizer {optimizer!r}.")
+            dense = [tf.convert_to_tensor(gradient) for gradient in found if gradient is not None]
+            gradients.append([gradient / inputs.loss_scale for gradient in dense] if scaled else dense)
+        statistics = report.mean_statistics()
+        noise = [tf.linalg.global_norm(part) ** 2 / share for part in gradients] + [1.0] if s.noise_scale else []
+        layout = Layout(
+            variables,
+            [layer for layer, _ in statistics],
+            sizes(values for _, values in statistics),
+            list(losses),
+            len(noise),
+            [holder for holder, _ in report.rows.values()],
+        )
+        weighted = [values * share for _, values in statistics]
+        flat = pack([*tf.nest.flatten(gradients), *weighted, *losses.values(), *noise, inputs.votes])
+        return flat, Contents(layout, [rows for _, rows in report.rows.values()])
+
+    def _pass(self, inputs: Inputs) -> contextlib.AbstractContextManager[context.Pass]:
+        s = self.settings
+        scale = tf.maximum(1.0, inputs.loss_scale / s.batch_size)
+        size = inputs.labels.shape[0]
+        return context.training(
+            context.Pass(tf.convert_to_tensor(inputs.key), inputs.first, size, s.group_size, scale, self._cpu_forms)
+        )
+
+    def _losses(self, inputs: Inputs) -> Losses:
+        domains = [tf.cast(images, tf.float32) / 127.5 - 1 for images in inputs.images]
+        domains = [nn.random_flip(images) if self.settings.flip else images for images in domains]
+        losses = self.phase.losses(
+            Batch(tuple(domains), tf.convert_to_tensor(inputs.labels), tf.convert_to_tensor(inputs.progress))
+        )
+        size = inputs.labels.shape[0]
+        if missing := set(self.phase.trains) - set(losses):
+            raise UsageError(f"A phase trains with the loss {missing.pop()!r}, and returns only {', '.join(losses)}.")
+        for name, loss in losses.items():
+            if tuple(loss.shape) not in ((size,), (size, 1)):
+                raise UsageError(
+                    f"The loss {name!r} has shape {loss.shape}. Return one value a sample, here ({size},)."
+                )
+        return {name: tf.reshape(tf.cast(loss, tf.float32), [size]) for name, loss in losses.items()}

@@ -1,0 +1,38 @@
+"""Between the ranks' copies of the state and the one state in a checkpoint. All ranks call these together."""
+
+import numpy as np
+
+from gan_dist.agreement import drift
+from gan_dist.agreement.drift import Drift
+from gan_dist.agreement.inputs import check_same
+from gan_dist.cluster.base import Cluster
+from gan_dist.protocol.variables import Tensors, read
+from gan_dist.step.state import Kind, TrainState
+from gan_dist.sync import SyncScheme
+
+
+def broadcast(state: TrainState, cluster: Cluster) -> None:
+    """Give every rank the chief's state."""
+    check_same(cluster, state.frozen_hash, "frozen weights", "Give every host the same file.")
+    cluster.broadcast_variables(state.variables(Kind.SAVED).values())
+    numbers = (state.step, state.schedule, state.stage, state.loss_scale)
+    state.step, state.schedule, state.stage, state.loss_scale = cluster.broadcast(numbers)
+
+
+def collect(state: TrainState, scheme: SyncScheme, groups: range) -> tuple[Tensors, Drift | None]:
+    """The whole state, on the chief. `groups` are this rank's. Ranks that have drifted take the chief's state."""
+    cluster, replicated = scheme.cluster, state.variables(Kind.REPLICATED)
+    tensors, found = read(replicated), None
+    if cluster.size > 1:
+        unlike = drift.unlike(cluster, tensors)
+        may_differ = state.variables(Kind.LOCAL) if scheme.identical else replicated
+        tensors |= {
+            name: drift.mean(cluster, tensors[name])
+            for name in unlike
+            if name in may_differ and "float" in replicated[name].dtype
+        }
+        if drifted := {name: replicated[name] for name in unlike if name not in may_differ}:
+            found = drift.repair(cluster, drifted)
+    for name, rows in read(state.variables(Kind.PER_GROUP)).items():
+        tensors[name] = np.concatenate(cluster.gather(rows[groups.start : groups.stop]))
+    return tensors | state.counters(), found

@@ -1,0 +1,159 @@
+"""All that a checkpoint holds, as it lives on one rank."""
+
+import enum
+import hashlib
+
+import keras
+import numpy as np
+
+from gan_dist import nn
+from gan_dist.errors import UsageError
+from gan_dist.nn.base import Layer
+from gan_dist.nn.naming import named_variables
+from gan_dist.output.checkpoint import Checkpoint
+from gan_dist.protocol.building import build_model, building
+from gan_dist.protocol.model import Model
+from gan_dist.protocol.variables import (
+    Tensors,
+    Variables,
+    assign,
+    averaged_networks,
+    check_fit,
+    layers_of,
+    live_name,
+    read,
+    settle_spectral_norms,
+    shared_state,
+    trained_by,
+    variables_of,
+)
+from gan_dist.settings.training import Resolved
+from gan_dist.step.loss_scale import LossScale
+from gan_dist.step.schedule import Schedule
+from gan_dist.step.slots import build_slots
+
+
+class Kind(enum.Flag):
+    TRAINED = enum.auto()
+    """Weights that an optimizer moves."""
+    SHARED = enum.auto()
+    """What follows from the exchange on every rank: optimizer slots, averages and statistics."""
+    LOCAL = enum.auto()
+    """The buffers of layers that are not ours, which may change them on each rank. A checkpoint has their mean."""
+    PER_GROUP = enum.auto()
+    """A row for each group, which only the group's rank keeps up to date."""
+    FROZEN = enum.auto()
+    """Never changed, sent, averaged or saved."""
+    REPLICATED = TRAINED | SHARED | LOCAL
+    SAVED = REPLICATED | PER_GROUP
+
+
+class TrainState:
+    def __init__(self, model_class: type[Model], settings: Resolved, classes: int) -> None:
+        self.settings = settings
+        self.model = model = build_model(model_class, settings, classes, settings.precision)
+        self.step = 0
+        self.schedule = Schedule(settings.steps)
+        self.stage = model.stage(0.0)
+        self.loss_scale = LossScale() if settings.precision == "float16" else None
+
+        self.weights = variables_of(model.networks, "network")
+        live = variables_of(averaged_networks(model), "ema")
+        self.averages = {name: keras.Variable(v.numpy(), trainable=False) for name, v in live.items() if v.trainable}
+        settle_spectral_norms(model.networks)
+        self.trained = {name: trained_by(model, name) for name in model.optimizers}
+        """By optimizer, as are the slots."""
+        self.slots = {name: build_slots(spec.optimizer, self.trained[name]) for name, spec in model.optimizers.items()}
+        self._fresh_slots = {name: _compact(read(slots)) for name, slots in self.slots.items()}
+        with building(settings.seed, settings.precision):
+            frozen = variables_of(model.frozen_networks, "frozen")
+        self._table = self._classify() | {name: (Kind.FROZEN, variable) for name, variable in frozen.items()}
+        self.frozen_hash = _hash(frozen) if frozen else ""
+
+    def _classify(self) -> dict[str, tuple[Kind, keras.Variable]]:
+        model = self.model
+        ours = [layer for layer in layers_of(model.networks).values() if isinstance(layer, Layer | nn.SharedState)]
+        kinds = {id(variable): Kind.SHARED for layer in ours for variable in layer.weights}
+        kinds |= {id(variable): Kind.TRAINED for variable in self.weights.values() if variable.trainable}
+        slots = {f"optimizer/{name}/{key}": v for name, own in self.slots.items() for key, v in own.items()}
+        return (
+            {name: (kinds.get(id(v), Kind.LOCAL), v) for name, v in self.weights.items()}
+            | {name: (Kind.PER_GROUP, v) for name, v in variables_of(model.state, "state").items()}
+            | {name: (Kind.SHARED, v) for name, v in (self.averages | slots | shared_state(model)).items()}
+        )
+
+    def variables(self, kinds: Kind) -> Variables:
+        """Under their names in a checkpoint."""
+        return {name: variable for name, (kind, variable) in self._table.items() if kind in kinds}
+
+    @property
+    def progress(self) -> float:
+        return self.schedule.progress(self.step)
+
+    @property
+    def progress_of_weights(self) -> float:
+        """That of the last step taken."""
+        return self.schedule.progress(max(0, self.step - 1))
+
+    def begin_stage(self, stage: int) -> None:
+        self.stage = stage
+        for name, slots in self.slots.items():
+            assign(slots, self._fresh_slots[name])
+
+    def scale_learning_rates(self, factor: float) -> None:
+        for name, slots in self.slots.items():
+            if "learning_rate" in slots:  # an optimizer with a Keras schedule has none, and follows that schedule
+                slots["learning_rate"].assign(float(self._fresh_slots[name]["learning_rate"]) * factor)
+
+    def counters(self) -> Tensors:
+        """The tensors of a checkpoint that are no variables here."""
+        tensors = {"state/stage": np.array(self.stage, np.int64)}
+        if self.loss_scale:
+            tensors["state/loss_scale"] = np.array(self.loss_scale.value, np.float32)
+            tensors["state/loss_scale_streak"] = np.array(self.loss_scale.streak, np.int64)
+        return tensors
+
+    def restore(self, checkpoint: Checkpoint) -> None:
+        """Go on from a checkpoint of this run."""
+        record, tensors, variables = checkpoint.record, checkpoint.tensors, self.variables(Kind.SAVED)
+        if record.frozen != self.frozen_hash:
+            raise UsageError(f"{checkpoint.path} was trained with other frozen weights. Use those, or a new --out.")
+        if record.settings["group_size"] != self.settings.group_size:
+            for path, layer in layers_of(self.model.state, "state").items():
+                own = named_variables(layer, path)
+                if isinstance(layer, nn.ImagePool | nn.GroupState) and own.keys() <= variables.keys():
+                    layer.regroup({name.removeprefix(f"{path}/"): tensors[name] for name in own})
+                    variables = {name: variable for name, variable in variables.items() if name not in own}
+        check_fit(variables, tensors, "The checkpoint")
+        assign(variables, tensors)
+        self.step, self.stage = record.step, int(tensors["state/stage"])
+        self.schedule = Schedule(**record.schedule).continued(self.step, self.settings.steps)
+        if self.loss_scale and "state/loss_scale" in tensors:
+            self.loss_scale = LossScale(float(tensors["state/loss_scale"]), int(tensors["state/loss_scale_streak"]))
+
+    def adopt(self, checkpoint: Checkpoint) -> list[str]:
+        """Start from another run's networks. Returns the names of those that it lacks."""
+        model, record, tensors = self.model, checkpoint.record, checkpoint.tensors
+        held = {name.split("/")[1] for name in tensors if name.startswith("network/")}
+        variables = {name: v for name, v in self.weights.items() if name.split("/")[1] in {*held, *model.averaged}}
+        check_fit(variables, tensors, str(checkpoint.path))
+        assign(variables, tensors)
+        assign(self.averages, {name: tensors[live_name(name)] for name in self.averages})
+        if record.settings["image_size"] == self.settings.image_size and model.stage(1.0) != model.stage(0.0):
+            self.schedule = Schedule(self.settings.steps, reached=record.progress)  # networks that have grown stay so
+        return [name for name in model.networks if name not in held]
+
+
+def _hash(variables: Variables) -> str:
+    digest = hashlib.sha256()
+    for _, variable in sorted(variables.items()):
+        digest.update(variable.numpy().tobytes())
+    return digest.hexdigest()[:16]
+
+
+def _compact(tensors: Tensors) -> Tensors:
+    """Slots start as one repeated value, which takes no memory to remember."""
+    return {
+        name: np.broadcast_to(value.flat[0], value.shape) if value.size and (value == value.flat[0]).all() else value
+        for name, value in tensors.items()
+    }

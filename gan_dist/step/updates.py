@@ -1,0 +1,68 @@
+"""Apply gradients with a model's optimizer. Adam takes one kernel a variable, where stock Keras runs about thirty."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from gan_dist.cluster.base import Cluster
+from gan_dist.protocol.variables import Variables
+
+Update = Callable[[Sequence[tf.Tensor], Sequence[keras.Variable]], None]
+
+
+def update_for(optimizer: keras.optimizers.Optimizer, trained: Variables, slots: Variables, cluster: Cluster) -> Update:
+    if cluster.compiles_updates or not _is_plain_adam(optimizer, trained):  # XLA fuses by itself
+        return optimizer.apply
+    moments = {
+        id(variable): [slots[f"{name.removeprefix('network/')}/{role}"] for role in ("momentum", "velocity")]
+        for name, variable in trained.items()
+    }
+
+    def update(gradients: Sequence[tf.Tensor], variables: Sequence[keras.Variable]) -> None:
+        numbers = _adam_numbers(optimizer)
+        for gradient, variable in zip(_clipped(optimizer, gradients), variables, strict=True):
+            copies = (cluster.copies(x.value) for x in (variable, *moments[id(variable)]))
+            for var, m, v in zip(*copies, strict=True):
+                with tf.device(var.device):
+                    tf.raw_ops.ResourceApplyAdam(var=var.handle, m=m.handle, v=v.handle, grad=gradient, **numbers)
+            if variable.constraint is not None:
+                variable.assign(variable.constraint(variable))
+        optimizer.iterations.assign_add(1)
+
+    return update
+
+
+def _is_plain_adam(adam: Any, trained: Variables) -> bool:
+    if type(adam) is not keras.optimizers.Adam or any(v.overwrite_with_gradient for v in trained.values()):
+        return False
+    return not (
+        adam.amsgrad or adam.weight_decay or adam.use_ema or adam.gradient_accumulation_steps or adam.loss_scale_factor
+    )
+
+
+def _adam_numbers(adam: keras.optimizers.Adam) -> dict[str, tf.Tensor]:
+    step = tf.cast(adam.iterations + 1, tf.float32)
+    numbers = {
+        "beta1": adam.beta_1,
+        "beta2": adam.beta_2,
+        "beta1_power": tf.pow(float(adam.beta_1), step),
+        "beta2_power": tf.pow(float(adam.beta_2), step),
+        "lr": tf.cast(adam.learning_rate, tf.float32),
+        "epsilon": adam.epsilon,
+    }
+    return {name: tf.convert_to_tensor(value, tf.float32) for name, value in numbers.items()}
+
+
+def _clipped(adam: keras.optimizers.Adam, gradients: Sequence[tf.Tensor]) -> Sequence[tf.Tensor]:
+    """With the rounding of Keras's own clipping."""
+    if adam.clipnorm:
+        return [tf.clip_by_norm(gradient, adam.clipnorm) for gradient in gradients]
+    if adam.clipvalue:
+        return [tf.clip_by_value(gradient, -adam.clipvalue, adam.clipvalue) for gradient in gradients]
+    if limit := adam.global_clipnorm:
+        norm = tf.sqrt(tf.reduce_sum(tf.stack([tf.reduce_sum(tf.square(gradient)) for gradient in gradients])))
+        factor = limit * tf.minimum(1.0 / norm, 1.0 / limit)
+        return [gradient * factor for gradient in gradients]
+    return gradients

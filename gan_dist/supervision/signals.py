@@ -1,0 +1,28 @@
+"""Turn a signal into a vote to stop, which the ranks then agree on."""
+
+import contextlib
+import signal
+import threading
+from collections.abc import Iterator
+from types import FrameType
+
+REQUEUE_STATUS = 75
+"""EX_TEMPFAIL: the run was saved on a signal, and the same command goes on with it."""
+
+
+@contextlib.contextmanager
+def deferred(asked: threading.Event, *numbers: signal.Signals) -> Iterator[None]:
+    """Within the block, these signals only set the event. A second Ctrl-C does not wait."""
+
+    def handle(number: int, frame: FrameType | None) -> None:
+        if number == signal.SIGINT and asked.is_set():
+            raise KeyboardInterrupt
+        asked.set()
+
+    in_main_thread = threading.current_thread() is threading.main_thread()
+    previous = {number: signal.signal(number, handle) for number in numbers if in_main_thread}
+    try:
+        yield
+    finally:
+        for number, handler in previous.items():
+            signal.signal(number, handler or signal.SIG_DFL)

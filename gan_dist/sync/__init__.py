@@ -1,0 +1,8 @@
+"""The ways to keep workers together. Outside this package, nothing asks which one it has."""
+
+from gan_dist.sync.averaging import SynchronousAveraging
+from gan_dist.sync.pairs import PairAveraging
+from gan_dist.sync.scheme import SyncScheme
+from gan_dist.sync.sgd import SynchronousSGD
+
+SCHEMES: dict[str, type[SyncScheme]] = {s.name: s for s in (SynchronousSGD, SynchronousAveraging, PairAveraging)}

@@ -1,0 +1,31 @@
+"""sma: each worker applies its own gradient, after a move towards the mean of all the workers' weights."""
+
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from gan_dist.cluster.base import Cluster
+from gan_dist.sync.scheme import Exchanged, SyncScheme, Updates, flat_weights
+
+
+class SynchronousAveraging(SyncScheme):
+    name = "sma"
+
+    def __init__(self, cluster: Cluster, compress: str = "none", alpha: float = 0.1) -> None:
+        if not 0 <= alpha <= 1:
+            raise ValueError(f"alpha must be from 0 to 1, not {alpha!r}")
+        super().__init__(cluster, compress)
+        self.pull = alpha
+
+    def exchange(self, updates: Updates, flat: tf.Tensor, extras: int, share: Any) -> Exchanged:
+        gradients, tail = tf.split(flat, [-1, extras])
+        weights = flat_weights([v for variables in updates.values() for v in variables]) / self.cluster.size
+        mean, total = tf.split(self._sum(tf.concat([weights, tail], axis=0), extras), [-1, extras])
+        return Exchanged(tf.concat([gradients / share, total], axis=0), mean)
+
+    def distance(self) -> float:
+        unique = {id(v): v for variables in self._trained.values() for v in variables}  # optimizers may overlap
+        own, cluster = flat_weights(list(unique.values())), self.cluster
+        squared = tf.reduce_sum(tf.square(own - cluster.allreduce(own) / cluster.size))
+        return float(np.sqrt(np.mean(cluster.gather(float(squared)))))

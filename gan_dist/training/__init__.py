@@ -1,1 +1,0 @@
-"""The model protocol, the step, the loop, and what they keep."""
