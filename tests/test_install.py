@@ -282,7 +282,7 @@ def test_the_doctor_proposes_a_build_with_nccl_where_there_is_a_gpu(tmp_path, mo
     monkeypatch.setitem(sys.modules, "horovod.tensorflow", None)
     assert "`gan-dist install-horovod --force`" in command("doctor")[1]
     monkeypatch.setenv("PATH", str(tmp_path), prepend=":")
-    monkeypatch.delenv("CUDA_VISIBLE_DEVICES")
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
     assert "`gan-dist install-horovod --force --nccl`" in command("doctor")[1]
 
 
@@ -341,6 +341,7 @@ def test_a_failed_build_shows_the_first_error_the_log_and_the_remedy(tmp_path, m
         "nvcc fatal   : Unsupported gpu architecture 'compute_70'",
         "CMake Error at FindPackageHandleStandardArgs.cmake:233 (message):",
         "/usr/bin/ld: cannot find -lnccl: No such file or directory",
+        "[1,0]<stderr>: errors_impl.NotFoundError: libstdc++.so.6: version `CXXABI_1.3.15' not found",
     ],
 )
 def test_the_errors_of_every_build_tool_are_found(line):
