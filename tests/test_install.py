@@ -241,6 +241,15 @@ def test_without_nccl_the_installer_names_the_extra(machine, install):
         install(nccl=True, failing=("Installing", "Fetching"))
 
 
+def test_cmake_gets_the_nvcc_and_the_compiler_that_were_checked(machine, monkeypatch):
+    machine.nvcc()
+    machine.nccl_wheel()
+    machine.program("g++-13", "")
+    monkeypatch.setenv("CXX", "g++-13")
+    env = cuda.nccl_environment(str(machine.bin))
+    assert (env["CUDACXX"], env["CUDAHOSTCXX"]) == (str(machine.bin / "nvcc"), "g++-13")
+
+
 def test_an_nccl_build_is_proven_on_every_gpu_or_says_that_it_is_not(machine, install):
     machine.nvcc()
     machine.nccl_wheel()

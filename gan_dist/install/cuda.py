@@ -75,6 +75,7 @@ def nccl_environment(path: str) -> dict[str, str]:
     """The variables that make Horovod build with NCCL, given the build's PATH."""
     nvcc = _nvcc()
     env = {"HOROVOD_GPU_OPERATIONS": "NCCL", "HOROVOD_NCCL_LINK": "SHARED", "CUDACXX": nvcc}
+    env["CUDAHOSTCXX"] = compiler()[0]  # CMake would try nvcc with the system's compiler, whatever CXX says
     if shutil.which("nvcc", path=path) != nvcc:  # Horovod asks the first nvcc on PATH which cards to compile for
         env["PATH"] = os.pathsep.join([sysconfig.get_path("scripts"), os.path.dirname(nvcc), path])
     check_chosen_nccl()

@@ -28,8 +28,8 @@ _COMPILER_REMEDY = (
     "If the compiler was killed for lack of memory, set CMAKE_BUILD_PARALLEL_LEVEL=1."
 )
 _CPU_REMEDY = (
-    "Check that mpirun and mpicxx come from one MPI, and that the compiler is no newer than the system's libstdc++. "
-    + WITHOUT_HOROVOD
+    "Check that mpirun and mpicxx come from one MPI. With a compiler that is newer than the system's, "
+    f"put the folder of its libstdc++ in LD_LIBRARY_PATH. {WITHOUT_HOROVOD}"
 )
 _GPU_REMEDY = (
     f"Check that the cuda extra is installed and that the GPUs are free. The proof has {_PROOF_SECONDS} seconds; "

@@ -8,9 +8,12 @@ from collections.abc import Callable, Mapping, Sequence
 
 from gan_dist.errors import Failure
 
-# What compilers, nvcc, the linker and CMake call an error. pip's and setuptools' own lines name no source before it.
-_ERROR = re.compile(r"\S: (fatal |internal compiler )?error\b|nvcc fatal|CMake Error|undefined reference|ld: cannot")
-_NEXT_COMMAND = re.compile(r"\s*(g?make(\[\d+\])?: |\[ *\d+%\]|cd /|-- )")
+# An error of a compiler, nvcc, the linker, CMake or a rank. pip's and setuptools' own lines name no source before it.
+_ERROR = re.compile(
+    r"\S: (fatal |internal compiler )?error\b|nvcc fatal|CMake Error|undefined reference|ld: cannot"
+    r"|<stderr>: ?[\w.]+Error: "
+)
+_NEXT_COMMAND = re.compile(r"\s*(g?make(\[\d+\])?: |\[ *\d+%\]|cd /|--)")
 
 
 def first_error(output: str) -> str:

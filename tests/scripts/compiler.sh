@@ -9,11 +9,11 @@ gcc=${1:-15} python=${2:-3.12}
 need micromamba git
 use_scratch
 tools=$WORK/gcc-$gcc-python-$python
-# This Python loads conda-forge's libstdc++, which is as new as the compiler. The system's may be older.
 [ -d "$tools" ] || micromamba create --quiet --yes --prefix "$tools" --override-channels --channel conda-forge \
   "gxx=$gcc" "python=$python"
 copy_project "$WORK/gan_dist"
-CC=$tools/bin/gcc CXX=$tools/bin/g++ timeout -k 10 3600 \
+# A system with this compiler would have its libstdc++ too.
+CC=$tools/bin/gcc CXX=$tools/bin/g++ LD_LIBRARY_PATH=$tools/lib timeout -k 10 3600 \
   make -C "$WORK/gan_dist" demo GPU=0 PYTHON="$tools/bin/python" ARGS="--steps 20" | tee "$WORK/demo.log"
 grep -q "Finished at step 20" "$WORK/demo.log"
 readelf --string-dump .comment "$WORK/gan_dist/.venv/lib/python$python"/site-packages/horovod/tensorflow/mpi_lib*.so |
