@@ -15,7 +15,7 @@ from gan_dist.install.tools import compiler, output_of, trial_error
 WITHOUT_NCCL = "Without NCCL the GPUs still train, and exchange through the host: `make demo NCCL=0`, or --no-nccl."
 _CUDA_EXTRA = "pip install -c constraints.txt '.[cuda]'"
 _TOOLKIT = (
-    "Install NVIDIA's CUDA 12 toolkit (Debian 13, Ubuntu 24.04: apt install nvidia-cuda-toolkit), "
+    "Install NVIDIA's CUDA 12 toolkit (Debian 13, from non-free: apt install nvidia-cuda-toolkit), "
     f"and put its nvcc on PATH or set HOROVOD_CUDA_HOME. {WITHOUT_NCCL}"
 )
 _LEAST_DRIVER = {12: 525, 13: 580}
