@@ -104,7 +104,7 @@ def hidden_gpus() -> str | None:
         return None
     return (
         f"THE GPU IS NOT USED. The driver sees {listing.splitlines()[0].partition(' (')[0]}, and TensorFlow does not. "
-        "Install its CUDA libraries with: pip install 'tensorflow[and-cuda]'"
+        "Install its CUDA libraries with: pip install 'tensorflow[and-cuda]' 'nvidia-cudnn-cu12<9.11'"
     )
 
 
