@@ -123,9 +123,9 @@ def test_the_step_for_a_tpu_has_only_its_types(name, monkeypatch):
     inputs = tf.nest.map_structure(tf.constant, job.trainer.inputs(job.feed.read(0)[0], 0, key=2**63))
     for phase in job.trainer.phases():
         program = tf.function(
-            lambda inputs, phase=phase: phase.worker_gradients(inputs)[0], jit_compile=True, autograph=False
+            lambda phase, inputs: phase.worker_gradients(inputs)[0], jit_compile=True, autograph=False
         )
-        types = set(re.findall(r"\b(pred|[a-z]+\d+)\[", program.experimental_get_compiler_ir(inputs)("hlo")))
+        types = set(re.findall(r"\b(pred|[a-z]+\d+)\[", program.experimental_get_compiler_ir(phase, inputs)("hlo")))
         assert {"bf16", "u32"} <= types <= {"pred", "bf16", "f32", "s32", "u32"}
 
 

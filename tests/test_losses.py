@@ -54,7 +54,7 @@ def test_a_penalty_matches_finite_differences(name):
 
 
 def test_r1_and_r2_match_finite_differences_and_lazy_ones_weigh_more():
-    model = job_for(**TINY, r1=3, r2=5, lazy_every=4, spectral_norm=True, depth=1).model
+    model = job_for(**TINY, r1=3, r2=5, lazy_every=4, spectral_norm=True, depth=1).state.model
     assert not any(isinstance(layer, nn.BatchNorm) for layer in model.networks["discriminator"].layers)
     batch = Batch((tf.constant(RANDOM.uniform(-1, 1, (2, 16, 16, 1)), tf.float32),), tf.zeros(2, tf.int32), 0.0)
     main, lazy = model.phases(0)
