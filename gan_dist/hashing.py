@@ -23,6 +23,7 @@ class Purpose(enum.IntEnum):
     PEER = 5
     FEATURES = 6
     HELD_OUT = 7
+    PROJECTION = 8
 
 
 def key(*numbers: int) -> int:

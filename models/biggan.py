@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from typing import Any
 
 import keras
-import numpy as np
 from keras import layers, ops
 
 from gan_dist import AdversarialModel, AdversarialSettings, UsageError, nn, setting
@@ -13,13 +12,13 @@ from gan_dist import AdversarialModel, AdversarialSettings, UsageError, nn, sett
 
 @dataclass(frozen=True, kw_only=True)
 class Settings(AdversarialSettings):
-    width: int = setting(16, least=1)
+    width: int = setting(16, least=1, inherit="always")
     """Channels at the finest level. They double at each coarser one, up to --most-width."""
-    most_width: int | None = setting(None, least=1)
+    most_width: int | None = setting(None, least=1, inherit="always")
     """The most channels at any level. Default: 4 times --width at 32 pixels, and more with the size, up to 16 times."""
-    attention: int | None = None
+    attention: int | None = setting(None, inherit="same-size")
     """The size of the maps on which self-attention works; 0 is none. Default: a quarter of the image, at most 64."""
-    embedding: int = setting(32, least=1)
+    embedding: int = setting(32, least=1, inherit="always")
     """The length of the class embedding that G's blocks share."""
     conditional: bool | None = None
     """Draw by class. Default: whenever the data has labels."""
@@ -77,10 +76,6 @@ class BigGAN(AdversarialModel):
     def dense(self, x: Any, units: int, name: str, **options: Any) -> Any:
         return nn.Dense(units, spectral_norm=self.settings.spectral_norm, name=name, **options)(x)
 
-    def one_hot(self, labels: Any) -> Any:
-        """Keras's own goes through int64, which a TPU lacks."""
-        return ops.cast(ops.equal(ops.expand_dims(labels, 1), np.arange(self.classes, dtype=np.int32)), "float32")
-
     def attend(self, x: Any) -> Any:
         _, side, _, channels = x.shape
         if side != self.settings.attention:
@@ -105,7 +100,7 @@ class BigGAN(AdversarialModel):
         step = s.latent_size // (len(self.sides) + 1)
         parts = [z[:, index * step : (index + 1) * step] for index in range(len(self.sides))]
         if self.conditional:
-            embedded = nn.Dense(s.embedding, bias=False, stddev=0.1, name="embedding")(self.one_hot(labels))
+            embedded = nn.Dense(s.embedding, bias=False, stddev=0.1, name="embedding")(nn.one_hot(labels, self.classes))
             parts = [layers.Concatenate(name=f"condition{index}")([part, embedded]) for index, part in enumerate(parts)]
 
         def activate(x: Any, condition: Any, name: str) -> Any:
@@ -141,7 +136,9 @@ class BigGAN(AdversarialModel):
         logit = self.dense(features, 1, "logit", dtype="float32")
         if not self.conditional:
             return keras.Model(images, logit, name="discriminator")
-        embedded = self.dense(self.one_hot(labels), features.shape[-1], "embedding", bias=False, dtype="float32")
+        embedded = self.dense(
+            nn.one_hot(labels, self.classes), features.shape[-1], "embedding", bias=False, dtype="float32"
+        )
         return keras.Model(
             [images, labels], logit + ops.sum(embedded * features, axis=1, keepdims=True), name="discriminator"
         )

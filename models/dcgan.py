@@ -12,16 +12,18 @@ from gan_dist import AdversarialModel, AdversarialSettings, UsageError, nn, sett
 
 @dataclass(frozen=True, kw_only=True)
 class Settings(AdversarialSettings):
-    width: int = setting(32, least=1)
+    width: int = setting(32, least=1, inherit="always")
     """Channels at the finest level."""
-    depth: int | None = None
+    depth: int | None = setting(None, inherit="same-size")
     """How many times the networks halve the image. Default: until it is 3 or 4 pixels wide."""
-    multiplier: float = setting(2.0, least=1)
+    multiplier: float = setting(2.0, least=1, inherit="always")
     """Each coarser level is this many times as wide, up to 16 times --width."""
-    kernel: int = setting(4, least=2)
+    kernel: int = setting(4, least=2, inherit="always")
     """The side of the convolutions."""
-    design: Literal["radford", "mnist", "celeba"] = "radford"
+    design: Literal["radford", "mnist", "celeba"] = setting("radford", inherit="always")
     """The order of the layers: that of the preset of this name."""
+    upsampling: Literal["transposed", "resize"] = setting("transposed", inherit="always", before="transposed")
+    """How G doubles its maps. resize repeats pixels and then convolves by 3x3, which leaves no checkerboard."""
 
 
 class DCGAN(AdversarialModel):
@@ -68,6 +70,11 @@ class DCGAN(AdversarialModel):
                 return layers.LeakyReLU(0.3, name=f"{name}_relu")(norm(x))
             return layers.ReLU(name=f"{name}_relu")(norm(x))
 
+        def double(x: Any, width: int, name: str) -> Any:
+            if s.upsampling == "resize":
+                return nn.UpConv(width, name=name, **options)(x)
+            return nn.ConvTranspose(width, s.kernel, 2, name=name, **options)(x)
+
         z = keras.Input([s.latent_size], name="z")
         first = self.width(s.depth if s.design == "mnist" else s.depth - 1)
         if s.design == "celeba":
@@ -81,9 +88,8 @@ class DCGAN(AdversarialModel):
             else:
                 x = activate(layers.Reshape([side, side, first], name="reshape")(x), "project")
         for level in reversed(range(s.depth - 1)):
-            x = nn.ConvTranspose(self.width(level), s.kernel, 2, name=f"up{level}", **options)(x)
-            x = activate(x, f"up{level}")
-        x = nn.ConvTranspose(s.channels, s.kernel, 2, name="to_image", **options)(x)
+            x = activate(double(x, self.width(level), f"up{level}"), f"up{level}")
+        x = double(x, s.channels, "to_image")
         if excess := x.shape[1] - s.image_size:
             x = layers.Cropping2D([(excess // 2, excess - excess // 2)] * 2, name="crop")(x)
         return keras.Model(z, layers.Activation("tanh", dtype="float32", name="tanh")(x), name="generator")

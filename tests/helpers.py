@@ -177,3 +177,26 @@ def in_pass(size, group_size=1, first=0, key=1, **options):
     from gan_dist.nn import context
 
     return context.training(context.Pass(tf.constant(key, tf.uint64), np.int64(first), size, group_size, **options))
+
+
+def write_resnet(path, bottleneck=False, seed=0):
+    """A narrow ResNet with random weights, under torchvision's names. Returns the path."""
+    from safetensors.numpy import save_file
+
+    random, stored = np.random.default_rng(seed), {}
+
+    def add(conv, norm, inputs, outputs, size):
+        stored[f"{conv}.weight"] = random.normal(0, (inputs * size**2) ** -0.5, (outputs, inputs, size, size))
+        for role in ("weight", "bias", "running_mean", "running_var"):
+            stored[f"{norm}.{role}"] = random.uniform(0.5, 1.5, outputs) - (role in ("bias", "running_mean"))
+
+    add("conv1", "bn1", 3, inputs := 5, 7)
+    for stage, index in np.ndindex(4, 2):
+        name, width = f"layer{stage + 1}.{index}", 5 + stage + bottleneck
+        for number, size in enumerate((1, 3, 1) if bottleneck else (3, 3), start=1):
+            add(f"{name}.conv{number}", f"{name}.bn{number}", inputs if number == 1 else width, width, size)
+        if inputs != width:
+            add(f"{name}.downsample.0", f"{name}.downsample.1", inputs, width, 1)
+        inputs = width
+    save_file({name: value.astype(np.float32) for name, value in stored.items()}, path)
+    return path

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import tensorflow as tf
-from helpers import TINY, in_pass, job_for, slots, take_steps, vector
+from helpers import MODELS, PROGRAMS, TINY, in_pass, job_for, slots, take_steps, vector
 
 import gan_dist
 from gan_dist.data.named import SAMPLE
@@ -86,3 +86,61 @@ def test_the_dcgan_learns_the_clothes(tmp_path):
     assert distances.min(axis=1).mean() < 0.75 * to_mean  # each is near some real picture
     assert distances.min(axis=0).mean() < 0.75 * to_mean  # and each real picture is near one of them
     assert len(set(np.load(SAMPLE)["labels"][distances.argmin(axis=1)])) >= 7
+
+
+def first_losses(**settings):
+    return take_steps(job_for(**TINY | settings, eager=True), 1)[0].outcomes[0].losses
+
+
+def test_the_seed_decides_the_draws_of_a_step():
+    class Drawing(registry.find("dcgan")):
+        def _both_losses(self, batch):
+            return super()._both_losses(batch) | {"z": self.latents()[:, 0]}
+
+    draws = [
+        take_steps(job_for(Drawing, **TINY, seed=seed, eager=True), 1)[0].outcomes[0].losses["z"] for seed in (0, 0, 1)
+    ]
+    assert draws[0] == draws[1] != draws[2]
+
+
+def test_the_penalty_has_its_weight_and_is_part_of_the_loss():
+    one, five = (first_losses(loss="wgan-gp", penalty_weight=weight) for weight in (1, 5))
+    assert five["penalty"] == pytest.approx(5 * one["penalty"])
+    assert five["d"] - one["d"] == pytest.approx(4 * one["penalty"], rel=1e-4)
+
+
+def test_the_discriminator_sees_real_and_generated_images_augmented():
+    class Spy(registry.find("dcgan")):
+        seen = ()
+
+        def discriminator_inputs(self, images):
+            self.seen = [*self.seen, images.numpy()]
+            return images
+
+    job = job_for(Spy, **TINY, augment="cutout", eager=True)
+    take_steps(job, 1)
+    holes = (np.concatenate(job.state.model.seen) == 0).sum(axis=(1, 2, 3))
+    assert len(holes) == 16 and holes.min() >= 16
+
+
+def test_generated_images_have_the_labels_of_the_real_ones():
+    model = job_for(**MODELS["biggan"]).state.model
+    labels = tf.constant([3, 7])
+    with in_pass(2, 2):
+        fakes = model._fakes(Batch((), labels, 0))
+    with in_pass(2, 2):
+        np.testing.assert_array_equal(fakes, model.networks["generator"]([model.latents(), labels]))
+
+
+def test_a_lazy_phase_runs_at_the_steps_that_its_interval_divides():
+    reports = take_steps(job_for(**TINY, r1=1, lazy_every=3, eager=True), 4)
+    assert [len(report.outcomes) for report in reports] == [2, 1, 1, 2]
+
+
+def test_only_bad_steps_in_a_row_end_a_run():
+    job = job_for(
+        model=PROGRAMS / "faulty_gan.py", fault="nan", culprit=0, fault_from=0, fault_steps=4, precision="float32"
+    )
+    for _ in range(2):
+        job.state.model.calls = 0
+        assert [report.outcomes[0].finite for report in take_steps(job, 5)] == [False] * 4 + [True]

@@ -145,11 +145,10 @@ def test_a_finished_run_rests_until_it_is_lengthened(copy, command):
     assert (gan_dist.load(copy).step, read_config(copy / "config.toml")["steps"]) == (25, 25)
 
 
-def test_a_run_starts_from_anothers_weights(unbroken, tmp_path, refused):
+def test_a_run_starts_from_anothers_weights(unbroken, tmp_path):
     run = gan_dist.fit(**RUN | dict(steps=0, seed=5, init_from=unbroken, out=tmp_path / "tuned"))
     assert not differing(tensors(run, prefix="network"), tensors(unbroken, prefix="network"))
     assert tensors(run)["optimizer/generator/iteration"] == 0 and [line["step"] for line in metrics(run)] == [0]
-    assert "does not fit" in refused("train", *flags(**RUN | dict(width=8, init_from=unbroken, out=tmp_path / "wide")))
 
 
 def test_the_clock_saves_and_pauses(tmp_path):

@@ -7,6 +7,7 @@ import numpy as np
 
 from gan_dist.data.dataset import Dataset
 from gan_dist.errors import UsageError
+from gan_dist.inference.health import diagnose
 from gan_dist.inference.samples import generated_and_real
 from gan_dist.inference.trained import open_trained
 from gan_dist.metrics.neighbours import nearest
@@ -45,6 +46,7 @@ def describe(folder: RunFolder, model: Model | None, datasets: Sequence[Dataset]
         str(folder.path), settings, read_metrics(folder.metrics), pictures.thinned(folder.samples(), 24), None, absence
     )
     if model and datasets:
+        view.warnings = diagnose(model, datasets, view.metrics)
         fake = generated_and_real(model, datasets, _SHOWN, seed=0)[0]
         real = Images.of(datasets[-1], _MOST_SEARCHED, model.data_spec.shape)
         queries = fake.read(range(fake.count))

@@ -113,7 +113,7 @@ def open_trained(
     checkpoint = open_checkpoint(run, which)
     name = checkpoint.record.settings["model"]
     if model_class is None and registry.is_file(name):
-        folder, original = RunFolder(checkpoint.path.absolute().parent.parent), Path(name)
+        folder, original = RunFolder.around(checkpoint.path), Path(name)
         name = str(folder.model_file) if folder.model_file.exists() else name
         console.say(f"Running the model's code in {name}")
         model_class = registry.find(name, first=[folder.modules], last=[original.parent])

@@ -64,9 +64,9 @@ def _train(job: Job, watchdog: Watchdog, stop: threading.Event) -> Vote:
                 reason = loop.run(job, callbacks, timetable, watchdog)
             else:
                 loop.record(job, callbacks, Due(log=True, sample=True, score=False, save=True))
+        _say_how_it_ended(job, reason)
         if Vote.STOP not in reason:  # after a signal, time may be short
             cluster.on_chief(callbacks.on_end)
-        _say_how_it_ended(job, reason)
         cluster.gather(None)  # a launcher ends every rank at the first non-zero status
     return reason
 

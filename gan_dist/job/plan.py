@@ -7,9 +7,11 @@ from gan_dist import console
 from gan_dist.cluster import join
 from gan_dist.job.prepare import Job
 from gan_dist.job.resolve import planned_ranks
-from gan_dist.protocol.registry import short_name
+from gan_dist.protocol.registry import is_built_in, short_name
 from gan_dist.runtime import devices, hardware
 from gan_dist.runtime.threads import thread_count
+
+_SMALL_SET = 10_000
 
 
 def show_plan(job: Job) -> None:
@@ -46,6 +48,8 @@ def show_plan(job: Job) -> None:
         ("steps", f"{s.steps}" + f", resuming at {state.step}" * bool(state.step)),
         ("run folder", str(job.folder.path)),
     ]
+    if _projected_would_do_better(job):
+        lines.append(("hint", "on a small set of colour photos, --model projected learns far sooner"))
     console.say("\n".join(f"{name:<11} {text}" for name, text in lines))
     if len(machines) > 1:
         console.warn(f"--bitwise needs ranks that round alike, and these differ: {'; '.join(machines)}.")
@@ -55,3 +59,10 @@ def show_plan(job: Job) -> None:
     for dataset in job.datasets:
         for warning in dataset.summary.warnings():
             console.warn(warning)
+
+
+def _projected_would_do_better(job: Job) -> bool:
+    model, dataset = job.state.model, job.datasets[0]
+    is_rival = is_built_in(job.model_class) and "generate" in model.abilities and not model.frozen_networks
+    fits = dataset.channels == 3 and len(dataset) <= _SMALL_SET and model.data_spec.shape[0] >= 32
+    return is_rival and fits and not (job.resumed or job.settings.init_from)

@@ -1,6 +1,7 @@
 """From a request to a job that is ready to step. Nothing here writes to the run folder."""
 
 import contextlib
+import dataclasses
 from dataclasses import dataclass
 
 from gan_dist import console
@@ -21,6 +22,7 @@ from gan_dist.settings.files import read_config
 from gan_dist.step import replicas
 from gan_dist.step.state import TrainState
 from gan_dist.step.trainer import Trainer
+from gan_dist.step.transfer import transfer
 from gan_dist.supervision.failure import end_job_on_uncaught_errors
 from gan_dist.sync import SCHEMES
 
@@ -59,18 +61,22 @@ def prepare(request: Request, folder: RunFolder, cluster: Cluster) -> Job:
     given = request.general()
     found: list[Checkpoint] = []  # the tensors stay with the chief
 
-    def inspect() -> Record | None:
+    def inspect() -> tuple[Record | None, Checkpoint | None]:
         if checkpoint := folder.inspect(lock=not given.get("dry_run")):
             found.append(checkpoint)
             check_model(given.get("model"), checkpoint.record, folder)
-        return checkpoint.record if checkpoint else None
+            return checkpoint.record, None
+        if given.get("init_from"):
+            found.append(open_checkpoint(given["init_from"]))
+            return None, dataclasses.replace(found[0], tensors={})
+        return None, None
 
-    record = cluster.on_chief(inspect)
-    run = resolve(request, record, folder, cluster)
+    record, source = cluster.on_chief(inspect)
+    run = resolve(request, record, source, folder, cluster)
     s = run.settings
     state = cluster.together(lambda: _build(run, cluster))
     cluster.on_chief(lambda: _check_invariance(run))
-    cluster.on_chief(lambda: _load(state, found[0] if found else None))
+    cluster.on_chief(lambda: _load(state, found[0] if found else None, own=record is not None))
     replicas.broadcast(state, cluster)
     trainer = Trainer(state, SCHEMES[s.sync].of(cluster, s))
     feed = Feed(state.model.data_spec, run.datasets, s.seed, s.batch_size, trainer.rows, trainer.draws)
@@ -103,17 +109,17 @@ def _check_invariance(run: Resolution) -> None:
         console.warn(fault)
 
 
-def _load(state: TrainState, found: Checkpoint | None) -> None:
+def _load(state: TrainState, found: Checkpoint | None, own: bool) -> None:
+    """`own` says that the checkpoint lies in the run folder: it is the run's last, or imported weights."""
     s = state.settings
-    if found and found.record.data_fingerprint:
+    if found and own and found.record.data_fingerprint:
         if s.steps < found.record.step:
             raise UsageError(
                 f"{s.out} is already at step {found.record.step}, past --steps {s.steps}. "
                 "Raise that, or use a new --out."
             )
         state.restore(found)
-    elif origin := found or (open_checkpoint(s.init_from) if s.init_from else None):
-        lacking = state.adopt(origin)
-        console.say(
-            f"Starting from the weights in {origin.path}" + f", with new ones for {', '.join(lacking)}" * bool(lacking)
-        )
+    elif origin := found or (open_checkpoint(s.init_from) if s.init_from else None):  # a preset may name one
+        console.say(f"Starting from {origin.path}: {transfer(state, origin, whole=own)}.")
+    elif s.freeze_d:
+        raise UsageError("--freeze-d keeps layers that have been trained. Give --init-from as well.")

@@ -36,10 +36,14 @@ class Request:
         path = flags.get("config")
         return checked(read_config(path), path) if path else {}, flags
 
-    def general(self) -> dict[str, Any]:
-        """The given settings that every model has, with the run folder filled in."""
+    def given(self) -> dict[str, Any]:
+        """The given settings that every model has."""
         file, flags = self.layers(Settings, strict=False)
-        given = file | flags
+        return file | flags
+
+    def general(self) -> dict[str, Any]:
+        """The same, with the run folder filled in."""
+        given = self.given()
         if given.get("out") == "":
             raise UsageError("--out is empty. Give a folder for the run.")
         given.setdefault("out", str(Path("runs", registry.short_name(given.get("model", Settings.model)))))

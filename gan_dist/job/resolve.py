@@ -15,15 +15,15 @@ from gan_dist.data.dataset import Dataset
 from gan_dist.data.opening import is_named
 from gan_dist.errors import UsageError
 from gan_dist.job.request import Request
-from gan_dist.output.checkpoint import Record
+from gan_dist.output.checkpoint import Checkpoint, Record
 from gan_dist.output.folder import RunFolder
 from gan_dist.protocol import registry, user_code
 from gan_dist.protocol.building import build_model
 from gan_dist.protocol.model import Model, check_size, data_spec_of, draws_of
 from gan_dist.runtime import devices
 from gan_dist.settings import batching
-from gan_dist.settings.layers import Layers, check_resume, data_paths, merge
-from gan_dist.settings.schema import as_stored
+from gan_dist.settings.layers import Layers, check_resume, data_paths, heritage, merge
+from gan_dist.settings.schema import annotations, as_stored
 from gan_dist.settings.training import Resolved, Settings
 from gan_dist.sync import SCHEMES
 
@@ -43,11 +43,16 @@ class Resolution:
         return self.datasets[0].summary.classes
 
 
-def resolve(request: Request, record: Record | None, folder: RunFolder, cluster: Cluster) -> Resolution:
-    """All ranks call this together. `record` is that of the checkpoint to resume. Nothing changes the result later."""
-    name, model_class = cluster.together(lambda: _find_model(request, record, folder))
-    draft, remark = cluster.together(lambda: _as_asked(request, name, model_class, record, cluster))
-    draft, datasets = cluster.together(lambda: _fitted_to_data(model_class, draft))
+def resolve(
+    request: Request, record: Record | None, source: Checkpoint | None, folder: RunFolder, cluster: Cluster
+) -> Resolution:
+    """All ranks call this together. Nothing changes the result later.
+
+    `record` is that of the checkpoint to resume, and `source` the one that a new run starts from.
+    """
+    name, model_class = cluster.together(lambda: _find_model(request, record, source, folder))
+    draft, remark = cluster.together(lambda: _as_asked(request, name, model_class, record, source, cluster))
+    draft, datasets = cluster.together(lambda: _fitted_to_data(model_class, draft, source))
     check_same_data(cluster, datasets)
     _check_data(record, datasets, folder)
     draft = dataclasses.replace(draft, precision=_precision(draft, cluster))  # type: ignore[arg-type]
@@ -75,8 +80,14 @@ def check_model(name: str | None, record: Record, folder: RunFolder) -> None:
             )
 
 
-def _find_model(request: Request, record: Record | None, folder: RunFolder) -> tuple[str, type[Model]]:
+def _find_model(
+    request: Request, record: Record | None, source: Checkpoint | None, folder: RunFolder
+) -> tuple[str, type[Model]]:
     given = request.general().get("model")
+    if source and not given:
+        record, folder = source.record, RunFolder.around(source.path)
+        if record.settings["model"] != Settings.model and "out" not in request.given():
+            raise UsageError("The run folder is named after --model. Give --out, or --model as well.")
     name = given or (record.settings["model"] if record else Settings.model)
     places, copies = user_code.search_path(Path(name)), folder.modules.absolute()
     if not given and registry.is_file(name) and not Path(name).exists() and folder.model_file.exists():
@@ -86,7 +97,12 @@ def _find_model(request: Request, record: Record | None, folder: RunFolder) -> t
 
 
 def _as_asked(
-    request: Request, name: str, model_class: type[Model], record: Record | None, cluster: Cluster
+    request: Request,
+    name: str,
+    model_class: type[Model],
+    record: Record | None,
+    source: Checkpoint | None,
+    cluster: Cluster,
 ) -> tuple[Settings, str]:
     schema, out = model_class.Settings, request.general()["out"]
     file, flags = request.layers(schema)
@@ -96,6 +112,10 @@ def _as_asked(
     elif record:  # imported weights fix the networks, which loading them checks, and nothing else
         del stored["batch_size"], stored["group_size"]
     layers = Layers(stored, file, flags | {"model": name, "out": out})
+    if source and registry.short_name(name) in (registry.short_name(source.record.settings["model"]), "model"):
+        known = {key: value for key, value in source.record.settings.items() if key in annotations(schema)}
+        theirs, whole = as_stored(schema, known, str(source.path)), not registry.is_built_in(model_class)
+        layers = dataclasses.replace(layers, source=heritage(schema, theirs, layers.given.get("image_size"), whole))
     alone = merge(schema, model_class.presets, layers)
     planned = planned_ranks(alone, cluster)
     workers = planned if planned > 1 else cluster.workers
@@ -111,7 +131,9 @@ def _as_asked(
     return draft, ""
 
 
-def _fitted_to_data(model_class: type[Model], draft: Settings) -> tuple[Settings, list[Dataset]]:
+def _fitted_to_data(
+    model_class: type[Model], draft: Settings, source: Checkpoint | None
+) -> tuple[Settings, list[Dataset]]:
     """With the image size, the channels and absolute paths filled in."""
     paths = {name: str(Path(v).expanduser().absolute()) for name, v in data_paths(draft).items() if not is_named(v)}
     out = Path(str(draft.out)).expanduser().resolve()
@@ -123,12 +145,13 @@ def _fitted_to_data(model_class: type[Model], draft: Settings) -> tuple[Settings
             raise UsageError(f"The run folder {draft.out} is inside the data {path}. Give an --out elsewhere.")
     sources = domains.open_domains(model_class.domains, draft)
     if (size := draft.image_size) is None:
-        natural = min(source.natural_size() for source in sources)
+        natural = min(each.natural_size() for each in sources)
         size = min(model_class.image_sizes, key=lambda size: abs(math.log(size / natural)))
     check_size(model_class, size)
     draft = dataclasses.replace(draft, image_size=size, **paths)  # type: ignore[arg-type]
     datasets = domains.decode_all(sources, data_spec_of(model_class, draft), keep=not draft.dry_run)
-    return draft.with_defaults(channels=max(dataset.channels for dataset in datasets)), datasets
+    least = source.record.settings["channels"] if source else 1  # colour data stays colour, whatever the source
+    return draft.with_defaults(channels=max(least, *(dataset.channels for dataset in datasets))), datasets
 
 
 def _check_data(record: Record | None, datasets: Sequence[Dataset], folder: RunFolder) -> None:

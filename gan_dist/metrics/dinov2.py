@@ -7,7 +7,7 @@ import numpy as np
 import safetensors.numpy
 import tensorflow as tf
 
-from gan_dist.errors import UsageError
+from gan_dist.hub import fetch_weights
 
 REPOSITORY = "facebook/dinov2-small"
 SIZE = 224
@@ -16,17 +16,7 @@ _MEAN, _DEVIATION = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 
 
 def download() -> Path:
-    try:
-        from huggingface_hub import hf_hub_download
-    except ImportError:
-        raise UsageError("--features dinov2 needs the dinov2 extra: pip install huggingface-hub") from None
-    try:
-        return Path(hf_hub_download(REPOSITORY, "model.safetensors"))
-    except Exception as error:  # the hub's, its HTTP client's or the disk's
-        raise UsageError(
-            f"The weights of {REPOSITORY} could not be had ({str(error).splitlines()[0]}). "
-            "Fetch them once on a connected machine and copy Hugging Face's cache, or use --features builtin."
-        ) from None
+    return fetch_weights(REPOSITORY, None, "copy Hugging Face's cache here, or use --features builtin")
 
 
 def network(path: Path) -> Callable[[tf.Tensor], tf.Tensor]:

@@ -4,6 +4,7 @@ import math
 from typing import Any, Literal
 
 import keras
+import numpy as np
 import tensorflow as tf
 
 from gan_dist.nn import ops
@@ -148,3 +149,24 @@ class ConvTranspose(KernelLayer):
     def portable(self, x: Any) -> Any:
         stock = keras.layers.Conv2DTranspose(self.units, self.size, self.stride, self.padding, use_bias=self.use_bias)
         return with_weights(stock, x, self.effective_weights())
+
+
+class UpConv(ConvTranspose):
+    """`Upsample` and then a 3x3 `Conv`, in less than half the arithmetic.
+
+    It is a 4x4 transposed convolution whose taps are sums of the nine, so a flat map never becomes a checkerboard.
+    """
+
+    _SUMS = np.array([[0, 0, 1], [0, 1, 1], [1, 1, 0], [1, 0, 0]], np.float32)
+
+    def __init__(self, filters: int, **kwargs: Any) -> None:
+        super().__init__(filters, 3, 2, **kwargs)
+
+    def _multiply(self, x: tf.Tensor, kernel: tf.Tensor) -> tf.Tensor:
+        taps = tf.matmul(tf.constant(np.kron(self._SUMS, self._SUMS), kernel.dtype), tf.reshape(kernel, [9, -1]))
+        return ops.conv_transpose(x, tf.reshape(taps, [4, 4, *kernel.shape[2:]]), 2, "SAME")
+
+    def portable(self, x: Any) -> Any:
+        kernel, *bias = self.effective_weights()
+        stock = keras.layers.Conv2D(self.units, 3, padding="same", use_bias=self.use_bias)
+        return with_weights(stock, keras.layers.UpSampling2D()(x), [tf.transpose(kernel, [0, 1, 3, 2]), *bias])

@@ -87,6 +87,11 @@ def modulate(x: Any, gain: Any, shift: Any) -> Any:
     return x * ops.expand_dims(ops.expand_dims(1 + gain, 1), 1) + ops.expand_dims(ops.expand_dims(shift, 1), 1)
 
 
+def one_hot(labels: Any, classes: int) -> Any:
+    """float32 [n, classes]. Keras's own goes through int64, which a TPU lacks."""
+    return ops.cast(ops.equal(ops.expand_dims(labels, 1), np.arange(classes, dtype=np.int32)), "float32")
+
+
 class Upsample(Layer):
     """Doubles the height and the width, by repeating pixels."""
 

@@ -20,7 +20,7 @@ class Loss(NamedTuple):
 
 
 def gradient_squared(critic: Critic, images: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-    """The critic's logits, and for each image the squared norm of its gradient there. Safe in float16."""
+    """The critic's logits, and for each image the squared norm of the gradient of their sum. Safe in float16."""
     scale = state.gradient_scale if (state := context.current()) else 1.0
     with tf.GradientTape(watch_accessed_variables=False) as tape:
         tape.watch(images)

@@ -28,6 +28,10 @@ class RunFolder:
         self._lock = self.path / ".lock"
         self._held: contextlib.ExitStack | None = None
 
+    @classmethod
+    def around(cls, checkpoint: Path) -> "RunFolder":
+        return cls(checkpoint.absolute().parent.parent)
+
     def checkpoint_path(self, step: int) -> Path:
         return self.path / "checkpoints" / f"step-{step:08d}.safetensors"
 

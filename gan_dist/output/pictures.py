@@ -19,7 +19,7 @@ _MOST_FRAMES, _WIDEST_FRAME = 60, 640
 
 def to_pixels(images: Any) -> np.ndarray:
     """From [-1, 1] to uint8."""
-    return np.rint((np.asarray(images, np.float32).clip(-1, 1) + 1) * 127.5).astype(np.uint8)
+    return np.rint((np.nan_to_num(np.asarray(images, np.float32)).clip(-1, 1) + 1) * 127.5).astype(np.uint8)
 
 
 def from_pixels(pixels: np.ndarray) -> np.ndarray:

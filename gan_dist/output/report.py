@@ -32,6 +32,7 @@ class RunView:
     samples: dict[int, Image.Image]
     neighbours: np.ndarray | None
     caption: str
+    warnings: Sequence[str] = ()
 
 
 def write_report(path: Path, runs: Sequence[RunView]) -> None:
@@ -40,7 +41,15 @@ def write_report(path: Path, runs: Sequence[RunView]) -> None:
         f"<span>{_summary(run)}</span></li>"
         for index, run in enumerate(runs)
     )
-    body = [f"<ul>{legend}</ul>", *map(_pictures, runs), *(_charts(title, starts, runs) for title, starts in _SECTIONS)]
+    warnings = [
+        f'<p role="alert"><b>{escape(run.name)}:</b> {escape(text)}</p>' for run in runs for text in run.warnings
+    ]
+    body = [
+        f"<ul>{legend}</ul>",
+        *warnings,
+        *map(_pictures, runs),
+        *(_charts(title, starts, runs) for title, starts in _SECTIONS),
+    ]
     template = string.Template(Path(__file__).with_name("report.html").read_text(encoding="utf-8"))
     title = escape(", ".join(Path(run.name).name for run in runs))
     write_text(path, template.substitute(title=title, body="\n".join([*body, _settings(runs)])))

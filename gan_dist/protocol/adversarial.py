@@ -23,8 +23,12 @@ class AdversarialModel(Model):
         raise NotImplementedError
 
     def discriminator(self) -> keras.Model:
-        """From images, or [images, labels] if `conditional`, to one logit each."""
+        """From images, or [images, labels] if `conditional`, to one logit each, or several to average over."""
         raise NotImplementedError
+
+    def discriminator_inputs(self, images: tf.Tensor) -> Any:
+        """What D gets in place of the augmented images."""
+        return images
 
     @property
     def penalised(self) -> bool:
@@ -59,9 +63,10 @@ class AdversarialModel(Model):
 
     def _critic(self, batch: Batch) -> Critic:
         def logits(images: tf.Tensor) -> tf.Tensor:
-            images = augment(images, self.settings.augment)
+            count, images = images.shape[0], self.discriminator_inputs(augment(images, self.settings.augment))
             inputs = [images, batch.labels] if self.conditional else images
-            return tf.reshape(tf.cast(self.networks["discriminator"](inputs, training=True), tf.float32), [-1])
+            values = tf.cast(self.networks["discriminator"](inputs, training=True), tf.float32)
+            return tf.reshape(values, [count] if values.shape.num_elements() == count else [count, -1])
 
         return logits
 
@@ -78,7 +83,7 @@ class AdversarialModel(Model):
         penalties = {name: value for name, value in (("r1", r1), ("r2", r2)) if value is not None}
         if loss.penalty:
             penalties["penalty"] = s.penalty_weight * loss.penalty(critic, batch.images, fakes)
-        return {"d": sum(penalties.values(), loss.d(real, fake)), "g": loss.g(real, fake), **penalties}
+        return {"d": sum(penalties.values(), _each(loss.d(real, fake))), "g": _each(loss.g(real, fake)), **penalties}
 
     def _d_losses(self, batch: Batch) -> Losses:
         return {name: value for name, value in self._both_losses(batch).items() if name != "g"}
@@ -87,7 +92,7 @@ class AdversarialModel(Model):
         critic = self._critic(batch)
         fake = critic(self._fakes(batch))
         real = critic(batch.images) if self.settings.loss == "rpgan" else None
-        return {"g": LOSSES[self.settings.loss].g(real, fake)}
+        return {"g": _each(LOSSES[self.settings.loss].g(real, fake))}
 
     def _lazy_losses(self, batch: Batch) -> Losses:
         s, critic = self.settings, self._critic(batch)
@@ -95,6 +100,10 @@ class AdversarialModel(Model):
         if s.r2:
             penalties["r2"] = _judge(critic, self._fakes(batch), s.r2)[1]
         return {"lazy": s.lazy_every * tf.add_n(list(penalties.values())), **penalties}
+
+
+def _each(losses: tf.Tensor) -> tf.Tensor:
+    return losses if losses.shape.rank == 1 else tf.reduce_mean(losses, axis=1)
 
 
 def _judge(critic: Critic, images: tf.Tensor, gamma: float) -> tuple[tf.Tensor, tf.Tensor | None]:

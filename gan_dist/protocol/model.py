@@ -120,6 +120,10 @@ class Model:
         """What one step does, in order."""
         raise NotImplementedError
 
+    def discriminator_networks(self) -> Sequence[keras.Layer]:
+        """Those whose first layers --freeze-d keeps."""
+        return [network for name, network in self.networks.items() if name == "discriminator"]
+
     def stage(self, progress: float) -> int:
         """When this changes, the phases are asked for again and the optimizers start afresh."""
         return 0

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 from gan_dist.errors import UsageError, suggest
 from gan_dist.settings import batching
 from gan_dist.settings.schema import Declaration, Resume, check, declarations, flag
-from gan_dist.settings.training import Settings
+from gan_dist.settings.training import AdversarialSettings, Settings
 
 S = TypeVar("S", bound=Settings)
 Values = Mapping[str, Any]
@@ -18,11 +18,13 @@ _DEFAULT_HALF_LIFE = 10_000.0
 
 @dataclass(frozen=True)
 class Layers:
-    """Checked values, from the weakest to the strongest."""
+    """Checked values. Flags beat the file, which beats the stored run, which beats the preset."""
 
     stored: Values = field(default_factory=dict)
     file: Values = field(default_factory=dict)
     flags: Values = field(default_factory=dict)
+    source: Values = field(default_factory=dict)
+    """What --init-from brings. It beats only the default preset."""
 
     @property
     def given(self) -> dict[str, Any]:
@@ -37,7 +39,9 @@ def merge(schema: type[S], presets: Mapping[str, Values], layers: Layers, worker
         raise UsageError(f"This model has no preset {name!r}. {suggest(name, presets)}")
     inherited = {key: value for key, value in layers.stored.items() if declared[key].resume is not Resume.MACHINE}
     values: dict[str, Any] = {}
-    for layer in (check(schema, presets[name], f"the preset {name}"), inherited, layers.file, layers.flags):
+    preset = check(schema, presets[name], f"the preset {name}")
+    base = (preset, layers.source) if name == "default" else (layers.source, preset)
+    for layer in (*base, inherited, layers.file, layers.flags):
         _lay(values, layer, declared)
     asked = schema(**values)
     batch_size, group_size = asked.batch_size, asked.group_size
@@ -104,6 +108,23 @@ def check_resume(schema: type, given: Values, stored: Values, out: str | Path) -
 
 def _may_become(resume: Resume, old: Any, new: Any) -> bool:
     return old % new == 0 if resume is Resume.DIVISOR else old == new or resume is not Resume.FIXED
+
+
+def heritage(schema: type, source: Values, image_size: int | None, whole: bool) -> dict[str, Any]:
+    """What a new run takes from the settings of its source. `whole` adds the fields that declare nothing, other than
+    those that every model has, since they may shape the networks."""
+    same_size = image_size in (None, source["image_size"])
+    common = declarations(AdversarialSettings if issubclass(schema, AdversarialSettings) else Settings)
+    return {
+        name: source[name]
+        for name, declared in declarations(schema).items()
+        if name in source
+        and (
+            declared.inherit == "always"
+            or (declared.inherit == "same-size" and same_size)
+            or (whole and name not in common and declared == Declaration())
+        )
+    }
 
 
 def storable(settings: Settings) -> dict[str, Any]:

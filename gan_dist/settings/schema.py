@@ -42,6 +42,7 @@ class Text(str):
 
 
 ALWAYS_STORED = object()
+Inherit = Literal["never", "always", "same-size"]
 
 
 class Resume(enum.Enum):
@@ -62,6 +63,8 @@ class Declaration:
     bounds: Bounds | None = None
     before: Any = ALWAYS_STORED
     """For a setting that stored runs may lack: the value under which they go on as they did."""
+    inherit: Inherit = "never"
+    """Whether a run that starts from another's weights takes its value."""
     names_data: bool = False
     """Its path is stored as an absolute one. The data is known by its content, and so may move."""
     rival: str | None = None
@@ -84,13 +87,17 @@ def setting(
     least: float = -math.inf,
     most: float = math.inf,
     adjustable: bool = False,
+    inherit: Inherit = "never",
     before: Any = ALWAYS_STORED,
 ) -> Any:
     """A field of a model's `Settings`, with its range, and whether it may change when a run is resumed.
 
-    `before` is for a setting that is newer than some runs: they get that value, and not the default.
+    `inherit` is for one that shapes the networks: --init-from then takes it from its source, always or only at the
+    same image size. `before` is for a setting that is newer than some runs: they get that value, and not the default.
     """
-    return declare(default, Resume.FREE if adjustable else Resume.FIXED, bounds=Bounds(least, most), before=before)
+    return declare(
+        default, Resume.FREE if adjustable else Resume.FIXED, bounds=Bounds(least, most), inherit=inherit, before=before
+    )
 
 
 def declarations(schema: type) -> dict[str, Declaration]:

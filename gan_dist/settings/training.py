@@ -14,7 +14,7 @@ class RunSettings:
     _section = "the run"
 
     model: str = "dcgan"
-    """dcgan, cyclegan, biggan, style-alae, or your own FILE.py."""
+    """dcgan, projected, cyclegan, biggan, style-alae, or your own FILE.py."""
     preset: str = "default"
     """A named set of the model's settings."""
     config: str | None = declare(None, UNSTORED)
@@ -24,7 +24,9 @@ class RunSettings:
     out: str | None = declare(None, UNSTORED)
     """The run folder, by default runs/MODEL. The same command again resumes it."""
     init_from: str | None = declare(None, FREE)
-    """Start from the weights of this run or checkpoint."""
+    """Start from the weights of this run or checkpoint, with its model and shape unless you give others."""
+    freeze_d: Natural = declare(0, before=0)
+    """With --init-from: keep the discriminator's first so many layers as they are, each with its norm."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -52,7 +54,7 @@ class StepSettings:
     and at most 16. A resumed run may take a divisor of its own."""
     micro_batch: Count | None = declare(None, MACHINE)
     """The most samples that a worker holds at once."""
-    image_size: Count | None = None
+    image_size: Count | None = declare(None, inherit="always")
     """The side of the square images. Default: the data's, within the model's range."""
     channels: Literal[1, 3] | None = None
     """1 for grey, 3 for colour. Default: the data's."""
@@ -151,9 +153,9 @@ class Resolved(Settings):
 class AdversarialSettings(Settings):
     """The settings of a generator that plays against one discriminator."""
 
-    latent_size: Count = 100
+    latent_size: Count = declare(100, inherit="always")
     """The length of z."""
-    loss: Literal["gan", "lsgan", "hinge", "wgan-gp", "wgan-lp", "dragan", "rpgan"] = "gan"
+    loss: Literal["gan", "lsgan", "hinge", "wgan-gp", "wgan-lp", "dragan", "rpgan"] = declare("gan", inherit="always")
     """gan, lsgan, hinge, wgan-gp, wgan-lp, dragan or rpgan."""
     updates: Literal["simultaneous", "alternating"] | None = None
     """simultaneous: G and D from one forward pass. alternating: D first, as --n-critic above 1 implies."""
@@ -169,13 +171,13 @@ class AdversarialSettings(Settings):
     """Adam's second decay."""
     penalty_weight: Amount = 10.0
     """The weight of the gradient penalty in wgan-gp, wgan-lp and dragan."""
-    r1: Amount = 0.0
+    r1: Amount = declare(0.0, inherit="always")
     """Gamma of the gradient penalty at real images."""
-    r2: Amount = 0.0
+    r2: Amount = declare(0.0, inherit="always")
     """Gamma of the gradient penalty at generated images."""
     lazy_every: Count = 1
     """Apply R1 and R2 only every so many steps, at that many times the weight."""
-    spectral_norm: bool = False
+    spectral_norm: bool = declare(False, inherit="always")
     """Normalise the weights of D (in biggan, of G too) by their largest singular value."""
     clip_norm: Amount = 0.0
     """Clip each network's gradient to this global norm, after the exchange; 0 is never."""

@@ -38,6 +38,7 @@ class CompiledPhase:
         cluster, s = scheme.cluster, state.settings
         self.every, self.repeat = phase.every, phase.repeat
         self._model, self._scheme, self._updates, self._chunk = state.model, scheme, updates, chunk
+        self._held = state.held
         self._objective = Objective(phase, state, cpu_forms=not cluster.accelerated)
         self._sum = FixedPointSum(s.batch_size // s.group_size, len(VOTES)) if s.bitwise else FloatSum()
 
@@ -94,9 +95,11 @@ class CompiledPhase:
             self._scheme.move(variables, other)
             self._updates[name]([tf.reshape(next(parts), v.shape) for v in variables], variables)
             for layer in spectral_layers({key: model.networks[key] for key in model.optimizers[name].networks}):
-                layer.refresh()
-        for reporter in layout.reporters:
-            reporter.commit(next(parts))
+                if layer not in self._held:
+                    layer.refresh()
+        for reporter, statistics in zip(layout.reporters, parts, strict=False):
+            if reporter not in self._held:
+                reporter.commit(statistics)
         for holder, values in zip(layout.holders, rows, strict=True):
             holder.commit(first_group, values)
 

@@ -9,7 +9,7 @@ import numpy as np
 from gan_dist import nn
 from gan_dist.errors import UsageError
 from gan_dist.nn.base import Layer
-from gan_dist.nn.naming import named_variables
+from gan_dist.nn.naming import named_variables, sublayers
 from gan_dist.output.checkpoint import Checkpoint
 from gan_dist.protocol.building import build_model, building
 from gan_dist.protocol.model import Model
@@ -20,7 +20,6 @@ from gan_dist.protocol.variables import (
     averaged_networks,
     check_fit,
     layers_of,
-    live_name,
     read,
     settle_spectral_norms,
     shared_state,
@@ -58,6 +57,10 @@ class TrainState:
         self.loss_scale = LossScale() if settings.precision == "float16" else None
 
         self.weights = variables_of(model.networks, "network")
+        self.held = _first_layers(model, settings.freeze_d)
+        """The layers that --freeze-d keeps as they are. Unlike frozen networks, they are saved."""
+        for layer in self.held:
+            layer.trainable = False
         live = variables_of(averaged_networks(model), "ema")
         self.averages = {name: keras.Variable(v.numpy(), trainable=False) for name, v in live.items() if v.trainable}
         settle_spectral_norms(model.networks)
@@ -85,6 +88,11 @@ class TrainState:
     def variables(self, kinds: Kind) -> Variables:
         """Under their names in a checkpoint."""
         return {name: variable for name, (kind, variable) in self._table.items() if kind in kinds}
+
+    @property
+    def held_weights(self) -> list[str]:
+        held = {id(variable) for layer in self.held for variable in layer.weights}
+        return [name for name, variable in self.weights.items() if id(variable) in held]
 
     @property
     def progress(self) -> float:
@@ -131,17 +139,21 @@ class TrainState:
         if self.loss_scale and "state/loss_scale" in tensors:
             self.loss_scale = LossScale(float(tensors["state/loss_scale"]), int(tensors["state/loss_scale_streak"]))
 
-    def adopt(self, checkpoint: Checkpoint) -> list[str]:
-        """Start from another run's networks. Returns the names of those that it lacks."""
-        model, record, tensors = self.model, checkpoint.record, checkpoint.tensors
-        held = {name.split("/")[1] for name in tensors if name.startswith("network/")}
-        variables = {name: v for name, v in self.weights.items() if name.split("/")[1] in {*held, *model.averaged}}
-        check_fit(variables, tensors, str(checkpoint.path))
-        assign(variables, tensors)
-        assign(self.averages, {name: tensors[live_name(name)] for name in self.averages})
-        if record.settings["image_size"] == self.settings.image_size and model.stage(1.0) != model.stage(0.0):
-            self.schedule = Schedule(self.settings.steps, reached=record.progress)  # networks that have grown stay so
-        return [name for name in model.networks if name not in held]
+
+def _first_layers(model: Model, count: int) -> list[keras.Layer]:
+    """Of each discriminator: so many layers with a kernel, and what has weights between and right after them."""
+    first: list[keras.Layer] = []
+    for network in model.discriminator_networks() if count else ():
+        leaves = [layer for _, layer in sublayers(network) if layer.weights and len(list(sublayers(layer))) == 1]
+        starts = [index for index, layer in enumerate(leaves) if any(weight.ndim > 1 for weight in layer.weights)]
+        if count >= len(starts):
+            raise UsageError(
+                f"--freeze-d {count} leaves nothing of {network.name} to train. Give at most {len(starts) - 1}."
+            )
+        first += leaves[: starts[count]]
+    if count and not first:
+        raise UsageError("--freeze-d needs a model that has a discriminator.")
+    return first
 
 
 def _hash(variables: Variables) -> str:

@@ -4,6 +4,7 @@ from gan_dist.job.callbacks.average import Average
 from gan_dist.job.callbacks.base import Callback
 from gan_dist.job.callbacks.checkpoints import Checkpoints
 from gan_dist.job.callbacks.folder import OpenFolder
+from gan_dist.job.callbacks.health import Health
 from gan_dist.job.callbacks.held_out import HeldOut
 from gan_dist.job.callbacks.logs import Logs
 from gan_dist.job.callbacks.meter import Meter
@@ -26,4 +27,5 @@ def standard_callbacks(job: Job) -> list[Callback]:
         Terminal(job),
         Previews(job, average, logs),
         Checkpoints(job, meter),
+        Health(job, average),
     ]

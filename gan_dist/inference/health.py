@@ -1,0 +1,79 @@
+"""Tell a run that has failed from one that is only short."""
+
+import statistics
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from gan_dist.data.dataset import Dataset
+from gan_dist.output.pictures import from_pixels
+from gan_dist.protocol import registry
+from gan_dist.protocol.adversarial import AdversarialModel
+from gan_dist.protocol.model import Model, seeded_labels
+
+_PIXELS = 2**17
+_LEAST_VARIETY = 0.15
+"""As a part of the real images'."""
+_WON_BELOW, _WON_FOR = 0.02, 200
+"""D's loss, and the steps over which it is averaged. Chance is 0.5 or more under every loss that has a floor."""
+
+
+def diagnose(model: Model, datasets: Sequence[Dataset], log: Sequence[Mapping[str, Any]]) -> list[str]:
+    """What is wrong with the averaged model and the lines of its log, each with what to try."""
+    rate = "--lr-g" if isinstance(model, AdversarialModel) else "learning rate"
+    found = []
+    if (pair := _samples(model, datasets)) is not None:
+        fake, real = pair
+        if not np.isfinite(fake).all():
+            found.append(f"The samples are not finite. Start again with a lower {rate}, or --precision float32.")
+        elif _variety(fake) < _LEAST_VARIETY * _variety(real):
+            found.append(
+                "The samples are nearly all the same: the generator has collapsed. If that lasts, go back to an "
+                f"earlier checkpoint, or start again with a lower {rate} or a larger --batch-size."
+            )
+        elif 1 - _saturation(fake) < 0.2 * (1 - _saturation(real)) and _saturation(real) < 0.8:
+            found.append(f"The samples are saturated: nearly every value is 0 or 255. Start again with a lower {rate}.")
+    if (loss := _recent_d_loss(model, log)) is not None and loss < _WON_BELOW:
+        remedy = (
+            "--augment color,translation,cutout, a lower --lr-d" if isinstance(model, AdversarialModel) else "--flip"
+        )
+        found.append(f"The discriminator has won outright: its loss is {loss:.2g}. Try {remedy} or more pictures.")
+    return found
+
+
+def _samples(model: Model, datasets: Sequence[Dataset]) -> tuple[np.ndarray, np.ndarray] | None:
+    """Generated and real images, in [-1, 1]."""
+    spec = model.data_spec
+    count = int(np.clip(_PIXELS // (spec.shape[0] * spec.shape[1]), 4, 32))
+    reals = [from_pixels(d.middles(d.spread(count), own.shape)) for d, own in zip(datasets, spec.domains, strict=True)]
+    if "generate" in model.abilities:
+        fake = model.generate(model.seeded_latents(range(count)), seeded_labels(model, range(count)))
+    elif "translate" in model.abilities and len(reals[0]) > 1:
+        fake = tf.concat([model.translate(tf.constant(image[None]), "a2b") for image in reals[0]], axis=0)
+    else:
+        return None
+    return np.asarray(fake, np.float32), reals[-1]
+
+
+def _variety(images: np.ndarray) -> float:
+    """How much of the contrast lies between images. An untrained generator's faint noise has as much as photos."""
+    images = images.clip(-1, 1)
+    return float(np.sqrt(images.var(axis=0).mean() / (images.var() + 1e-12)))
+
+
+def _saturation(images: np.ndarray) -> float:
+    return float((np.abs(images) > 0.99).mean())
+
+
+def _recent_d_loss(model: Model, log: Sequence[Mapping[str, Any]]) -> float | None:
+    """None if the run is too short, or the loss is not known to end at zero."""
+    if isinstance(model, AdversarialModel):
+        has_floor = not model.settings.loss.startswith("wgan")
+    else:
+        has_floor = registry.is_built_in(type(model))
+    lines = [line for line in log if "loss/d" in line]
+    if not (has_floor and lines and lines[-1]["step"] >= _WON_FOR):
+        return None
+    return statistics.fmean(line["loss/d"] for line in lines if line["step"] > lines[-1]["step"] - _WON_FOR)

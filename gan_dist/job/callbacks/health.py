@@ -1,0 +1,35 @@
+"""Say when training has failed."""
+
+from gan_dist import console
+from gan_dist.inference.health import diagnose
+from gan_dist.job.callbacks.average import Average
+from gan_dist.job.callbacks.base import Callback, Moment
+from gan_dist.job.prepare import Job
+
+_PATIENCE = 3
+"""A young run may look collapsed for a while, so on the way a fault counts after this many samples in a row."""
+
+
+class Health(Callback):
+    def __init__(self, job: Job, average: Average) -> None:
+        self._job, self._average = job, average
+        self._log: list[dict[str, float]] = []
+        self._faults: list[str] = []
+        self._streak = 0
+
+    def on_log(self, step: int, values: dict[str, float]) -> None:
+        self._log = [*self._log[-1000:], values]
+
+    def on_state(self, moment: Moment) -> None:
+        if moment.due.sample and moment.step:
+            self._faults = diagnose(self._average.model, self._job.datasets, self._log)
+            self._streak = self._streak + 1 if self._faults else 0
+            if self._streak == _PATIENCE and moment.step < self._job.settings.steps:
+                self._warn(f"At step {moment.step}: ")
+
+    def on_end(self) -> None:
+        self._warn("")
+
+    def _warn(self, prefix: str) -> None:
+        for fault in self._faults:
+            console.warn(prefix + fault)

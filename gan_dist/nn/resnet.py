@@ -1,0 +1,73 @@
+"""A pretrained ResNet, under the names of timm and torchvision, with each batch norm folded into its kernel."""
+
+import itertools
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import safetensors
+import safetensors.numpy
+
+from gan_dist.errors import UsageError
+from gan_dist.hub import fetch_weights
+
+REVISIONS = {
+    "timm/resnet18.a1_in1k": "491b427b45c94c7fb0e78b5474cc919aff584bbf",
+    "timm/resnet50.a1_in1k": "767268603ca0cb0bfe326fa87277f19c419566ef",
+}
+
+
+class Folded(NamedTuple):
+    kernel: np.ndarray
+    """[size, size, in, out]"""
+    bias: np.ndarray
+    stride: int
+
+
+class Block(NamedTuple):
+    path: list[Folded]
+    shortcut: Folded | None
+
+
+def locate(backbone: str) -> Path:
+    """`backbone` is a file, or a name on Hugging Face, perhaps with @REVISION."""
+    path = Path(backbone).expanduser()
+    if path.is_file():
+        return path
+    if backbone.count("/") != 1 or backbone.endswith((".safetensors", ".pth", ".pt", ".bin")) or path.exists():
+        raise UsageError(f"--backbone {backbone} is not a file, nor a name such as {' or '.join(REVISIONS)}.")
+    name, _, revision = backbone.partition("@")
+    return fetch_weights(name, revision or REVISIONS.get(name), "bring that file here as --backbone FILE")
+
+
+def read(path: Path, stages: int) -> tuple[Folded, list[list[Block]]]:
+    """The stem, and the blocks of the first stages."""
+
+    def folded(conv: str, norm: str, stride: int) -> Folded:
+        kernel, gamma, beta, mean, variance = (
+            stored[name].astype(np.float64)
+            for name in (f"{conv}.weight", *(f"{norm}.{x}" for x in ("weight", "bias", "running_mean", "running_var")))
+        )
+        gain = gamma / np.sqrt(variance + 1e-5)
+        kernel, bias = kernel.transpose(2, 3, 1, 0) * gain, beta - gain * mean
+        return Folded(kernel.astype(np.float32), bias.astype(np.float32), stride)
+
+    def block(name: str, stride: int) -> Block:
+        strides = (1, stride, 1) if f"{name}.conv3.weight" in stored else (stride, 1)
+        path = [folded(f"{name}.conv{n}", f"{name}.bn{n}", step) for n, step in enumerate(strides, start=1)]
+        projects = f"{name}.downsample.0.weight" in stored
+        return Block(path, folded(f"{name}.downsample.0", f"{name}.downsample.1", stride) if projects else None)
+
+    def stage(number: int) -> list[Block]:
+        names = (f"layer{number}.{index}" for index in itertools.count(1))
+        rest = itertools.takewhile(lambda name: f"{name}.conv1.weight" in stored, names)
+        return [block(f"layer{number}.0", min(number, 2)), *(block(name, 1) for name in rest)]
+
+    try:
+        stored = safetensors.numpy.load_file(path)
+        return folded("conv1", "bn1", 2), [stage(number) for number in range(1, stages + 1)]
+    except (safetensors.SafetensorError, KeyError, ValueError, TypeError, OSError) as error:
+        raise UsageError(
+            f"{path} is not a ResNet in safetensors with timm's or torchvision's names ({error!r}). "
+            f"{' and '.join(REVISIONS)} are."
+        ) from None
