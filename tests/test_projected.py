@@ -1,0 +1,89 @@
+"""--model projected, on a narrow ResNet with random weights."""
+
+import shutil
+
+import numpy as np
+import pytest
+from helpers import differing, fit_on_ranks, flags, job_for, noise, take_steps, tensors, write_images, write_resnet
+
+import gan_dist
+from gan_dist.protocol.invariance import find_faults
+from gan_dist.protocol.variables import read
+
+SMALL = dict(model="projected", image_size=32, width=1, d_width=2, latent_size=4, batch_size=4, group_size=2)
+SMALL |= dict(max_images=40, precision="float32")
+
+
+@pytest.fixture(scope="module")
+def backbone(tmp_path_factory):
+    return write_resnet(tmp_path_factory.mktemp("backbone") / "net.safetensors")
+
+
+@pytest.fixture(scope="module")
+def run(backbone, tmp_path_factory):
+    """Grey pictures in ten classes."""
+    return gan_dist.fit(**SMALL, backbone=backbone, bitwise=True, steps=3, out=tmp_path_factory.mktemp("run"))
+
+
+@pytest.mark.slow
+@pytest.mark.cpu
+def test_a_run_that_began_on_two_ranks_has_the_bits_of_one(run, backbone, tmp_path):
+    fit_on_ranks(2, [SMALL | dict(backbone=backbone, bitwise=True, steps=3, stop_at=2, out=tmp_path / "run")], tmp_path)
+    moved = shutil.copy(backbone, tmp_path / "moved.safetensors")
+    assert not differing(tensors(gan_dist.fit(backbone=moved, out=tmp_path / "run")), tensors(run))
+
+
+@pytest.mark.slow
+def test_the_backbone_is_neither_stored_nor_needed_afterwards(run, tmp_path, command, refused, monkeypatch):
+    other = write_resnet(tmp_path / "other.safetensors", seed=1)
+    assert "other frozen weights" in refused("train", "--backbone", other, "--steps", 4, "--out", run)
+    assert {name.split("/")[1] for name in tensors(run, prefix="network")} == {"generator", "discriminator"}
+    monkeypatch.delattr("gan_dist.nn.resnet.read")
+    loaded = gan_dist.load(run)
+    assert loaded.generate().shape == (1, 32, 32, 1)
+    assert not np.array_equal(loaded.generate(label="bag"), loaded.generate(label="sandal"))
+    for words in (
+        ["export", "--out", tmp_path / "g.keras"],
+        ["export", "--format=onnx", "--out", tmp_path / "g.onnx"],
+        ["report"],
+    ):
+        status, text = command(words[0], run, *words[1:])
+        assert status == 0, text
+
+
+@pytest.mark.slow
+def test_a_step_with_a_penalty_moves_every_weight(backbone):
+    job = job_for(**SMALL | dict(image_size=48, channels=3, r1=1), backbone=backbone)
+    before = read(job.state.weights)
+    assert take_steps(job, 1)[0].outcomes[0].finite
+    kernels = {name for name in before if name.endswith("kernel")}
+    assert kernels <= set(differing(before, read(job.state.weights)))
+
+
+@pytest.mark.parametrize("size", [80, 224, 256])
+def test_it_reaches_its_sizes_and_depends_on_no_worker(size, backbone):
+    model = job_for(**SMALL | dict(image_size=size, max_images=2, conditional=False), backbone=backbone).state.model
+    assert model.generate(model.seeded_latents([0]), None).shape == (1, size, size, 1)
+    assert size > 80 or not find_faults(model)
+
+
+@pytest.mark.slow
+def test_fine_tuning_at_twice_the_size_keeps_the_coarse_layers(run, capfd):
+    job = job_for(init_from=run, image_size=64, freeze_d=1, conditional=False, max_images=9)
+    assert "generator/up4" in capfd.readouterr().out and job.state.held_weights
+    np.testing.assert_array_equal(
+        job.state.weights["network/generator/up3/kernel"], tensors(run)["network/generator/up3/kernel"]
+    )
+
+
+def test_the_plan_suggests_it_for_few_colour_photos(tmp_path, command, backbone):
+    photos = write_images(tmp_path / "photos", ["a.png", "b.png"], (32, 32))
+    np.save(tmp_path / "grey.npy", noise(0, 2, 32, 32))
+
+    def suggested(**settings):
+        status, text = command("train", *flags(**settings, dry_run=True, out=tmp_path / "run"))
+        assert status == 0, text
+        return "hint" in text and "--model projected" in text
+
+    assert suggested(data=photos) and not suggested(data=tmp_path / "grey.npy")
+    assert not suggested(data=photos, model="projected", backbone=backbone)
