@@ -1,6 +1,5 @@
 """CycleGAN (Zhu, Park, Isola and Efros, 2017): two translators that undo each other, each with its own critic."""
 
-import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -26,11 +25,8 @@ class Settings(gan_dist.Settings):
     """Channels at the discriminators' finest level. Default: as --width."""
     d_depth: int | None = setting(None, least=1, inherit="always")
     """How many times the discriminators halve the image. Default: 3, and fewer below 128 pixels."""
-    design: Literal["paper", "tensorlayer", "residual"] = setting("paper", inherit="always")
-    """paper: reflection padding, plain instance norm. tensorlayer: zero padding, norm with scale and shift.
-    residual: as paper, but a generator adds to its input, and doubles its maps without a checkerboard."""
-    backbone: str | None = setting(None, adjustable=True, inherit="always", before=None)
-    """Let the discriminators look through this frozen ResNet: a name on Hugging Face, or a .safetensors file."""
+    design: Literal["paper", "tensorlayer"] = setting("paper", inherit="always")
+    """paper: reflection padding, plain instance norm. tensorlayer: zero padding, norm with scale and shift."""
     lr: float | None = setting(None, least=0)
     """The learning rate for half of the run, after which it falls to 0. Default: 2e-4, more below 256 pixels."""
     beta1: float = 0.5
@@ -96,8 +92,8 @@ class CycleGAN(Model):
 
     def generator(self, name: str) -> keras.Model:
         s = self.settings
-        padding: Any = "reflect" if s.design != "tensorlayer" else "same"
-        halving: Any = 1 if s.design != "tensorlayer" else "same"
+        padding: Any = "reflect" if s.design == "paper" else "same"
+        halving: Any = 1 if s.design == "paper" else "same"
 
         def activate(x: Any, name: str) -> Any:
             return layers.ReLU(name=f"{name}_relu")(self.norm(x, name))
@@ -112,48 +108,24 @@ class CycleGAN(Model):
             y = activate(nn.Conv(4 * s.width, 3, padding=padding, stddev=0.02, name=f"{block}a")(x), f"{block}a")
             x = x + self.norm(nn.Conv(4 * s.width, 3, padding=padding, stddev=0.02, name=f"{block}b")(y), f"{block}b")
         for level in (1, 0):
-            doubling = nn.UpConv if s.design == "residual" else functools.partial(nn.ConvTranspose, size=3, stride=2)
-            x = activate(doubling(s.width * 2**level, stddev=0.02, name=f"up{level}")(x), f"up{level}")
-        if s.design == "residual":  # instance norm drops a picture's colour and brightness, and this keeps them
-            x = nn.Conv(s.channels, 3, padding=padding, stddev=0.002, name="change")(x)
-            return keras.Model(images, layers.Add(dtype="float32", name="sum")([images, x]), name=name)
+            x = activate(nn.ConvTranspose(s.width * 2**level, 3, 2, stddev=0.02, name=f"up{level}")(x), f"up{level}")
         x = nn.Conv(s.channels, 7, padding=padding, stddev=0.02, name="last")(x)
         return keras.Model(images, layers.Activation("tanh", dtype="float32", name="tanh")(x), name=name)
 
     def discriminator(self, name: str) -> keras.Model:
         """A PatchGAN: a logit for each patch of the image."""
         s = self.settings
-        if s.backbone:
-            return self.head(name)
         x = images = keras.Input(self.data_spec.shape, name="images")
         for level in range(s.d_depth + 1):
             stride = 2 if level < s.d_depth else 1
-            padding: Any = 1 if s.design != "tensorlayer" and stride == 1 else "same"
+            padding: Any = 1 if s.design == "paper" and stride == 1 else "same"
             x = nn.Conv(s.d_width * min(8, 2**level), 4, stride, padding, stddev=0.02, name=f"down{level}")(x)
             x = layers.LeakyReLU(0.2, name=f"down{level}_relu")(self.norm(x, f"down{level}") if level else x)
-        x = nn.Conv(1, 4, padding=1 if s.design != "tensorlayer" else "valid", stddev=0.02, name="logits")(x)
+        x = nn.Conv(1, 4, padding=1 if s.design == "paper" else "valid", stddev=0.02, name="logits")(x)
         return keras.Model(images, layers.Identity(dtype="float32", name="float32")(x), name=name)
-
-    def head(self, name: str) -> keras.Model:
-        """A PatchGAN on the backbone's features."""
-        side = self.settings.image_size // 4
-        x = maps = keras.Input([side, side, 64], dtype=keras.config.dtype_policy().compute_dtype, name="features")
-        for level, stride in enumerate((2, 1)):
-            x = nn.Conv(64, 3, stride, spectral_norm=True, name=f"judge{level}")(x)
-            x = layers.LeakyReLU(0.2, name=f"judge{level}_relu")(x)
-        x = nn.Conv(1, 1, spectral_norm=True, name="verdict")(x)
-        return keras.Model(maps, layers.Identity(dtype="float32", name="float32")(x), name=name)
-
-    @functools.cached_property
-    def frozen_networks(self) -> dict[str, keras.Layer]:
-        return {"backbone": nn.ProjectedFeatures(self.settings.backbone, stages=2)} if self.settings.backbone else {}
 
     def discriminator_networks(self) -> Sequence[keras.Layer]:
         return [self.networks["critic_a"], self.networks["critic_b"]]
-
-    def judge(self, domain: str, images: Any) -> Any:
-        seen = self.frozen_networks["backbone"](images)[0] if self.settings.backbone else images
-        return self.networks[f"critic_{domain}"](seen)
 
     def phases(self, stage: int) -> Sequence[Phase]:
         return [Phase(self.losses, {"g": "generators", "d": "discriminators"})]
@@ -168,7 +140,7 @@ class CycleGAN(Model):
             there, back, critic = (
                 networks[f"{source}2{target}"],
                 networks[f"{target}2{source}"],
-                functools.partial(self.judge, target),
+                networks[f"critic_{target}"],
             )
             fake = there(reals[source])
             logits = critic(fake)
@@ -181,7 +153,7 @@ class CycleGAN(Model):
             judging += mean((critic(reals[target]) - 1) ** 2) + mean(logits**2)
         return {
             "g": fooling + s.cycle_weight * cycle + s.identity_weight * identity,
-            "d": judging / 2 if s.design != "tensorlayer" else judging,
+            "d": judging / 2 if s.design == "paper" else judging,
             "cycle": cycle,
         } | ({"identity": identity} if s.identity_weight else {})
 
@@ -189,8 +161,7 @@ class CycleGAN(Model):
         return min(1.0, 2 * (1 - progress))
 
     def translate(self, images: Any, direction: str) -> Any:
-        translated = self.networks[direction](images)
-        return ops.clip(translated, -1, 1) if self.settings.design == "residual" else translated
+        return self.networks[direction](images)
 
     @property
     def tiling(self) -> tuple[int, int]:

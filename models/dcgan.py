@@ -22,8 +22,9 @@ class Settings(AdversarialSettings):
     """The side of the convolutions."""
     design: Literal["radford", "mnist", "celeba"] = setting("radford", inherit="always")
     """The order of the layers: that of the preset of this name."""
-    upsampling: Literal["transposed", "resize"] = setting("transposed", inherit="always", before="transposed")
-    """How G doubles its maps. resize repeats pixels and then convolves by 3x3, which leaves no checkerboard."""
+    upsampling: Literal["transposed", "resize"] | None = setting(None, inherit="always", before="transposed")
+    """How G doubles its maps. resize repeats pixels and then convolves by 3x3, which leaves no checkerboard.
+    Default: resize above 32 pixels, and transposed up to there and in the papers' presets."""
 
 
 class DCGAN(AdversarialModel):
@@ -45,6 +46,7 @@ class DCGAN(AdversarialModel):
         size = settings.image_size
         deepest, rate = math.ceil(math.log2(size)), 1.5e-3 * min(1, 32 / size)
         s = settings.with_defaults(depth=deepest - 2, lr_g=rate, lr_d=2 * rate)
+        s = s.with_defaults(upsampling="resize" if size > 32 and s.preset == "default" else "transposed")
         if not 1 <= s.depth <= deepest:
             raise UsageError(f"--depth {s.depth} cannot reach --image-size {size}. Give 1 to {deepest}.")
         if s.design == "mnist" and s.group_size < 2:

@@ -37,7 +37,8 @@ class ProjectedGAN(AdversarialModel):
     abilities = ("generate",)
     image_sizes = (32, 48, 64, 80, 96, 112, 128, 160, 192, 224, 256)
     presets = {
-        "default": dict(steps=10_000, batch_size=16, latent_size=64, flip=True, augment=("color", "translation"))
+        "default": dict(steps=10_000, batch_size=16, group_size=16, latent_size=64)
+        | dict(flip=True, augment=("color", "translation"))
         | dict(loss="hinge", spectral_norm=True, lr_g=2e-3, lr_d=2e-3, beta1=0.0, beta2=0.99)
     }
 

@@ -34,10 +34,6 @@ class Settings(gan_dist.Settings):
     """Gamma of the gradient penalty at real images."""
     style_mixing: float = setting(0.9, least=0, most=1)
     """How often a sample takes its finer styles from a second z."""
-    blur: bool = setting(False, inherit="always", before=False)
-    """Smooth G's maps after each doubling, as StyleGAN does."""
-    readout: bool = setting(False, inherit="always", before=False)
-    """Let E read its 4x4 maps whole. Means and deviations alone do not say what is where."""
 
 
 class Levels(keras.Layer):
@@ -107,9 +103,6 @@ class StyleALAE(Model):
             keras.Input([side // 2, side // 2, self.width(level - 1)], dtype=compute_type()),
         )
         x = nn.Upsample(name="up")(below) if level else nn.Constant((4, 4, width), name="constant")(w)
-        if level and s.blur:
-            x = ops.pad(x, [[0, 0], [1, 1], [1, 1], [0, 0]])
-            x = ops.average_pool(ops.average_pool(x, 2, 1), 2, 1)  # [1, 2, 1] / 4 along each axis
         for name in "ab":
             x = nn.Noise(name=f"noise_{name}")(nn.Conv(width, 3, equalized=1.0, name=f"conv_{name}")(x))
             x = nn.InstanceNorm(affine=False, name=f"norm_{name}")(ops.leaky_relu(x, 0.2))
@@ -138,11 +131,6 @@ class StyleALAE(Model):
             moments = ops.concatenate([mean, deviation], axis=-1)[:, 0, 0]
             styles.append(nn.Dense(s.latent_size, equalized=0.5, dtype="float32", name=f"style_{name}")(moments))
             x = ops.cast(x * (1 / deviation), compute_type())
-        if not level and s.readout:
-            whole = nn.Dense(width, equalized=1.0, name="readout")(layers.Flatten(name="flatten")(x))
-            styles[1] += nn.Dense(s.latent_size, equalized=0.5, dtype="float32", name="style")(
-                ops.leaky_relu(whole, 0.2)
-            )
         image = keras.Input([side, side, s.channels])
         features = ops.leaky_relu(nn.Conv(self.width(level), 1, equalized=1.0, name="features")(image), 0.2)
         return keras.Model(maps, [x, styles[0] + styles[1]], name=f"block{side}"), keras.Model(

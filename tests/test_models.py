@@ -220,3 +220,12 @@ def test_biggan_truncates_z_and_needs_labels_to_be_conditional(tmp_path, refused
     assert "needs labels" in refused(
         "train", "--model", "biggan", "--conditional", "--data", data, "--out", tmp_path / "run"
     )
+
+
+@pytest.mark.parametrize(("preset", "checkered"), [("default", False), ("radford", True)])
+def test_a_new_dcgan_for_photos_does_not_start_from_a_checkerboard(preset, checkered):
+    model = built("dcgan", preset=preset, image_size=64, channels=3, width=4)
+    with in_pass(8, 8):
+        images = model.generate(model.latents(), None).numpy()
+    phases = images.reshape(8, 32, 2, 32, 2, 3).mean(axis=(0, 1, 3))
+    assert (phases.std(axis=(0, 1)).mean() > 0.05 * images.std()) == checkered
