@@ -178,4 +178,5 @@ def test_upconv_is_a_doubling_and_then_a_convolution():
     x, layer = normal(0, 2, 3, 5, 4), nn.UpConv(6)
     y = layer(x)
     close(y, tf.nn.conv2d(x.numpy().repeat(2, 1).repeat(2, 2), tf.transpose(layer.kernel, [0, 1, 3, 2]), 1, "SAME"))
-    close(layer.portable(x), y)
+    given = keras.Input(x.shape[1:])
+    close(keras.Model(given, layer.portable(given))(x), y)

@@ -1,7 +1,7 @@
 """`tf.function` for small steps, where its own dispatch would take a quarter of the time."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, Generic, TypeVar
 
 import numpy as np
@@ -37,7 +37,7 @@ class Compiled(Generic[T]):
             found = self._traces[key](tensors)
         structure, slots = self._results[key]
         computed = iter(found or ())
-        return tf.nest.pack_sequence_as(structure, [next(computed) if slot is _TENSOR else slot for slot in slots])
+        return _rebuild(structure, (next(computed) if slot is _TENSOR else slot for slot in slots))
 
     def _tensors_only(self, *args: Any) -> list[tf.Tensor]:
         result = self._function(*args)
@@ -46,6 +46,17 @@ class Compiled(Generic[T]):
         slots = [_TENSOR if tf.is_tensor(leaf) else leaf for leaf in leaves]
         self._results[key] = tf.nest.map_structure(lambda leaf: None, result), slots
         return [leaf for leaf in leaves if tf.is_tensor(leaf)]
+
+
+def _rebuild(structure: Any, leaves: Iterator[Any]) -> Any:
+    """`tf.nest.pack_sequence_as`, whose checks would be felt in a small step."""
+    if isinstance(structure, dict):
+        values = {key: _rebuild(structure[key], leaves) for key in sorted(structure)}
+        return {key: values[key] for key in structure}
+    if isinstance(structure, list | tuple):
+        parts = [_rebuild(part, leaves) for part in structure]
+        return getattr(structure, "_make", type(structure))(parts)
+    return next(leaves)
 
 
 def _shapes(tensors: list[tf.Tensor]) -> tuple[Any, ...]:

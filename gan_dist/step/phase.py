@@ -68,7 +68,7 @@ class CompiledPhase:
         losses, parts = scalars[: len(layout.losses)], scalars[len(layout.losses) :]
         finite = bool(np.isfinite(norms).all())
         if finite:
-            self._applier(layout)(exchanged, contents.rows, np.int64(first_group))
+            self._applier(layout)(exchanged, contents.rows, _as_tensor(first_group))
             for optimizer in layout.variables:
                 self._scheme.publish(optimizer)
         noise = {name: (parts[i], norms[i], parts[-1]) for i, name in enumerate(layout.variables) if layout.noise}
@@ -102,6 +102,11 @@ class CompiledPhase:
                 reporter.commit(statistics)
         for holder, values in zip(layout.holders, rows, strict=True):
             holder.commit(first_group, values)
+
+
+@functools.cache
+def _as_tensor(number: int) -> tf.Tensor:
+    return tf.constant(number, tf.int64)
 
 
 def _inspect(layout: Layout, flat: tf.Tensor) -> tf.Tensor:
