@@ -15,14 +15,17 @@ class Options:
     """The library to try, as for `train`."""
     device: Literal["auto", "cpu", "gpu"] = "auto"
     """As for `train`."""
+    train: bool = False
+    """Also train for a few seconds: compare the gradient with a CPU's, and measure the speed and the exchange."""
 
 
 def main(argv: Sequence[str]) -> int:
     options = parse(Options, "doctor", argv)
     import_tensorflow(lean=True)
+    from gan_dist.job.trial import try_training
     from gan_dist.supervision.checkup import check_up
 
-    return check_up(options.comm, options.device)
+    return check_up(options.comm, options.device, [try_training] * options.train)
 
 
 if __name__ == "__main__":

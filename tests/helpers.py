@@ -140,7 +140,11 @@ def job_for(model_class=None, **settings):
 
 
 def take_steps(job, count):
-    return [job.trainer.take_step(job.feed.read(job.state.step)) for _ in range(count)]
+    reports = []
+    for _ in range(count):
+        job.trainer.take_step([job.trainer.to_device(reals) for reals in job.feed.read(job.state.step)])
+        reports += job.trainer.reports(wait=True)
+    return reports
 
 
 def slots(job, role="momentum", optimizer=None):

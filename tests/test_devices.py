@@ -13,6 +13,7 @@ import gan_dist
 from gan_dist import nn
 from gan_dist.cluster import join
 from gan_dist.cluster.base import Cluster
+from gan_dist.job import trial
 from gan_dist.nn import context, pairs, random
 from gan_dist.runtime import devices
 from gan_dist.runtime.launcher import Launch
@@ -120,11 +121,9 @@ def test_the_step_for_a_tpu_has_only_its_types(name, monkeypatch):
     monkeypatch.setattr(Cluster, "on_tpu", True)
     more = dict(design="mnist", augment="color,translation,cutout") if name == "dcgan" else {}
     job = job_for(**MODELS[name] | more | dict(precision="bfloat16"))
-    inputs = tf.nest.map_structure(tf.constant, job.trainer.inputs(job.feed.read(0)[0], 0, key=2**63))
+    inputs = tf.nest.map_structure(tf.constant, job.trainer.inputs(job.feed.read(0)[0], key=2**63))
     for phase in job.trainer.phases():
-        program = tf.function(
-            lambda phase, inputs: phase.worker_gradients(inputs)[0], jit_compile=True, autograph=False
-        )
+        program = tf.function(lambda phase, inputs: phase.gradients(inputs)[0], jit_compile=True, autograph=False)
         types = set(re.findall(r"\b(pred|[a-z]+\d+)\[", program.experimental_get_compiler_ir(phase, inputs)("hlo")))
         assert {"bf16", "u32"} <= types <= {"pred", "bf16", "f32", "s32", "u32"}
 
@@ -147,3 +146,11 @@ def test_a_gpu_that_only_the_driver_sees_is_loud(tmp_path, monkeypatch, command)
     assert "THE GPU IS NOT USED" in command("train", "--dry-run", "--max-images", 9, "--out", tmp_path / "run")[1]
     status, text = command("doctor")
     assert status == 1 and "Imaginary 9000" in text and "and-cuda" in text
+
+
+@pytest.mark.slow
+def test_the_doctor_finds_a_device_that_computes_another_gradient(monkeypatch, command):
+    monkeypatch.setattr(trial, "_SECONDS", 0)
+    monkeypatch.setattr(Cluster, "allreduce", lambda self, x: x if isinstance(self, trial._OneCpu) else 1.05 * x)
+    status, text = command("doctor", "--train")
+    assert status == 1 and "by 5.0e-02 of its norm" in text and "another gradient" in text and "images/s" in text

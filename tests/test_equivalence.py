@@ -84,6 +84,8 @@ def runs(tmp_path_factory):
             run("bitwise-resumed", BITWISE),
             run("no-mpi", TINY, sync="async-sgd", refused=True),
             *others("2"),
+            run("float-overlapped", FLOAT, overlap=True),
+            run("float-overlapped-xla", FLOAT, xla=True),
         ],
         (2, "mpirun"): [run("float-tf", FLOAT, comm="tf"), run("bitwise-tf", BITWISE, comm="tf")],
     }
@@ -115,7 +117,9 @@ def assert_near(run, root, tolerance=1e-3):
         assert np.linalg.norm(other - one) < tolerance / 10 * np.linalg.norm(one)
 
 
-@pytest.mark.parametrize("name", ["2", "3", "4", "micro", "mirrored", "mirrored-xla", "tf"])
+@pytest.mark.parametrize(
+    "name", ["2", "3", "4", "micro", "mirrored", "mirrored-xla", "tf", "overlapped", "overlapped-xla"]
+)
 def test_float32_agrees_with_one_process(runs, name):
     root, _ = runs
     assert_near(root / f"float-{name}", root)

@@ -56,8 +56,9 @@ def test_each_launcher_carries_on_a_run_that_only_the_chief_can_see(hosts, tmp_p
 def test_the_optimizers_and_the_doctor_work_across_hosts(hosts, tmp_path):
     launcher = hosts[0].command("env", "COMM=horovod", "horovodrun", "-np", 2, "-H", "alpha:1,beta:1", "python")
     assert finish([*launcher, PROGRAMS / "simulate_optimizers.py"], tmp_path, timeout=180).count("agrees") == 2
-    text = finish([*launcher, "-m", "gan_dist.doctor"], tmp_path, timeout=180)
+    text = finish([*launcher, "-m", "gan_dist.doctor", "--train"], tmp_path, timeout=300)
     assert all(word in text for word in ("rank 1 on beta", "built with MPI, Gloo", "MB/s", "No problems"))
+    assert "batch 128" in text and "images/s" in text and " 0% of the time" not in text
 
 
 @pytest.mark.parametrize("sync", ["sync-sgd", "async-sgd"])

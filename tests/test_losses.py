@@ -75,7 +75,7 @@ def test_penalties_stay_right_in_mixed_precision():
     for precision in ("float32", "bfloat16", "float16"):
         job = job_for(**TINY | dict(precision=precision, loss="wgan-gp", r1=1e3, lr_g=0, lr_d=0, beta1=0))
         if job.state.loss_scale:
-            job.state.loss_scale.value = 1024.0
+            job.state.loss_scale.value.assign(1024.0)
         (outcome,) = take_steps(job, 1)[0].outcomes
         gradient = vector(slots(job, optimizer="discriminator"))
         results[precision] = (outcome.losses["penalty"], outcome.losses["r1"], gradient)

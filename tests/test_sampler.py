@@ -47,11 +47,11 @@ def test_the_stream_gives_the_batches_of_its_steps_and_reads_the_next_unasked(mo
     feed, plain, begun = (
         feed_of(13, 0, 4, range(4)),
         feed_of(13, 0, 4, range(4)),
-        [threading.Event() for _ in range(13)],
+        [threading.Event() for _ in range(200)],
     )
     monkeypatch.setattr(feed, "read", lambda step: begun[step].set() or plain.read(step))
-    stream = feed.stream(5)
-    for step in range(5, 12):
+    stream = feed.stream(5, lambda reals: reals)
+    for step in range(5, 75):
         (reals,) = next(stream)
         expected = Sampler(13, 0).indices(4 * step, 4).tolist()
         assert reals.labels.tolist() == reals.images[0].ravel().tolist() == expected

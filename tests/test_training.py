@@ -190,9 +190,10 @@ def test_float16_skips_overflows_and_saves_its_scale(tmp_path):
     assert whole["state/loss_scale"] == 2.0 ** (15 - 12 + whole["optimizer/generator/iteration"]) < 2**15
     gan_dist.fit(**options, steps=12, stop_at=6, out=tmp_path / "paused")
     assert not differing(tensors(gan_dist.fit(**options, out=tmp_path / "paused")), whole)
-    scale = LossScale(4.0, LossScale.GROWTH_INTERVAL - 1)
+    scale = LossScale()
+    scale.streak.assign(LossScale.GROWTH_INTERVAL - 1)
     scale.update(True)
-    assert scale == LossScale(8.0, 0)
+    assert (scale.value.numpy(), scale.streak.numpy()) == (2**16, 0)
 
 
 @pytest.mark.slow
@@ -238,8 +239,7 @@ def test_the_noise_scale_is_that_of_a_known_gradient():
     job = job_for(Known, batch_size=20, group_size=4, noise_scale=True, max_images=9, precision="float32")
     meter = Meter(job)
     meter.on_start()
-    for report in take_steps(job, 150):
-        meter.on_step(0, report)
+    meter.on_step(150, take_steps(job, 150))
     assert meter.line(150)["noise_scale/w"] == pytest.approx(9, rel=0.1)
 
 

@@ -1,6 +1,6 @@
 """The same networks in PyTorch: Gloo, channels-last, fused Adam, and one flat all-reduce a step.
 
-torchrun --nproc-per-node 2 pytorch.py mnist|radford|cyclegan float32|bfloat16 STEPS
+pytorch.py mnist|radford|cyclegan float32|bfloat16 cpu|cuda STEPS, alone or under torchrun
 """
 
 import itertools
@@ -62,7 +62,8 @@ def dcgan(case: str) -> Game:
     discriminator = nn.Sequential(*d, ToRows(), nn.Linear(6272 if case == "mnist" else 8192, 1))
 
     def losses(images: Tensor) -> tuple[Tensor, Tensor]:
-        real, fake = discriminator(images).float(), discriminator(generator(torch.randn(len(images), 100))).float()
+        z = torch.randn(len(images), 100, device=images.device)
+        real, fake = discriminator(images).float(), discriminator(generator(z)).float()
         return softplus(-fake).mean(), (softplus(-real) + softplus(fake)).mean()
 
     return generator, discriminator, losses
@@ -110,34 +111,37 @@ def cyclegan() -> Game:
     return translators, critics, losses
 
 
-def main(case: str, precision: str, steps: int) -> None:
-    dist.init_process_group("gloo")
-    ranks = dist.get_world_size()
+def main(case: str, precision: str, device: str, steps: int) -> None:
+    if (ranks := int(os.environ.get("WORLD_SIZE", 1))) > 1:
+        dist.init_process_group("gloo")
+    torch.backends.cudnn.benchmark = True
     torch.set_num_threads(max(1, len(os.sched_getaffinity(0)) // ranks))
     generator, discriminator, losses = cyclegan() if case == "cyclegan" else dcgan(case)
-    sides = [list(network.to(memory_format=LAST).parameters()) for network in (generator, discriminator)]
+    sides = [list(network.to(device, memory_format=LAST).parameters()) for network in (generator, discriminator)]
     parameters = sides[0] + sides[1]
     optimizer = torch.optim.Adam(parameters, 2e-4, (0.5, 0.999), fused=True)
     # DistributedDataParallel cannot take two backward passes through one forward pass, so this is its bucket by hand.
-    flat = torch.zeros(sum(p.numel() for p in parameters))
+    flat = torch.zeros(sum(p.numel() for p in parameters), device=device)
     for p, part in zip(parameters, flat.split([p.numel() for p in parameters]), strict=True):
         p.grad = part.as_strided(p.shape, p.stride())
-    images = (torch.rand(BATCHES[case] // ranks, *SHAPES[case]) * 2 - 1).permute(0, 3, 1, 2)
+    images = (torch.rand(BATCHES[case] // ranks, *SHAPES[case], device=device) * 2 - 1).permute(0, 3, 1, 2)
 
     def step() -> None:
-        with torch.autocast("cpu", torch.bfloat16, enabled=precision == "bfloat16"):
+        with torch.autocast(device, torch.bfloat16, enabled=precision == "bfloat16"):
             g, d = losses(images)
         gradients = [
             *torch.autograd.grad(g / ranks, sides[0], retain_graph=True),
             *torch.autograd.grad(d / ranks, sides[1]),
         ]
         torch._foreach_copy_([p.grad for p in parameters], gradients)
-        dist.all_reduce(flat)
+        if ranks > 1:
+            dist.all_reduce(flat)
         optimizer.step()
 
-    report(step, case, steps, dist.get_rank())
-    dist.destroy_process_group()
+    report(step, case, steps, int(os.environ.get("RANK", 0)), getattr(torch, device).synchronize)
+    if ranks > 1:
+        dist.destroy_process_group()
 
 
 if __name__ == "__main__":
-    main(sys.argv[1], sys.argv[2], int(sys.argv[3]))
+    main(sys.argv[1], sys.argv[2], sys.argv[3], int(sys.argv[4]))

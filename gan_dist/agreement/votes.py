@@ -1,8 +1,7 @@
 """What one rank may ask of all. Votes travel with the gradients, so everybody hears them at the same step."""
 
 import enum
-
-import numpy as np
+from collections.abc import Sequence
 
 
 class Vote(enum.Flag):
@@ -16,10 +15,12 @@ class Vote(enum.Flag):
 VOTES = (Vote.SAVE, Vote.PAUSE, Vote.STOP)
 
 
-def to_counts(vote: Vote) -> np.ndarray:
-    return np.array([one in vote for one in VOTES], np.float32)
+def to_counts(vote: Vote) -> list[float]:
+    return [float(one in vote) for one in VOTES]
 
 
-def from_counts(counts: np.ndarray) -> Vote:
+def from_counts(counts: Sequence[float]) -> Vote:
     """One rank's vote is enough."""
+    if not any(counts):
+        return Vote.NONE
     return Vote(sum(one.value for one, count in zip(VOTES, counts, strict=True) if count > 0))

@@ -24,6 +24,8 @@ class Cluster:
     needs_own_gpu = False
     """NCCL cannot connect two ranks on one GPU."""
     on_tpu = False
+    overlaps = False
+    """Whether an all-reduce goes on beside the arithmetic, and leaves the processor to it."""
 
     def allreduce(self, tensor: tf.Tensor) -> tf.Tensor:
         """The sum over processes, the same on each. Works inside `tf.function` too."""
@@ -48,14 +50,10 @@ class Cluster:
         """One for each of this process's devices."""
         return [variable]
 
-    def across_replicas(self, work: Callable[..., Any]) -> Callable[[Sequence[Any]], tuple[tf.Tensor, list[Any]]]:
-        """`work` returns a tensor and anything else. Run it on each replica's input, and sum the tensors."""
-
-        def run(inputs: Sequence[Any]) -> tuple[tf.Tensor, list[Any]]:
-            tensor, rest = work(inputs[0])
-            return tensor, [rest]
-
-        return run
+    def across_replicas(self, work: Callable[..., Any], inputs: Sequence[Any]) -> tuple[list[tf.Tensor], list[Any]]:
+        """`work` returns tensors and anything else. Run it on each replica's input, and sum the tensors."""
+        tensors, rest = work(inputs[0])
+        return tensors, [rest]
 
     @property
     def is_chief(self) -> bool:
@@ -74,6 +72,11 @@ class Cluster:
     def compiles_updates(self) -> bool:
         """An XLA function cannot touch variables on several devices."""
         return self.accelerated and self.replicas == 1
+
+    @property
+    def compiles_steps(self) -> bool:
+        """XLA cannot hold our collectives."""
+        return self.accelerated and self.size == 1
 
     def fast_precisions(self) -> set[str]:
         return hardware.fast_precisions()

@@ -15,7 +15,6 @@ from gan_dist.cluster import addresses
 from gan_dist.cluster.base import Cluster
 from gan_dist.errors import UsageError
 from gan_dist.runtime import devices, hardware
-from gan_dist.runtime.compiling import Compiled
 from gan_dist.runtime.launcher import Launch
 
 T = TypeVar("T")
@@ -23,6 +22,7 @@ T = TypeVar("T")
 
 class StrategyCluster(Cluster):
     needs_own_gpu = True
+    compiles_steps = False
 
     def __init__(self, strategy: tf.distribute.Strategy, rank: int = 0, size: int = 1) -> None:
         self.strategy, self.rank, self.size = strategy, rank, size
@@ -48,16 +48,13 @@ class StrategyCluster(Cluster):
     def copies(self, variable: tf.Variable) -> Sequence[tf.Variable]:
         return self.strategy.experimental_local_results(variable)
 
-    def across_replicas(self, work: Callable[..., Any]) -> Callable[[Sequence[Any]], tuple[tf.Tensor, list[Any]]]:
-        def run(inputs: Sequence[Any]) -> tuple[tf.Tensor, list[Any]]:
-            if self.on_tpu and len({str([x.shape for x in tf.nest.flatten(part)]) for part in inputs}) > 1:
-                raise UsageError(f"A TPU needs equal shares: make the groups a multiple of its {self.replicas} cores.")
-            spread = tf.nest.map_structure(lambda *parts: self._spread(parts), *inputs)
-            results = self.strategy.experimental_local_results(self.strategy.run(work, (spread,)))
-            # Only the local sum: `allreduce` adds the other processes', as for any cluster.
-            return tf.add_n([tensor for tensor, _ in results]), [rest for _, rest in results]
-
-        return Compiled(run, xla=False)
+    def across_replicas(self, work: Callable[..., Any], inputs: Sequence[Any]) -> tuple[list[tf.Tensor], list[Any]]:
+        if self.on_tpu and len({str([x.shape for x in tf.nest.flatten(part)]) for part in inputs}) > 1:
+            raise UsageError(f"A TPU needs equal shares: make the groups a multiple of its {self.replicas} cores.")
+        spread = tf.nest.map_structure(lambda *parts: self._spread(parts), *inputs)
+        tensors, rest = zip(*self.strategy.experimental_local_results(self.strategy.run(work, (spread,))), strict=True)
+        # Only the local sum: `allreduce` adds the other processes', as for any cluster.
+        return [tf.add_n(same) for same in zip(*tensors, strict=True)], list(rest)
 
     def allreduce(self, tensor: tf.Tensor) -> tf.Tensor:
         return tensor if self.size == 1 else self._sum(tensor)

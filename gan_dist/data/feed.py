@@ -1,6 +1,7 @@
 """A process's part of each batch, read ahead of the step that needs it."""
 
-from collections.abc import Generator, Sequence
+import math
+from collections.abc import Callable, Generator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
@@ -9,6 +10,8 @@ import numpy as np
 from gan_dist.data.dataset import Dataset
 from gan_dist.data.sampler import Sampler
 from gan_dist.data.spec import DataSpec
+
+_BYTES_AHEAD, _MOST_STEPS = 2**20, 32
 
 
 class Reals(NamedTuple):
@@ -40,10 +43,17 @@ class Feed:
         images = tuple(dataset.take(part, domain.channels) for dataset, part, domain in parts)
         return Reals(images, self.datasets[0].labels_of(indices[0]))
 
-    def stream(self, step: int) -> Generator[list[Reals], None, None]:
+    def stream(self, step: int, send: Callable[[Reals], Reals]) -> Generator[list[Reals], None, None]:
+        """Another thread reads and sends. Waking it costs as much as a small batch, so it takes several of those."""
+        size = self.draws * len(self.rows) * sum(math.prod(domain.stored_shape) for domain in self.spec.domains)
+        steps = min(_MOST_STEPS, max(1, _BYTES_AHEAD // size))
+
+        def read(first: int) -> list[list[Reals]]:
+            return [[send(reals) for reals in self.read(step)] for step in range(first, first + steps)]
+
         with ThreadPoolExecutor(1, "feed") as pool:
-            coming = pool.submit(self.read, step)
+            coming = pool.submit(read, step)
             while True:
-                step += 1
-                ready, coming = coming, pool.submit(self.read, step)
-                yield ready.result()
+                step += steps
+                ready, coming = coming, pool.submit(read, step)
+                yield from ready.result()

@@ -18,19 +18,20 @@ def run(job: Job, callbacks: Callbacks, timetable: Timetable, watchdog: Watchdog
     with contextlib.closing(pace_for(job, watchdog)) as pace:
         while True:
             meeting = timetable.next_meeting(state.step)
-            tick = pace.advance(timetable.vote(), meeting)
-            callbacks.on_step(state.step, tick.report)
-            if any(due := timetable.due(state.step, tick.votes, meeting)):
+            votes = pace.advance(timetable.vote(), meeting)
+            due = timetable.due(state.step, votes, meeting)
+            callbacks.on_step(state.step, pace.reports(wait=any(due)))
+            if any(due):
                 record(job, callbacks, due)
                 timetable.done(state.step, due)
-            if timetable.is_last(state.step, tick.votes):
-                return tick.votes if state.step < job.settings.steps else Vote.NONE
+            if timetable.is_last(state.step, votes):
+                return votes if state.step < job.settings.steps else Vote.NONE
 
 
 def record(job: Job, callbacks: Callbacks, due: Due) -> None:
     """Gather what is due from all ranks, and hand it to the chief's callbacks."""
     scheme, step = job.trainer.scheme, job.state.step
-    tensors, drift = replicas.collect(job.state, scheme, job.trainer.groups) if due.needs_state else ({}, None)
+    tensors, drift = replicas.collect(job.state, scheme, job.trainer.shares.groups) if due.needs_state else ({}, None)
     faulty = drift is not None and not drift.is_rounding
     moment = Moment(step, due._replace(save=due.save or faulty), tensors, drift)
     if due.log and (scheme.lockstep or job.cluster.is_chief) and (distance := scheme.distance()) is not None:

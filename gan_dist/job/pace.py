@@ -1,46 +1,58 @@
 """How the step number advances: in lockstep, or with each worker at its own speed."""
 
 import time
-from typing import NamedTuple
+from collections import deque
 
 from gan_dist.agreement.votes import VOTES, Vote
 from gan_dist.job.prepare import Job
+from gan_dist.step.report import StepReport
 from gan_dist.step.state import Kind
-from gan_dist.step.trainer import StepReport
 from gan_dist.supervision.watchdog import Watchdog
-
-
-class Tick(NamedTuple):
-    report: StepReport
-    votes: Vote = Vote.NONE
 
 
 class Lockstep:
     def __init__(self, job: Job, watchdog: Watchdog) -> None:
         self.job, self._watchdog = job, watchdog
         self._count = self._first = job.state.step
-        self._stream = job.feed.stream(job.state.step)
+        self._stream = job.feed.stream(job.state.step, job.trainer.to_device)
+        self._reports: list[StepReport] = []
+        self._waits = deque[float]()
+        self._heard = Vote.NONE
 
-    def advance(self, vote: Vote, meeting: int) -> Tick:
-        """Take a step. The ranks next have to be together at step `meeting`."""
-        report = self._step(vote)
+    def advance(self, vote: Vote, meeting: int) -> Vote:
+        """Take a step, and return the votes that have come. The ranks next have to be together at step `meeting`."""
+        self._step(vote)
         if self._count == self._first + 1 and self.job.trainer.scheme.identical:
             # The first step is where state could come into being, and with it a difference between ranks.
             self.job.cluster.broadcast_variables(self.job.state.variables(Kind.REPLICATED).values())
-        return Tick(report, report.votes)
+        heard, self._heard = self._heard, Vote.NONE
+        return heard
+
+    def reports(self, wait: bool) -> list[StepReport]:
+        """Those that have come since the last call. With `wait`, that of the newest step too."""
+        if wait:
+            with self._watchdog.expecting(quick=True):
+                self._listen(wait=True)
+        reports, self._reports = self._reports, []
+        return reports
 
     def close(self) -> None:
         self._stream.close()
 
-    def _step(self, vote: Vote) -> StepReport:
+    def _step(self, vote: Vote) -> None:
         with self._watchdog.expecting(self.job.trainer.is_warm(self._count)):
             began = time.perf_counter()
             reals = next(self._stream)
-            waited = time.perf_counter() - began
-            report = self.job.trainer.take_step(reals, vote, self._count)
-        report.seconds["input"] = waited
+            self._waits.append(time.perf_counter() - began)
+            self.job.trainer.take_step(reals, vote, self._count)
+            self._listen(wait=False)
         self._count += 1
-        return report
+
+    def _listen(self, wait: bool) -> None:
+        for report in self.job.trainer.reports(wait):
+            report.seconds = {"input": self._waits.popleft()} | report.seconds
+            self._heard |= report.outcomes[0].votes
+            self._reports.append(report)
 
 
 class FreeRunning(Lockstep):
@@ -55,8 +67,8 @@ class FreeRunning(Lockstep):
         self._done = job.state.step * self._per_step
         """Groups done before the counter last stood at zero."""
 
-    def advance(self, vote: Vote, meeting: int) -> Tick:
-        state, groups = self.job.state, len(self.job.trainer.groups)
+    def advance(self, vote: Vote, meeting: int) -> Vote:
+        state, groups = self.job.state, len(self.job.trainer.shares.groups)
         for index, one in enumerate(VOTES, start=1):
             if one in vote:
                 self._counters.add(0, index, 1)
@@ -64,15 +76,15 @@ class FreeRunning(Lockstep):
             begun = self._done + self._counters.add(0, 0, groups)
             if begun < meeting * self._per_step:
                 state.step = begun // self._per_step
-                report = self._step(Vote.NONE)
+                self._step(Vote.NONE)
                 state.step = min(meeting - 1, (begun + groups) // self._per_step)
-                return Tick(report)
+                return Vote.NONE
         return self._meet(meeting)
 
     def _votes(self) -> Vote:
         return Vote(sum(one.value for index, one in enumerate(VOTES, start=1) if self._counters.add(0, index, 0)))
 
-    def _meet(self, meeting: int) -> Tick:
+    def _meet(self, meeting: int) -> Vote:
         def settle() -> tuple[int, Vote]:
             votes, begun = self._votes(), self._counters.add(0, 0, 0)
             for index in range(1 + len(VOTES)):
@@ -82,7 +94,7 @@ class FreeRunning(Lockstep):
         self.job.cluster.gather(None)
         self._done, votes = self.job.cluster.on_chief(settle)
         self.job.state.step = self._done // self._per_step
-        return Tick(StepReport(), votes)
+        return votes
 
 
 def pace_for(job: Job, watchdog: Watchdog) -> Lockstep:

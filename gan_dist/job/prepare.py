@@ -79,7 +79,7 @@ def prepare(request: Request, folder: RunFolder, cluster: Cluster) -> Job:
     cluster.on_chief(lambda: _load(state, found[0] if found else None, own=record is not None))
     replicas.broadcast(state, cluster)
     trainer = Trainer(state, SCHEMES[s.sync].of(cluster, s))
-    feed = Feed(state.model.data_spec, run.datasets, s.seed, s.batch_size, trainer.rows, trainer.draws)
+    feed = Feed(state.model.data_spec, run.datasets, s.seed, s.batch_size, trainer.shares.rows, trainer.draws)
     return Job(**vars(run), cluster=cluster, state=state, trainer=trainer, feed=feed, folder=folder, resumed=record)
 
 

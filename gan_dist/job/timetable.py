@@ -34,6 +34,7 @@ class Timetable:
             vote |= Vote.PAUSE
         if self._keeps_time and s.checkpoint_minutes and now - self._saved >= 60 * s.checkpoint_minutes:
             vote |= Vote.SAVE
+            self._saved = now  # a vote may be heard a step late, and is not to be cast twice
         return vote
 
     def next_meeting(self, step: int) -> int:

@@ -31,7 +31,7 @@ class GroupState(keras.layers.Layer):
         """They are stored when the phase's update is applied."""
         context.require("GroupState").rows[id(self)] = (self, tf.stop_gradient(rows))
 
-    def commit(self, first: tf.Tensor, rows: tf.Tensor) -> None:
+    def commit(self, first: int, rows: tf.Tensor) -> None:
         self.rows.value.scatter_update(tf.IndexedSlices(rows, first + np.arange(rows.shape[0])))
 
     def regroup(self, stored: Mapping[str, np.ndarray]) -> None:

@@ -16,11 +16,14 @@ class Compiled(Generic[T]):
     """The arguments are nests of tensors, NumPy values and None, in which only the shapes change from call to call.
 
     The result is a nest too. What is not a tensor in it must follow from those shapes, and is returned as it is.
+    Inside another graph it stays a call, so it is optimised once, and alike wherever it stands.
     """
 
     def __init__(self, function: Callable[..., T], xla: bool) -> None:
         self._function = function
-        self._general = tf.function(self._tensors_only, autograph=False, jit_compile=xla)
+        self._general = tf.function(
+            self._tensors_only, autograph=False, jit_compile=xla, experimental_attributes={"_noinline": True}
+        )
         self._traces: dict[tuple[Any, ...], Any] = {}
         self._results: dict[tuple[Any, ...], tuple[Any, list[Any]]] = {}
 
@@ -29,7 +32,7 @@ class Compiled(Generic[T]):
         tensors = [leaf for leaf in leaves if leaf is not None]
         key = _shapes(tensors)
         if not tf.executing_eagerly():
-            found = self._general(*tf.nest.pack_sequence_as(args, leaves))
+            found = self._call_in_graph(tf.nest.pack_sequence_as(args, leaves))
         else:
             if key not in self._traces:
                 trace = self._general.get_concrete_function(*tf.nest.pack_sequence_as(args, leaves))
@@ -38,6 +41,13 @@ class Compiled(Generic[T]):
         structure, slots = self._results[key]
         computed = iter(found or ())
         return _rebuild(structure, (next(computed) if slot is _TENSOR else slot for slot in slots))
+
+    def _call_in_graph(self, args: Any) -> list[tf.Tensor]:
+        return self._general(*args)
+
+    def _structure(self, tensors: list[tf.Tensor]) -> Any:
+        """Of the result, once it has been traced for these arguments."""
+        return self._results[_shapes(tensors)][0]
 
     def _tensors_only(self, *args: Any) -> list[tf.Tensor]:
         result = self._function(*args)

@@ -12,6 +12,7 @@ from gan_dist.runtime.devices import gpus_in_use, on_gpu
 from gan_dist.runtime.threads import threads_in_use
 
 _ROUNDING_SWITCHES = ("TF_ENABLE_ONEDNN_OPTS", "ONEDNN_MAX_CPU_ISA")
+_WITHOUT_BFLOAT16 = ("SSE41", "AVX", "AVX2", "AVX2_VNNI", "AVX512_CORE", "AVX512_CORE_VNNI")
 
 
 def describe(cpu_threads: int | None = None) -> str:
@@ -48,6 +49,6 @@ def fast_precisions() -> set[str]:
     if gpus := gpus_in_use():
         major = tf.config.experimental.get_device_details(gpus[0]).get("compute_capability", (0, 0))[0]
         return {name for name, least in (("bfloat16", 8), ("float16", 7)) if major >= least}
-    if {"avx512_bf16", "amx_bf16"} & set(_vector_units()) and os.environ.get("TF_ENABLE_ONEDNN_OPTS") != "0":
-        return {"bfloat16"}
-    return set()
+    is_capped = os.environ.get("ONEDNN_MAX_CPU_ISA", "").upper() in _WITHOUT_BFLOAT16
+    is_off = os.environ.get("TF_ENABLE_ONEDNN_OPTS") == "0"
+    return {"bfloat16"} if {"avx512_bf16", "amx_bf16"} & set(_vector_units()) and not (is_capped or is_off) else set()

@@ -3,6 +3,7 @@
 import contextlib
 import gc
 import os
+import platform
 import sys
 import tempfile
 from collections.abc import Iterator
@@ -42,6 +43,8 @@ def import_tensorflow(lean: bool = False) -> None:
         return
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
     os.environ["KERAS_BACKEND"] = "tensorflow"
+    if platform.machine() == "x86_64":  # TensorFlow leaves it off without AVX-512, and then has half the speed
+        os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")
     hidden = [name for name in ("matplotlib", "pandas", "scipy", "sklearn") if lean and name not in sys.modules]
     sys.modules.update(dict.fromkeys(hidden))  # type: ignore[arg-type]
     if lean:

@@ -1,12 +1,8 @@
 """The moving average of the generators' weights."""
 
-from collections.abc import Callable
-
-import numpy as np
 import tensorflow as tf
 
 from gan_dist.protocol.variables import live_name
-from gan_dist.runtime.compiling import Compiled
 from gan_dist.settings.training import Settings
 from gan_dist.step.state import TrainState
 
@@ -24,12 +20,7 @@ def decay(settings: Settings, step: int) -> float:
     return min(settled, 0.5 ** (1 / (WARM_UP * step)))
 
 
-def updater(state: TrainState, xla: bool) -> Callable[[float], None]:
-    """A function that moves the averages, given the decay."""
-
-    def move(rate: tf.Tensor) -> None:
-        for name, average in state.averages.items():
-            average.value.assign_add(rate * (tf.convert_to_tensor(state.weights[live_name(name)]) - average.value))
-
-    compiled = Compiled(move, xla)
-    return lambda decay: compiled(np.float32(1 - decay))
+def move(state: TrainState, rate: tf.Tensor) -> None:
+    """`rate` is 1 less the decay."""
+    for name, average in state.averages.items():
+        average.value.assign_add(rate * (tf.convert_to_tensor(state.weights[live_name(name)]) - average.value))

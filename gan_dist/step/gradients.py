@@ -14,19 +14,20 @@ from gan_dist.step.state import TrainState
 
 
 class Objective:
-    def __init__(self, phase: Phase, state: TrainState, cpu_forms: bool) -> None:
+    def __init__(self, phase: Phase, state: TrainState, cpu_forms: bool, least_bucket: int | None) -> None:
         if unknown := set(phase.trains.values()) - set(state.trained):
             raise UsageError(f"A phase trains {unknown.pop()!r}; the optimizers are {', '.join(state.trained)}.")
         if len(set(phase.trains.values())) != len(phase.trains) or not phase.trains:
             raise UsageError("A phase trains one or more optimizers, each by one loss. Add up losses that share one.")
         self.phase, self.settings, self._trained, self._cpu_forms = phase, state.settings, state.trained, cpu_forms
+        self._least_bucket = least_bucket
 
     def mean_losses(self, inputs: Inputs) -> Losses:
         """The forward pass alone."""
         with self._pass(inputs):
             return {name: tf.reduce_mean(loss) for name, loss in self._losses(inputs).items()}
 
-    def gradients(self, inputs: Inputs) -> tuple[tf.Tensor, Contents]:
+    def gradients(self, inputs: Inputs) -> tuple[list[tf.Tensor], Contents]:
         """Everything is weighted by the part's share of the global batch, so the sum of all parts is the mean."""
         s = self.settings
         share = inputs.labels.shape[0] / s.batch_size
@@ -52,18 +53,19 @@ class Objective:
             list(losses),
             len(noise),
             [holder for holder, _ in report.rows.values()],
+            self._least_bucket,
         )
         weighted = [values * share for _, values in statistics]
-        flat = pack([*tf.nest.flatten(gradients), *weighted, *losses.values(), *noise, inputs.votes])
-        return flat, Contents(layout, [rows for _, rows in report.rows.values()])
+        buckets = layout.pack([*tf.nest.flatten(gradients), *weighted, pack([*losses.values(), *noise, inputs.votes])])
+        return buckets, Contents(layout, [rows for _, rows in report.rows.values()])
 
     def _pass(self, inputs: Inputs) -> contextlib.AbstractContextManager[context.Pass]:
         s = self.settings
         scale = tf.maximum(1.0, inputs.loss_scale / s.batch_size)
         size = inputs.labels.shape[0]
-        return context.training(
-            context.Pass(tf.convert_to_tensor(inputs.key), inputs.first, size, s.group_size, scale, self._cpu_forms)
-        )
+        key = tf.convert_to_tensor(inputs.key)
+        key = tf.bitcast(key, tf.uint64) if key.dtype == tf.int64 else key
+        return context.training(context.Pass(key, inputs.first, size, s.group_size, scale, self._cpu_forms))
 
     def _losses(self, inputs: Inputs) -> Losses:
         domains = [tf.cast(images, tf.float32) / 127.5 - 1 for images in inputs.images]

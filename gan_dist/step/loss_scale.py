@@ -1,21 +1,20 @@
 """The factor that keeps float16's gradients in range."""
 
-from dataclasses import dataclass
+import tensorflow as tf
 
 
-@dataclass
 class LossScale:
-    """Halves at each overflow, and doubles after a long run without one."""
-
-    value: float = 2.0**15
-    streak: int = 0
+    """Halves at each overflow, and doubles after a long run without one. It lives on the device."""
 
     GROWTH_INTERVAL = 2000
     LARGEST = 2.0**24
 
-    def update(self, finite: bool) -> None:
-        self.streak = self.streak + 1 if finite else 0
-        if not finite:
-            self.value = max(1.0, self.value / 2)
-        elif self.streak >= self.GROWTH_INTERVAL:
-            self.value, self.streak = min(self.LARGEST, self.value * 2), 0
+    def __init__(self) -> None:
+        self.value = tf.Variable(2.0**15, trainable=False)
+        self.streak = tf.Variable(0, dtype=tf.int64, trainable=False)
+
+    def update(self, finite: tf.Tensor) -> None:
+        value, streak = tf.convert_to_tensor(self.value), (self.streak + 1) * tf.cast(finite, tf.int64)
+        grows = streak >= self.GROWTH_INTERVAL
+        self.value.assign(tf.clip_by_value(value * tf.where(finite, tf.where(grows, 2.0, 1.0), 0.5), 1, self.LARGEST))
+        self.streak.assign(streak * tf.cast(~grows, tf.int64))

@@ -1,16 +1,18 @@
-"""What goes into a phase on one worker, and the vector that comes out of it to be exchanged."""
+"""What goes into a phase on one worker, and the buckets that come out of it to be exchanged."""
 
 import functools
+import itertools
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-import numpy as np
 import tensorflow as tf
 
 from gan_dist import nn
 from gan_dist.agreement.votes import VOTES
-from gan_dist.cluster.base import sizes
-from gan_dist.nn import pairs
+from gan_dist.cluster.base import pack, sizes
+
+_MOST_BUCKETS = 8
 
 
 class Inputs(NamedTuple):
@@ -20,23 +22,28 @@ class Inputs(NamedTuple):
     labels: Any
     first: Any
     key: Any
+    """The bits of a uint64 as an int64, or for a TPU as uint32 [2]."""
     progress: Any
     loss_scale: Any
     votes: Any
 
     def part(self, start: int, stop: int) -> "Inputs":
+        if start == 0 and stop >= self.labels.shape[0]:
+            return self
         images = tuple(domain[start:stop] for domain in self.images)
         return self._replace(images=images, labels=self.labels[start:stop], first=self.first + start)
 
-    def in_32_bits(self) -> "Inputs":
-        """For a TPU, which has no other integers."""
-        images = tuple(domain.astype(np.int32) for domain in self.images)
-        return self._replace(images=images, first=np.int32(self.first), key=pairs.halves(int(self.key)))
+    def after(self, earlier: Sequence[tf.Tensor]) -> "Inputs":
+        """Left to itself, a graph would begin all passes at once, and hold all their activations."""
+        if not earlier:
+            return self
+        with tf.control_dependencies(earlier):
+            return self._replace(images=tuple(map(tf.identity, self.images)), key=tf.identity(self.key))
 
 
 @dataclass(frozen=True, eq=False)
 class Layout:
-    """What the exchanged vector holds, in order: gradients, statistics, losses, noise measures and votes."""
+    """The pieces of a phase's message, in order: gradients, statistics, and the scalars (losses, noise and votes)."""
 
     variables: dict[str, list[Any]]
     """By optimizer, those that the phase has a gradient for."""
@@ -45,6 +52,8 @@ class Layout:
     losses: list[str]
     noise: int
     holders: list[nn.GroupState]
+    least_bucket: int | None
+    """In elements. None puts everything into one bucket."""
 
     @functools.cached_property
     def gradients(self) -> list[int]:
@@ -58,9 +67,42 @@ class Layout:
     def extras(self) -> int:
         return sum(self.statistics) + self.scalars
 
+    @functools.cached_property
+    def _sizes(self) -> list[int]:
+        return [*sizes(itertools.chain(*self.variables.values())), *self.statistics, self.scalars]
+
+    @functools.cached_property
+    def _buckets(self) -> list[list[int]]:
+        """The pieces in each. Gradients go in the order in which a backward pass gives them, and the extras last."""
+        if self.least_bucket is None:
+            return [list(range(len(self._sizes)))]
+        full = max(self.least_bucket, sum(self.gradients) // _MOST_BUCKETS)
+        buckets: list[list[int]] = []
+        start = 0
+        for variables in self.variables.values():
+            for piece in reversed(range(start, start + len(variables))):
+                held = sum(self._sizes[index] for index in buckets[-1]) if buckets else full
+                is_next_pass = piece == start + len(variables) - 1
+                if held >= full or (is_next_pass and held >= self.least_bucket):
+                    buckets.append([])
+                buckets[-1].append(piece)
+            start += len(variables)
+        buckets[-1] += range(start, len(self._sizes))
+        return buckets
+
+    def pack(self, pieces: Sequence[tf.Tensor]) -> list[tf.Tensor]:
+        return [pack(pieces[index] for index in bucket) for bucket in self._buckets]
+
+    def unpack(self, buckets: Sequence[tf.Tensor]) -> list[tf.Tensor]:
+        """The pieces, flat."""
+        pieces: dict[int, tf.Tensor] = {}
+        for flat, bucket in zip(buckets, self._buckets, strict=True):
+            pieces |= zip(bucket, tf.split(flat, [self._sizes[index] for index in bucket]), strict=True)
+        return [pieces[index] for index in sorted(pieces)]
+
 
 class Contents(NamedTuple):
-    """What comes with a vector, and stays on its worker."""
+    """What comes with the buckets, and stays on its worker."""
 
     layout: Layout
     rows: list[tf.Tensor]

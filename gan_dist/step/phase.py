@@ -1,115 +1,144 @@
-"""One phase, compiled: its gradients, their exchange, and their application."""
+"""One phase, as a part of the step's graph: its gradients, their exchange, and their application."""
 
 import functools
+import itertools
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import Any
 
-import numpy as np
 import tensorflow as tf
 
 from gan_dist.agreement.votes import VOTES
-from gan_dist.cluster.base import pack, sizes
+from gan_dist.cluster.base import pack
 from gan_dist.protocol.model import Phase
 from gan_dist.protocol.variables import spectral_layers
 from gan_dist.runtime.compiling import Compiled
+from gan_dist.runtime.graphs import Staged
+from gan_dist.step.division import Pieces, Shares
 from gan_dist.step.gradients import Objective
 from gan_dist.step.message import Contents, Inputs, Layout
 from gan_dist.step.state import TrainState
 from gan_dist.step.summing import FixedPointSum, FloatSum
 from gan_dist.step.updates import Update
-from gan_dist.sync.scheme import Exchanged, SyncScheme
+from gan_dist.sync.scheme import SyncScheme
 
-T = TypeVar("T")
-
-
-class Outcome(NamedTuple):
-    finite: bool
-    losses: dict[str, float]
-    noise: dict[str, tuple[float, float, float]]
-    """By optimizer: the mean squared norm of the parts' gradients, that of the whole, and the number of parts."""
-    votes: np.ndarray
+Message = tuple[list[tf.Tensor], Contents]
 
 
 class CompiledPhase:
     def __init__(
-        self, phase: Phase, state: TrainState, scheme: SyncScheme, updates: Mapping[str, Update], chunk: int
+        self,
+        phase: Phase,
+        previous: Phase | None,
+        state: TrainState,
+        scheme: SyncScheme,
+        updates: Mapping[str, Update],
+        shares: Shares,
+        pieces: Pieces,
     ) -> None:
-        """`chunk` is the most samples that pass through the networks at once."""
         cluster, s = scheme.cluster, state.settings
         self.every, self.repeat = phase.every, phase.repeat
-        self._model, self._scheme, self._updates, self._chunk = state.model, scheme, updates, chunk
-        self._held = state.held
-        self._objective = Objective(phase, state, cpu_forms=not cluster.accelerated)
+        self._state, self._scheme, self._updates, self._shares = state, scheme, updates, shares
+        self._objective = Objective(phase, state, not cluster.accelerated, shares.least_bucket)
         self._sum = FixedPointSum(s.batch_size // s.group_size, len(VOTES)) if s.bitwise else FloatSum()
+        self._selects = pieces.whole_xla or pieces.updates_xla
 
-        def compiled(function: Callable[..., T], xla: bool = cluster.compiles_updates) -> Callable[..., T]:
-            return function if s.eager else Compiled(function, xla)
+        losses = self._objective.mean_losses
+        self.mean_losses = losses if s.eager else Compiled(losses, cluster.compiles_updates)
+        self._of_chunk = pieces.piece(self._chunk_gradients, pieces.gradients_xla)
+        if pieces.staged:
+            trained = [state.trained[name].values() for name in previous.trains.values()] if previous else []
+            pending = [variable.value for variable in itertools.chain(*trained)]
+            self._of_chunk = Staged(self._chunk_gradients, pieces.gradients_xla, pending)
+        self._applier = functools.cache(
+            lambda layout: pieces.piece(functools.partial(self._apply, layout), pieces.updates_xla)
+        )
 
-        self.mean_losses = compiled(self._objective.mean_losses)
-        self._of_chunk = compiled(self._chunk_gradients, cluster.accelerated)
-        self._on_replicas = cluster.across_replicas(self.worker_gradients)
-        self._inspector = functools.cache(lambda layout: compiled(functools.partial(_inspect, layout)))
-        self._applier = functools.cache(lambda layout: compiled(functools.partial(self._apply, layout)))
+    def gradients(self, inputs: Inputs) -> Message:
+        """This process's part of the buckets."""
+        first = self._shares.rows.start
+        parts = [inputs.part(rows.start - first, rows.stop - first) for rows in self._shares.replicas]
+        buckets, contents = self._scheme.cluster.across_replicas(self._worker_gradients, parts)
+        return buckets, Contents.joined(contents)
 
-    def gradients(self, inputs: Sequence[Inputs]) -> tuple[tf.Tensor, Contents]:
-        """This process's part of the exchanged vector. One input a replica."""
-        flat, contents = self._on_replicas(inputs)
-        return flat, Contents.joined(contents)
+    def exchange(self, buckets: Sequence[tf.Tensor], layout: Layout) -> tuple[list[tf.Tensor], tf.Tensor | None]:
+        """The buckets to apply, and perhaps weights to move towards first."""
+        share = len(self._shares.rows) / self._state.settings.batch_size
+        exchanged = [
+            self._scheme.exchange(layout.variables, bucket, layout.extras * (bucket is buckets[-1]), share)
+            for bucket in buckets
+        ]
+        return [one.flat for one in exchanged], exchanged[0].others
 
-    def exchange(self, flat: tf.Tensor, layout: Layout, share: float) -> Exchanged:
-        exchanged = self._scheme.exchange(layout.variables, flat, layout.extras, share)
-        return exchanged._replace(flat=self._sum.decode(exchanged.flat))
+    def apply(self, buckets: list[tf.Tensor], others: tf.Tensor | None, contents: Contents) -> tf.Tensor:
+        """Update the variables, unless something in the exchange is not finite. `Outcome.read` reads the result."""
+        summary = self._applier(contents.layout)(buckets, others, contents.rows)
+        for optimizer in contents.layout.variables:
+            self._scheme.publish(optimizer)
+        return summary
 
-    def apply(self, exchanged: Exchanged, contents: Contents, first_group: int) -> Outcome:
-        """Update the variables, unless something in the exchange is not finite."""
-        layout = contents.layout
-        values = self._inspector(layout)(exchanged.flat).numpy()
-        norms, scalars, votes = values[: -layout.scalars], values[-layout.scalars : -len(VOTES)], values[-len(VOTES) :]
-        losses, parts = scalars[: len(layout.losses)], scalars[len(layout.losses) :]
-        finite = bool(np.isfinite(norms).all())
-        if finite:
-            self._applier(layout)(exchanged, contents.rows, _as_tensor(first_group))
-            for optimizer in layout.variables:
-                self._scheme.publish(optimizer)
-        noise = {name: (parts[i], norms[i], parts[-1]) for i, name in enumerate(layout.variables) if layout.noise}
-        return Outcome(finite, dict(zip(layout.losses, losses.tolist(), strict=True)), noise, votes)
-
-    def worker_gradients(self, inputs: Inputs) -> tuple[tf.Tensor, Contents]:
-        total, contents = None, []
-        for start in range(0, inputs.labels.shape[0], self._chunk):
-            flat, own = self._of_chunk(inputs.part(start, start + self._chunk))
-            total = flat if total is None else total + flat
+    def _worker_gradients(self, inputs: Inputs) -> Message:
+        total: list[tf.Tensor] = []
+        contents, chunk = [], self._shares.chunk
+        for start in range(0, inputs.labels.shape[0], chunk):
+            buckets, own = self._of_chunk(inputs.part(start, start + chunk).after(total))
+            total = [a + b for a, b in zip(total, buckets, strict=True)] if total else buckets
             contents.append(own)
         return total, Contents.joined(contents)
 
-    def _chunk_gradients(self, inputs: Inputs) -> tuple[tf.Tensor, Contents]:
-        flat, contents = self._objective.gradients(inputs)
-        return self._sum.encode(flat), contents
+    def _chunk_gradients(self, inputs: Inputs) -> Message:
+        buckets, contents = self._objective.gradients(inputs)
+        return [self._sum.encode(bucket) for bucket in buckets], contents
 
-    def _apply(self, layout: Layout, exchanged: Exchanged, rows: list[tf.Tensor], first_group: Any) -> None:
-        everything = [variable for variables in layout.variables.values() for variable in variables]
-        parts = iter(tf.split(exchanged.flat, [*sizes(everything), *layout.statistics, layout.scalars]))
-        count, model = len(layout.variables), self._model
-        others = [None] * count if exchanged.others is None else tf.split(exchanged.others, layout.gradients)
-        for (name, variables), other in zip(layout.variables.items(), others, strict=True):
+    def _apply(
+        self, layout: Layout, buckets: list[tf.Tensor], others: tf.Tensor | None, rows: list[tf.Tensor]
+    ) -> tf.Tensor:
+        buckets = [self._sum.decode(bucket) for bucket in buckets]
+        # Squares, so that it also overflows where Adam's would.
+        finite = tf.math.is_finite(2 * tf.add_n([tf.nn.l2_loss(bucket) for bucket in buckets]))
+        update = functools.partial(self._update, layout, buckets, others, rows)
+        if self._selects:
+            _select(finite, update, self._written(layout))
+        else:
+            tf.cond(finite, update, lambda: None)
+        norms = []
+        if layout.noise:
+            pieces = iter(layout.unpack(buckets))
+            norms = [tf.add_n([2 * tf.nn.l2_loss(next(pieces)) for _ in own]) for own in layout.variables.values()]
+        return pack([tf.cast(finite, tf.float32), *norms, buckets[-1][-layout.scalars :]])
+
+    def _update(
+        self, layout: Layout, buckets: list[tf.Tensor], others: tf.Tensor | None, rows: list[tf.Tensor]
+    ) -> None:
+        pieces, count = iter(layout.unpack(buckets)), len(layout.variables)
+        parts = [None] * count if others is None else tf.split(others, layout.gradients)
+        for (name, variables), other in zip(layout.variables.items(), parts, strict=True):
             self._scheme.move(variables, other)
-            self._updates[name]([tf.reshape(next(parts), v.shape) for v in variables], variables)
-            for layer in spectral_layers({key: model.networks[key] for key in model.optimizers[name].networks}):
-                if layer not in self._held:
-                    layer.refresh()
-        for reporter, statistics in zip(layout.reporters, parts, strict=False):
-            if reporter not in self._held:
+            self._updates[name]([tf.reshape(next(pieces), v.shape) for v in variables], variables)
+            for layer in self._spectral_layers(name):
+                layer.refresh()
+        for reporter, statistics in zip(layout.reporters, pieces, strict=False):
+            if reporter not in self._state.held:
                 reporter.commit(statistics)
         for holder, values in zip(layout.holders, rows, strict=True):
-            holder.commit(first_group, values)
+            holder.commit(self._shares.groups.start, values)
+
+    def _spectral_layers(self, optimizer: str) -> list[Any]:
+        model = self._state.model
+        networks = {name: model.networks[name] for name in model.optimizers[optimizer].networks}
+        return [layer for layer in spectral_layers(networks) if layer not in self._state.held]
+
+    def _written(self, layout: Layout) -> list[Any]:
+        """Every variable that `_update` may change."""
+        found = [weight for layer in (*layout.reporters, *layout.holders) for weight in layer.non_trainable_weights]
+        for name in layout.variables:
+            found += [*self._state.trained[name].values(), *self._state.slots[name].values()]
+            found += [layer.vector for layer in self._spectral_layers(name)]
+        return list({id(variable): variable for variable in found}.values())
 
 
-@functools.cache
-def _as_tensor(number: int) -> tf.Tensor:
-    return tf.constant(number, tf.int64)
-
-
-def _inspect(layout: Layout, flat: tf.Tensor) -> tf.Tensor:
-    """Squared norms, which also overflow where Adam's squares would, and then the scalars."""
-    parts = tf.split(flat, [*layout.gradients, layout.extras])
-    return pack([*(2 * tf.nn.l2_loss(part) for part in parts), parts[-1][-layout.scalars :]])
+def _select(wanted: tf.Tensor, update: Callable[[], None], variables: Sequence[Any]) -> None:
+    """`tf.cond` for XLA, which would send a condition to the host, and fuses this choice into the update."""
+    before = [tf.convert_to_tensor(variable.value) for variable in variables]
+    update()
+    for variable, old in zip(variables, before, strict=True):
+        variable.assign(tf.where(wanted, variable.value, old))

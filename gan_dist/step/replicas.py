@@ -14,9 +14,9 @@ from gan_dist.sync import SyncScheme
 def broadcast(state: TrainState, cluster: Cluster) -> None:
     """Give every rank the chief's state."""
     check_same(cluster, state.frozen_hash, "frozen weights", "Give every host the same file.")
-    cluster.broadcast_variables(state.variables(Kind.SAVED).values())
-    numbers = (state.step, state.schedule, state.stage, state.loss_scale)
-    state.step, state.schedule, state.stage, state.loss_scale = cluster.broadcast(numbers)
+    scale = [state.loss_scale.value, state.loss_scale.streak] if state.loss_scale else []
+    cluster.broadcast_variables([*state.variables(Kind.SAVED).values(), *scale])
+    state.step, state.schedule, state.stage = cluster.broadcast((state.step, state.schedule, state.stage))
 
 
 def collect(state: TrainState, scheme: SyncScheme, groups: range) -> tuple[Tensors, Drift | None]:

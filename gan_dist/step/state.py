@@ -68,6 +68,9 @@ class TrainState:
         """By optimizer, as are the slots."""
         self.slots = {name: build_slots(spec.optimizer, self.trained[name]) for name, spec in model.optimizers.items()}
         self._fresh_slots = {name: _compact(read(slots)) for name, slots in self.slots.items()}
+        self.learning_rates = {name: own["learning_rate"] for name, own in self.slots.items() if "learning_rate" in own}
+        """An optimizer with a Keras schedule has none, and follows that schedule."""
+        self.first_learning_rates = [float(rate.numpy()) for rate in self.learning_rates.values()]
         with building(settings.seed, settings.precision):
             frozen = variables_of(model.frozen_networks, "frozen")
         self._table = self._classify() | {name: (Kind.FROZEN, variable) for name, variable in frozen.items()}
@@ -108,17 +111,12 @@ class TrainState:
         for name, slots in self.slots.items():
             assign(slots, self._fresh_slots[name])
 
-    def scale_learning_rates(self, factor: float) -> None:
-        for name, slots in self.slots.items():
-            if "learning_rate" in slots:  # an optimizer with a Keras schedule has none, and follows that schedule
-                slots["learning_rate"].assign(float(self._fresh_slots[name]["learning_rate"]) * factor)
-
     def counters(self) -> Tensors:
-        """The tensors of a checkpoint that are no variables here."""
+        """The tensors of a checkpoint that are not in the table: a run may change its precision."""
         tensors = {"state/stage": np.array(self.stage, np.int64)}
         if self.loss_scale:
-            tensors["state/loss_scale"] = np.array(self.loss_scale.value, np.float32)
-            tensors["state/loss_scale_streak"] = np.array(self.loss_scale.streak, np.int64)
+            tensors["state/loss_scale"] = np.array(self.loss_scale.value.numpy(), np.float32)
+            tensors["state/loss_scale_streak"] = np.array(self.loss_scale.streak.numpy(), np.int64)
         return tensors
 
     def restore(self, checkpoint: Checkpoint) -> None:
@@ -137,7 +135,8 @@ class TrainState:
         self.step, self.stage = record.step, int(tensors["state/stage"])
         self.schedule = Schedule(**record.schedule).continued(self.step, self.settings.steps)
         if self.loss_scale and "state/loss_scale" in tensors:
-            self.loss_scale = LossScale(float(tensors["state/loss_scale"]), int(tensors["state/loss_scale_streak"]))
+            self.loss_scale.value.assign(tensors["state/loss_scale"])
+            self.loss_scale.streak.assign(tensors["state/loss_scale_streak"])
 
 
 def _first_layers(model: Model, count: int) -> list[keras.Layer]:

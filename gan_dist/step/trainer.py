@@ -1,24 +1,28 @@
-"""The step: each phase in turn on this rank's groups, and then the average."""
+"""The host's side of a step: what is due, one call, and later its report."""
 
 import contextlib
 import math
-import time
-from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from collections import deque
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
 from gan_dist import hashing
-from gan_dist.agreement.votes import Vote, from_counts, to_counts
+from gan_dist.agreement.votes import Vote, to_counts
 from gan_dist.data.feed import Reals
-from gan_dist.data.sampler import shard
 from gan_dist.errors import Failure, UsageError
 from gan_dist.protocol.model import draws_of
+from gan_dist.runtime import devices
+from gan_dist.runtime.compiling import Compiled
 from gan_dist.step import ema
-from gan_dist.step.message import Inputs
-from gan_dist.step.phase import CompiledPhase, Outcome
+from gan_dist.step.division import Pieces, Shares
+from gan_dist.step.message import Inputs, Layout
+from gan_dist.step.phase import CompiledPhase
+from gan_dist.step.program import UNCHANGED, Program, to_words
+from gan_dist.step.report import StepReport
 from gan_dist.step.state import TrainState
 from gan_dist.step.updates import update_for
 from gan_dist.sync import SyncScheme
@@ -26,21 +30,7 @@ from gan_dist.sync import SyncScheme
 MOST_SKIPS = 5
 """A run stops after this many steps in a row with an update that was not finite."""
 
-
-@dataclass
-class StepReport:
-    outcomes: list[Outcome] = field(default_factory=list)
-    seconds: dict[str, float] = field(default_factory=lambda: defaultdict(float))
-
-    @property
-    def votes(self) -> Vote:
-        return from_counts(sum(outcome.votes for outcome in self.outcomes))  # type: ignore[arg-type]
-
-    @contextlib.contextmanager
-    def timing(self, part: str) -> Iterator[None]:
-        began = time.perf_counter()
-        yield
-        self.seconds[part] += time.perf_counter() - began
+Step = Callable[..., tuple[tf.Tensor, list[Layout]]]
 
 
 class Trainer:
@@ -48,70 +38,77 @@ class Trainer:
         """All ranks call this together, with the state that they start from."""
         self.state, self.scheme = state, scheme
         self.cluster = cluster = scheme.cluster
-        self.settings = s = state.settings
+        self.settings = state.settings
         self.draws = draws_of(state.model)
         """How many batches of real images a step takes."""
-        replicas = range(cluster.rank * cluster.replicas, (cluster.rank + 1) * cluster.replicas)
-        self._shards = [shard(s.batch_size // s.group_size, cluster.workers, replica) for replica in replicas]
-        self.groups = range(self._shards[0].start, self._shards[-1].stop)
-        self.rows = range(self.groups.start * s.group_size, self.groups.stop * s.group_size)
-        """This process's positions in the global batch."""
+        self.shares = Shares.of(self.settings, scheme)
 
         self._updates = {}
         for name, spec in state.model.optimizers.items():
             self._updates[name] = update_for(spec.optimizer, state.trained[name], state.slots[name], cluster)
             scheme.attach(name, list(state.trained[name].values()))
-        self._average = ema.updater(state, cluster.compiles_updates)
         self._phases: list[CompiledPhase] = []
-        self._warm: set[int] = set()
+        self._programs: dict[tuple[int, ...], Step] = {}
+        self._reader = ThreadPoolExecutor(1, "reports")
+        self._unread = deque[tuple[int, list[Layout], Callable[[], np.ndarray]]]()
         self._rate: float | None = None
         self._skips = 0
 
-    def take_step(self, reals: Sequence[Reals], vote: Vote = Vote.NONE, count: int | None = None) -> StepReport:
-        """`count` numbers this worker's steps, where it keeps its own pace."""
+    def take_step(self, reals: Sequence[Reals], vote: Vote = Vote.NONE, count: int | None = None) -> None:
+        """On a GPU this only starts the step. `count` numbers this worker's steps, where it keeps its own pace."""
         count = self.state.step if count is None else count
-        self._follow_schedule()
-        report = StepReport()
-        for index, phase in self._due(count):
-            for repetition in range(phase.repeat):
-                key = hashing.key(hashing.Purpose.PHASE, self.settings.seed, count, index, repetition)
-                whole = self.inputs(reals[repetition], self.rows.start, key, vote)
-                try:
-                    report.outcomes.append(self._run(phase, whole, report))
-                except tf.errors.ResourceExhaustedError:
-                    raise UsageError(self._out_of_memory()) from None
-            self._warm.add(index)
-        with report.timing("apply"):
-            self._average(ema.decay(self.settings, count + 1))
-        self._judge(report)
+        controls, due = self.controls(vote, count), self._due(count)
+        if due not in self._programs:
+            step = self.program(count).step
+            self._programs[due] = step if self.settings.eager else Compiled(step, self._pieces.whole_xla)
+        try:
+            vector, layouts = self._programs[due](reals, *controls)
+        except tf.errors.ResourceExhaustedError:
+            raise UsageError(self._out_of_memory()) from None
         self.state.step += 1
-        return report
+        # A copy from a GPU waits for all that was started before it, so it is asked for now, and by another thread.
+        read = self._reader.submit(vector.numpy).result if self.shares.lag else vector.numpy
+        self._unread.append((self.state.step, layouts, read))
 
-    def _run(self, phase: CompiledPhase, whole: Inputs, report: StepReport) -> Outcome:
-        size, start = self.settings.group_size, self.groups.start
-        with report.timing("compute"):
-            parts = [whole.part((s.start - start) * size, (s.stop - start) * size) for s in self._shards]
-            flat, contents = phase.gradients(parts)
-        with report.timing("exchange"):
-            exchanged = phase.exchange(flat, contents.layout, len(self.rows) / self.settings.batch_size)
-        with report.timing("apply"):
-            return phase.apply(exchanged, contents, start)
+    def reports(self, wait: bool = False) -> list[StepReport]:
+        """Of the steps since the last call. On a GPU the newest is still under way, and needs `wait`."""
+        reports = []
+        while len(self._unread) > (0 if wait else self.shares.lag):
+            step, layouts, read = self._unread.popleft()
+            reports.append(StepReport.read(layouts, read().tolist()))
+            self._judge(step, reports[-1])
+        return reports
 
-    def inputs(self, reals: Reals, first: int, key: int, vote: Vote = Vote.NONE) -> Inputs:
-        progress, scale = self.state.progress, self.state.loss_scale.value if self.state.loss_scale else 1.0
-        inputs = Inputs(
-            *reals, np.int64(first), np.uint64(key), np.float32(progress), np.float32(scale), to_counts(vote)
-        )
-        return inputs.in_32_bits() if self.cluster.on_tpu else inputs
+    def program(self, count: int) -> Program:
+        phases = self.phases()
+        return Program(self.state, [phases[index] for index in self._due(count)], self._pieces)
 
-    @property
-    def chunk(self) -> int:
-        """The most samples that pass through the networks at once."""
-        s = self.settings
-        most = s.group_size if s.bitwise else s.micro_batch or s.batch_size
-        if s.noise_scale and self.cluster.workers == 1:  # it compares parts of the batch with the whole
-            most = min(most, max(s.group_size, s.batch_size // 2))
-        return most // s.group_size * s.group_size
+    def controls(self, vote: Vote, count: int) -> tuple[np.ndarray, np.ndarray]:
+        """The words and the numbers that `Program.step` takes."""
+        s, rates, phases = self.settings, self._follow_schedule(), self.phases()
+        keys = [
+            hashing.key(hashing.Purpose.PHASE, s.seed, count, index, repetition)
+            for index in self._due(count)
+            for repetition in range(phases[index].repeat)
+        ]
+        numbers = [self.state.progress, 1 - ema.decay(s, count + 1), *rates, *to_counts(vote)]
+        return to_words([self.shares.rows.start, *keys], self.cluster.on_tpu), np.array(numbers, np.float32)
+
+    def to_device(self, reals: Reals) -> Reals:
+        """Any thread may call this."""
+
+        def send(array: np.ndarray) -> tf.Tensor:
+            return tf.constant(array.astype(np.int32) if self.cluster.on_tpu else array)
+
+        has_one_gpu = devices.on_gpu() and self.cluster.compiles_updates
+        with tf.device("GPU:0") if has_one_gpu else contextlib.nullcontext():
+            return Reals(tuple(map(send, reals.images)), send(reals.labels))
+
+    def inputs(self, reals: Reals, key: int) -> Inputs:
+        """For a pass over a whole batch, outside a step."""
+        on_tpu, scale = self.cluster.on_tpu, self.state.loss_scale.value.numpy() if self.state.loss_scale else 1.0
+        numbers: Any = (np.array(x, np.float32) for x in (self.state.progress, scale, to_counts(Vote.NONE)))
+        return Inputs(*self.to_device(reals), (np.int32 if on_tpu else np.int64)(0), *to_words([key], on_tpu), *numbers)
 
     def phases(self) -> list[CompiledPhase]:
         if not self._phases:
@@ -120,38 +117,41 @@ class Trainer:
                 raise UsageError(
                     "Each stage needs a phase that runs every step, and no more repeats than the first has."
                 )
-            self._phases = [CompiledPhase(p, self.state, self.scheme, self._updates, self.chunk) for p in phases]
+            self._pieces = Pieces.of(self.settings, self.scheme, self.shares, phases)
+            self._phases = [
+                CompiledPhase(phase, previous, self.state, self.scheme, self._updates, self.shares, self._pieces)
+                for phase, previous in zip(phases, [None, *phases], strict=False)
+            ]
         return self._phases
 
     def is_warm(self, count: int) -> bool:
         """Whether this step has nothing to compile."""
         same_stage = self.state.model.stage(self.state.progress) == self.state.stage
-        return same_stage and bool(self._phases) and all(index in self._warm for index, _ in self._due(count))
+        return same_stage and bool(self._phases) and self._due(count) in self._programs
 
-    def _due(self, count: int) -> list[tuple[int, CompiledPhase]]:
-        return [(index, phase) for index, phase in enumerate(self.phases()) if count % phase.every == 0]
+    def _due(self, count: int) -> tuple[int, ...]:
+        return tuple(index for index, phase in enumerate(self.phases()) if count % phase.every == 0)
 
-    def _follow_schedule(self) -> None:
+    def _follow_schedule(self) -> list[float]:
+        """Returns the learning rates."""
         state = self.state
         if (stage := state.model.stage(state.progress)) != state.stage:
             state.begin_stage(stage)
-            self._phases, self._warm, self._rate = [], set(), None
-        if (rate := state.model.rate(state.schedule.position(state.step))) != self._rate:
-            state.scale_learning_rates(rate)
-            self._rate = rate
+            self._phases, self._programs, self._rate = [], {}, None
+        before, self._rate = self._rate, state.model.rate(state.schedule.position(state.step))
+        return [UNCHANGED if self._rate == before else rate * self._rate for rate in state.first_learning_rates]
 
-    def _judge(self, report: StepReport) -> None:
-        finite, scale = all(outcome.finite for outcome in report.outcomes), self.state.loss_scale
+    def _judge(self, step: int, report: StepReport) -> None:
+        if all(outcome.finite for outcome in report.outcomes):
+            self._skips = 0
+            return
         # In float16 an overflow is how the scale finds its level, and is no fault while the scale can still fall.
-        searching = scale is not None and scale.value > 1
-        searching &= all(math.isfinite(loss) for outcome in report.outcomes for loss in outcome.losses.values())
-        if scale:
-            scale.update(finite)
-        self._skips = 0 if finite else self._skips + (not searching)
+        losses = [loss for outcome in report.outcomes for loss in outcome.losses.values()]
+        self._skips += not (report.loss_scale > 1 and all(map(math.isfinite, losses)))
         if self._skips >= MOST_SKIPS:
             what = "not finite, or too large for --bitwise" if self.settings.bitwise else "not finite"
             failure = Failure(
-                f"Training has diverged: {MOST_SKIPS} steps in a row, up to step {self.state.step + 1}, had a loss or "
+                f"Training has diverged: {MOST_SKIPS} steps in a row, up to step {step}, had a loss or "
                 f"gradient that was {what}. They were skipped, and nothing of them is saved. "
                 "Try a lower learning rate or --precision float32."
             )
@@ -159,7 +159,7 @@ class Trainer:
 
     def _out_of_memory(self) -> str:
         group = self.settings.group_size
-        held = min(self.chunk, group * max(map(len, self._shards)))
+        held = min(self.shares.chunk, max(map(len, self.shares.replicas)))
         if held > group:
             remedy = f"Pass --micro-batch {max(1, held // group // 2) * group}, which changes only the rounding."
         else:

@@ -6,6 +6,7 @@ import platform
 import shutil
 import socket
 import time
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -33,8 +34,8 @@ class Findings:
     notes: list[str] = field(default_factory=list)
 
 
-def check_up(comm: str, device: str) -> int:
-    """Print the findings of all ranks. Returns 1 if any has a problem."""
+def check_up(comm: str, device: str, trials: Sequence[Callable[[Cluster, Watchdog], list[str]]]) -> int:
+    """Print the findings of all ranks. Returns 1 if any has a problem. Each of `trials` returns its problems."""
     cluster = join.join(comm, device)
     watchdog = Watchdog(cluster, timeout=60)
     everyone = cluster.gather(_examine(device))
@@ -54,6 +55,8 @@ def check_up(comm: str, device: str) -> int:
         console.say("One rank has nothing to exchange. To try a cluster: horovodrun -np 2 gan-dist doctor")
     if not correct:
         problems.append(f"The all-reduce gave a wrong sum. Rebuild with {_build('--force')}, or try --comm mpi.")
+    for trial in trials:
+        problems += trial(cluster, watchdog)
     for note in dict.fromkeys(note for found in everyone for note in found.notes):
         console.say(f"note: {note}")
     console.say("\n".join(f"problem: {problem}" for problem in problems) or "No problems found.")

@@ -8,14 +8,20 @@ from gan_dist.runtime.quiet import import_tensorflow
 import_tensorflow(lean=True)
 
 import gan_dist  # noqa: E402
+from gan_dist.cluster import join  # noqa: E402
+from gan_dist.cluster.base import Cluster  # noqa: E402
 from gan_dist.cluster.strategy import StrategyCluster  # noqa: E402
 from gan_dist.errors import Failure  # noqa: E402
 from gan_dist.runtime.launcher import detect  # noqa: E402
+from gan_dist.step import division  # noqa: E402
 
 for settings in json.loads(sys.argv[1]):
     settings = {k: v.replace("{rank}", str(detect().rank)) if isinstance(v, str) else v for k, v in settings.items()}
     if settings.pop("xla", False):  # for this run and the rest
-        StrategyCluster.accelerated = True
+        Cluster.accelerated = StrategyCluster.accelerated = True
+    if settings.pop("overlap", False):  # likewise, and in buckets of a tiny model's size
+        join.current().overlaps = True
+        division._LEAST_BUCKET_ON_CPUS = division._LEAST_BUCKET_ON_GPUS = 64
     if settings.pop("refused", False):
         try:
             gan_dist.fit(**settings)

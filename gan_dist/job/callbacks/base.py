@@ -7,7 +7,7 @@ from gan_dist.agreement.drift import Drift
 from gan_dist.job.timetable import Due
 from gan_dist.metrics.scorer import Score
 from gan_dist.protocol.variables import Tensors
-from gan_dist.step.trainer import StepReport
+from gan_dist.step.report import StepReport
 
 
 @dataclass
@@ -30,8 +30,8 @@ class Callback:
     def on_start(self) -> None:
         pass
 
-    def on_step(self, step: int, report: StepReport) -> None:
-        pass
+    def on_step(self, step: int, reports: Sequence[StepReport]) -> None:
+        """With the reports that have come. On a GPU they are a step late, until something is due."""
 
     def on_measure(self, moment: Moment) -> None:
         """Add to the moment."""
@@ -59,9 +59,9 @@ class Callbacks:
         for callback in self._all:
             callback.on_start()
 
-    def on_step(self, step: int, report: StepReport) -> None:
+    def on_step(self, step: int, reports: Sequence[StepReport]) -> None:
         for callback in self._all:
-            callback.on_step(step, report)
+            callback.on_step(step, reports)
 
     def record(self, moment: Moment) -> None:
         for callback in self._all:

@@ -35,12 +35,12 @@ class HeldOut(Callback):
     def _losses(self, step: int) -> dict[str, float]:
         """Of one global batch, another at each step. Nothing is committed, so training does not notice."""
         trainer, size = self._trainer, self._feed.batch_size
-        chunk, reals = min(trainer.chunk, len(trainer.rows)), self._feed.read(step)[0]
+        chunk, reals = min(trainer.shares.chunk, len(trainer.shares.rows)), self._feed.read(step)[0]
         totals: dict[str, float] = defaultdict(float)
         for index, phase in enumerate(trainer.phases()):
-            whole = trainer.inputs(reals, 0, hashing.key(hashing.Purpose.HELD_OUT, step, index))
+            whole = trainer.inputs(reals, hashing.key(hashing.Purpose.HELD_OUT, step, index))
             for start in range(0, size, chunk):
                 part = whole.part(start, start + chunk)
                 for name, loss in phase.mean_losses(part).items():
-                    totals[f"test_loss/{name}"] += float(loss) * len(part.labels) / size
+                    totals[f"test_loss/{name}"] += float(loss) * part.labels.shape[0] / size
         return totals

@@ -3,10 +3,11 @@
 import statistics
 import time
 from collections import Counter, defaultdict
+from collections.abc import Sequence
 
 from gan_dist.job.callbacks.base import Callback, Moment
 from gan_dist.job.prepare import Job
-from gan_dist.step.trainer import StepReport
+from gan_dist.step.report import StepReport
 
 _NOISE_DECAY = 0.99
 
@@ -31,7 +32,11 @@ class Meter(Callback):
     def seconds(self) -> float:
         return time.monotonic() - self._origin
 
-    def on_step(self, step: int, report: StepReport) -> None:
+    def on_step(self, step: int, reports: Sequence[StepReport]) -> None:
+        for report in reports:
+            self._add(report)
+
+    def _add(self, report: StepReport) -> None:
         for outcome in report.outcomes:
             self._counts["skipped_updates"] += not outcome.finite
             if outcome.finite:

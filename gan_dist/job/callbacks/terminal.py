@@ -1,11 +1,12 @@
 """Progress and warnings, for the person who watches."""
 
 import contextlib
+from collections.abc import Sequence
 
 from gan_dist import console
 from gan_dist.job.callbacks.base import Callback, Moment
 from gan_dist.job.prepare import Job
-from gan_dist.step.trainer import StepReport
+from gan_dist.step.report import StepReport
 
 
 class Terminal(Callback):
@@ -18,7 +19,7 @@ class Terminal(Callback):
             console.progress("training", self._job.settings.steps, self._job.state.step)
         )
 
-    def on_step(self, step: int, report: StepReport) -> None:
+    def on_step(self, step: int, reports: Sequence[StepReport]) -> None:
         if step < self._job.settings.steps:  # the last is shown with its figures
             self._show(step, self._note)
 

@@ -1,0 +1,88 @@
+"""A run's step as StableHLO for a GPU, on a machine that has none."""
+
+import operator
+from typing import Any, NamedTuple
+from unittest import mock
+
+import numpy as np
+
+from gan_dist.runtime.quiet import import_tensorflow
+
+import_tensorflow(lean=True)
+
+import tensorflow as tf  # noqa: E402
+
+from gan_dist.agreement.votes import Vote  # noqa: E402
+from gan_dist.cluster.base import Cluster  # noqa: E402
+from gan_dist.job.prepare import Job, connect, prepare  # noqa: E402
+from gan_dist.job.request import Request  # noqa: E402
+from gan_dist.output.folder import RunFolder  # noqa: E402
+from gan_dist.runtime.graphs import replay  # noqa: E402
+from gan_dist.step.division import Pieces  # noqa: E402
+from gan_dist.step.state import Kind  # noqa: E402
+
+_READS: dict[str, Any] = {"ReadVariableOp": tf.identity, "ResourceGather": tf.gather}
+_WRITES: dict[str, Any] = {
+    "AssignVariableOp": lambda old, new: new,
+    "AssignAddVariableOp": operator.add,
+    "AssignSubVariableOp": operator.sub,
+    "ResourceScatterUpdate": lambda old, rows, new: tf.tensor_scatter_nd_update(old, rows[:, None], new),
+}
+
+
+class Lowered(NamedTuple):
+    """The program takes the state and then the batch. It gives the new state and then the step's report."""
+
+    step: Any
+    state: dict[str, np.ndarray]
+    """Under the names of a checkpoint."""
+    batch: list[np.ndarray]
+
+    def stablehlo(self, stage: str = "stablehlo_serialized") -> Any:
+        specs = [tf.TensorSpec(x.shape, x.dtype) for x in (*self.state.values(), *self.batch)]
+        return self.step.experimental_get_compiler_ir(*specs)(stage=stage, platform_name="GPU")
+
+
+def job_of(**settings: Any) -> Job:
+    request = Request(lambda schema, strict: settings | {"out": "never-written", "dry_run": True, "device": "cpu"})
+    return prepare(request, RunFolder("never-written"), connect(request))
+
+
+def lower(**settings: Any) -> Lowered:
+    """The first step of the last stage, in which every phase is due. The keywords are those of `fit`."""
+    with (
+        mock.patch.object(Cluster, "accelerated", True),
+        mock.patch.object(Pieces, "of", return_value=Pieces(whole_xla=True)),
+    ):
+        job = job_of(**settings)
+        trainer, state = job.trainer, job.state
+        if state.model.stage(1.0) != state.stage:
+            state.step = job.settings.steps - 1
+        inputs = (job.feed.read(0), *trainer.controls(Vote.NONE, 0))
+        function = tf.function(lambda *inputs: trainer.program(0).step(*inputs)[0], autograph=False)
+        trace = function.get_concrete_function(*inputs)
+    names = {id(variable.value): name for name, variable in state.variables(Kind.SAVED | Kind.FROZEN).items()}
+    variables = {names.get(id(v), f"other/{index}"): v for index, v in enumerate(trace.variables)}
+    step = tf.function(_pure(trace, list(variables.values())), jit_compile=True, autograph=False)
+    return Lowered(step, {name: np.asarray(v) for name, v in variables.items()}, tf.nest.flatten(inputs))
+
+
+def _pure(trace: Any, variables: list[tf.Variable]) -> Any:
+    """StableHLO has no variables, so each becomes an argument and a result."""
+    inner = {id(outer): placeholder.name for outer, placeholder in trace.graph.captures}
+    handles = [inner[id(variable.handle)] for variable in variables]
+
+    def step(*arguments: tf.Tensor) -> list[tf.Tensor]:
+        values = {placeholder.name: outer for outer, placeholder in trace.graph.captures}
+        values |= zip(handles, arguments, strict=False)
+        values |= zip((x.name for x in trace.inputs), arguments[len(handles) :], strict=False)
+        for op in trace.graph.get_operations():
+            if op.type in _READS:
+                values[op.outputs[0].name] = _READS[op.type](*(values[x.name] for x in op.inputs))
+            elif op.type in _WRITES:
+                values[op.inputs[0].name] = _WRITES[op.type](*(values[x.name] for x in op.inputs))
+            else:
+                replay([op], values)
+        return [values[name] for name in (*handles, trace.outputs[0].name)]
+
+    return step

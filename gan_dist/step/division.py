@@ -1,0 +1,89 @@
+"""How one rank divides its step: into replicas, passes, buckets and compiled pieces."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import TypeVar
+
+from gan_dist.data.sampler import shard
+from gan_dist.protocol.model import Phase
+from gan_dist.runtime.compiling import Compiled
+from gan_dist.settings.training import Resolved
+from gan_dist.sync import SyncScheme
+
+T = TypeVar("T")
+_LEAST_BUCKET_ON_CPUS, _LEAST_BUCKET_ON_GPUS = 2**14, 2**20
+"""In elements. Below that, an all-reduce of its own costs more than it hides."""
+
+
+@dataclass(frozen=True)
+class Shares:
+    """This process's part of every step."""
+
+    replicas: list[range]
+    """For each of its devices, the positions in the global batch."""
+    group_size: int
+    chunk: int
+    """The most samples that pass through the networks at once."""
+    least_bucket: int | None
+    """The same on all ranks. None is one bucket a phase."""
+    lag: int
+    """How many steps late the results are read. The same on all ranks."""
+
+    @staticmethod
+    def of(s: Resolved, scheme: SyncScheme) -> "Shares":
+        """All ranks call this together."""
+        cluster, size = scheme.cluster, s.group_size
+        replicas = range(cluster.rank * cluster.replicas, (cluster.rank + 1) * cluster.replicas)
+        groups = [shard(s.batch_size // size, cluster.workers, replica) for replica in replicas]
+        most = size if s.bitwise else s.micro_batch or s.batch_size
+        if s.noise_scale and cluster.workers == 1:  # it compares parts of the batch with the whole
+            most = min(most, max(size, s.batch_size // 2))
+        accelerated, overlaps = map(any, zip(*cluster.gather((cluster.accelerated, cluster.overlaps)), strict=True))
+        least = _LEAST_BUCKET_ON_GPUS if accelerated else _LEAST_BUCKET_ON_CPUS
+        return Shares(
+            [range(own.start * size, own.stop * size) for own in groups],
+            size,
+            most // size * size,
+            least if overlaps and scheme.identical and not s.bitwise else None,
+            int(accelerated),  # on a CPU a step has ended when its call returns, and reading costs nothing
+        )
+
+    @property
+    def rows(self) -> range:
+        return range(self.replicas[0].start, self.replicas[-1].stop)
+
+    @property
+    def groups(self) -> range:
+        return range(self.rows.start // self.group_size, self.rows.stop // self.group_size)
+
+    @property
+    def is_one_pass(self) -> bool:
+        return max(map(len, self.replicas)) <= self.chunk
+
+
+@dataclass(frozen=True)
+class Pieces:
+    """A step is one graph. This says which parts of it are functions of their own, and what XLA compiles."""
+
+    whole_xla: bool = False
+    gradients_xla: bool = False
+    updates_xla: bool = False
+    reused: bool = False
+    """Whether a phase's functions are called in several places, and so are better traced and optimised once."""
+    staged: bool = False
+    """Whether the buckets leave the backward pass one by one."""
+
+    @staticmethod
+    def of(s: Resolved, scheme: SyncScheme, shares: Shares, phases: Sequence[Phase]) -> "Pieces":
+        if s.eager:
+            return Pieces()
+        cluster = scheme.cluster
+        # Under --bitwise, a pass has to be compiled alike however many of them a worker takes.
+        reused = s.bitwise or not shares.is_one_pass or any(phase.repeat * phase.every > 1 for phase in phases)
+        if cluster.compiles_steps and not (reused or s.profile):
+            return Pieces(whole_xla=True)
+        staged = shares.least_bucket is not None and shares.is_one_pass
+        return Pieces(False, cluster.accelerated, cluster.compiles_updates, reused, staged)
+
+    def piece(self, function: Callable[..., T], xla: bool) -> Callable[..., T]:
+        return Compiled(function, xla) if xla or self.reused else function

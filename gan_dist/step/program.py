@@ -1,0 +1,84 @@
+"""A whole step as one graph: its phases in turn, and then the average and the loss scale."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import tensorflow as tf
+
+from gan_dist.agreement.votes import VOTES
+from gan_dist.cluster.base import pack
+from gan_dist.data.feed import Reals
+from gan_dist.nn import pairs
+from gan_dist.step import ema
+from gan_dist.step.division import Pieces
+from gan_dist.step.message import Inputs, Layout
+from gan_dist.step.phase import CompiledPhase
+from gan_dist.step.report import PARTS
+from gan_dist.step.state import TrainState
+
+UNCHANGED = -1.0
+"""In place of a learning rate."""
+
+
+def to_words(values: Sequence[int], on_tpu: bool) -> np.ndarray:
+    """Numbers below 2^64, in a type that the device has."""
+    return np.stack([pairs.halves(v) for v in values]) if on_tpu else np.array(values, np.uint64).view(np.int64)
+
+
+class Program:
+    def __init__(self, state: TrainState, phases: Sequence[CompiledPhase], pieces: Pieces) -> None:
+        self._state, self._phases = state, phases
+        self._finish = pieces.piece(self._average_and_scale, True) if pieces.updates_xla else self._average_and_scale
+
+    def step(self, reals: Sequence[Reals], words: tf.Tensor, numbers: tf.Tensor) -> tuple[tf.Tensor, list[Layout]]:
+        """Returns what `StepReport.read` takes.
+
+        `words` are the position of the first sample, and a key for each update. `numbers` are the progress, the rate
+        of the average, the learning rates and the votes.
+        """
+        state, clock = self._state, _Clock(self._state.settings.profile)
+        first, *keys = tf.unstack(words)
+        first = tf.cast(first[0], tf.int32) if first.shape.rank else first
+        scalars, votes = tf.split(numbers, [-1, len(VOTES)])
+        progress, average_rate, *rates = tf.unstack(scalars)
+        for variable, rate in zip(state.learning_rates.values(), rates, strict=True):
+            variable.assign(tf.where(rate == UNCHANGED, variable.value, rate))
+        scale = tf.convert_to_tensor(state.loss_scale.value if state.loss_scale else 1.0)
+
+        updates = [(phase, batch) for phase in self._phases for batch in reals[: phase.repeat]]
+        summaries, layouts, buckets = [], [], list[tf.Tensor]()
+        for (phase, batch), key in zip(updates, keys, strict=True):
+            # A phase begins once the one before has sent its last bucket, and waits only where it needs that update.
+            buckets, contents = phase.gradients(Inputs(*batch, first, key, progress, scale, votes).after(buckets[-1:]))
+            clock.end("compute", buckets)
+            totals, others = phase.exchange(buckets, contents.layout)
+            clock.end("exchange", totals)
+            summaries.append(phase.apply(totals, others, contents))
+            clock.end("apply", summaries[-1:])
+            layouts.append(contents.layout)
+        self._finish(average_rate, summaries)
+        return pack([*summaries, scale, *clock.seconds()]), layouts
+
+    def _average_and_scale(self, average_rate: tf.Tensor, summaries: Sequence[tf.Tensor]) -> None:
+        ema.move(self._state, average_rate)
+        if self._state.loss_scale:
+            self._state.loss_scale.update(tf.reduce_all([summary[0] > 0 for summary in summaries]))
+
+
+class _Clock:
+    """Times the parts of a step from inside its graph."""
+
+    def __init__(self, running: bool) -> None:
+        self._last = tf.timestamp() if running else None
+        self._seconds = dict.fromkeys(PARTS, 0.0)
+
+    def end(self, part: str, results: Sequence[tf.Tensor]) -> None:
+        if self._last is not None:
+            heads = [result[:1] for result in results]
+            with tf.device("CPU:0"), tf.control_dependencies([-head for head in heads]):  # so a GPU has to finish
+                now = tf.timestamp()
+            self._seconds[part] += tf.cast(now - self._last, tf.float32)
+            self._last = now
+
+    def seconds(self) -> list[tf.Tensor]:
+        return [] if self._last is None else list(self._seconds.values())

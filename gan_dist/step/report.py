@@ -1,0 +1,45 @@
+"""What a step tells the host: one small vector, which is read when the device has it."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from itertools import islice
+from typing import NamedTuple
+
+from gan_dist.agreement.votes import VOTES, Vote, from_counts
+from gan_dist.step.message import Layout
+
+PARTS = ("compute", "exchange", "apply")
+
+
+class Outcome(NamedTuple):
+    """Of one update."""
+
+    finite: bool
+    losses: dict[str, float]
+    noise: dict[str, tuple[float, float, float]]
+    """By optimizer: the mean squared norm of the parts' gradients, that of the whole, and the number of parts."""
+    votes: Vote
+
+    @staticmethod
+    def read(layout: Layout, values: Iterator[float]) -> "Outcome":
+        finite = bool(next(values))
+        norms = dict(zip(layout.variables, values, strict=False)) if layout.noise else {}
+        losses = dict(zip(layout.losses, values, strict=False))
+        parts = list(islice(values, layout.noise))
+        noise = {name: (parts[index], norm, parts[-1]) for index, (name, norm) in enumerate(norms.items())}
+        return Outcome(finite, losses, noise, from_counts(list(islice(values, len(VOTES)))))
+
+
+@dataclass
+class StepReport:
+    outcomes: list[Outcome]
+    loss_scale: float
+    """The one that the step used."""
+    seconds: dict[str, float] = field(default_factory=dict)
+    """With --profile."""
+
+    @staticmethod
+    def read(layouts: Sequence[Layout], vector: Sequence[float]) -> "StepReport":
+        values = iter(vector)
+        outcomes = [Outcome.read(layout, values) for layout in layouts]
+        return StepReport(outcomes, next(values), dict(zip(PARTS, values, strict=False)))
