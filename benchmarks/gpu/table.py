@@ -1,4 +1,4 @@
-"""Kernels and memory of each model's step, by XLA's compiler for an H100 that is not there: table.py JAX_PYTHON [NAME...]
+"""Each model's step, by XLA's compiler for an H100 that is not there: table.py JAX_PYTHON [MODEL...]
 
 JAX_PYTHON is the Python of an environment with jax[cuda13].
 """
@@ -26,7 +26,7 @@ def h100() -> bytes:
     """XLA's description of the card, which TensorFlow's library carries as text."""
     with Path(tf.sysconfig.get_lib(), "libtensorflow_framework.so.2").open("rb") as file:
         texts = re.findall(rb"gpu_device_info \{[^\0]*", mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
-    return next(text for text in texts if b"H100" in text)
+    return next(text for text in texts if b"H100 80GB HBM3" in text)
 
 
 with tempfile.TemporaryDirectory() as scratch:
@@ -36,7 +36,7 @@ with tempfile.TemporaryDirectory() as scratch:
     for name in sys.argv[2:] or CASES:
         lowered = lower(model=name, precision="bfloat16", max_images=64, **CASES[name])
         program.write_bytes(lowered.stablehlo())
-        command = [sys.argv[1], Path(__file__).with_name("compile_for.py"), target, program]
+        command: list[Any] = [sys.argv[1], Path(__file__).with_name("compile_for.py"), target, program]
         figures = subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout.strip()
         state = sum(value.nbytes for value in lowered.state.values()) / 2**20
         print(f"| `{name}` | {len(lowered.batch[0])} | {state:,.0f} | {figures} |", flush=True)
