@@ -32,7 +32,7 @@ def h100() -> bytes:
 with tempfile.TemporaryDirectory() as scratch:
     target, program = Path(scratch, "target.txt"), Path(scratch, "step.stablehlo")
     target.write_bytes(h100())
-    print("| model | batch | state, MiB | kernels | TFLOP | peak memory, MiB |\n" + "| --- " * 6 + "|")
+    print("| model | batch | state, MiB | kernels | peak memory, MiB |\n" + "| --- " * 5 + "|")
     for name in sys.argv[2:] or CASES:
         lowered = lower(model=name, precision="bfloat16", max_images=64, **CASES[name])
         program.write_bytes(lowered.stablehlo())
