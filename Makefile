@@ -12,7 +12,7 @@ GPUS := $(filter-out 0,$(if $(filter 0,$(GPU)),,$(shell PATH="$(PATH)"; $(HAS_PY
 CUDA := $(filter-out 0,$(or $(GPU),$(GPUS)))
 NCCL_FLAG := $(if $(CUDA),$(if $(filter 0,$(NCCL)),--no-nccl,--nccl))
 DEVICE_FLAG := $(if $(GPUS),--device gpu,$(if $(filter 0,$(GPU)),--device cpu))
-PATCHES := gan_dist/install/patches.py
+PATCHES := gan_dist/install/patches.py gan_dist/install/relay.py
 
 .PHONY: setup demo smoke test test-quick test-cluster test-compose test-slurm test-bare test-compiler test-cuda-image \
 	lint cluster bench clean
@@ -37,7 +37,7 @@ setup: .venv/.horovod$(NCCL_FLAG)
 	@$(MACHINE) check-build $(if $(CUDA),--gpu) $(NCCL_FLAG)
 	@$(MAKE) --no-print-directory $(if $(CUDA),.venv/.cuda,.venv/.packages)
 	@rm -f .venv/.horovod--*
-	$(BIN)/python -m gan_dist.install_horovod $(NCCL_FLAG) $(shell find $(PATCHES) -newer .venv/.horovod -printf --force 2>/dev/null)
+	$(BIN)/python -m gan_dist.install_horovod $(NCCL_FLAG) $(shell find $(PATCHES) -newer .venv/.horovod -printf --force -quit 2>/dev/null)
 	@touch .venv/.horovod $@
 
 demo: setup

@@ -3,14 +3,18 @@
 import contextlib
 import contextvars
 import datetime
+import re
 import sys
 import time
+import traceback
 from collections.abc import Callable, Iterator
 from typing import TextIO
 
+from gan_dist.errors import Failure
 from gan_dist.runtime.launcher import detect
 
 _FIRST_LINE_SECONDS, _LINE_SECONDS = 2.0, 10.0
+_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 Report = Callable[[int, str], None]
 _bar_is_up = contextvars.ContextVar("bar", default=False)
 
@@ -23,6 +27,13 @@ def warn(message: str) -> None:
     _print(f"warning: {message}", sys.stderr)
 
 
+def warn_of(what: str, error: Exception) -> None:
+    """For a failure that training can go on after."""
+    place = traceback.extract_tb(error.__traceback__)[-1]
+    cause = str(error) if isinstance(error, Failure) else f"{error!r} at {place.filename}:{place.lineno}"
+    warn(f"Training is not affected, but {what} failed: {cause}")
+
+
 def _print(message: str, stream: TextIO) -> None:
     if detect().rank == 0:
         with contextlib.suppress(OSError):  # a reader that has gone away must not cost the run its checkpoint
@@ -30,7 +41,8 @@ def _print(message: str, stream: TextIO) -> None:
 
 
 def printable(text: str) -> str:
-    """File names need not be valid in the terminal's encoding."""
+    """File names need not be valid in the terminal's encoding, and may hold codes that it would obey."""
+    text = _CONTROLS.sub(lambda match: ascii(match[0])[1:-1], text)
     encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
     return text.encode(encoding, "backslashreplace").decode(encoding)
 

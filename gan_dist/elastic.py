@@ -20,7 +20,7 @@ def main(argv: Sequence[str]) -> int:
         **check(ElasticSettings, Parser("elastic", __doc__, ElasticSettings).given(argv[:split]))
     )
     stop = threading.Event()
-    with signals.deferred(stop, signal.SIGTERM, signal.SIGINT, signal.SIGUSR1):
+    with signals.deferred(stop, *signals.STOPPING, signal.SIGUSR1):
         return Supervisor(settings, argv[split + 1 :], stop).run()
 
 

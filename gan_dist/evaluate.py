@@ -11,7 +11,7 @@ from gan_dist import cli, console
 from gan_dist.runtime.quiet import import_tensorflow
 from gan_dist.settings.flags import Parser
 from gan_dist.settings.reading import ReadingSettings
-from gan_dist.settings.schema import Count, Seed, check
+from gan_dist.settings.schema import Samples, Seed, Side, check
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,7 +24,7 @@ class Options(ReadingSettings):
     """The real images. Default, for a run: its training data, read as in training."""
     features: str = "builtin"
     """builtin, dinov2, inception, or your own .onnx or .keras file."""
-    count: Count = 10_000
+    count: Samples = 10_000
     """The most images on each side."""
     seed: Seed = 0
     """The seed of the first generated image."""
@@ -32,7 +32,7 @@ class Options(ReadingSettings):
     """last, best or a step."""
     direction: Literal["a2b", "b2a"] = "a2b"
     """For a CycleGAN: which translation is scored."""
-    image_size: Count | None = None
+    image_size: Side | None = None
     """For a folder: the size at which both sides are compared. Default: the smaller of theirs, up to 256."""
     device: Literal["auto", "cpu", "gpu"] = "auto"
     """auto takes a GPU if there is one, and only as much of its memory as it needs."""

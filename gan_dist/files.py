@@ -4,13 +4,14 @@ import contextlib
 import errno
 import fcntl
 import os
+import shutil
 import uuid
 from collections.abc import Iterator
 from pathlib import Path
 
 from gan_dist.errors import Failure, UsageError
 
-PARTIAL = ".partial"
+_PARTIAL = ".partial"
 
 
 @contextlib.contextmanager
@@ -20,6 +21,9 @@ def writing(path: Path) -> Iterator[None]:
         yield
     except OSError as error:
         full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+        if path.is_relative_to(cache_root()):
+            problem = f"Cannot write the cache {cache_root()}: {error.strerror or error}."
+            raise UsageError(f"{problem} Set GAN_DIST_CACHE to a folder that has room and can be written.") from None
         remedy = "Free some disk space and run the same command again." if full else "Check the path and its rights."
         raise Failure(f"Cannot write {path}: {error.strerror or error}. {remedy}") from None
 
@@ -27,7 +31,7 @@ def writing(path: Path) -> Iterator[None]:
 @contextlib.contextmanager
 def replacing(path: Path, durable: bool = False) -> Iterator[Path]:
     """Yield a scratch path that becomes `path` if the block succeeds. `durable` also survives a power cut."""
-    scratch = path.with_name(f".{uuid.uuid4().hex}{PARTIAL}")
+    scratch = path.with_name(f".{uuid.uuid4().hex}{_PARTIAL}")
     with writing(path):
         path.parent.mkdir(parents=True, exist_ok=True)
         try:
@@ -39,6 +43,18 @@ def replacing(path: Path, durable: bool = False) -> Iterator[Path]:
                 _sync(path.parent)
         finally:
             scratch.unlink(missing_ok=True)
+
+
+def remove_scratch(folder: Path) -> None:
+    """What `replacing` left there when its process was killed."""
+    for path in folder.glob(f".{'[0-9a-f]' * 32}{_PARTIAL}"):
+        path.unlink()
+
+
+def check_room(path: Path, size: int) -> None:
+    """Fail now as writing so many bytes there would later."""
+    if size > (free := shutil.disk_usage(path).free):
+        raise OSError(errno.ENOSPC, f"it needs {size / 2**30:,.1f} GiB, and {free / 2**30:,.1f} are free")
 
 
 def write_text(path: Path, text: str) -> None:

@@ -4,30 +4,33 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from gan_dist import cli, console
+from gan_dist import cli, console, ownership
+from gan_dist.errors import UsageError
 from gan_dist.files import check_writable
 from gan_dist.inference.options import RunOptions
 from gan_dist.settings.flags import parse
-from gan_dist.settings.schema import Amount, Count, Seed, declare
+from gan_dist.settings.schema import Samples, Seed, Truncation, declare
+
+_MOST_PIXELS = 300_000_000
 
 
 @dataclass(frozen=True, kw_only=True)
 class Options(RunOptions):
     out: str = "generated"
     """The folder for seed-000000.png and so on."""
-    count: Count = 16
+    count: Samples = 16
     """How many pictures."""
     seed: Seed = 0
     """The seed of the first."""
     label: str | None = declare(None, aliases=("--class",))
     """For a conditional run: a class, by name or number. Default: each in turn."""
-    truncation: Amount = 1.0
+    truncation: Truncation = 1.0
     """Below 1, more typical and less varied pictures."""
     grid: bool = False
     """Also write them all on one sheet, grid.png."""
     interpolate: bool = False
     """Also write interpolation.gif, which glides from each picture to the next."""
-    frames: Count = 12
+    frames: Samples = 12
     """Frames of that animation from one picture to the next."""
 
 
@@ -41,18 +44,33 @@ def main(argv: Sequence[str]) -> None:
     from gan_dist.inference.interpolation import interpolate
     from gan_dist.output import pictures
 
-    seeds, kept = range(options.seed, options.seed + options.count), []
-    with console.progress("drawing", options.count, brief=True) as report:
-        for done, seed in enumerate(seeds, start=1):
-            image = run.draw(seed, options.label, options.truncation)
-            pictures.save_png(out / f"seed-{seed:06d}.png", image)
+    seeds = range(options.seed, options.seed + options.count)
+    pixels = max(48, run.settings.image_size) ** 2 * options.count
+    if pixels * max(options.grid, options.frames * options.interpolate) > _MOST_PIXELS:
+        raise UsageError(
+            f"A grid or an animation has at most {_MOST_PIXELS:,} pixels. Give a smaller --count or --frames."
+        )
+    run.check_outside_data(out)
+    files = {f"seed-{seed:06d}.png": seed for seed in seeds}
+
+    def draw(name: str) -> np.ndarray:
+        if name in files:
+            return run.draw(files[name], options.label, options.truncation)
+        return pictures.square_grid(np.array(kept or [draw(file) for file in files]))
+
+    kept: list[np.ndarray] = []
+    names, mark = [*files, *["grid.png"] * options.grid], ownership.mark("generate")
+    # Earlier releases left no mark, and nothing is lost with a picture that is about to be drawn again.
+    ownership.claim((out / name for name in names), "generate", lambda path: pictures.shows(path, draw(path.name)))
+    ownership.claim([out / "interpolation.gif"] * options.interpolate, "generate")
+    with console.progress("drawing", len(names), brief=True) as report:
+        for done, name in enumerate(names, start=1):
+            pictures.save_png(out / name, image := draw(name), Software=mark)
             kept += [image] * options.grid
             report(done, "")
-    if options.grid:
-        pictures.save_png(out / "grid.png", pictures.square_grid(np.array(kept)))
     if options.interpolate:
         frames = interpolate(run, seeds, options.frames, options.label, options.truncation)
-        pictures.save_gif(out / "interpolation.gif", frames, 60)
+        pictures.save_gif(out / "interpolation.gif", frames, 60, mark)
     console.say(f"Wrote {options.count} pictures of step {run.step} to {out}")
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from gan_dist import cli, console
 from gan_dist.runtime.quiet import import_tensorflow
 from gan_dist.settings.flags import parse
-from gan_dist.settings.schema import Count
+from gan_dist.settings.schema import Side
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -16,7 +16,7 @@ class Options:
     """It holds Gab.h5 and Gba.h5, and perhaps Da.h5 and Db.h5."""
     out: str
     """The new run folder."""
-    image_size: Count = 256
+    image_size: Side = 256
     """The size for further training."""
 
 

@@ -4,14 +4,21 @@ import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
-from gan_dist import cli, console
+from gan_dist import cli, console, ownership
 from gan_dist.errors import UsageError
 from gan_dist.files import check_writable
 from gan_dist.settings.flags import parse
 from gan_dist.settings.reading import ReadingSettings
-from gan_dist.settings.schema import Count
+from gan_dist.settings.schema import Side
+
+if TYPE_CHECKING:
+    import numpy as np
+
+    from gan_dist.data.dataset import Dataset
+
+_SHEET_PIXELS = 2**27
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -22,7 +29,7 @@ class Options(ReadingSettings):
     """Whatever `train --data` takes."""
     out: str
     """The .npz file: `images`, and `labels` and `classes` if there are any."""
-    image_size: Count | None = None
+    image_size: Side | None = None
     """The side of the square images. Default: the data's, up to 256."""
     channels: Literal[1, 3] | None = None
     """1 for grey, 3 for colour. Default: the data's."""
@@ -41,17 +48,37 @@ def main(argv: Sequence[str]) -> None:
         raise UsageError(f"--out {out} would change the source {options.path}. Give a path outside it.")
     check_writable(out.parent, str(out))
     sheet = out.with_name(f"{out.stem}-sheet.png")
+    if sheet.resolve() == Path(options.path).expanduser().resolve():
+        raise UsageError(f"The contact sheet {sheet} would replace the source. Give another --out.")
+    ownership.claim([out, sheet], "prepare", lambda path: _belong_together(out, sheet))
     source = open_source(options.path, options)
     dataset = cache.load(source, options.image_size or source.natural_size(), len(os.sched_getaffinity(0)))
     channels, summary = options.channels or dataset.channels, dataset.summary
-    dataset.save(out, channels)
-    pictures.save_png(sheet, pictures.square_grid(dataset.take(dataset.spread(100), channels)))
+    dataset.save(out, channels, ownership.mark("prepare"))
+    pictures.save_png(sheet, _sheet(dataset, channels), Software=ownership.mark("prepare"))
     for warning in summary.warnings():
         console.warn(warning)
     if summary.reading:
         console.say(f"Read {summary.reading}")
     console.say(f"{summary.counts()}; {len(summary.classes)} classes; fingerprint {summary.fingerprint}")
     console.say(f"Wrote {out} and {sheet}")
+
+
+def _sheet(dataset: "Dataset", channels: int) -> "np.ndarray":
+    from gan_dist.output import pictures
+
+    count = max(1, min(100, _SHEET_PIXELS // dataset.pixels.shape[1] ** 2))
+    return pictures.square_grid(dataset.take(dataset.spread(count), channels))
+
+
+def _belong_together(out: Path, sheet: Path) -> bool:
+    """Earlier releases left no mark, but their sheet shows their array."""
+    from gan_dist.data.arrayfiles import open_arrays
+    from gan_dist.data.dataset import Dataset, Summary
+    from gan_dist.output import pictures
+
+    pixels = open_arrays(out, "images").images.load()
+    return pixels.ndim == 4 and pictures.shows(sheet, _sheet(Dataset(pixels, None, Summary("")), pixels.shape[-1]))
 
 
 if __name__ == "__main__":

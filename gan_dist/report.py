@@ -23,11 +23,12 @@ def main(argv: Sequence[str]) -> None:
     options = parse(Options, "report", argv, ["runs"])
     import_tensorflow(lean=True)
     from gan_dist.inference.reporting import view
-    from gan_dist.output.report import write_report
+    from gan_dist.output.report import claim_page, write_report
 
     out = Path(options.out or Path(options.runs[0] if len(options.runs) == 1 else "", "report.html")).expanduser()
     if out.is_dir():
         raise UsageError(f"--out {out} is a folder. Give a file, such as {out / 'report.html'}.")
+    claim_page(out)
     views = [view(run) for run in options.runs]
     check_writable(out.parent, str(out))
     write_report(out, views)

@@ -12,13 +12,13 @@ from gan_dist import AdversarialModel, AdversarialSettings, UsageError, nn, sett
 
 @dataclass(frozen=True, kw_only=True)
 class Settings(AdversarialSettings):
-    width: int = setting(16, least=1, inherit="always")
+    width: int = setting(16, least=1, most=65536, inherit="always")
     """Channels at the finest level. They double at each coarser one, up to --most-width."""
-    most_width: int | None = setting(None, least=1, inherit="always")
+    most_width: int | None = setting(None, least=1, most=65536, inherit="always")
     """The most channels at any level. Default: 4 times --width at 32 pixels, and more with the size, up to 16 times."""
-    attention: int | None = setting(None, inherit="same-size")
+    attention: int | None = setting(None, least=0, most=256, inherit="same-size")
     """The size of the maps on which self-attention works; 0 is none. Default: a quarter of the image, at most 64."""
-    embedding: int = setting(32, least=1, inherit="always")
+    embedding: int = setting(32, least=1, most=65536, inherit="always")
     """The length of the class embedding that G's blocks share."""
     conditional: bool | None = None
     """Draw by class. Default: whenever the data has labels."""

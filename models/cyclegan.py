@@ -17,27 +17,27 @@ class Settings(gan_dist.Settings):
     """The pictures of domain A, in place of trainA in --data."""
     data_b: str | None = None
     """The pictures of domain B, in place of trainB in --data."""
-    width: int | None = setting(None, least=1, inherit="always")
+    width: int | None = setting(None, least=1, most=65536, inherit="always")
     """Channels at the generators' finest level. Default: 64 at 256 pixels, down to 16."""
-    blocks: int | None = setting(None, least=0, inherit="always")
+    blocks: int | None = setting(None, least=0, most=100, inherit="always")
     """Residual blocks in a generator. Default: 9 at 256 pixels, 6 at 128, and 3 below."""
-    d_width: int | None = setting(None, least=1, inherit="always")
+    d_width: int | None = setting(None, least=1, most=65536, inherit="always")
     """Channels at the discriminators' finest level. Default: as --width."""
-    d_depth: int | None = setting(None, least=1, inherit="always")
+    d_depth: int | None = setting(None, least=1, most=12, inherit="always")
     """How many times the discriminators halve the image. Default: 3, and fewer below 128 pixels."""
     design: Literal["paper", "tensorlayer"] = setting("paper", inherit="always")
     """paper: reflection padding, plain instance norm. tensorlayer: zero padding, norm with scale and shift."""
-    lr: float | None = setting(None, least=0)
+    lr: float | None = setting(None, least=0, most=1e30)
     """The learning rate for half of the run, after which it falls to 0. Default: 2e-4, more below 256 pixels."""
-    beta1: float = 0.5
+    beta1: float = setting(0.5, least=0, most=0.999999)
     """Adam's first decay."""
-    cycle_weight: float = 10.0
+    cycle_weight: float = setting(10.0, least=0, most=1e30)
     """The weight of the cycle loss."""
-    identity_weight: float = 5.0
+    identity_weight: float = setting(5.0, least=0, most=1e30)
     """The weight of the loss that keeps a generator from changing what is already in its target domain."""
-    pool_size: int = setting(50, least=0)
+    pool_size: int = setting(50, least=0, most=100_000)
     """Past fakes that each discriminator is shown again; 0 is none."""
-    jitter: float = setting(286 / 256, least=1)
+    jitter: float = setting(286 / 256, least=1, most=4)
     """Pictures are enlarged by this factor, and then cropped at random."""
 
 

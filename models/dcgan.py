@@ -12,13 +12,13 @@ from gan_dist import AdversarialModel, AdversarialSettings, UsageError, nn, sett
 
 @dataclass(frozen=True, kw_only=True)
 class Settings(AdversarialSettings):
-    width: int = setting(32, least=1, inherit="always")
+    width: int = setting(32, least=1, most=65536, inherit="always")
     """Channels at the finest level."""
-    depth: int | None = setting(None, inherit="same-size")
+    depth: int | None = setting(None, least=1, most=8, inherit="same-size")
     """How many times the networks halve the image. Default: until it is 3 or 4 pixels wide."""
-    multiplier: float = setting(2.0, least=1, inherit="always")
+    multiplier: float = setting(2.0, least=1, most=1e6, inherit="always")
     """Each coarser level is this many times as wide, up to 16 times --width."""
-    kernel: int = setting(4, least=2, inherit="always")
+    kernel: int = setting(4, least=2, most=63, inherit="always")
     """The side of the convolutions."""
     design: Literal["radford", "mnist", "celeba"] = setting("radford", inherit="always")
     """The order of the layers: that of the preset of this name."""

@@ -24,9 +24,9 @@ _THUMBNAIL = 16
 class Settings(AdversarialSettings):
     backbone: str = setting("timm/resnet18.a1_in1k", adjustable=True, inherit="always")
     """The frozen ResNet: its name on Hugging Face, perhaps with @REVISION, or its .safetensors file."""
-    width: int = setting(16, least=1, inherit="always")
+    width: int = setting(16, least=1, most=65536, inherit="always")
     """G's channels at 64 pixels and above. Coarser maps have 2, 4, 4 and 8 times as many."""
-    d_width: int = setting(64, least=1, inherit="always")
+    d_width: int = setting(64, least=1, most=65536, inherit="always")
     """Channels in the discriminators."""
     conditional: bool | None = None
     """Draw by class. Default: whenever the data has labels."""

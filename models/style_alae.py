@@ -18,19 +18,19 @@ from gan_dist import Batch, Model, Optimizer, Phase, nn, setting
 
 @dataclass(frozen=True, kw_only=True)
 class Settings(gan_dist.Settings):
-    latent_size: int = setting(64, least=1, inherit="always")
+    latent_size: int = setting(64, least=1, most=65536, inherit="always")
     """The length of z and of w."""
-    width: int = setting(16, least=1, inherit="always")
+    width: int = setting(16, least=1, most=65536, inherit="always")
     """Channels at the finest level. They double at each coarser one, up to --most-width."""
-    most_width: int = setting(64, least=1, inherit="always")
+    most_width: int = setting(64, least=1, most=65536, inherit="always")
     """The most channels at any level."""
-    mapping_layers: int = setting(3, least=1, inherit="always")
+    mapping_layers: int = setting(3, least=1, most=100, inherit="always")
     """Dense layers in F."""
-    d_layers: int = setting(3, least=1, inherit="always")
+    d_layers: int = setting(3, least=1, most=100, inherit="always")
     """Dense layers in D."""
-    lr: float = setting(0.002, least=0)
+    lr: float = setting(0.002, least=0, most=1e30)
     """The learning rate of all three optimizers."""
-    r1: float = setting(10.0, least=0)
+    r1: float = setting(10.0, least=0, most=1e30)
     """Gamma of the gradient penalty at real images."""
     style_mixing: float = setting(0.9, least=0, most=1)
     """How often a sample takes its finer styles from a second z."""

@@ -1,12 +1,18 @@
 """What goes wrong on clusters, done to real processes."""
 
 import contextlib
+import os
 import resource
 import signal
+import socket
+import struct
+import subprocess
 import sys
+import threading
 
 import pytest
 from helpers import (
+    MODELS,
     PROGRAMS,
     differing,
     finish,
@@ -23,6 +29,8 @@ from helpers import (
 
 import gan_dist
 from gan_dist.output.folder import RunFolder
+from gan_dist.protocol import registry
+from gan_dist.supervision import signals, watchdog
 
 pytestmark = [pytest.mark.slow, pytest.mark.cpu]
 FAULTY = dict(model=PROGRAMS / "faulty_gan.py", precision="float32")
@@ -68,12 +76,65 @@ def test_a_signal_to_any_rank_saves_and_asks_for_a_requeue(tmp_path, refused, nu
 
 
 @pytest.mark.parametrize(
-    ("number", "launcher"), [(signal.SIGTERM, "horovodrun"), (signal.SIGKILL, "horovodrun"), (signal.SIGKILL, "gloo")]
+    ("number", "launcher"),
+    [
+        (signal.SIGINT, "horovodrun"),
+        (signal.SIGHUP, "horovodrun"),
+        (signal.SIGTERM, "horovodrun"),
+        (signal.SIGINT, "gloo"),
+        (signal.SIGHUP, "gloo"),
+    ],
 )
-def test_no_rank_outlives_its_launcher(tmp_path, number, launcher):
+def test_ctrl_c_or_a_closed_terminal_saves_a_launchers_job(tmp_path, number, launcher):
+    with training(tmp_path, launcher, fault="slow-save") as (job, _):
+        os.killpg(job.pid, number)
+        status, _ = ended(job, tmp_path)
+    assert gan_dist.load(tmp_path / "run").step == metrics(tmp_path / "run")[-1]["step"]
+    assert status == 75 or launcher == "gloo"
+
+
+def test_a_lone_process_saves_when_its_terminal_closes(tmp_path):
+    terminal, line = os.openpty()
+    command = ["setsid", "--ctty", sys.executable, "-m", "gan_dist.train", *flags(**ENDLESS, out=tmp_path)]
+    with subprocess.Popen(command, stdin=line, stdout=line, stderr=line) as job:
+        os.close(line)
+        try:
+            wait_until(lambda: os.read(terminal, 2**16) and metrics(tmp_path), 120)
+            os.close(terminal)
+            assert job.wait(60) == 75
+        finally:
+            job.kill()
+    assert gan_dist.load(tmp_path).step == metrics(tmp_path)[-1]["step"]
+
+
+def test_nohup_is_respected():
+    before, asked = signal.signal(signal.SIGHUP, signal.SIG_IGN), threading.Event()
+    with signals.deferred(asked, *signals.STOPPING):
+        signal.raise_signal(signal.SIGHUP)
+    signal.signal(signal.SIGHUP, before)
+    assert not asked.is_set()
+
+
+def test_strangers_at_the_watchdogs_port_hold_nobody_up():
+    token = bytes(range(16))
+    with socket.create_server(("127.0.0.1", 0)) as server, contextlib.ExitStack() as stack:
+        silent, curious, rude, rank = (
+            stack.enter_context(socket.create_connection(server.getsockname())) for _ in range(4)
+        )
+        curious.sendall(b"GET /health HTTP/1.1\r\n\r\n")
+        rude.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+        rude.close()
+        rank.sendall(token + (1).to_bytes(4))
+        with watchdog._admit(server, token, 1)[1] as link:
+            link.send(b".")
+            assert (rank.recv(1), silent.recv(1)) == (b".", b"")
+
+
+@pytest.mark.parametrize("launcher", ["horovodrun", "gloo"])
+def test_no_rank_outlives_its_launcher(tmp_path, launcher):
     with training(tmp_path, launcher) as (job, ranks):
         assert len(ranks) == 2
-        job.send_signal(number)
+        job.kill()
         wait_until(lambda: not ranks_of(tmp_path / "job.log"), 30, tmp_path / "job.log")
 
 
@@ -132,12 +193,15 @@ def test_slow_work_is_no_fault_and_bad_numbers_are_skipped_together(tmp_path):
         run("inf", fault="inf", fault_steps=4, bitwise=True),  # two groups a rank, so two steps
         run("diverged", fault="nan", refused=True),
         run("sound", stop_at=3),
+        run("async", fault="nan", fault_from=0, fault_steps=1, sync="async-sgd", steps=200, checkpoint_every=0),
+        run("sma", fault="nan-gradient", fault_steps=2, sync="sma"),
     ]
     text = fit_on_ranks(2, batch, tmp_path)
     assert gan_dist.load(tmp_path / "slow").step == 20
     assert [tensors(tmp_path / name)["optimizer/generator/iteration"] for name in ("nan", "inf")] == [18, 17]
     assert not any("drift_repairs" in line for name in ("nan", "inf") for line in metrics(tmp_path / name))
     assert metrics(tmp_path / "nan")[-1]["skipped_updates"] == 2
+    assert [sum(line.get("skipped_updates", 0) for line in metrics(tmp_path / x)) for x in ("async", "sma")] == [1, 2]
     assert text.count("status 1: Training has diverged") == 2
     # Its updates were sound for 3 steps. What it saved after 3 more that were skipped is what those 3 gave.
     saved, sound = tensors(tmp_path / "diverged", 6), tensors(tmp_path / "sound")
@@ -155,3 +219,36 @@ def test_a_full_disk_is_a_clear_error_and_spares_earlier_checkpoints(tmp_path):
     text = finish(command, tmp_path, status=1, preexec_fn=limit)
     assert "Cannot write" in text and "Free some disk space" in text and "Traceback" not in text
     assert [path.read_bytes() for path in (run / "checkpoints").iterdir()] == [before]
+
+
+@pytest.mark.parametrize("part", ["preview", "generate", "scores", "log"])
+def test_a_failure_beside_the_training_is_one_warning(tmp_path, monkeypatch, capfd, part):
+    def fail(*args):
+        raise KeyError("the test's own fault")
+
+    model = gan_dist.AdversarialModel
+    targets = {"scores": ("gan_dist.metrics.scorer.Scorer.score",), "log": ("gan_dist.output.logs.Log.write",)}
+    monkeypatch.setattr(*targets.get(part, (model, part)), fail)
+    run = gan_dist.fit(**FAULTY, steps=4, eval_every=2, eval_count=8, sample_every=2, eager=True, out=tmp_path)
+    text = capfd.readouterr().err
+    assert gan_dist.load(run).step == 4 and "Traceback" not in text
+    assert text.count("the test's own fault") == 1 or (part == "generate" and "own fault" in text)
+
+
+def test_the_checkpoint_comes_before_the_score_and_the_samples(tmp_path, monkeypatch):
+    def interrupt(*args):
+        raise KeyboardInterrupt
+
+    for name, target in enumerate(["gan_dist.Model.preview", "gan_dist.metrics.scorer.Scorer.score"]):
+        monkeypatch.setattr(target, interrupt)
+        with pytest.raises(KeyboardInterrupt):
+            gan_dist.fit(**FAULTY, steps=2, eval_every=2, eval_count=8, eager=True, out=tmp_path / str(name))
+        assert gan_dist.load(tmp_path / str(name)).step == 2
+
+
+def test_a_translator_with_no_preview_of_its_own_shows_its_translations(tmp_path, capfd):
+    class Plain(registry.find("cyclegan")):
+        preview = gan_dist.Model.preview
+
+    run = gan_dist.fit(**MODELS["cyclegan"] | dict(model=Plain, steps=0, out=tmp_path))
+    assert RunFolder(run).samples() and "failed" not in capfd.readouterr().err

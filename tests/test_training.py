@@ -98,7 +98,7 @@ def test_a_damaged_checkpoint_falls_back_to_the_one_before(unbroken, copy, comma
     data = newest.read_bytes()
     flipped = data[:-9] + bytes([data[-9] ^ 1]) + data[-8:]
     newest.write_bytes({"truncated": data[:-9], "flipped tensor": flipped}.get(damage, data.replace(b'"20"', b'"21"')))
-    newest.with_name(".left by a kill.partial").write_bytes(data[:99])
+    newest.with_name(f".{'0' * 32}.partial").write_bytes(data[:99])
     with (copy / "metrics.jsonl").open("a") as log:
         log.write('{"step": 2')
     status, text = command("train", "--out", copy, "--precision", "float32")

@@ -4,7 +4,6 @@ import contextlib
 import gzip
 import math
 import re
-import shutil
 import struct
 import tempfile
 import zipfile
@@ -17,7 +16,7 @@ from typing import IO, Any
 import numpy as np
 
 from gan_dist.errors import UsageError, suggest
-from gan_dist.files import cache_root
+from gan_dist.files import cache_root, check_room, writing
 
 _IDX_TYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}
 # The names that images usually have, each with those of its labels.
@@ -128,21 +127,28 @@ def _stored(path: Path, opener: Callable[[], IO[bytes]]) -> StoredArray:
             shape, fortran, dtype = _header(file)
             if dtype.hasobject:
                 raise ValueError("it holds pickled objects; save one numeric array of equal-sized images")
-            values = _values(file, dtype, math.prod(shape))
+            values = _values(path, file, dtype, math.prod(shape))
             return values.reshape(shape, order="F" if fortran else "C")
 
     with opener() as file:
         return StoredArray(path, _header(file)[0], load)
 
 
-def _values(file: IO[bytes], dtype: np.dtype, count: int) -> np.ndarray:
+def _values(path: Path, file: IO[bytes], dtype: np.dtype, count: int) -> np.ndarray:
     if count * dtype.itemsize <= _IN_MEMORY:
-        return np.frombuffer(file.read(), dtype, count)
+        return np.frombuffer(file.read(count * dtype.itemsize + 1), dtype, count)
     if not isinstance(file, gzip.GzipFile | zipfile.ZipExtFile):
         return np.memmap(file, dtype, "r", offset=file.tell(), shape=(count,))
-    cache_root().mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryFile(dir=cache_root()) as unpacked:
-        shutil.copyfileobj(file, unpacked)
+
+    def read() -> bytes:
+        with _explained(path):
+            return file.read(_IN_MEMORY)
+
+    with writing(cache_root()):
+        cache_root().mkdir(parents=True, exist_ok=True)
+        check_room(cache_root(), count * dtype.itemsize)
+    with writing(cache_root()), tempfile.TemporaryFile(dir=cache_root()) as unpacked:
+        unpacked.writelines(iter(read, b""))
         unpacked.flush()
         return np.memmap(unpacked, dtype, "r", shape=(count,))
 

@@ -9,7 +9,9 @@ import dataclasses
 import hashlib
 import json
 import shutil
+import socket
 import tempfile
+import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
@@ -21,14 +23,14 @@ from gan_dist import console
 from gan_dist.data import crop, decode
 from gan_dist.data.dataset import Dataset, Summary, write_pixels_header
 from gan_dist.data.sources import Source
-from gan_dist.errors import UsageError
-from gan_dist.files import PARTIAL, cache_root, locked, replacing, write_text, writing
+from gan_dist.files import cache_root, check_room, locked, remove_scratch, replacing, write_text, writing
 from gan_dist.settings.reading import ReadingSettings
 from gan_dist.settings.schema import Resume, declarations
 
 LAYOUT_VERSION = 2
 _PART_BYTES = 16 * 2**20
 _PART_IMAGES = 1024
+_OTHERS_STAY_SECONDS = 30 * 24 * 3600
 
 
 def load(source: Source, size: int, threads: int = 1, keep: bool = True, enough: int | None = None) -> Dataset:
@@ -91,15 +93,13 @@ class _Build:
         self.parts = [range(at, min(at + per_part, len(source))) for at in range(0, len(source), per_part)]
 
     def run(self) -> Dataset:
-        try:
-            (self.folder / "locks").mkdir(parents=True, exist_ok=True)
-        except OSError as error:
-            raise UsageError(f"Cannot make the cache {self.folder}: {error.strerror}. Set GAN_DIST_CACHE.") from None
         with writing(self.folder):
+            (self.folder / "locks").mkdir(parents=True, exist_ok=True)
             # Builders share this lock; the one that joins the parts and removes them has it alone.
             with locked(self.folder / "locks" / "all", shared=True):
                 if (dataset := _open(self.folder)) is not None:
                     return dataset
+                check_room(self.folder, len(self.source) * self.size**2)
                 self._decode_parts()
             with locked(self.folder / "locks" / "all"):
                 if _open(self.folder) is None:
@@ -191,13 +191,26 @@ class _Build:
             with replacing(self.folder / "labels.npy", durable=True) as scratch, scratch.open("wb") as file:
                 np.save(file, labels)
         summary.fingerprint, summary.origin = digest.hexdigest()[:16], origin.hexdigest()[:16]
+        write_text(self.folder / "host", socket.gethostname())
         write_text(self.folder / "summary.json", json.dumps(dataclasses.asdict(summary)))
 
     def _tidy(self) -> None:
-        """Remove the scaffolding, and finished caches of the same source as it used to be."""
+        """Remove the scaffolding, and the caches of this source as it used to be.
+
+        Hosts that share the cache may each have a copy of the source, with times of its own, and so an entry.
+        """
         shutil.rmtree(self.folder / "parts", ignore_errors=True)
-        for leftover in self.folder.glob(f".*{PARTIAL}"):
-            leftover.unlink()
-        for other in self.folder.parent.iterdir():
-            if other != self.folder and (other / "summary.json").exists():
-                shutil.rmtree(other, ignore_errors=True)
+        remove_scratch(self.folder)
+        own = json.loads((self.folder / "summary.json").read_text())["fingerprint"]
+        for other in set(self.folder.parent.iterdir()) - {self.folder}:
+            with contextlib.suppress(OSError, ValueError):  # it is being built or removed
+                summary, host, images = other / "summary.json", other / "host", other / "images.npy"
+                if json.loads(summary.read_text())["fingerprint"] == own:
+                    if _open(other) and not images.samefile(self.folder / images.name):
+                        (self.folder / "link").hardlink_to(images)
+                        (self.folder / "link").replace(self.folder / images.name)
+                elif (
+                    time.time() - summary.stat().st_mtime > _OTHERS_STAY_SECONDS
+                    or host.read_text() == socket.gethostname()
+                ):
+                    shutil.rmtree(other)

@@ -100,13 +100,15 @@ class Dataset:
         top, left = (self.pixels.shape[1] - height) // 2, (self.pixels.shape[2] - width) // 2
         return with_channels(self.pixels[indices, top : top + height, left : left + width], channels)
 
-    def save(self, path: Path, channels: int) -> None:
+    def save(self, path: Path, channels: int, comment: str) -> None:
         """As an .npz, written in blocks so that the images need not fit in memory."""
         with replacing(path) as scratch, zipfile.ZipFile(scratch, "w") as archive:
+            archive.comment = comment.encode()
+            block = max(1, 2**24 // self.pixels[0].size)
             with archive.open("images.npy", "w", force_zip64=True) as file:
                 write_pixels_header(file, (*self.pixels.shape[:3], channels))
-                for start in range(0, len(self), 256):
-                    file.write(with_channels(self.pixels[start : start + 256], channels).tobytes())
+                for start in range(0, len(self), block):
+                    file.write(with_channels(self.pixels[start : start + block], channels).tobytes())
             for name, values in (
                 {"labels": self.labels, "classes": self.summary.classes}.items() if self.summary.classes else ()
             ):

@@ -1,6 +1,7 @@
 """The real images of a run: a source for each domain, decoded."""
 
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 
 from gan_dist.data import cache
 from gan_dist.data.dataset import Dataset
@@ -9,6 +10,7 @@ from gan_dist.data.sources import Source
 from gan_dist.data.spec import DataSpec, Domain
 from gan_dist.errors import UsageError
 from gan_dist.runtime.threads import threads_in_use
+from gan_dist.settings.layers import data_paths
 from gan_dist.settings.training import Settings
 
 
@@ -30,6 +32,18 @@ def open_domains(domains: Mapping[str, str | None], settings: Settings, held_out
             flags = "" if held_out else f", or give {own_flags}"
             raise UsageError(f"{data} has no folder {split}{name.upper()}. Put the pictures in {folders}{flags}.")
     return sources
+
+
+def check_outside(domains: Mapping[str, str | None], settings: Settings, out: Path) -> None:
+    """Pictures that are written there would be read as data the next time."""
+    own = {split + name for split in ("train", "test") for name in domains}
+    for name, path in data_paths(settings).items():
+        root, place = Path(path).expanduser().resolve(), out.expanduser().resolve()
+        if root.exists() and place.is_relative_to(root):
+            parts = [part.lower() for part in place.relative_to(root).parts]
+            is_read = "" in domains or name not in ("data", "test_data") or own & set(parts[:2])
+            if is_read and not any(part.startswith(".") for part in parts):
+                raise UsageError(f"--out {out} is inside the data {path}. Give an --out elsewhere.")
 
 
 def decode(source: Source, domain: Domain, keep: bool = True) -> Dataset:

@@ -26,6 +26,8 @@ def open_named(name: str, held_out: bool = False) -> ArrayFile:
         try:
             download(name)
             path.stat()
+        except UsageError:
+            raise
         except Exception as error:  # Keras raises the base class
             raise UsageError(
                 f"{name} is not in Keras's cache and could not be downloaded ({error}). "
@@ -39,14 +41,16 @@ def open_named(name: str, held_out: bool = False) -> ArrayFile:
 
 def download(name: str) -> None:
     from gan_dist.console import say
-    from gan_dist.files import cache_root, locked
+    from gan_dist.files import cache_root, locked, writing
     from gan_dist.runtime.quiet import import_tensorflow
 
     import_tensorflow()
     import keras
 
     say(f"Downloading {name} into Keras's cache ...")
-    cache_root().mkdir(parents=True, exist_ok=True)
+    with writing(cache_root()):
+        cache_root().mkdir(parents=True, exist_ok=True)
+        (cache_root() / "download.lock").touch()
     with locked(cache_root() / "download.lock"), contextlib.redirect_stdout(io.StringIO()):
         getattr(keras.datasets, name.replace("-", "_")).load_data()
 

@@ -6,6 +6,7 @@ import errno
 import functools
 import hashlib
 import io
+import math
 import posixpath
 import statistics
 import zlib
@@ -18,7 +19,7 @@ from gan_dist.data import arrays, decode
 from gan_dist.data.arrayfiles import ArrayFile
 from gan_dist.data.decode import Picture
 from gan_dist.data.tree import Entry, Tree, file_stamp
-from gan_dist.errors import Failure
+from gan_dist.errors import Failure, UsageError
 from gan_dist.settings.reading import ReadingSettings
 
 T = TypeVar("T")
@@ -166,6 +167,11 @@ class ArraySource(Source):
         super().__init__(settings)
         self.file, self.label, self._only = file, label, only
         self._layout = arrays.choose_layout(file.images.shape, settings.layout, label)
+        if (
+            math.prod(n for axis, n in zip(self._layout, file.images.shape, strict=True) if axis in "HWP")
+            > decode.MAX_PIXELS
+        ):
+            raise UsageError(f"The images in {label} have more than {decode.MAX_PIXELS:,} pixels each. Cut them up.")
 
     def version(self) -> str:
         return repr([file_stamp(array.path) for array in (self.file.images, self.file.labels) if array])

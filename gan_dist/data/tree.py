@@ -14,6 +14,8 @@ from gan_dist.errors import UsageError
 
 _CLUTTER = {"__macosx", "thumbs.db", "ehthumbs.db", "desktop.ini", "$recycle.bin", "@eadir", "icon\r"}
 _UTF8_NAME = 0x800
+MOST_BYTES = 2**29
+"""Of one picture's file, which is read whole."""
 
 
 class Entry(NamedTuple):
@@ -23,6 +25,7 @@ class Entry(NamedTuple):
     """The same as the folder or the archive spells it."""
     stamp: int
     """Changes when the content does."""
+    size: int = 0
 
 
 class Tree:
@@ -39,7 +42,7 @@ class Tree:
                 self._zip = zipfile.ZipFile(path)
                 entries = list(_members(self._zip, inside))
             else:
-                entries = [Entry(path.name, "", _stamp(path.stat()))]
+                entries = [Entry(path.name, "", _stamp(path.stat()), path.stat().st_size)]
         except zipfile.BadZipFile:
             raise UsageError(f"{path} is not a whole zip file. Download or pack it again.") from None
         except OSError as error:
@@ -47,10 +50,13 @@ class Tree:
         self.entries = sorted(entries)
 
     def open(self, entry: Entry) -> BinaryIO:
+        if entry.size > MOST_BYTES:
+            raise OSError(f"it has {entry.size / 2**20:,.0f} MiB, and a picture may have {MOST_BYTES // 2**20}")
         if self._zip is None:
             return (self.path / entry.stored).open("rb")
         try:
-            return io.BytesIO(self._zip.read(entry.stored))
+            with self._zip.open(entry.stored) as member:
+                return io.BytesIO(member.read(entry.size + 1))
         except (zipfile.BadZipFile, zlib.error, RuntimeError, EOFError) as error:  # damaged, encrypted or exotic
             raise OSError(f"cannot be unpacked ({error})") from None
 
@@ -84,7 +90,7 @@ def _walk(folder: str, prefix: str, above: frozenset[str]) -> Iterator[Entry]:
             if child.is_dir():
                 yield from _walk(child.path, stored + "/", above | {real})
             elif child.is_file():
-                yield Entry(unicodedata.normalize("NFC", stored), stored, _stamp(child.stat()))
+                yield Entry(unicodedata.normalize("NFC", stored), stored, _stamp(child.stat()), child.stat().st_size)
             elif child.is_symlink() and not os.path.exists(child.path):  # listed, so that it is named as unreadable
                 yield Entry(unicodedata.normalize("NFC", stored), stored, 0)
 
@@ -100,4 +106,6 @@ def _members(archive: zipfile.ZipFile, inside: str) -> Iterator[Entry]:
         parts = [part for part in name.split("/") if part not in ("", ".", "..")]
         path = "/".join(parts)
         if parts and not name.endswith("/") and not any(map(_is_clutter, parts)) and path.startswith(inside):
-            yield Entry(path.removeprefix(inside), member.filename, hash((member.file_size, member.CRC)))
+            yield Entry(
+                path.removeprefix(inside), member.filename, hash((member.file_size, member.CRC)), member.file_size
+            )

@@ -3,7 +3,7 @@
 import numpy as np
 import tensorflow as tf
 
-from gan_dist import hashing, nn
+from gan_dist import console, hashing, nn
 from gan_dist.nn import context
 from gan_dist.protocol.building import build_model
 from gan_dist.protocol.model import Model, latents_for, seeded_labels
@@ -38,7 +38,10 @@ class AveragedCopy:
         settle_spectral_norms(self._networks)
         has_norms = any(isinstance(layer, nn.BatchNorm) for layer in layers_of(self._networks).values())
         if has_norms and "generate" in self.model.abilities:
-            self._calibrate()
+            try:
+                self._calibrate()
+            except Exception as error:  # the checkpoint must not hang on a model's `generate`
+                console.warn_of("measuring the average's statistics", error)
         return read(self._variables)
 
     def _calibrate(self) -> None:

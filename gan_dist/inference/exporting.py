@@ -1,10 +1,11 @@
 """Write a generator that needs no gan_dist, and prove it by loading it where gan_dist cannot be imported."""
 
 import contextlib
+import hashlib
 import importlib.util
 import io
 import json
-import shutil
+import os
 import subprocess
 import sys
 import tempfile
@@ -15,7 +16,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from gan_dist import __version__
+from gan_dist import __version__, ownership
 from gan_dist.errors import Failure, UsageError
 from gan_dist.files import check_writable, write_text, writing
 from gan_dist.inference.trained import Trained
@@ -26,6 +27,12 @@ from gan_dist.settings.layers import storable
 
 TOLERANCE = 1e-4
 CARD = "card.json"
+_SAVED_MODEL = (
+    "saved_model.pb",
+    "fingerprint.pb",
+    "variables/variables.index",
+    "variables/variables.data-00000-of-00001",
+)
 _RELOAD = """
 import sys
 sys.modules["gan_dist"] = None
@@ -62,10 +69,15 @@ def export(run: Trained, kind: str, out: Path, direction: str) -> tuple[Path, fl
             difference = float(np.abs(_reloaded(kind, path, examples) - expected).max())
             if not difference <= TOLERANCE:
                 raise Failure(f"The reloaded {kind} file differs from the run by {difference:.2g}, so it was not kept.")
-            if out.is_dir():
-                shutil.rmtree(out)
-            path.replace(out)
-    write_text(card, json.dumps(_card(run, network, kind, direction), indent=2) + "\n")
+            places = {file: out / file.relative_to(path) for file in (path, *path.rglob("*")) if file.is_file()}
+            about = _card(run, network, kind, direction)
+            about["sha256"] = {os.path.relpath(place, card.parent): _digest(file) for file, place in places.items()}
+            for file, place in places.items():
+                place.parent.mkdir(parents=True, exist_ok=True)
+                file.replace(place)
+            for folder in path.glob("*/"):
+                (out / folder.name).mkdir(exist_ok=True)
+    write_text(card, json.dumps(about, indent=2) + "\n")
     return card, difference
 
 
@@ -73,11 +85,31 @@ def _check_destination(kind: str, out: Path, card: Path) -> None:
     check_writable(out if kind == "savedmodel" else out.parent, str(out))
     if kind == "keras" and out.suffix != ".keras":
         raise UsageError(f"Keras loads only files that end in .keras. Give --out {out}.keras")
-    ours = kind == "savedmodel" and card.exists() and (out / "saved_model.pb").exists()
-    if out.is_dir() and any(out.iterdir()) and not ours:
+    about = _read_card(card)
+    if kind == "savedmodel" and out.is_dir() and any(out.iterdir()) and not about:
         raise UsageError(f"--out {out} is a folder that holds other files. Give a new path.")
+
+    def is_listed(path: Path) -> bool:
+        """The cards of earlier releases have no digests."""
+        return bool(about) and (path == card or "sha256" not in about or _digest(path) in about["sha256"].values())
+
+    files = [out / name for name in _SAVED_MODEL] if kind == "savedmodel" else [out]
+    ownership.claim([*files, card], "export", is_listed)
     if kind == "onnx" and not all(map(importlib.util.find_spec, ("tf2onnx", "onnxruntime"))):
         raise UsageError("--format onnx needs the onnx extra: pip install tf2onnx onnxruntime")
+
+
+def _read_card(path: Path) -> dict[str, Any]:
+    """Empty unless it is one of ours."""
+    with contextlib.suppress(OSError, ValueError, TypeError):
+        if {"gan_dist", "format", "inputs", "step"} <= set(about := json.loads(path.read_bytes())):
+            return dict(about)
+    return {}
+
+
+def _digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def _network(run: Trained, direction: str) -> tuple[keras.Model, dict[str, np.ndarray]]:

@@ -45,7 +45,7 @@ def describe(folder: RunFolder, model: Model | None, datasets: Sequence[Dataset]
     view = RunView(
         str(folder.path), settings, read_metrics(folder.metrics), pictures.thinned(folder.samples(), 24), None, absence
     )
-    if model and datasets:
+    if model and datasets and {"generate", "translate"} & set(model.abilities):
         view.warnings = diagnose(model, datasets, view.metrics)
         fake = generated_and_real(model, datasets, _SHOWN, seed=0)[0]
         real = Images.of(datasets[-1], _MOST_SEARCHED, model.data_spec.shape)

@@ -1,13 +1,14 @@
 """A trained model, as the library's users see it."""
 
+import typing
 from typing import Any
 
 import keras
 import numpy as np
 
-from gan_dist.errors import UsageError
 from gan_dist.inference.trained import Trained
 from gan_dist.protocol.variables import averaged_networks
+from gan_dist.settings.schema import Samples, Seed, Truncation
 
 
 class Run:
@@ -24,8 +25,12 @@ class Run:
         self, count: int = 1, *, seed: int = 0, label: int | str | None = None, truncation: float = 1.0
     ) -> np.ndarray:
         """[count, size, size, channels]. Image i has the seed `seed` + i, and depends on nothing else."""
-        if count < 1 or seed < 0:
-            raise UsageError(f"count must be at least 1 and seed at least 0, not {count} and {seed}.")
+        for name, value, kind in (
+            ("count", count, Samples),
+            ("seed", seed, Seed),
+            ("truncation", truncation, Truncation),
+        ):
+            typing.get_args(kind)[1].check(value, name)
         return np.array([self._trained.draw(one, label, truncation) for one in range(seed, seed + count)])
 
     def translate(self, image: np.ndarray, direction: str = "a2b") -> np.ndarray:

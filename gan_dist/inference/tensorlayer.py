@@ -11,7 +11,7 @@ import h5py
 import keras
 import numpy as np
 
-from gan_dist import nn
+from gan_dist import nn, ownership
 from gan_dist.errors import Failure, UsageError
 from gan_dist.files import check_writable, replacing
 from gan_dist.inference.trained import Trained
@@ -63,6 +63,7 @@ def export_weights(run: Trained, out: Path) -> list[str]:
             "TensorLayer's files hold only its own CycleGAN. Train with --model cyclegan --preset tensorlayer."
         )
     check_writable(out, str(out))
+    ownership.claim([out / file for file in FILES.values()], "export", _is_exported)
     written = []
     for name, file in FILES.items():
         network, tensors = run.model.networks[name], run.checkpoint.tensors
@@ -78,6 +79,12 @@ def export_weights(run: Trained, out: Path) -> list[str]:
                 raise Failure(f"{out / file} does not read back as it was written.")
         written.append(file)
     return written
+
+
+def _is_exported(path: Path) -> bool:
+    """TensorLayer's own names for these layers end in counters."""
+    with h5py.File(path, "r") as file:
+        return "input" in file and ("first" in file or "down0" in file)
 
 
 def _slots(network: keras.Model) -> Iterator[tuple[keras.Layer, str, Any, tuple[int, ...]]]:

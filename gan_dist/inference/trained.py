@@ -9,7 +9,6 @@ from typing import Any, cast
 import numpy as np
 import tensorflow as tf
 
-from gan_dist import console
 from gan_dist.data import domains
 from gan_dist.data.dataset import Dataset
 from gan_dist.data.decode import with_channels
@@ -80,6 +79,9 @@ class Trained:
         with tf.device(self._device):
             return to_pixels(self._reconstructor(from_pixels(image[None])))[0]
 
+    def check_outside_data(self, out: Path) -> None:
+        domains.check_outside(self.model.domains, self.settings, out)
+
     def training_data(self, **changes: Any) -> list[Dataset]:
         """Read as in training, but for these settings."""
         sources = domains.open_domains(self.model.domains, dataclasses.replace(self.settings, **changes))
@@ -115,6 +117,5 @@ def open_trained(
     if model_class is None and registry.is_file(name):
         folder, original = RunFolder.around(checkpoint.path), Path(name)
         name = str(folder.model_file) if folder.model_file.exists() else name
-        console.say(f"Running the model's code in {name}")
         model_class = registry.find(name, first=[folder.modules], last=[original.parent])
     return Trained(checkpoint, model_class or registry.find(name), device)

@@ -1,5 +1,6 @@
 """What Horovod's last release needs changed for today's compilers, TensorFlow and Open MPI, and to leave cores free."""
 
+import shutil
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -50,8 +51,13 @@ PATCHES = (
     # On a machine without ssh, Open MPI 5 ignores the slots of -H and refuses more ranks than cores.
     Patch("horovod/runner/mpi_run.py", "import copy\n", "import copy\nimport shutil\n"),
     Patch("horovod/runner/mpi_run.py", "by slot'", "by slot' + ('' if shutil.which('ssh') else ':oversubscribe')"),
-    # The shell would stand between a signal and mpirun, and leave the job running.
-    Patch("horovod/runner/mpi_run.py", "'-c', mpirun_command]", "'-c', 'exec ' + mpirun_command]"),
+    # A shell would stand between a signal and mpirun, and leave the job running. Our relay lets the ranks save.
+    Patch(
+        "horovod/runner/mpi_run.py",
+        "os.execve('/bin/sh', ['/bin/sh', '-c', mpirun_command], ",
+        "relay.run(mpirun_command, ",
+    ),
+    Patch("horovod/runner/mpi_run.py", "import shutil\n", "import shutil\nfrom horovod.runner import relay\n"),
     # Under Gloo, end with the rank's status as mpirun does, and not with a traceback of the launcher.
     Patch(
         "horovod/runner/gloo_run.py",
@@ -96,6 +102,7 @@ PATCHES = (
 
 
 def apply_patches(source: Path, with_mpi: bool) -> None:
+    shutil.copy(Path(__file__).with_name("relay.py"), source / "horovod/runner")
     for patch in PATCHES:
         path = source / patch.file
         text = path.read_text()

@@ -1,7 +1,6 @@
 """A whole job on one rank: join, prepare, train and leave."""
 
 import contextlib
-import signal
 import threading
 from pathlib import Path
 
@@ -56,7 +55,7 @@ def _train(job: Job, watchdog: Watchdog, stop: threading.Event) -> Vote:
         limit = "--steps" if state.step >= settings.steps else "--stop-at"
         console.say(f"{job.folder.path} is already at step {state.step}. Raise {limit} to go on.")
         return Vote.NONE
-    with signals.deferred(stop, signal.SIGTERM, signal.SIGINT):
+    with signals.deferred(stop, *signals.STOPPING):
         reason = Vote.NONE
         with contextlib.closing(callbacks):
             cluster.on_chief(callbacks.on_start)
@@ -75,7 +74,8 @@ def _say_how_it_ended(job: Job, reason: Vote) -> None:
     step = job.state.step
     finished = step >= job.settings.steps
     outcome = "Finished" if finished else "Stopped by a signal" if Vote.STOP in reason else "Paused"
-    console.say(f"{outcome} at step {step}. Samples: {job.folder.sample_path(step)}")
+    sample = job.folder.sample_path(step)
+    console.say(f"{outcome} at step {step}." + f" Samples: {sample}" * sample.exists())
     if not finished:
         console.say(
             "It is saved, and the same command resumes it." if reason else "It is saved. Raise --stop-at to go on."

@@ -5,9 +5,12 @@ from collections import deque
 
 from gan_dist.agreement.votes import VOTES, Vote
 from gan_dist.job.prepare import Job
-from gan_dist.step.report import StepReport
+from gan_dist.step.report import Outcome, StepReport
 from gan_dist.step.state import Kind
 from gan_dist.supervision.watchdog import Watchdog
+
+_SKIPPED = 1 + len(VOTES)
+"""The place of a counter, after those of the groups and the votes."""
 
 
 class Lockstep:
@@ -62,7 +65,7 @@ class FreeRunning(Lockstep):
         from gan_dist.cluster.windows import Counters
 
         super().__init__(job, watchdog)
-        self._counters = Counters(1 + len(VOTES))
+        self._counters = Counters(_SKIPPED + 1)
         self._per_step = job.settings.batch_size // job.settings.group_size
         self._done = job.state.step * self._per_step
         """Groups done before the counter last stood at zero."""
@@ -81,6 +84,21 @@ class FreeRunning(Lockstep):
                 return Vote.NONE
         return self._meet(meeting)
 
+    def reports(self, wait: bool) -> list[StepReport]:
+        """The chief's also tell of the updates that the others have skipped."""
+        reports = super().reports(wait)
+        if wait and self.job.cluster.is_chief and (skipped := self._counters.add(0, _SKIPPED, 0)):
+            self._counters.add(0, _SKIPPED, -skipped)
+            reports.append(StepReport([Outcome(False, {}, {}, Vote.NONE)] * skipped, loss_scale=1.0))
+        return reports
+
+    def _listen(self, wait: bool) -> None:
+        known = len(self._reports)
+        super()._listen(wait)
+        skipped = sum(not outcome.finite for report in self._reports[known:] for outcome in report.outcomes)
+        if skipped and not self.job.cluster.is_chief:
+            self._counters.add(0, _SKIPPED, skipped)
+
     def _votes(self) -> Vote:
         return Vote(sum(one.value for index, one in enumerate(VOTES, start=1) if self._counters.add(0, index, 0)))
 
@@ -91,6 +109,7 @@ class FreeRunning(Lockstep):
                 self._counters.add(0, index, -self._counters.add(0, index, 0))
             return min(self._done + begun, meeting * self._per_step), votes
 
+        self._listen(wait=True)
         self.job.cluster.gather(None)
         self._done, votes = self.job.cluster.on_chief(settle)
         self.job.state.step = self._done // self._per_step

@@ -4,6 +4,8 @@ import contextlib
 import dataclasses
 from dataclasses import dataclass
 
+import tensorflow as tf
+
 from gan_dist import console
 from gan_dist.cluster import join
 from gan_dist.cluster.base import Cluster
@@ -86,8 +88,11 @@ def prepare(request: Request, folder: RunFolder, cluster: Cluster) -> Job:
 def _build(run: Resolution, cluster: Cluster) -> TrainState:
     if run.settings.bitwise:
         devices.make_deterministic()
-    with cluster.scope():
-        return TrainState(run.model_class, run.settings, len(run.classes))
+    try:
+        with cluster.scope():
+            return TrainState(run.model_class, run.settings, len(run.classes))
+    except tf.errors.ResourceExhaustedError:
+        raise UsageError("The weights and their optimizers do not fit on the device. Give smaller networks.") from None
 
 
 def _check_invariance(run: Resolution) -> None:

@@ -14,6 +14,7 @@ from gan_dist.data import domains
 from gan_dist.data.dataset import Dataset
 from gan_dist.data.opening import is_named
 from gan_dist.errors import UsageError
+from gan_dist.job.memory import check_memory
 from gan_dist.job.request import Request
 from gan_dist.output.checkpoint import Checkpoint, Record
 from gan_dist.output.folder import RunFolder
@@ -52,10 +53,10 @@ def resolve(
     """
     name, model_class = cluster.together(lambda: _find_model(request, record, source, folder))
     draft, remark = cluster.together(lambda: _as_asked(request, name, model_class, record, source, cluster))
-    draft, datasets = cluster.together(lambda: _fitted_to_data(model_class, draft, source))
+    draft = dataclasses.replace(draft, precision=_precision(draft, cluster))  # type: ignore[arg-type]
+    draft, datasets = cluster.together(lambda: _fitted_to_data(model_class, draft, source, cluster))
     check_same_data(cluster, datasets)
     _check_data(record, datasets, folder)
-    draft = dataclasses.replace(draft, precision=_precision(draft, cluster))  # type: ignore[arg-type]
     settings = cluster.together(lambda: _completed(model_class, draft, datasets))
     return Resolution(model_class, settings, datasets, remark)
 
@@ -132,23 +133,18 @@ def _as_asked(
 
 
 def _fitted_to_data(
-    model_class: type[Model], draft: Settings, source: Checkpoint | None
+    model_class: type[Model], draft: Settings, source: Checkpoint | None, cluster: Cluster
 ) -> tuple[Settings, list[Dataset]]:
     """With the image size, the channels and absolute paths filled in."""
     paths = {name: str(Path(v).expanduser().absolute()) for name, v in data_paths(draft).items() if not is_named(v)}
-    out = Path(str(draft.out)).expanduser().resolve()
-    for path in paths.values():
-        # A model with domains reads only their own folders.
-        is_read = "" in model_class.domains or path != paths.get("data")
-        inside = out.is_relative_to(Path(path).resolve()) and out.relative_to(Path(path).resolve())
-        if is_read and inside and not any(part.startswith(".") for part in inside.parts):
-            raise UsageError(f"The run folder {draft.out} is inside the data {path}. Give an --out elsewhere.")
+    domains.check_outside(model_class.domains, draft, Path(str(draft.out)))
     sources = domains.open_domains(model_class.domains, draft)
     if (size := draft.image_size) is None:
         natural = min(each.natural_size() for each in sources)
         size = min(model_class.image_sizes, key=lambda size: abs(math.log(size / natural)))
     check_size(model_class, size)
     draft = dataclasses.replace(draft, image_size=size, **paths)  # type: ignore[arg-type]
+    check_memory(model_class, draft, cluster, planned_ranks(draft, cluster))
     datasets = domains.decode_all(sources, data_spec_of(model_class, draft), keep=not draft.dry_run)
     least = source.record.settings["channels"] if source else 1  # colour data stays colour, whatever the source
     return draft.with_defaults(channels=max(least, *(dataset.channels for dataset in datasets))), datasets

@@ -52,7 +52,7 @@ class Timetable:
         def hits(every: int) -> bool:
             return step == meeting and every > 0 and step % every == 0
 
-        score = hits(s.eval_every) or (s.eval_every > 0 and step >= s.steps)
+        score = Vote.STOP not in votes and (hits(s.eval_every) or (s.eval_every > 0 and step >= s.steps))
         # Out of lockstep the chief sees only some of the step numbers, so it may pass a multiple without hitting it.
         passed = s.log_every > 0 and step // s.log_every > self._logged // s.log_every
         log = step > self._logged and (last or score or passed)

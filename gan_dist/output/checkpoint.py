@@ -74,8 +74,9 @@ def load(path: Path) -> Checkpoint:
 
 
 def peek(path: Path) -> Record:
-    """The metadata alone, unverified."""
-    return _record(path, _read(path, with_tensors=False)[0])
+    """The metadata alone. It is not verified, unless it claims another format."""
+    metadata = _read(path, with_tensors=False)[0]
+    return _record(path, metadata) if metadata.get("format_version") == str(FORMAT_VERSION) else load(path).record
 
 
 def _read(path: Path, with_tensors: bool) -> tuple[dict[str, str], dict[str, np.ndarray]]:
@@ -100,7 +101,10 @@ def _record(path: Path, metadata: dict[str, str]) -> Record:
             for name, text in fields.items()
             if name in metadata
         }
-        return Record(**values)
+        record = Record(**values)
+        if not isinstance(record.step, int) or (record.score and not {"fd", "protocol"} <= set(record.score)):
+            raise ValueError("its step or its score is missing")
+        return record
     except (KeyError, TypeError, ValueError) as error:
         raise Damaged(f"{path} is damaged: its metadata cannot be read ({error}).") from None
 

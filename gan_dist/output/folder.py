@@ -1,7 +1,11 @@
 """A run folder: where things are, who may write, and which checkpoint is meant."""
 
 import contextlib
+import itertools
+import json
 import re
+import shutil
+from collections import defaultdict
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -10,10 +14,10 @@ import numpy as np
 
 from gan_dist import console
 from gan_dist.errors import UsageError
-from gan_dist.files import PARTIAL, check_writable, locked, write_text, writing
+from gan_dist.files import check_writable, locked, remove_scratch, write_text, writing
 from gan_dist.output import checkpoint
 from gan_dist.output.checkpoint import Checkpoint, Damaged, Record
-from gan_dist.settings.files import format_config
+from gan_dist.settings.files import format_config, is_run_config
 
 
 class RunFolder:
@@ -45,12 +49,13 @@ class RunFolder:
         return _by_step(self.path / "samples", "png")
 
     def newest(self) -> Checkpoint | None:
-        """The newest whole checkpoint, with a warning for each damaged one after it."""
-        paths = self.checkpoints()
+        """The whole checkpoint of the highest step, whatever it is named, with a warning for damaged ones after it."""
+        records, paths = self._records(), self.checkpoints()
+        steps = {named: records[named].step if named in records else named for named in paths}
         problems = []
-        for path in reversed(paths.values()):
+        for named in sorted(paths, key=lambda named: (steps[named], steps[named] == named), reverse=True):
             try:
-                found = checkpoint.load(path)
+                found = checkpoint.load(paths[named])
             except Damaged as damage:
                 problems.append(str(damage))
                 continue
@@ -63,27 +68,45 @@ class RunFolder:
 
     def best(self) -> int | None:
         """The step with the lowest Fréchet distance, among those scored as the last one was."""
-        scores = {}
+        ranked = self._ranked()
+        return max(ranked, key=max)[0] if ranked else None
+
+    def would_be_best(self, score: Mapping[str, Any]) -> bool:
+        rivals = [record.score for record in self._own_records().values() if record.score]
+        return all(score["fd"] < rival["fd"] for rival in rivals if rival["protocol"] == score["protocol"])
+
+    def _ranked(self) -> list[list[int]]:
+        """For each protocol, the steps that were scored by it, the best first."""
+        scored = [(r.score["fd"], step, r.score["protocol"]) for step, r in self._own_records().items() if r.score]
+        ranked = defaultdict(list)
+        for _, step, protocol in sorted(scored):
+            ranked[json.dumps(protocol, sort_keys=True)].append(step)
+        return list(ranked.values())
+
+    def _records(self) -> dict[int, Record]:
+        """Of the checkpoints that can be read, by the step in their names."""
+        records = {}
         for step, path in self.checkpoints().items():
-            with contextlib.suppress(Damaged):
-                if score := checkpoint.peek(path).score:
-                    scores[step] = score
-        protocol = scores[max(scores)]["protocol"] if scores else None
-        return min(
-            (step for step in scores if scores[step]["protocol"] == protocol),
-            key=lambda step: scores[step]["fd"],
-            default=None,
-        )
+            with contextlib.suppress(UsageError):
+                records[step] = checkpoint.peek(path)
+        return records
+
+    def _own_records(self) -> dict[int, Record]:
+        """Without the copies that a user has named."""
+        return {
+            step: r for step, r in self._records().items() if r.step == step and self.checkpoint_path(step).exists()
+        }
 
     def inspect(self, lock: bool) -> Checkpoint | None:
         """What there is to resume. Refuses a folder that is in use, or whose files are somebody else's."""
         check_writable(self.path, str(self.path))
-        if lock and self._lock.exists():
+        if lock and self._lock.is_file():
             self.lock()
         found = self.newest()
         if found is None:
-            # A job that died before its first checkpoint leaves the lock, and none of the files that follow a save.
-            early = [] if self._lock.exists() else [self.config, self.metrics, self.path / "samples"]
+            # A job that died before its first checkpoint leaves its lock and settings, and nothing that follows a save.
+            was_begun = self._lock.is_file() and is_run_config(self.config)
+            early = [] if was_begun else [self.config, self.metrics, self.path / "samples"]
             if taken := [path for path in (*early, self.animation, self.report) if path.exists()]:
                 raise UsageError(
                     f"{self.path} has no checkpoint to resume, and training would overwrite "
@@ -107,28 +130,47 @@ class RunFolder:
         self._held = None
 
     def rewind(self, step: int | None) -> None:
-        """Clear away what a job that died left after its last whole checkpoint. None is no checkpoint."""
+        """Go back to the checkpoint of this step, or None. Checkpoints that are not what they seem are set aside."""
         last = -1 if step is None else step
         with writing(self.path):
-            for later, path in self.checkpoints().items():
+            for named, path in self.checkpoints().items():
+                self._examine(named, path, last)
+            for later, path in self.samples().items():
                 if later > last:
-                    with contextlib.suppress(Damaged):
-                        checkpoint.load(path)
-                        raise UsageError(f"Another job has just trained in {self.path}. Run the command again.")
-                    path.rename(path.with_suffix(".damaged"))
-            stale = [path for later, path in self.samples().items() if later > last]
-            for path in (*stale, *self.path.glob(f".*{PARTIAL}"), *self.path.glob(f"*/.*{PARTIAL}")):
-                path.unlink()
+                    path.unlink()
+            for folder in (self.path, self.path / "checkpoints", self.path / "samples"):
+                remove_scratch(folder)
+
+    def _examine(self, named: int, path: Path, last: int) -> None:
+        try:
+            step = checkpoint.load(path).record.step
+        except Damaged as damage:
+            _set_aside(path, "damaged", str(damage))
+            return
+        except UsageError as problem:
+            console.warn(f"{problem} It is left as it is.")
+            return
+        if step > last:
+            raise UsageError(f"Another job has just trained in {self.path}. Run the command again.")
+        if step != named:
+            if step == last and not self.checkpoint_path(step).exists():  # it is the one to go on from
+                shutil.copyfile(path, self.checkpoint_path(step))
+            _set_aside(path, "copy", f"{path} holds step {step}.")
 
     def write_config(self, settings: Mapping[str, Any]) -> None:
         write_text(self.config, format_config(settings))
 
     def save(self, record: Record, tensors: dict[str, np.ndarray], keep: int) -> None:
+        """The newest `keep` stay, and the best of each protocol."""
         checkpoint.save(self.checkpoint_path(record.step), record, tensors)
-        best = self.best()
-        for step, path in list(self.checkpoints().items())[:-keep]:
-            if step != best:
-                path.unlink()
+        for step in set(list(self._own_records())[:-keep]) - {steps[0] for steps in self._ranked()}:
+            self.checkpoint_path(step).unlink()
+
+
+def _set_aside(path: Path, suffix: str, reason: str) -> None:
+    options = (path.with_suffix(f".{suffix}{number or ''}") for number in itertools.count())
+    kept = path.rename(next(option for option in options if not option.exists()))
+    console.warn(f"{reason} It is set aside as {kept.name}.")
 
 
 def open_checkpoint(run: str | Path, which: str | int = "last") -> Checkpoint:
@@ -154,4 +196,5 @@ def open_checkpoint(run: str | Path, which: str | int = "last") -> Checkpoint:
 
 def _by_step(folder: Path, suffix: str) -> dict[int, Path]:
     matches = ((re.fullmatch(rf"step-(\d+)\.{suffix}", path.name), path) for path in folder.glob("step-*"))
-    return dict(sorted((int(match[1]), path) for match, path in matches if match))
+    found = [(int(match[1]), len(match[1]) == 8, path) for match, path in matches if match]
+    return {step: path for step, _, path in sorted(found)}  # our own spelling beats a copy's

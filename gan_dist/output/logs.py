@@ -4,33 +4,47 @@ import contextlib
 import json
 import math
 import os
+import re
 import socket
 import time
 from pathlib import Path
 from typing import Any
 
-from gan_dist.files import write_text, writing
+from gan_dist.files import replacing, writing
 from gan_dist.output.folder import RunFolder
+
+_OURS = re.compile(rb'(?:\xef\xbb\xbf)?\{"step": (\d+), "images": \d+, "seconds": ')
 
 
 def read_metrics(path: Path) -> list[dict[str, Any]]:
-    """The whole lines. A job that was killed may have left half of one."""
+    """The numbers of the lines that have a step. A killed job may have left half a line, and a user anything."""
     lines = []
-    for text in path.read_text(errors="replace").splitlines() if path.exists() else ():
-        with contextlib.suppress(ValueError):
-            if isinstance(line := json.loads(text), dict) and "step" in line:
-                lines.append(line)
+    for text in _lines(path):
+        with contextlib.suppress(ValueError, AttributeError):
+            line = {name: value for name, value in json.loads(text).items() if isinstance(value, int | float)}
+            lines += [line] * ("step" in line)
     return lines
+
+
+def _lines(path: Path) -> list[bytes]:
+    return path.read_bytes().splitlines(keepends=True) if path.exists() else []
+
+
+def _is_undone(line: bytes, step: int) -> bool:
+    """Whether we wrote it after this step, or began it and were killed."""
+    is_torn = line.startswith(b'{"step": '[: len(line)]) and not line.rstrip(b" ").endswith((b"}", b"\n"))
+    return is_torn or bool((ours := _OURS.match(line)) and int(ours[1]) > step)
 
 
 class Log:
     def __init__(self, folder: RunFolder, step: int | None) -> None:
-        """Lines after `step`, the one being resumed, are dropped: those steps are about to be taken again."""
+        """Our lines after `step`, the one being resumed, are dropped: those steps are about to be taken again."""
         from tensorboard.compat.proto import event_pb2
 
         self._path, self._protos = folder.metrics, event_pb2
-        kept = [line for line in read_metrics(self._path) if step is not None and line["step"] <= step]
-        write_text(self._path, "".join(json.dumps(line) + "\n" for line in kept))
+        kept = [line for line in _lines(self._path) if not _is_undone(line, -1 if step is None else step)]
+        with replacing(self._path) as scratch:
+            scratch.write_bytes(b"".join(line if line.endswith(b"\n") else line + b"\n" for line in kept))
         name = f"events.out.tfevents.{time.time_ns() // 10**9}.{socket.gethostname()}.{os.getpid()}"
         self._events = folder.path / "tensorboard" / name
         self._event(file_version="brain.Event:2")

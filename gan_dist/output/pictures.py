@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from PIL import Image, PngImagePlugin
 
-from gan_dist.data.decode import to_image
+from gan_dist.data.decode import to_array, to_image
 from gan_dist.files import replacing
 
 _GAP, _GAP_GREY = 2, 127
@@ -53,9 +53,18 @@ def save_png(path: Path, pixels: np.ndarray, **notes: str) -> None:
         to_image(pixels).save(scratch, "PNG", pnginfo=text)
 
 
-def save_gif(path: Path, frames: Sequence[Image.Image], milliseconds: int | list[int]) -> None:
+def shows(path: Path, pixels: np.ndarray) -> bool:
+    """Up to the rounding of another machine."""
+    with Image.open(path, formats=["PNG"]) as image:
+        same_size = (image.height, image.width, len(image.getbands())) == pixels.shape
+        return same_size and bool(np.abs(to_array(image).astype(np.int16) - pixels).max() <= 1)
+
+
+def save_gif(path: Path, frames: Sequence[Image.Image], milliseconds: int | list[int], comment: str = "") -> None:
     with replacing(path) as scratch:
-        frames[0].save(scratch, "GIF", save_all=True, append_images=frames[1:], duration=milliseconds, loop=0)
+        frames[0].save(
+            scratch, "GIF", save_all=True, append_images=frames[1:], duration=milliseconds, loop=0, comment=comment
+        )
 
 
 def thinned(paths: dict[int, Path], most: int = _MOST_FRAMES) -> dict[int, Image.Image]:

@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
+from gan_dist import ownership
 from gan_dist.data.decode import to_image
 from gan_dist.files import write_text
 from gan_dist.output.charts import COLOURS, chart
@@ -33,6 +34,13 @@ class RunView:
     neighbours: np.ndarray | None
     caption: str
     warnings: Sequence[str] = ()
+
+
+def claim_page(path: Path) -> None:
+    """Our pages are known by how they begin."""
+    ownership.claim(
+        [path], "report", lambda path: ownership.has_text(path, '<link rel="icon" href="data:,">\n<title>gan_dist: ')
+    )
 
 
 def write_report(path: Path, runs: Sequence[RunView]) -> None:
@@ -56,7 +64,7 @@ def write_report(path: Path, runs: Sequence[RunView]) -> None:
 
 
 def _summary(run: RunView) -> str:
-    last = run.metrics[-1] if run.metrics else {}
+    last: dict[str, Any] = next((line for line in reversed(run.metrics) if "images" in line), {})
     return escape(
         f"step {last.get('step', 0):,}, {last.get('images', 0):,} images, {last.get('seconds', 0) / 60:.1f} minutes"
     )

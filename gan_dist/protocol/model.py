@@ -173,7 +173,9 @@ class Model:
         raise NotImplementedError
 
     def preview(self, reals: Sequence[tf.Tensor]) -> Sequence[tf.Tensor]:
-        """The rows of the sample grid. `reals` holds a few fixed images of each domain."""
+        """The rows of the sample grid, or none. `reals` holds a few fixed images of each domain."""
+        if "generate" not in self.abilities:
+            return [reals[0], self.translate(reals[0], "a2b")] if "translate" in self.abilities else []
         rows = min(self.classes, 10) if self.conditional else 8
         labels = np.repeat(np.arange(rows, dtype=np.int32), 8) * self.conditional
         return tf.split(self.generate(self.seeded_latents(range(rows * 8)), tf.constant(labels)), rows)

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from gan_dist import console
 from gan_dist.errors import UsageError, suggest
 from gan_dist.protocol import user_code
 from gan_dist.runtime.quiet import import_tensorflow
@@ -71,11 +72,11 @@ def find(name: str, first: Sequence[Path] = (), last: Sequence[Path] = ()) -> "t
     import_tensorflow()
     from gan_dist.protocol.model import Model
 
-    module = (
-        user_code.execute(path, first, last)
-        if is_file(name)
-        else importlib.import_module(f"gan_dist.models.{path.stem}")
-    )
+    if is_file(name):
+        console.say(f"Running the model's code in {name}")
+        module = user_code.execute(path, first, last)
+    else:
+        module = importlib.import_module(f"gan_dist.models.{path.stem}")
     own = [
         c
         for _, c in inspect.getmembers(module, inspect.isclass)

@@ -6,6 +6,7 @@ import os
 import platform
 from pathlib import Path
 
+import psutil
 import tensorflow as tf
 
 from gan_dist.runtime.devices import gpus_in_use, on_gpu
@@ -29,6 +30,14 @@ def arithmetic() -> str:
         return f"{describe()}, {libraries}"
     switches = [f"{name}={os.environ[name]}" for name in _ROUNDING_SWITCHES if name in os.environ]
     return ", ".join([_cpu_info().get("model name", platform.machine()), *_vector_units()[:1], *switches, libraries])
+
+
+def memory() -> int:
+    """The bytes of this machine and its swap, or a container's limit."""
+    whole = psutil.virtual_memory().total + psutil.swap_memory().total
+    with contextlib.suppress(OSError, ValueError):
+        return min(whole, int(Path("/sys/fs/cgroup/memory.max").read_text()))
+    return whole
 
 
 def _cpu_info() -> dict[str, str]:

@@ -1,6 +1,7 @@
 """Settings as TOML."""
 
 import codecs
+import re
 import tomllib
 from collections.abc import Mapping
 from pathlib import Path
@@ -9,8 +10,11 @@ from typing import Any
 import tomli_w
 
 from gan_dist.errors import UsageError
+from gan_dist.ownership import has_text
 
 _RUN_MARK = "# The settings of this gan_dist run."
+_TO_BYTES = {0x10FF00 + byte: 0xDC00 + byte for byte in range(128, 256)}
+"""TOML cannot hold the bytes of a path that are not UTF-8, so characters for private use stand for them."""
 
 
 class RunConfig(dict[str, Any]):
@@ -23,7 +27,7 @@ def read_config(path: str | Path) -> dict[str, Any]:
         raw = Path(path).expanduser().read_bytes()
         utf16 = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
         text = raw.decode("utf-16" if utf16 else "utf-8-sig").replace("\r\n", "\n").replace("\r", "\n")
-        table = tomllib.loads(text)
+        table = tomllib.loads(re.sub(r"(?<!\\)\\udc(?=[89a-f][0-9a-f])", r"\\U0010FF", text))  # once written so
     except OSError as error:
         raise UsageError(f"Cannot read the settings file {path}: {error.strerror}.") from None
     except UnicodeDecodeError:
@@ -39,10 +43,15 @@ def read_config(path: str | Path) -> dict[str, Any]:
             raise UsageError(f"The settings file {path} has a table [{key}]. Put every key at the top level.")
         if name in values:
             raise UsageError(f"The settings file {path} gives {name} twice. Remove one.")
-        values[name] = value
+        values[name] = value.translate(_TO_BYTES) if isinstance(value, str) else value
     return values
+
+
+def is_run_config(path: Path) -> bool:
+    return path.is_file() and has_text(path, _RUN_MARK)
 
 
 def format_config(values: Mapping[str, Any]) -> str:
     table = tomli_w.dumps({name: value for name, value in values.items() if value is not None})
+    table = table.translate({byte: f"\\U{private:08X}" for private, byte in _TO_BYTES.items()})
     return f"{_RUN_MARK} Pass this file as --config to repeat it.\n{table}"

@@ -1,8 +1,9 @@
 """How files become pictures: the settings that `train`, `prepare` and `evaluate` share."""
 
 from dataclasses import dataclass
+from typing import Annotated
 
-from gan_dist.settings.schema import Count, Resume, declare
+from gan_dist.settings.schema import Bounds, Count, Resume, declare
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,5 +31,5 @@ class ReadingSettings(CuttingSettings):
     """Which array of an .npz file holds the images."""
     layout: str | None = None
     """The order of an array's axes, such as NHWC, NCHW or NHW, where its shape leaves doubt."""
-    value_range: tuple[float, ...] = ()
+    value_range: tuple[Annotated[float, Bounds(-1e39, 1e39)], ...] = ()
     """The values of black and white in an array, such as -1,1, where its values leave doubt."""

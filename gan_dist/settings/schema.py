@@ -3,12 +3,13 @@
 import dataclasses
 import enum
 import math
+import numbers
 import os
 import re
 import types
 import typing
 from collections.abc import Mapping
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, cast
 
 from gan_dist.errors import UsageError, suggest
 
@@ -24,13 +25,18 @@ class Bounds:
         return f"at least {self.least}" if self.most == math.inf else f"from {self.least} to {self.most}"
 
     def check(self, value: Any, label: str) -> None:
-        if isinstance(value, int | float) and not self.least <= value <= self.most:
+        if isinstance(value, numbers.Real) and not self.least <= cast(float, value) <= self.most:
             raise UsageError(f"{label} must be {self}, not {value}.")
 
 
-Count = Annotated[int, Bounds(1)]
-Natural = Annotated[int, Bounds(0)]
-Amount = Annotated[float, Bounds(0)]
+Count = Annotated[int, Bounds(1, 10**15)]
+Natural = Annotated[int, Bounds(0, 10**15)]
+Amount = Annotated[float, Bounds(0, 1e30)]
+Samples = Annotated[int, Bounds(1, 10**6)]
+Side = Annotated[int, Bounds(1, 8192)]
+Workers = Annotated[int, Bounds(1, 4096)]
+Seconds = Annotated[float, Bounds(0, 1e9)]
+Truncation = Annotated[float, Bounds(0, 100)]
 Fraction = Annotated[float, Bounds(0, 0.999999)]
 Seed = Annotated[int, Bounds(0, 2**62)]
 
@@ -115,14 +121,14 @@ def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
-def annotations(schema: type) -> dict[str, Any]:
-    hints = typing.get_type_hints(schema, include_extras=True)
+def annotations(schema: type, bounded: bool = True) -> dict[str, Any]:
+    hints = typing.get_type_hints(schema, include_extras=bounded)
     return {field.name: hints[field.name] for field in dataclasses.fields(schema)}
 
 
-def check(schema: type, values: Mapping[str, Any], origin: str | None = None) -> dict[str, Any]:
+def check(schema: type, values: Mapping[str, Any], origin: str | None = None, bounded: bool = True) -> dict[str, Any]:
     """The values as the schema's types. `origin` names the file that they came from; None is flags."""
-    kinds, declared = annotations(schema), declarations(schema)
+    kinds, declared = annotations(schema, bounded), declarations(schema)
     checked = {}
     for name, value in values.items():
         label = f"{name} in {origin}" if origin else flag(name)
@@ -130,15 +136,18 @@ def check(schema: type, values: Mapping[str, Any], origin: str | None = None) ->
             valid = kinds if origin else map(flag, kinds)
             raise UsageError(f"Unknown setting {label}. {suggest(name if origin else flag(name), valid)}")
         checked[name] = _convert(value, kinds[name], label)
-        if bounds := declared[name].bounds:
+        if bounded and (bounds := declared[name].bounds):
             bounds.check(checked[name], label)
     return checked
 
 
 def as_stored(schema: type, values: Mapping[str, Any], origin: str) -> dict[str, Any]:
-    """A run's checked settings. Those that were added after it began have the value that means "as before"."""
+    """A run's checked settings. Those that were added after it began have the value that means "as before".
+
+    Ranges are for new values: a run may be older than its setting's range.
+    """
     earlier = {name: d.before for name, d in declarations(schema).items() if d.before is not ALWAYS_STORED}
-    return check(schema, earlier | dict(values), origin)
+    return check(schema, earlier | dict(values), origin, bounded=False)
 
 
 def _convert(value: Any, kind: Any, label: str) -> Any:
@@ -172,7 +181,7 @@ def _scalar(value: Any, kind: type, label: str) -> Any:
     try:
         if isinstance(value, Text) or (kind is float and type(value) is int):
             value = kind(value)
-    except ValueError:
+    except (ValueError, OverflowError):
         pass
     if type(value) is not kind or (isinstance(value, float) and not math.isfinite(value)):
         raise UsageError(f"{label} must be {_NOUNS[kind]}, not {value!r}.")

@@ -1,10 +1,22 @@
 """The settings that every model has. A model adds its own in a subclass."""
 
 from dataclasses import dataclass, replace
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from gan_dist.settings.reading import ReadingSettings
-from gan_dist.settings.schema import Amount, Count, Fraction, Natural, Resume, Seed, declare
+from gan_dist.settings.schema import (
+    Amount,
+    Bounds,
+    Count,
+    Fraction,
+    Natural,
+    Resume,
+    Samples,
+    Seed,
+    Side,
+    Workers,
+    declare,
+)
 
 DIVISOR, FREE, MACHINE, UNSTORED = Resume.DIVISOR, Resume.FREE, Resume.MACHINE, Resume.UNSTORED
 
@@ -35,7 +47,7 @@ class LengthSettings:
 
     steps: Natural | None = declare(None, FREE)
     """The length of the whole run. Raising it continues a run."""
-    epochs: Amount | None = declare(None, FREE, rival="steps")
+    epochs: Annotated[float, Bounds(0, 1e9)] | None = declare(None, FREE, rival="steps")
     """The length of the whole run, in passes over the data."""
     stop_at: Natural | None = declare(None, UNSTORED)
     """Save and pause at this step."""
@@ -47,14 +59,14 @@ class LengthSettings:
 class StepSettings:
     _section = "the step"
 
-    batch_size: Count = 64
+    batch_size: Samples = 64
     """Samples a step, over all workers. Without this and --group-size, a new run fits both to its workers."""
-    group_size: Count | None = declare(None, DIVISOR)
+    group_size: Samples | None = declare(None, DIVISOR)
     """Samples that batch norm sees together; a worker takes whole groups. Default: a quarter of the batch,
     and at most 16. A resumed run may take a divisor of its own."""
     micro_batch: Count | None = declare(None, MACHINE)
     """The most samples that a worker holds at once."""
-    image_size: Count | None = declare(None, inherit="always")
+    image_size: Side | None = declare(None, inherit="always")
     """The side of the square images. Default: the data's, within the model's range."""
     channels: Literal[1, 3] | None = None
     """1 for grey, 3 for colour. Default: the data's."""
@@ -72,7 +84,7 @@ class StepSettings:
 class ClusterSettings:
     _section = "workers and devices"
 
-    workers: Count | None = declare(None, UNSTORED)
+    workers: Workers | None = declare(None, UNSTORED)
     """Start this many ranks on this machine, with no launcher. With --dry-run, print their plan."""
     sync: Literal["sync-sgd", "sma", "async-sgd"] = declare(
         "sync-sgd", FREE, bitwise=("sync-sgd",), aliases=("--kf-optimizer",)
@@ -114,7 +126,7 @@ class OutputSettings:
     """How many of the newest checkpoints stay, besides the best."""
     eval_every: Natural = declare(0, FREE)
     """Steps between scores of the averaged generator; 0 is never."""
-    eval_count: Count = declare(2000, FREE)
+    eval_count: Samples = declare(2000, FREE)
     """How many images, real and generated, make a score."""
     features: str = declare("builtin", FREE)
     """The features behind a score: builtin, dinov2, inception, or an .onnx or .keras file."""
@@ -153,13 +165,13 @@ class Resolved(Settings):
 class AdversarialSettings(Settings):
     """The settings of a generator that plays against one discriminator."""
 
-    latent_size: Count = declare(100, inherit="always")
+    latent_size: Annotated[int, Bounds(1, 65536)] = declare(100, inherit="always")
     """The length of z."""
     loss: Literal["gan", "lsgan", "hinge", "wgan-gp", "wgan-lp", "dragan", "rpgan"] = declare("gan", inherit="always")
     """gan, lsgan, hinge, wgan-gp, wgan-lp, dragan or rpgan."""
     updates: Literal["simultaneous", "alternating"] | None = None
     """simultaneous: G and D from one forward pass. alternating: D first, as --n-critic above 1 implies."""
-    n_critic: Count = 1
+    n_critic: Annotated[int, Bounds(1, 100)] = 1
     """Updates of D for each one of G."""
     lr_g: Amount | None = None
     """G's learning rate. Default: the preset's, or 2e-4."""

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 
 from gan_dist import console
 from gan_dist.errors import Failure, UsageError
-from gan_dist.settings.schema import Amount, Count, Natural
+from gan_dist.settings.schema import Natural, Seconds, Workers
 from gan_dist.supervision import spawning
 from gan_dist.supervision.signals import REQUEUE_STATUS
 
@@ -24,17 +24,17 @@ _DISCOVERY_SECONDS = 60
 class ElasticSettings:
     discover: str
     """A shell command that prints the available hosts, one HOST or HOST:SLOTS a line."""
-    min_workers: Count = 1
+    min_workers: Workers = 1
     """Wait until there are this many slots."""
-    max_workers: Count
+    max_workers: Workers
     """Use no more than this many. The batch needs at least as many groups."""
     retries: Natural = 20
     """Give up after this many failures. A change of hosts is not one."""
     launcher: str = ""
     """horovodrun or mpirun, with any flags of its own. Default: horovodrun, if it is installed."""
-    poll_seconds: Amount = 5.0
+    poll_seconds: Seconds = 5.0
     """The time between discoveries, and the pause after a failure."""
-    wait_seconds: Amount = 600.0
+    wait_seconds: Seconds = 600.0
     """How long to wait for enough slots, and for a job to save when it is asked to stop."""
 
 

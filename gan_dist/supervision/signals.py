@@ -8,6 +8,7 @@ from types import FrameType
 
 REQUEUE_STATUS = 75
 """EX_TEMPFAIL: the run was saved on a signal, and the same command goes on with it."""
+STOPPING = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 
 
 @contextlib.contextmanager
@@ -20,7 +21,9 @@ def deferred(asked: threading.Event, *numbers: signal.Signals) -> Iterator[None]
         asked.set()
 
     in_main_thread = threading.current_thread() is threading.main_thread()
-    previous = {number: signal.signal(number, handle) for number in numbers if in_main_thread}
+    under_nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
+    wanted = [number for number in numbers if in_main_thread and not (number == signal.SIGHUP and under_nohup)]
+    previous = {number: signal.signal(number, handle) for number in wanted}
     try:
         yield
     finally:

@@ -6,6 +6,7 @@ compiling or evaluating still beats, so slow work is never taken for a fault.
 
 import contextlib
 import secrets
+import selectors
 import socket
 import threading
 import time
@@ -101,16 +102,10 @@ def _connect(cluster: Cluster) -> dict[int, _Peer]:
     address = addresses.route(hosts[0], hosts)
     links: dict[int, socket.socket] = {}
     if cluster.is_chief:
-        with socket.create_server((address if address != hosts[0].name else "", 0), backlog=cluster.size) as server:
+        with socket.create_server((address if address != hosts[0].name else "", 0), backlog=socket.SOMAXCONN) as server:
             token = secrets.token_bytes(16)
             cluster.broadcast((server.getsockname()[1], token))
-            server.settimeout(_CONNECT_SECONDS)
-            with contextlib.suppress(OSError):
-                while len(links) < cluster.size - 1:
-                    link = server.accept()[0]
-                    link.settimeout(_CONNECT_SECONDS)
-                    if (greeting := link.recv(20))[:16] == token:
-                        links[int.from_bytes(greeting[16:])] = link
+            links = _admit(server, token, cluster.size - 1)
         if unheard := sorted(set(range(1, cluster.size)) - set(links)):
             console.warn(f"Ranks {unheard} cannot reach the watchdog at {address}. Only a stuck step will be noticed.")
     else:
@@ -118,7 +113,26 @@ def _connect(cluster: Cluster) -> dict[int, _Peer]:
         with contextlib.suppress(OSError):
             links[0] = socket.create_connection((address, port), _CONNECT_SECONDS)
             links[0].sendall(token + cluster.rank.to_bytes(4))
-    cluster.gather(None)  # nobody counts silence while the chief still waits for callers
+    # Nobody counts silence while the chief still waits for callers, or on a link that the chief has not taken.
+    if cluster.rank not in cluster.gather([0, *links])[0] and links:
+        links.pop(0).close()
     for link in links.values():
         link.setblocking(False)
     return {rank: _Peer(link, time.monotonic()) for rank, link in links.items()}
+
+
+def _admit(server: socket.socket, token: bytes, count: int) -> dict[int, socket.socket]:
+    """The callers that know the token, by rank. Others, such as a health check, hold nobody up."""
+    links: dict[int, socket.socket] = {}
+    deadline = time.monotonic() + 2 * _CONNECT_SECONDS
+    with selectors.DefaultSelector() as selector, contextlib.ExitStack() as strangers:
+        selector.register(server, selectors.EVENT_READ)
+        while len(links) < count and (left := deadline - time.monotonic()) > 0:
+            for key, _ in selector.select(left):
+                with contextlib.suppress(OSError):
+                    if key.fileobj is server:
+                        caller = strangers.enter_context(server.accept()[0])
+                        selector.register(caller, selectors.EVENT_READ, caller)
+                    elif (greeting := selector.unregister(key.data).data.recv(20))[:16] == token:
+                        links[int.from_bytes(greeting[16:])] = key.data.dup()
+    return links

@@ -21,8 +21,11 @@ class SynchronousAveraging(SyncScheme):
     def exchange(self, updates: Updates, flat: tf.Tensor, extras: int, share: Any) -> Exchanged:
         gradients, tail = tf.split(flat, [-1, extras])
         weights = flat_weights([v for variables in updates.values() for v in variables]) / self.cluster.size
-        mean, total = tf.split(self._sum(tf.concat([weights, tail], axis=0), extras), [-1, extras])
-        return Exchanged(tf.concat([gradients / share, total], axis=0), mean)
+        # Zero, or NaN where a gradient is not finite. Added to every rank's gradient, it makes all skip together.
+        taint = 0 * tf.reduce_sum(gradients, keepdims=True)
+        summed = self._sum(tf.concat([weights, taint, tail], axis=0), 1 + extras)
+        mean, taint, total = tf.split(summed, [-1, 1, extras])
+        return Exchanged(tf.concat([gradients / share + taint, total], axis=0), mean)
 
     def distance(self) -> float:
         unique = {id(v): v for variables in self._trained.values() for v in variables}  # optimizers may overlap

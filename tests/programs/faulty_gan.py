@@ -22,7 +22,7 @@ class Settings(gan_dist.AdversarialSettings):
 class Faulty(gan_dist.AdversarialModel):
     Settings = Settings
     presets = {"default": dict(image_size=8, batch_size=8, group_size=2, latent_size=4, max_images=40)}
-    calls = 0
+    calls, slept = 0, False
 
     def generator(self):
         layers = [gan_dist.nn.Dense(64), gan_dist.nn.BatchNorm(), keras.layers.Reshape([8, 8, 1])]
@@ -38,7 +38,11 @@ class Faulty(gan_dist.AdversarialModel):
             if self.settings.fault == "slow-compile" and detect().rank == self.settings.culprit:
                 time.sleep(8)
             factor = tf.reshape(tf.numpy_function(self.misbehave, [], tf.float32), [])
-            return {name: factor * loss for name, loss in phase.losses(batch).items()}
+            found = phase.losses(batch)
+            if self.settings.fault == "nan-gradient":  # the losses stay as they are
+                spoil = tf.custom_gradient(lambda loss: (loss, lambda gradient: factor * gradient))
+                return {name: spoil(loss) for name, loss in found.items()}
+            return {name: factor * loss for name, loss in found.items()}
 
         return [gan_dist.Phase(losses, phase.trains)]
 
@@ -50,6 +54,12 @@ class Faulty(gan_dist.AdversarialModel):
         if self.is_due("round"):
             self.networks["generator"].weights[0].assign_add(1e-7 * np.ones((4, 64), np.float32))
         return 1.0
+
+    def generate(self, z, labels):
+        if self.settings.fault == "slow-save" and not self.slept:  # for longer than mpirun would wait
+            self.slept = True
+            time.sleep(1)
+        return super().generate(z, labels)
 
     def preview(self, reals):
         if self.settings.fault == "slow-compile":
@@ -63,6 +73,6 @@ class Faulty(gan_dist.AdversarialModel):
 
     def misbehave(self):
         time.sleep(1000 if self.is_due("hang") else 0.02 if self.is_due("slow") else 0)
-        factor = np.nan if self.is_due("nan") else np.inf if self.is_due("inf") else 1.0
+        factor = np.nan if self.is_due("nan") or self.is_due("nan-gradient") else np.inf if self.is_due("inf") else 1.0
         self.calls += 1
         return np.float32(factor)

@@ -1,8 +1,9 @@
 """The hooks that the loop calls."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
+from gan_dist import console
 from gan_dist.agreement.drift import Drift
 from gan_dist.job.timetable import Due
 from gan_dist.metrics.scorer import Score
@@ -26,6 +27,9 @@ class Moment:
 
 class Callback:
     """A constructor reads and checks, and so runs in a dry run too. `on_start` is the first that may write."""
+
+    dispensable = ""
+    """What it does, if the run can go on without that. Once training has begun, its failures are then warnings."""
 
     def on_start(self) -> None:
         pass
@@ -53,28 +57,35 @@ class Callbacks:
     """Calls each in turn. Only the chief has any."""
 
     def __init__(self, callbacks: Sequence[Callback]) -> None:
-        self._all = callbacks
+        self._all, self._told = callbacks, set[str]()
 
     def on_start(self) -> None:
         for callback in self._all:
             callback.on_start()
 
     def on_step(self, step: int, reports: Sequence[StepReport]) -> None:
-        for callback in self._all:
-            callback.on_step(step, reports)
+        self._each(lambda callback: callback.on_step(step, reports))
 
     def record(self, moment: Moment) -> None:
-        for callback in self._all:
-            callback.on_measure(moment)
-        for callback in self._all if moment.due.log else ():
-            callback.on_log(moment.step, moment.values)
-        for callback in self._all if moment.due.needs_state else ():
-            callback.on_state(moment)
+        self._each(lambda callback: callback.on_measure(moment))
+        if moment.due.log:
+            self._each(lambda callback: callback.on_log(moment.step, moment.values))
+        if moment.due.needs_state:
+            self._each(lambda callback: callback.on_state(moment))
 
     def close(self) -> None:
-        for callback in self._all:
-            callback.close()
+        self._each(lambda callback: callback.close())
 
     def on_end(self) -> None:
+        self._each(lambda callback: callback.on_end())
+
+    def _each(self, call: Callable[[Callback], None]) -> None:
         for callback in self._all:
-            callback.on_end()
+            try:
+                call(callback)
+            except Exception as error:
+                if not callback.dispensable:
+                    raise
+                if callback.dispensable not in self._told:
+                    self._told.add(callback.dispensable)
+                    console.warn_of(callback.dispensable, error)

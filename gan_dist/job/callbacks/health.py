@@ -11,6 +11,8 @@ _PATIENCE = 3
 
 
 class Health(Callback):
+    dispensable = "checking the samples"
+
     def __init__(self, job: Job, average: Average) -> None:
         self._job, self._average = job, average
         self._log: list[dict[str, float]] = []

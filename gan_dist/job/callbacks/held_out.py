@@ -15,6 +15,8 @@ from gan_dist.step.state import Kind
 
 
 class HeldOut(Callback):
+    dispensable = "taking the held-out losses"
+
     def __init__(self, job: Job) -> None:
         self._trainer, model, s = job.trainer, job.state.model, job.settings
         sources = domains.open_domains(model.domains, dataclasses.replace(s, max_images=None), held_out=True)
@@ -29,8 +31,10 @@ class HeldOut(Callback):
         if moment.due.log:
             local = self._trainer.state.variables(Kind.LOCAL)
             before = read(local)
-            moment.values |= self._losses(moment.step)
-            assign(local, before)
+            try:
+                moment.values |= self._losses(moment.step)
+            finally:
+                assign(local, before)
 
     def _losses(self, step: int) -> dict[str, float]:
         """Of one global batch, another at each step. Nothing is committed, so training does not notice."""

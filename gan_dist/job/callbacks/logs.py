@@ -6,6 +6,8 @@ from gan_dist.output.logs import Log
 
 
 class Logs(Callback):
+    dispensable = "writing the log"
+
     def __init__(self, job: Job) -> None:
         self._job = job
 

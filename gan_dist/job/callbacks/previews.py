@@ -1,4 +1,4 @@
-"""Show what the averaged model draws: the sample grids, and at the end the report."""
+"""Show what the averaged model draws: the sample grids and their animation."""
 
 import contextlib
 import dataclasses
@@ -9,32 +9,29 @@ import tensorflow as tf
 from gan_dist.data import domains
 from gan_dist.data.opening import open_subfolder
 from gan_dist.errors import UsageError
-from gan_dist.inference.reporting import describe
 from gan_dist.job.callbacks.average import Average
 from gan_dist.job.callbacks.base import Callback, Moment
 from gan_dist.job.callbacks.logs import Logs
 from gan_dist.job.prepare import Job
 from gan_dist.output import pictures
-from gan_dist.output.report import write_report
 
 _PREVIEWED = 8
 
 
 class Previews(Callback):
+    dispensable = "drawing the samples"
+
     def __init__(self, job: Job, average: Average, logs: Logs) -> None:
         self._job, self._average, self._logs = job, average, logs
         self._reals = fixed_reals(job)
 
     def on_state(self, moment: Moment) -> None:
         folder = self._job.folder
-        if moment.due.sample:
-            rows = self._average.model.preview([tf.constant(images) for images in self._reals])
+        if moment.due.sample and len(rows := self._average.model.preview(list(map(tf.constant, self._reals)))):
             pictures.save_png(folder.sample_path(moment.step), pictures.grid([pictures.to_pixels(row) for row in rows]))
             self._logs.log.picture(moment.step, folder.sample_path(moment.step))
-
-    def on_end(self) -> None:
-        folder = self._job.folder
-        write_report(folder.report, [describe(folder, self._average.model, self._job.datasets)])
+        if moment.due.save:
+            pictures.save_progress(folder.animation, folder.samples())
 
 
 def fixed_reals(job: Job) -> list[np.ndarray]:

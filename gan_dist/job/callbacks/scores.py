@@ -11,6 +11,8 @@ from gan_dist.metrics.scorer import Score, Scorer
 
 
 class Scores(Callback):
+    dispensable = "scoring"
+
     def __init__(self, job: Job, average: Average) -> None:
         self._datasets, self._count, self._average = job.datasets, job.settings.eval_count, average
         self._scorer = Scorer(load_extractor(job.settings.features), Cluster())

@@ -9,23 +9,25 @@ from gan_dist.job.callbacks.held_out import HeldOut
 from gan_dist.job.callbacks.logs import Logs
 from gan_dist.job.callbacks.meter import Meter
 from gan_dist.job.callbacks.previews import Previews
+from gan_dist.job.callbacks.report import Report
 from gan_dist.job.callbacks.scores import Scores
 from gan_dist.job.callbacks.terminal import Terminal
 from gan_dist.job.prepare import Job
 
 
 def standard_callbacks(job: Job) -> list[Callback]:
-    """The checkpoint comes after the log, so that whatever a resumed run keeps of the log is complete."""
+    """The checkpoint is saved after the log's line, which a resumed run then keeps, and before anything is drawn."""
     s, average, meter, logs = job.settings, Average(job), Meter(job), Logs(job)
     return [
         OpenFolder(job),
         average,
+        Checkpoints(job, meter),
         *([Scores(job, average)] if s.eval_every else []),
         *([HeldOut(job)] if s.test_data else []),
         meter,
         logs,
         Terminal(job),
         Previews(job, average, logs),
-        Checkpoints(job, meter),
+        Report(job, average),
         Health(job, average),
     ]

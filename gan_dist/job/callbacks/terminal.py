@@ -10,6 +10,8 @@ from gan_dist.step.report import StepReport
 
 
 class Terminal(Callback):
+    dispensable = "showing the progress"
+
     def __init__(self, job: Job) -> None:
         self._job, self._bar = job, contextlib.ExitStack()
         self._note, self._told_of_drift = "", False

@@ -1,0 +1,56 @@
+"""Run mpirun for horovodrun, and turn a request to stop into SIGUSR1, which mpirun passes on to the ranks.
+
+After SIGINT, SIGTERM or SIGHUP, mpirun itself would kill them in 0.3 s. This file is copied into Horovod.
+"""
+
+import ctypes
+import os
+import signal
+import subprocess
+import sys
+from collections.abc import Mapping
+from types import FrameType
+from typing import NoReturn
+
+GRACE_SECONDS = 300
+_PR_SET_PDEATHSIG = 1
+
+
+def run(command: str, env: Mapping[str, str]) -> NoReturn:
+    """mpirun gets a session of its own, where the terminal's signals do not reach it. It dies if this process does."""
+    job = subprocess.Popen(
+        ["/bin/sh", "-c", f"exec {command}"],
+        env=env,
+        stdin=subprocess.DEVNULL if _in_background() else None,
+        start_new_session=True,
+        preexec_fn=lambda: ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL),
+    )
+
+    def stop(number: int, frame: FrameType | None) -> None:
+        if signal.getitimer(signal.ITIMER_REAL)[0]:
+            if number == signal.SIGINT:  # the second Ctrl-C
+                job.terminate()
+        else:
+            signal.alarm(GRACE_SECONDS)
+            job.send_signal(signal.SIGUSR1)
+
+    def forward(number: int, frame: FrameType | None) -> None:
+        job.send_signal(signal.SIGTERM if number in (signal.SIGALRM, signal.SIGQUIT) else number)
+        if number == signal.SIGTSTP:
+            os.kill(os.getpid(), signal.SIGSTOP)
+
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
+            signal.signal(number, stop)
+    for number in (signal.SIGUSR1, signal.SIGUSR2, signal.SIGTSTP, signal.SIGCONT, signal.SIGALRM, signal.SIGQUIT):
+        signal.signal(number, forward)
+    status = job.wait()
+    sys.exit(status if status >= 0 else 128 - status)
+
+
+def _in_background() -> bool:
+    """From another session, mpirun would then take what is typed away from the shell."""
+    try:
+        return os.tcgetpgrp(0) != os.getpgrp()
+    except OSError:
+        return False
