@@ -26,7 +26,7 @@ def main(argv: Sequence[str]) -> int:
     rule, size = options.crop or run.settings.crop, run.settings.image_size
     crop.check_rule(rule)
     run.check_outside_data(out)
-    source = open_inputs(options.input, out, options.background or run.settings.background)
+    source = open_inputs(options.input, out, options.reading(run))
     recipe = f"reconstruct {rule} {run.checkpoint.checksum}"
     return convert_all(source, out, recipe, lambda image: run.reconstruct(to_array(crop.square(image, rule, size)[0])))
 

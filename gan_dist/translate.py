@@ -24,7 +24,7 @@ def main(argv: Sequence[str]) -> int:
     run, out = options.load(), Path(options.out).expanduser()
     run.require("translate")
     run.check_outside_data(out)
-    source = open_inputs(options.input, out, options.background or run.settings.background)
+    source = open_inputs(options.input, out, options.reading(run))
     recipe = f"translate {options.direction} {run.checkpoint.checksum}"
     return convert_all(source, out, recipe, lambda image: run.translate(to_array(image), options.direction))
 

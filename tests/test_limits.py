@@ -16,8 +16,8 @@ from helpers import MODELS, PROGRAMS, ROOT, TINY, finish, flags, job_for, take_s
 import gan_dist
 from gan_dist import cli
 from gan_dist.data import cache
+from gan_dist.data.filesource import FileSource
 from gan_dist.data.opening import open_source
-from gan_dist.data.sources import FileSource
 from gan_dist.protocol import registry
 from gan_dist.runtime import hardware
 from gan_dist.settings.reading import ReadingSettings

@@ -12,8 +12,8 @@ from helpers import TINY, flags, noise, wait_until, write_images
 from PIL import Image
 
 from gan_dist.data import cache
+from gan_dist.data.filesource import FileSource
 from gan_dist.data.opening import open_source
-from gan_dist.data.sources import FileSource
 from gan_dist.errors import Failure
 from gan_dist.settings.reading import ReadingSettings
 

@@ -1,25 +1,28 @@
 """Arrays in .npy, .npz and IDX files, mapped from disk so that their size does not matter."""
 
 import contextlib
+import functools
 import gzip
+import io
 import math
 import re
 import struct
 import tempfile
 import zipfile
 import zlib
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 
 import numpy as np
 
+from gan_dist.data.splits import Wanted, kind_of, note
+from gan_dist.data.tree import file_stamp
 from gan_dist.errors import UsageError, suggest
 from gan_dist.files import cache_root, check_room, writing
 
 _IDX_TYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}
-# The names that images usually have, each with those of its labels.
+# The names that images usually have, and those of their labels.
 _KEYS = {
     "images": ("labels", "y"),
     "x_train": ("y_train",),
@@ -28,31 +31,47 @@ _KEYS = {
     "data": ("labels", "target", "y"),
     "arr_0": ("arr_1",),
 }
-_HELD_OUT_KEYS = {"x_test": ("y_test",), "test_images": ("test_labels",)}
+_IMAGES = re.compile(r"(?<![a-z])(images?|imgs|x|data)(?![a-z])")
 _IN_MEMORY = 32 * 2**20
 Header = tuple[tuple[int, ...], bool, np.dtype]
 
 
-@dataclass(frozen=True)
-class StoredArray:
+class StoredArray(NamedTuple):
     """An array whose header has been read, and whose values have not."""
 
-    path: Path
+    stamp: int
+    """Changes when the values do."""
     shape: tuple[int, ...]
     load: Callable[[], np.ndarray]
 
+    @staticmethod
+    def of(values: np.ndarray) -> "StoredArray":
+        return StoredArray(zlib.crc32(values.tobytes()), values.shape, lambda: values)
 
-@dataclass(frozen=True)
-class ArrayFile:
+
+class ArrayFile(NamedTuple):
     images: StoredArray
     labels: StoredArray | None = None
     classes: StoredArray | None = None
+    notes: Sequence[str] = ()
+    """The choices that were made in opening it."""
+    layout: str | None = None
+    """If its name says more than its shape."""
+
+    def named(self, name: str) -> "ArrayFile":
+        if not re.search(r"(^|/)emnist-[^/]*idx3", name.lower()):
+            return self
+        return self._replace(layout="NWH", notes=[*self.notes, "EMNIST, which is stored transposed"])
+
+
+Members = Mapping[str, Callable[[], StoredArray]]
+"""The arrays of a file that has several, by name."""
 
 
 def is_array_file(path: Path) -> bool:
     if path.suffix.lower() in (".npy", ".npz"):
         return True
-    with contextlib.suppress(OSError, EOFError, zlib.error), _open_plain(path) as file:
+    with contextlib.suppress(OSError, EOFError, zlib.error), unzipped(path.open("rb")) as file:
         head = file.read(6)
         return head == b"\x93NUMPY" or _is_idx(head)
     return False
@@ -65,47 +84,63 @@ def idx_in_folder(folder: Path, held_out: bool = False) -> Path | None:
     return next((folder / name for name in names if (folder / name).is_file()), None)
 
 
-def open_arrays(path: Path, key: str | None, held_out: bool = False) -> ArrayFile:
-    with _explained(path):
+def open_arrays(path: Path, key: str | None, wanted: Wanted | None = None, reader: int = 2) -> ArrayFile:
+    def plain(path: Path) -> StoredArray:
+        return stored(str(path), file_stamp(path), lambda: unzipped(path.open("rb")))
+
+    with explained(str(path)):
         if path.suffix.lower() == ".npz":
-            return _open_npz(path, key, held_out)
+            return choose(npz_members(str(path), file_stamp(path), path), key, wanted or Wanted(), str(path), reader)
         sibling = path.with_name(re.sub(r"images([-.])idx\d", r"labels\1idx1", path.name))
-        labels = _stored(sibling, lambda: _open_plain(sibling)) if sibling != path and sibling.exists() else None
-        return ArrayFile(_stored(path, lambda: _open_plain(path)), labels)
+        return ArrayFile(plain(path), plain(sibling) if sibling != path and sibling.exists() else None)
 
 
-def _open_npz(path: Path, key: str | None, held_out: bool) -> ArrayFile:
-    archive = zipfile.ZipFile(path)
-    members = {name.removesuffix(".npy"): name for name in archive.namelist() if name.endswith(".npy")}
+def npz_members(label: str, stamp: int, file: Path | IO[bytes]) -> Members:
+    archive = zipfile.ZipFile(file)
+    return {
+        name.removesuffix(".npy"): functools.partial(stored, label, stamp, functools.partial(archive.open, name))
+        for name in archive.namelist()
+        if name.endswith(".npy")
+    }
+
+
+def names_images(name: str) -> bool:
+    """Such as images and x_test, but not image_007."""
+    return bool(_IMAGES.search(name.lower())) and not re.search(r"\d", name)
+
+
+def choose(members: Members, key: str | None, wanted: Wanted, label: str, reader: int = 2) -> ArrayFile:
+    """The images among a file's arrays, with their labels."""
     lowered = {name.lower(): name for name in members}
 
-    def stored(name: str) -> StoredArray:
-        return _stored(path, lambda: archive.open(members[name]))
-
     def optional(*names: str) -> StoredArray | None:
-        return next((stored(lowered[name]) for name in names if name in lowered), None)
+        return next((members[lowered[name]]() for name in names if name in lowered), None)
 
-    if held_out:
-        key = next((lowered[name] for name in _HELD_OUT_KEYS if name in lowered), key)
+    parts = [name for name in members if kind_of(name) and (names_images(name) or len(members[name]().shape) > 2)]
+    usual = [lowered[name] for name in _KEYS if name in lowered]
+    has_other = any(kind_of(name) != "train" for name in parts)
+    if (wanted.held_out and has_other) or (key is None and (wanted.name or (has_other and not usual))):
+        key = wanted.one_of(parts or usual[:1] or members, label)
     if key is None:
-        usual = [lowered[name] for name in _KEYS if name in lowered]
-        candidates = usual[:1] or [name for name in members if len(stored(name).shape) > 2] or list(members)
+        candidates = usual[:1] or [name for name in members if len(members[name]().shape) > 2] or list(members)
         if len(candidates) != 1:
-            raise UsageError(f"{path} holds {', '.join(members) or 'nothing'}. Name the images with --array-key.")
+            raise UsageError(f"{label} holds {', '.join(members) or 'nothing'}. Name the images with --array-key.")
         key = candidates[0]
     if key not in members:
-        raise UsageError(f"{path} has no array {key!r}. {suggest(key, members)}")
-    label_keys = (_KEYS | _HELD_OUT_KEYS).get(key.lower(), ("y" + key.lower()[1:], "labels"))
-    images, labels = stored(key), optional(*(name for name in label_keys if name != key.lower()))
+        raise UsageError(f"{label} has no array {key!r}. {suggest(key, members)}")
+    notes = note([key], parts) if key in parts else []
+    akin = [_IMAGES.sub(word, key.lower()) for word in ("labels", "label", "y") if reader > 1]
+    label_keys = (_KEYS | {"test_images": ("test_labels",)}).get(key.lower(), ("y" + key.lower()[1:], *akin, "labels"))
+    images, labels = members[key](), optional(*(name for name in label_keys if name != key.lower()))
     if key == "arr_0" and labels and len(labels.shape) > 2:
         labels = None  # a second set of images
-    return ArrayFile(images, labels, optional("classes"))
+    return ArrayFile(images, labels, optional("classes"), notes)
 
 
-def _open_plain(path: Path) -> Any:
-    with path.open("rb") as file:
-        packed = file.read(2) == b"\x1f\x8b"
-    return gzip.open(path) if packed else path.open("rb")
+def unzipped(file: IO[bytes]) -> Any:
+    packed = file.read(2) == b"\x1f\x8b"
+    file.seek(0)
+    return gzip.open(file) if packed else file
 
 
 def _is_idx(head: bytes) -> bool:
@@ -121,41 +156,47 @@ def _header(file: IO[bytes]) -> Header:
     return np.lib.format.read_array_header_1_0(file) if first_version else np.lib.format.read_array_header_2_0(file)
 
 
-def _stored(path: Path, opener: Callable[[], IO[bytes]]) -> StoredArray:
+def stored(label: str, stamp: int, opener: Callable[[], IO[bytes]]) -> StoredArray:
+    def blocks(file: IO[bytes], left: int) -> Iterator[bytes]:
+        with explained(label):
+            while left > 0 and (block := file.read(min(left, 2**24))):
+                left -= len(block)
+                yield block
+            file.read(1)  # at its end, a compressed file is checked
+
     def load() -> np.ndarray:
-        with _explained(path), opener() as file:
+        with explained(label), opener() as file:
             shape, fortran, dtype = _header(file)
             if dtype.hasobject:
                 raise ValueError("it holds pickled objects; save one numeric array of equal-sized images")
-            values = _values(path, file, dtype, math.prod(shape))
+            count = math.prod(shape)
+            if count * dtype.itemsize > _IN_MEMORY and isinstance(file, io.BufferedReader):
+                values: np.ndarray = np.memmap(file, dtype, "r", offset=file.tell(), shape=(count,))
+            else:
+                values = spooled((count,), dtype, blocks(file, count * dtype.itemsize))
             return values.reshape(shape, order="F" if fortran else "C")
 
-    with opener() as file:
-        return StoredArray(path, _header(file)[0], load)
+    with explained(label), opener() as file:
+        return StoredArray(stamp, _header(file)[0], load)
 
 
-def _values(path: Path, file: IO[bytes], dtype: np.dtype, count: int) -> np.ndarray:
-    if count * dtype.itemsize <= _IN_MEMORY:
-        return np.frombuffer(file.read(count * dtype.itemsize + 1), dtype, count)
-    if not isinstance(file, gzip.GzipFile | zipfile.ZipExtFile):
-        return np.memmap(file, dtype, "r", offset=file.tell(), shape=(count,))
-
-    def read() -> bytes:
-        with _explained(path):
-            return file.read(_IN_MEMORY)
-
+def spooled(shape: tuple[int, ...], dtype: np.dtype, blocks: Iterable[bytes]) -> np.ndarray:
+    """These bytes as an array: in memory if they are few, or else mapped from a nameless file in the cache."""
+    size = math.prod(shape) * dtype.itemsize
+    if size <= _IN_MEMORY:
+        return np.frombuffer(b"".join(blocks), dtype, math.prod(shape)).reshape(shape)
     with writing(cache_root()):
         cache_root().mkdir(parents=True, exist_ok=True)
-        check_room(cache_root(), count * dtype.itemsize)
-    with writing(cache_root()), tempfile.TemporaryFile(dir=cache_root()) as unpacked:
-        unpacked.writelines(iter(read, b""))
-        unpacked.flush()
-        return np.memmap(unpacked, dtype, "r", shape=(count,))
+        check_room(cache_root(), size)
+        with tempfile.TemporaryFile(dir=cache_root()) as unpacked:
+            unpacked.writelines(blocks)
+            unpacked.flush()
+            return np.memmap(unpacked, dtype, "r", shape=shape)
 
 
 @contextlib.contextmanager
-def _explained(path: Path) -> Iterator[None]:
+def explained(label: str) -> Iterator[None]:
     try:
         yield
     except (OSError, ValueError, EOFError, struct.error, zlib.error, zipfile.BadZipFile) as error:
-        raise UsageError(f"Cannot read the array in {path}; it is cut short or not an array ({error}).") from None
+        raise UsageError(f"Cannot read the array in {label}; it is cut short or not an array ({error}).") from None

@@ -64,9 +64,7 @@ def choose_range(array: np.ndarray, given: tuple[float, ...], name: str) -> tupl
     if not math.isfinite(high - low):
         raise UsageError(f"{name} holds NaN or infinity. Remove those images.")
     if given:
-        if len(given) != 2 or given[0] >= given[1]:
-            raise UsageError("--value-range takes the values of black and of white, such as -1,1.")
-        return given[0], given[1]
+        return given_range(given)
     if array.dtype.kind == "b":
         return 0, 1
     if array.dtype.kind == "f":
@@ -84,6 +82,12 @@ def choose_range(array: np.ndarray, given: tuple[float, ...], name: str) -> tupl
         f"The values of {name} run from {low:g} to {high:g}, which leaves black and white in doubt. "
         f"Give them, as in --value-range {low:g},{high:g}."
     )
+
+
+def given_range(given: tuple[float, ...]) -> tuple[float, float]:
+    if len(given) != 2 or given[0] >= given[1]:
+        raise UsageError("--value-range takes the values of black and of white, such as -1,1.")
+    return given[0], given[1]
 
 
 def to_uint8(values: np.ndarray, black: float, white: float) -> np.ndarray:

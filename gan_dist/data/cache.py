@@ -27,7 +27,7 @@ from gan_dist.files import cache_root, check_room, locked, remove_scratch, repla
 from gan_dist.settings.reading import ReadingSettings
 from gan_dist.settings.schema import Resume, declarations
 
-LAYOUT_VERSION = 2
+LAYOUT_VERSION = 3
 _PART_BYTES = 16 * 2**20
 _PART_IMAGES = 1024
 _OTHERS_STAY_SECONDS = 30 * 24 * 3600
@@ -40,8 +40,12 @@ def load(source: Source, size: int, threads: int = 1, keep: bool = True, enough:
     """
     enough = min(size, enough or size)
     crop.check_rule(source.settings.crop)
-    folder = _folder(source, size, enough)
+    settings, version = source.settings, source.version()
+    folder = _folder(source, settings, version, size, enough)
     dataset = _open(folder)
+    if dataset is None and settings.value_range:  # a run has recorded the range that was found when it began
+        found = _open(_folder(source, dataclasses.replace(settings, value_range=()), version, size, enough))
+        dataset = found if found and tuple(found.summary.value_range) == settings.value_range else None
     if dataset is None:
         source.reading()  # what an array leaves in doubt is refused before anything is written
         if not len(source):
@@ -54,7 +58,7 @@ def load(source: Source, size: int, threads: int = 1, keep: bool = True, enough:
     return dataset
 
 
-def _folder(source: Source, size: int, enough: int) -> Path:
+def _folder(source: Source, settings: ReadingSettings, version: str, size: int, enough: int) -> Path:
     names = [name for name, declared in declarations(ReadingSettings).items() if declared.resume is Resume.FIXED]
     recipe = [
         LAYOUT_VERSION,
@@ -62,9 +66,9 @@ def _folder(source: Source, size: int, enough: int) -> Path:
         source.label,
         size,
         enough,
-        *(getattr(source.settings, name) for name in names),
+        *(getattr(settings, name) for name in names),
     ]
-    recipe_key, version_key = (hashlib.sha256(ascii(x).encode()).hexdigest()[:24] for x in (recipe, source.version()))
+    recipe_key, version_key = (hashlib.sha256(ascii(x).encode()).hexdigest()[:24] for x in (recipe, version))
     return cache_root() / "images" / recipe_key / version_key
 
 
@@ -163,7 +167,7 @@ class _Build:
             return archive[key]
 
     def _join_parts(self) -> None:
-        summary = Summary(self.source.label, ignored=self.source.ignored(), reading=self.source.reading())
+        summary = Summary(self.source.label, ignored=self.source.ignored())
         used, channels, origin = [], 1, hashlib.sha256()
         for part in self.parts:
             notes = json.loads(str(self._read(part, "notes")))
@@ -184,7 +188,8 @@ class _Build:
                 digest.update(block)
                 file.write(block)
         labels, summary.classes = self.source.labels(used)
-        summary.remark = self.source.remark
+        summary.reading, summary.remark = self.source.reading(), self.source.remark
+        summary.value_range = list(self.source.value_range)
         if labels is not None:
             for each in (digest, origin):
                 each.update(labels.astype("<i4").tobytes())

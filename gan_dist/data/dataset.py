@@ -26,6 +26,8 @@ class Summary:
     classes: list[str] = field(default_factory=list)
     reading: str | None = None
     remark: str | None = None
+    value_range: list[float] = field(default_factory=list)
+    """If it was found from files of more than 8 bits."""
     used: int = 0
     converted: int = 0
     upscaled: int = 0
@@ -58,10 +60,10 @@ class Summary:
                 f"{len(self.rejected)} files of {self.label} cannot be read:{self._rejects()}\n"
                 "Repair or remove them, or pass --skip-bad to go on without them."
             )
+        if not self.used and (self.left_out or self.rejected):
+            raise UsageError("\n".join([f"None of the pictures in {self.label} can be used.", *self.warnings()]))
         if not self.used:
-            advice = (
-                f"{self.ignored} other files were ignored. Give a folder or a zip of pictures, such as PNG or JPEG."
-            )
+            advice = f"{self.ignored} other files were ignored. Give a folder or an archive of PNG or JPEG files."
             raise UsageError("\n".join([f"No images in {self.label}. {advice}", *self.warnings()]))
 
     def _rejects(self) -> str:

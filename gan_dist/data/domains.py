@@ -1,8 +1,10 @@
 """The real images of a run: a source for each domain, decoded."""
 
+import dataclasses
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+from gan_dist import console
 from gan_dist.data import cache
 from gan_dist.data.dataset import Dataset
 from gan_dist.data.opening import is_named, open_source, open_subfolder
@@ -13,10 +15,12 @@ from gan_dist.runtime.threads import threads_in_use
 from gan_dist.settings.layers import data_paths
 from gan_dist.settings.training import Settings
 
+_PROBES = 256
+
 
 def open_domains(domains: Mapping[str, str | None], settings: Settings, held_out: bool = False) -> list[Source]:
     """`domains` is that of a model: each name with the class of the bundled sample that stands in for it."""
-    data, split = (settings.test_data, "test") if held_out else (settings.data, "train")
+    data, split = (settings.test_data, "test") if held_out else (settings.data, settings.split or "train")
     own = {name: None if held_out else getattr(settings, f"data_{name}", None) for name in domains}
     own_flags = " and ".join(f"--data-{name}" for name in domains)
     if any(own.values()) and not all(own.values()):
@@ -44,6 +48,20 @@ def check_outside(domains: Mapping[str, str | None], settings: Settings, out: Pa
             is_read = "" in domains or name not in ("data", "test_data") or own & set(parts[:2])
             if is_read and not any(part.startswith(".") for part in parts):
                 raise UsageError(f"--out {out} is inside the data {path}. Give an --out elsewhere.")
+
+
+def warn_of_old_reading(domains: Mapping[str, str | None], settings: Settings) -> None:
+    """For a run that goes on with the first reader."""
+    try:
+        probes = dataclasses.replace(settings, reader=2, max_images=_PROBES)
+        found = [correction for source in open_domains(domains, probes) for correction in source.corrections()]
+    except UsageError as error:
+        found = [str(error)]
+    if found:
+        console.warn(
+            f"This run goes on reading its data as it began (--reader 1), which is probably wrong. A new run would "
+            f"take: {'; '.join(dict.fromkeys(found))}. Start one with a new --out, and --init-from to keep the weights."
+        )
 
 
 def decode(source: Source, domain: Domain, keep: bool = True) -> Dataset:

@@ -3,12 +3,12 @@
 import contextlib
 import io
 import os
-import pickle
 from pathlib import Path
 
-import numpy as np
-
-from gan_dist.data.arrayfiles import ArrayFile, StoredArray, open_arrays
+from gan_dist.data.arrayfiles import ArrayFile, open_arrays
+from gan_dist.data.cifar import open_cifar
+from gan_dist.data.splits import Wanted
+from gan_dist.data.tree import Tree
 from gan_dist.errors import UsageError
 
 SAMPLE = Path(__file__).parent / "sample" / "fashion-mnist.npz"
@@ -19,7 +19,7 @@ KERAS_FILES = {
 }
 
 
-def open_named(name: str, held_out: bool = False) -> ArrayFile:
+def open_named(name: str, wanted: Wanted) -> ArrayFile:
     """Keras downloads what its cache lacks. A cache that was filled by hand is read as it is."""
     path = Path(os.environ.get("KERAS_HOME") or Path.home() / ".keras").expanduser() / "datasets" / KERAS_FILES[name]
     if not path.exists():
@@ -34,9 +34,12 @@ def open_named(name: str, held_out: bool = False) -> ArrayFile:
                 f"Connect to the internet, or copy {path} and the files beside it from a machine that has them."
             ) from None
     if name == "cifar10":
-        batches = ["test_batch"] if held_out else [f"data_batch_{number}" for number in range(1, 6)]
-        return _cifar([path.with_name(batch) for batch in batches])
-    return open_arrays(path.with_name(path.name.replace("train", "t10k")) if held_out else path, None, held_out)
+        found = open_cifar(Tree(path.parent), wanted, with_names=False)
+        assert found
+        return found
+    if name == "mnist":
+        return open_arrays(path, None, wanted)
+    return open_arrays(path.with_name(path.name.replace("train", wanted.one_of(["train", "t10k"], name))), None)
 
 
 def download(name: str) -> None:
@@ -53,16 +56,3 @@ def download(name: str) -> None:
         (cache_root() / "download.lock").touch()
     with locked(cache_root() / "download.lock"), contextlib.redirect_stdout(io.StringIO()):
         getattr(keras.datasets, name.replace("-", "_")).load_data()
-
-
-def _cifar(files: list[Path]) -> ArrayFile:
-    def column(key: bytes) -> np.ndarray:
-        return np.concatenate([pickle.loads(file.read_bytes(), encoding="bytes")[key] for file in files])
-
-    last = files[-1]
-    labels = column(b"labels")
-    shape = (len(labels), 3, 32, 32)
-    return ArrayFile(
-        StoredArray(last, shape, lambda: column(b"data").reshape(shape)),
-        StoredArray(last, labels.shape, lambda: labels),
-    )

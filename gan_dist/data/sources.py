@@ -1,29 +1,21 @@
-"""Files or an array, as numbered pictures with labels."""
+"""Numbered pictures with labels, and an array as such."""
 
 import abc
-import contextlib
-import errno
 import functools
-import hashlib
-import io
 import math
-import posixpath
-import statistics
 import zlib
-from collections.abc import Iterator, Sequence
-from typing import BinaryIO, TypeVar
+from collections.abc import Sequence
+from typing import TypeVar
 
 import numpy as np
 
 from gan_dist.data import arrays, decode
 from gan_dist.data.arrayfiles import ArrayFile
 from gan_dist.data.decode import Picture
-from gan_dist.data.tree import Entry, Tree, file_stamp
-from gan_dist.errors import Failure, UsageError
+from gan_dist.errors import UsageError
 from gan_dist.settings.reading import ReadingSettings
 
 T = TypeVar("T")
-_PROBES = 64
 _LARGEST_NATURAL = 256
 
 
@@ -33,6 +25,8 @@ class Source(abc.ABC):
     label: str
     remark: str | None = None
     """Something that the user should know, found while reading."""
+    value_range: tuple[float, ...] = ()
+    """Black and white, if one pair was found for all files of more than 8 bits."""
 
     def __init__(self, settings: ReadingSettings) -> None:
         self.settings = settings
@@ -73,92 +67,13 @@ class Source(abc.ABC):
         """How the source was interpreted, where there was a choice."""
         return None
 
+    def corrections(self) -> list[str]:
+        """What of that --reader 1 gets wrong."""
+        return []
+
     def _limited(self, items: Sequence[T]) -> Sequence[T]:
         limit = self.settings.max_images
         return [items[i * len(items) // limit] for i in range(limit)] if limit and limit < len(items) else items
-
-
-class FileSource(Source):
-    def __init__(self, tree: Tree, settings: ReadingSettings) -> None:
-        super().__init__(settings)
-        self.tree, self.label = tree, tree.label
-
-    def version(self) -> str:
-        digest = hashlib.sha256(repr(decode.formats()).encode())
-        for entry in self.tree.entries:
-            digest.update(f"{entry.name}\0{entry.stamp}\0".encode(errors="surrogateescape"))
-        return digest.hexdigest()
-
-    def typical_side(self) -> int:
-        entries = [entry for entry in self.tree.entries if decode.named_like_image(entry.name)] or self._images
-        sides = []
-        for entry in entries[:: max(1, len(entries) // _PROBES)]:
-            try:
-                with self.tree.open(entry) as file:
-                    sides += [min(size)] if (size := decode.header_size(file)) else []
-            except OSError:
-                continue  # decoding names it
-        return statistics.median_low(sides or [1])
-
-    @functools.cached_property
-    def _images(self) -> list[Entry]:
-        return [entry for entry in self.tree.entries if decode.named_like_image(entry.name) or self._sniff(entry)]
-
-    @functools.cached_property
-    def _chosen(self) -> Sequence[Entry]:
-        return self._limited(self._images)
-
-    def _sniff(self, entry: Entry) -> bool:
-        try:
-            with self.tree.open(entry) as file:
-                return decode.looks_like_image(file)
-        except OSError:
-            return False
-
-    def __len__(self) -> int:
-        return len(self._chosen)
-
-    def name(self, index: int) -> str:
-        return self._chosen[index].name
-
-    def checksum(self, index: int) -> int:
-        with self._opened(index) as file:
-            return zlib.crc32(file.read())
-
-    def read(self, index: int, least_side: int | None = None) -> Picture:
-        with self._opened(index) as file:
-            data = file.read()
-        picture = decode.decode(io.BytesIO(data), self.background, least_side)
-        return Picture(picture.image, picture.converted, zlib.crc32(data))
-
-    @contextlib.contextmanager
-    def _opened(self, index: int) -> Iterator[BinaryIO]:
-        try:
-            with self.tree.open(self._chosen[index]) as file:
-                yield file
-        except OSError as error:
-            if error.errno in (None, errno.ENOENT, errno.EACCES, errno.ELOOP):
-                raise decode.Unreadable(error.strerror or str(error)) from None
-            # The machine's trouble and not the file's, so the cache must not remember it.
-            raise Failure(f"Reading {self.name(index)} failed: {error.strerror}. Run the command again.") from None
-
-    def labels(self, used: Sequence[int]) -> tuple[np.ndarray | None, list[str]]:
-        wrapping = posixpath.commonpath([posixpath.dirname(self.name(index)) for index in (used[0], used[-1])])
-        start = len(wrapping) + bool(wrapping)
-        numbers: dict[str, int] = {}
-        labels = np.empty(len(used), np.int32)
-        for position, index in enumerate(used):
-            folder, slash, _ = self.name(index)[start:].partition("/")
-            if not slash:
-                if any("/" in self.name(other)[start:] for other in used):
-                    self.remark = f"{self.name(index)} lies beside the subfolders, so they are not taken as classes."
-                return None, []
-            labels[position] = numbers.setdefault(folder, len(numbers))
-        classes = sorted(numbers)
-        return np.argsort([numbers[name] for name in classes]).astype(np.int32)[labels], classes
-
-    def ignored(self) -> int:
-        return len(self.tree.entries) - len(self._images)
 
 
 class ArraySource(Source):
@@ -166,7 +81,7 @@ class ArraySource(Source):
         """`only` keeps the class of that name."""
         super().__init__(settings)
         self.file, self.label, self._only = file, label, only
-        self._layout = arrays.choose_layout(file.images.shape, settings.layout, label)
+        self._layout = arrays.choose_layout(file.images.shape, settings.layout or file.layout, label)
         if (
             math.prod(n for axis, n in zip(self._layout, file.images.shape, strict=True) if axis in "HWP")
             > decode.MAX_PIXELS
@@ -174,7 +89,7 @@ class ArraySource(Source):
             raise UsageError(f"The images in {label} have more than {decode.MAX_PIXELS:,} pixels each. Cut them up.")
 
     def version(self) -> str:
-        return repr([file_stamp(array.path) for array in (self.file.images, self.file.labels) if array])
+        return repr([array.stamp for array in (self.file.images, self.file.labels, self.file.classes) if array])
 
     def typical_side(self) -> int:
         return arrays.shortest_side(self.file.images.shape, self._layout)
@@ -223,6 +138,8 @@ class ArraySource(Source):
 
     def reading(self) -> str:
         black, white = self._range
-        return (
-            f"{self._pixels.dtype.name} {list(self.file.images.shape)} as {self._layout}, from {black:g} to {white:g}"
-        )
+        array = f"{self._pixels.dtype.name} {list(self.file.images.shape)} as {self._layout}"
+        return "; ".join([*self.file.notes, f"{array}, from {black:g} to {white:g}"])
+
+    def corrections(self) -> list[str]:
+        return list(self.file.notes[-1:]) if self.file.layout and not self.settings.layout else []

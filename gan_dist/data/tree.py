@@ -8,7 +8,7 @@ import zipfile
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
-from typing import BinaryIO, NamedTuple
+from typing import IO, BinaryIO, NamedTuple
 
 from gan_dist.errors import UsageError
 
@@ -50,15 +50,30 @@ class Tree:
         self.entries = sorted(entries)
 
     def open(self, entry: Entry) -> BinaryIO:
-        if entry.size > MOST_BYTES:
-            raise OSError(f"it has {entry.size / 2**20:,.0f} MiB, and a picture may have {MOST_BYTES // 2**20}")
+        """For a picture."""
         if self._zip is None:
             return (self.path / entry.stored).open("rb")
+        check_size(entry)
         try:
             with self._zip.open(entry.stored) as member:
                 return io.BytesIO(member.read(entry.size + 1))
         except (zipfile.BadZipFile, zlib.error, RuntimeError, EOFError) as error:  # damaged, encrypted or exotic
             raise OSError(f"cannot be unpacked ({error})") from None
+
+    def stream(self, entry: Entry) -> IO[bytes]:
+        """For a file of any size."""
+        try:
+            return self._zip.open(entry.stored) if self._zip else self.open(entry)
+        except (OSError, zipfile.BadZipFile, RuntimeError) as error:
+            raise UsageError(f"Cannot read {self.describe(entry)}: {error}.") from None
+
+    def describe(self, entry: Entry) -> str:
+        return os.path.join(self.label, entry.name) if entry.stored else self.label
+
+
+def check_size(entry: Entry) -> None:
+    if entry.size > MOST_BYTES:
+        raise OSError(f"it has {entry.size / 2**20:,.0f} MiB, and a picture may have {MOST_BYTES // 2**20}")
 
 
 def is_zip(path: Path) -> bool:

@@ -13,8 +13,8 @@ from PIL import Image
 
 from gan_dist import console
 from gan_dist.data.decode import LeftOut, Unreadable
-from gan_dist.data.opening import existing
-from gan_dist.data.sources import FileSource
+from gan_dist.data.filesource import FileSource
+from gan_dist.data.opening import existing, open_tree
 from gan_dist.data.tree import Tree
 from gan_dist.errors import UsageError
 from gan_dist.files import check_writable
@@ -32,16 +32,16 @@ class _Note(NamedTuple):
     recipe: str
 
 
-def open_inputs(given: str, out: Path, background: str) -> FileSource:
+def open_inputs(given: str, out: Path, reading: ReadingSettings) -> FileSource:
     path = existing(given).resolve()
     check_writable(out, str(out))
     if out.resolve() == path or (out.resolve() == path.parent and path.suffix.lower() == ".png"):
         raise UsageError(f"--out {out} would write over the input. Give another folder.")
-    tree = Tree(path)
+    tree = open_tree(path, reading) if path.is_file() else Tree(path)
     if out.resolve().is_relative_to(path):  # what an earlier call wrote is not input
         inside = out.resolve().relative_to(path).as_posix() + "/"
         tree.entries = [entry for entry in tree.entries if not entry.stored.startswith(inside)]
-    source = FileSource(tree, ReadingSettings(background=background))
+    source = FileSource(tree, reading)
     if not len(source):
         raise UsageError(f"No images in {given}. Give a picture, or a folder or a zip of them.")
     return source
@@ -67,6 +67,9 @@ def convert_all(source: FileSource, out: Path, recipe: str, convert: Callable[[I
     """`recipe` identifies the conversion. Returns the exit status: 1 if any file could not be done."""
     names = [source.name(index) for index in range(len(source))]
     counts = Counter[str]()
+    if reading := source.reading():
+        console.say(f"Read {reading}")
+        recipe += f" {source.value_range or source.settings.value_range}"
     with console.progress("pictures", len(names)) as report:
         for index, target in enumerate(output_names(names)):
             try:

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Literal
 
 from gan_dist.runtime.launcher import detect
 from gan_dist.runtime.quiet import import_tensorflow
+from gan_dist.settings.reading import ReadingSettings, ValueRange
 
 if TYPE_CHECKING:
     from gan_dist.inference.trained import Trained
@@ -36,3 +37,11 @@ class PictureOptions(RunOptions):
     """The folder for the results."""
     background: str | None = None
     """The colour under transparent pixels. Default: as in training."""
+    value_range: ValueRange = ()
+    """Black and white in files of more than 8 bits, such as 0,4095. Default: as in training."""
+
+    def reading(self, run: "Trained") -> ReadingSettings:
+        s = run.settings
+        value_range = self.value_range or s.value_range
+        reader = 2 if self.value_range else s.reader
+        return ReadingSettings(background=self.background or s.background, value_range=value_range, reader=reader)

@@ -22,6 +22,7 @@ from gan_dist.protocol.building import build_model
 from gan_dist.protocol.model import Model, seeded_labels
 from gan_dist.protocol.variables import assign, averaged_networks, check_fit, shared_state, variables_of
 from gan_dist.runtime import devices
+from gan_dist.runtime.keras_config import stock_keras
 from gan_dist.settings.schema import as_stored
 from gan_dist.settings.training import Resolved
 
@@ -36,7 +37,7 @@ class Trained:
         self.step, self.classes = record.step, record.classes
         self.settings = cast(Resolved, model_class.Settings(**as_stored(model_class.Settings, record.settings, origin)))
         self._device = devices.for_inference(device)
-        with tf.device(self._device):
+        with tf.device(self._device), stock_keras():
             self.model = model = build_model(model_class, self.settings, len(record.classes))
         model.progress = record.progress
         variables = variables_of(averaged_networks(model), "ema") | shared_state(model)
@@ -59,7 +60,7 @@ class Trained:
     def draw(self, seed: int, label: int | str | None = None, truncation: float = 1.0, z: Any = None) -> np.ndarray:
         """The picture of a seed, or of `z` with that seed's class."""
         self.require("generate")
-        with tf.device(self._device):
+        with tf.device(self._device), stock_keras():
             labels = seeded_labels(self.model, [seed]) if label is None else tf.constant([self._class_number(label)])
             z = self.model.seeded_latents([seed]) if z is None else z
             return to_pixels(self._drawer(float(truncation))(z, labels))[0]
@@ -68,7 +69,7 @@ class Trained:
         self.require("translate")
         if direction not in ("a2b", "b2a"):
             raise UsageError(f"direction must be a2b or b2a, not {direction!r}.")
-        with tf.device(self._device):
+        with tf.device(self._device), stock_keras():
             return self._translator(direction)(self._checked(image))
 
     def reconstruct(self, image: np.ndarray) -> np.ndarray:
@@ -76,7 +77,7 @@ class Trained:
         image, (height, width, _) = self._checked(image), self.model.data_spec.shape
         if image.shape[:2] != (height, width):
             raise UsageError(f"This run reconstructs images of {width}x{height}, not {image.shape[:2]}.")
-        with tf.device(self._device):
+        with tf.device(self._device), stock_keras():
             return to_pixels(self._reconstructor(from_pixels(image[None])))[0]
 
     def check_outside_data(self, out: Path) -> None:

@@ -16,6 +16,7 @@ from gan_dist.job.request import Request
 from gan_dist.job.timetable import Due, Timetable
 from gan_dist.output.folder import RunFolder
 from gan_dist.runtime import devices
+from gan_dist.runtime.keras_config import stock_keras
 from gan_dist.settings.training import Settings
 from gan_dist.supervision import signals
 from gan_dist.supervision.watchdog import Watchdog
@@ -28,7 +29,7 @@ def train(request: Request, stop: threading.Event) -> Path:
     folder = RunFolder(given["out"])
     watchdog = Watchdog(cluster, given.get("timeout", Settings.timeout))
     try:
-        with devices.placement():
+        with devices.placement(), stock_keras():
             reason = _train(prepare(request, folder, cluster), watchdog, stop)
     except BaseException as error:
         # After a failure of this rank alone, it beats on until it has said why.

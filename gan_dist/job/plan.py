@@ -31,11 +31,12 @@ def show_plan(job: Job) -> None:
     lines.append(("parameters", parameters))
     for dataset in job.datasets:
         summary = dataset.summary
-        classes = f" in {len(summary.classes)} classes" * bool(summary.classes)
+        names = ", ".join([*summary.classes[:4], *["..."] * (len(summary.classes) > 4)])
+        classes = f" in {len(summary.classes)} classes ({names})" * bool(summary.classes)
         lines.append(("data", f"{len(dataset):,} images{classes} from {summary.label}"))
         if summary.reading:
             lines.append(("", f"read {summary.reading}"))
-        elif summary.converted or summary.ignored or summary.rejected or summary.left_out:
+        if summary.converted or summary.ignored or summary.rejected or summary.left_out:
             lines.append(("", f"files: {summary.counts()}"))
     replicas = f" of {cluster.replicas} devices" * (cluster.replicas > 1)
     lines += [

@@ -57,6 +57,8 @@ def resolve(
     draft, datasets = cluster.together(lambda: _fitted_to_data(model_class, draft, source, cluster))
     check_same_data(cluster, datasets)
     _check_data(record, datasets, folder)
+    if draft.reader == 1 and cluster.is_chief:
+        domains.warn_of_old_reading(model_class.domains, draft)
     settings = cluster.together(lambda: _completed(model_class, draft, datasets))
     return Resolution(model_class, settings, datasets, remark)
 
@@ -111,7 +113,7 @@ def _as_asked(
     if record and record.data_fingerprint:
         check_resume(schema, file | flags | {"model": stored["model"]}, stored, out)
     elif record:  # imported weights fix the networks, which loading them checks, and nothing else
-        del stored["batch_size"], stored["group_size"]
+        del stored["batch_size"], stored["group_size"], stored["reader"]
     layers = Layers(stored, file, flags | {"model": name, "out": out})
     if source and registry.short_name(name) in (registry.short_name(source.record.settings["model"]), "model"):
         known = {key: value for key, value in source.record.settings.items() if key in annotations(schema)}
@@ -135,7 +137,7 @@ def _as_asked(
 def _fitted_to_data(
     model_class: type[Model], draft: Settings, source: Checkpoint | None, cluster: Cluster
 ) -> tuple[Settings, list[Dataset]]:
-    """With the image size, the channels and absolute paths filled in."""
+    """With the image size, the channels, the range of values and absolute paths filled in."""
     paths = {name: str(Path(v).expanduser().absolute()) for name, v in data_paths(draft).items() if not is_named(v)}
     domains.check_outside(model_class.domains, draft, Path(str(draft.out)))
     sources = domains.open_domains(model_class.domains, draft)
@@ -147,6 +149,9 @@ def _fitted_to_data(
     check_memory(model_class, draft, cluster, planned_ranks(draft, cluster))
     datasets = domains.decode_all(sources, data_spec_of(model_class, draft), keep=not draft.dry_run)
     least = source.record.settings["channels"] if source else 1  # colour data stays colour, whatever the source
+    ranges = {tuple(dataset.summary.value_range) for dataset in datasets} - {()}
+    if len(ranges) == 1 and not draft.value_range:
+        draft = dataclasses.replace(draft, value_range=ranges.pop())
     return draft.with_defaults(channels=max(least, *(dataset.channels for dataset in datasets))), datasets
 
 

@@ -8,6 +8,7 @@ import keras
 
 from gan_dist.errors import UsageError
 from gan_dist.protocol.model import Model
+from gan_dist.runtime.keras_config import stock_keras
 from gan_dist.settings.training import Settings
 
 _POLICIES = {"float32": "float32", "bfloat16": "mixed_bfloat16", "float16": "mixed_float16"}
@@ -31,11 +32,11 @@ def build_model(model_class: type[Model], settings: Settings, classes: int, prec
 @contextlib.contextmanager
 def building(seed: int, precision: str) -> Iterator[None]:
     """Keras seeds its initialisers from Python's generator. The caller's state and policy are put back."""
-    policy, state = keras.config.dtype_policy(), random.getstate()
-    keras.config.set_dtype_policy(_POLICIES[precision])
+    state = random.getstate()
     random.seed(seed)
     try:
-        yield
+        with stock_keras():
+            keras.config.set_dtype_policy(_POLICIES[precision])
+            yield
     finally:
-        keras.config.set_dtype_policy(policy)
         random.setstate(state)

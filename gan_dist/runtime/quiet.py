@@ -55,6 +55,10 @@ def import_tensorflow(lean: bool = False) -> None:
             import tensorflow as tf
 
             tf.config.list_physical_devices()
+            if lean:
+                from gan_dist.runtime.keras_config import use_stock_keras
+
+                use_stock_keras()
     finally:
         for name in hidden:
             del sys.modules[name]

@@ -1,9 +1,11 @@
 """How files become pictures: the settings that `train`, `prepare` and `evaluate` share."""
 
 from dataclasses import dataclass
-from typing import Annotated
+from typing import Annotated, Literal
 
 from gan_dist.settings.schema import Bounds, Count, Resume, declare
+
+ValueRange = tuple[Annotated[float, Bounds(-1e39, 1e39)], ...]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -23,13 +25,17 @@ class CuttingSettings:
 class ReadingSettings(CuttingSettings):
     """How one source is read."""
 
+    split: str | None = declare(None, before=None)
+    """Which of a download's splits to read: train, val, test, another folder beside those, or all. Default: train."""
     max_images: Count | None = None
     """Use this many images, spread evenly over the source."""
     skip_bad: bool = declare(False, Resume.FREE)
     """Leave out files that cannot be decoded, instead of refusing to start."""
     array_key: str | None = None
-    """Which array of an .npz file holds the images."""
+    """Which array of an .npz, HDF5 or MATLAB file holds the images."""
     layout: str | None = None
     """The order of an array's axes, such as NHWC, NCHW or NHW, where its shape leaves doubt."""
-    value_range: tuple[Annotated[float, Bounds(-1e39, 1e39)], ...] = ()
-    """The values of black and white in an array, such as -1,1, where its values leave doubt."""
+    value_range: ValueRange = ()
+    """The values of black and white, such as -1,1 or 0,4095, in an array or in files of more than 8 bits."""
+    reader: Literal[1, 2] = declare(2, before=1)
+    """1 reads as the first release did, for the runs that it began: no splits, pages or range for a whole set."""

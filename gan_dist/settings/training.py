@@ -32,7 +32,7 @@ class RunSettings:
     config: str | None = declare(None, UNSTORED)
     """A TOML file of settings. Flags beat the file, which beats the preset."""
     data: str | None = declare(None, FREE, names_data=True)
-    """A folder, zip, .npy, .npz or IDX file, or mnist, fashion-mnist or cifar10. Default: the bundled sample."""
+    """A folder, an archive or a file of arrays, or mnist, fashion-mnist or cifar10. Default: the bundled sample."""
     out: str | None = declare(None, UNSTORED)
     """The run folder, by default runs/MODEL. The same command again resumes it."""
     init_from: str | None = declare(None, FREE)

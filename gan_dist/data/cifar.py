@@ -1,0 +1,98 @@
+"""CIFAR-10 and CIFAR-100 as their authors pack them. Their pickles are read with nothing but arrays allowed."""
+
+import functools
+import pickle
+import posixpath
+import re
+from collections.abc import Sequence
+from typing import IO, Any
+
+import numpy as np
+
+from gan_dist.data import splits
+from gan_dist.data.arrayfiles import ArrayFile, StoredArray, spooled
+from gan_dist.data.tree import Entry, Tree
+from gan_dist.errors import UsageError
+
+_BATCH = re.compile(r"(?:^|/)(?:(?:data_batch_\d|test_batch)|cifar-100-\w+/(?:train|test))(?:\.bin)?$")
+_PIXELS = 3 * 32 * 32
+_ALLOWED = {
+    **{f"numpy.{core}.multiarray": ("_reconstruct", "scalar") for core in ("core", "_core")},
+    **{f"numpy.{core}.numeric": ("_frombuffer",) for core in ("core", "_core")},
+    "numpy": ("ndarray", "dtype"),
+    "_codecs": ("encode",),
+}
+
+
+class _ArraysOnly(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> Any:
+        if name not in _ALLOWED.get(module, ()):
+            raise pickle.UnpicklingError(f"it would run {module}.{name}, and no pickle's code is run")
+        return super().find_class(module.replace(".core", "._core"), name)
+
+
+def open_cifar(tree: Tree, wanted: splits.Wanted, with_names: bool = True) -> ArrayFile | None:
+    batches = {
+        entry: "test" if "test" in posixpath.basename(entry.name) else "train"
+        for entry in tree.entries
+        if _BATCH.search(entry.name)
+    }
+    if not batches:
+        return None
+    if len(folders := {posixpath.dirname(entry.name) for entry in batches}) > 1:
+        raise UsageError(f"{tree.label} holds several sets: {', '.join(sorted(folders))}. Give the one that you mean.")
+    taken = wanted.among(set(batches.values()), tree.label)
+    chosen = [entry for entry, split in batches.items() if split in taken]
+    labels = np.concatenate([_batch(tree, entry)[1] for entry in chosen])
+    shape, stamp = (len(labels), 3, 32, 32), hash(tuple(entry.stamp for entry in chosen))
+    names = _names(tree, folders.pop()) if with_names else ()
+    return ArrayFile(
+        StoredArray(
+            stamp,
+            shape,
+            functools.partial(spooled, shape, np.dtype("u1"), (_batch(tree, e)[0].tobytes() for e in chosen)),
+        ),
+        StoredArray.of(labels),
+        StoredArray.of(np.array(names)[np.unique(labels)]) if len(names) > labels.max() else None,
+        splits.note(taken, set(batches.values())),
+    )
+
+
+def _batch(tree: Tree, entry: Entry) -> tuple[np.ndarray, np.ndarray]:
+    """Rows of pixels, and labels."""
+
+    def read(file: IO[bytes]) -> tuple[np.ndarray, np.ndarray]:
+        if entry.name.endswith(".bin"):
+            rows = np.frombuffer(file.read(), np.uint8).reshape(-1, _PIXELS + 1 + ("batch" not in entry.name))
+            return rows[:, -_PIXELS:], rows[:, -_PIXELS - 1]
+        batch = _unpickled(file)
+        labels = np.array(batch.get("labels", batch.get("fine_labels")), np.int64)
+        return np.asarray(batch["data"], np.uint8).reshape(len(labels), _PIXELS), labels
+
+    return _explained(tree, entry, read)
+
+
+def _names(tree: Tree, folder: str) -> Sequence[str]:
+    for entry in tree.entries:
+        if entry.name in (posixpath.join(folder, name) for name in ("batches.meta", "meta")):
+            about = _explained(tree, entry, _unpickled)
+            return [_text(name) for name in about.get("label_names", about.get("fine_label_names", ()))]
+        if entry.name in (posixpath.join(folder, name) for name in ("batches.meta.txt", "fine_label_names.txt")):
+            return _explained(tree, entry, lambda file: _text(file.read()).split())
+    return ()
+
+
+def _unpickled(file: IO[bytes]) -> dict[str, Any]:
+    return {_text(key): value for key, value in _ArraysOnly(file, encoding="bytes").load().items()}
+
+
+def _text(name: bytes | str) -> str:
+    return name.decode() if isinstance(name, bytes) else name
+
+
+def _explained(tree: Tree, entry: Entry, read: Any) -> Any:
+    try:
+        with tree.open(entry) as file:
+            return read(file)
+    except Exception as error:  # a pickle raises all kinds
+        raise UsageError(f"{tree.describe(entry)} is not a file of CIFAR's: {error}. Download it again.") from None

@@ -1,0 +1,71 @@
+"""Which names are those of a download's splits, and which of them is wanted."""
+
+import re
+from collections.abc import Collection, Sequence
+from typing import NamedTuple
+
+from gan_dist.errors import UsageError
+
+ALL = "all"
+_WORDS = {"train": "train|training", "val": "val|valid|validation|dev", "test": "test|testing|t10k"}
+_DEEPEST = 3
+
+
+def kind_of(name: str) -> str | None:
+    """train, val or test, for names such as seg_train, Validation, test2017 and trainA."""
+    words = re.findall("[a-z]+|t10k", name.lower().replace("t10k", "test"))
+    kinds = [kind for kind, own in _WORDS.items() if any(re.fullmatch(f"({own})[ab]?", word) for word in words)]
+    return kinds[0] if len(kinds) == 1 else None
+
+
+class Wanted(NamedTuple):
+    name: str | None = None
+    """As --split gave it."""
+    held_out: bool = False
+
+    def among(self, names: Collection[str], label: str) -> list[str]:
+        """Those of these names that are wanted. If they are not splits, that is all of them."""
+        kinds = {name: kind_of(name) for name in names}
+        if self.name in names and not self.held_out:
+            return [str(self.name)]
+        for kind in ("test", "val") if self.held_out else (kind_of(self.name or "train"),):
+            if kind and (found := [name for name in names if kinds[name] == kind]):
+                return found
+        is_free = self.held_out or self.name == ALL or (self.name is None and len(set(kinds.values())) == 1)
+        if is_free or (kind_of(self.name or "") == "train" and not any(kinds.values())):
+            return list(names)
+        if not any(kinds.values()):
+            raise UsageError(f"{label} has no splits, so leave out --split {self.name}.")
+        raise UsageError(
+            f"{label} has no split {self.name or 'train'}. Give --split: {', '.join(sorted(names))} or {ALL}."
+        )
+
+    def one_of(self, names: Collection[str], label: str) -> str:
+        """For sets of which only one can be read at a time."""
+        if len(found := self.among(names, label)) > 1:
+            raise UsageError(f"{label} holds several sets: {', '.join(sorted(found))}. Give the one that you mean.")
+        return found[0]
+
+
+def level_of(paths: Sequence[str]) -> tuple[int, set[str]] | None:
+    """How deep in these paths the folders of splits lie, and their names.
+
+    A class may be called train too, so that takes two kinds of split or nothing else.
+    """
+    folders = [folder.split("/") for folder in {path.rpartition("/")[0] for path in paths} if folder]
+    levels = [{parts[depth] for parts in folders if len(parts) > depth} for depth in range(_DEEPEST)]
+    for depth, names in enumerate(levels):
+        kinds = [kind_of(name) for name in names]
+        if len(set(kinds) - {None}) > 1 and kinds.count(None) <= len(kinds) / 2:
+            return depth, names
+    return next(((depth, names) for depth, names in enumerate(levels) if len(names) == 1 and kind_of(*names)), None)
+
+
+def note(taken: Collection[str], names: Collection[str]) -> list[str]:
+    left = sorted(set(names) - set(taken))
+    return [f"the split {', '.join(sorted(taken))}" + f" (not {', '.join(left)})" * bool(left)] * (len(names) > 1)
+
+
+def are_shards(stems: Collection[str]) -> bool:
+    """Such as part-000 and part-001. ImageNet's n01440764 and n01443537 are classes."""
+    return all(re.search(r"(^|[-_.])\d+$", stem) for stem in stems)
