@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from gan_dist.protocol.adversarial import AdversarialModel
     from gan_dist.protocol.model import Batch, Model, Optimizer, Phase
     from gan_dist.settings.schema import setting
-    from gan_dist.settings.training import AdversarialSettings, Settings
+    from gan_dist.settings.training import AdversarialSettings, PairedSettings, Settings
 
 __all__ = [
     "AdversarialModel",
@@ -24,6 +24,7 @@ __all__ = [
     "Batch",
     "Model",
     "Optimizer",
+    "PairedSettings",
     "Phase",
     "Run",
     "Settings",

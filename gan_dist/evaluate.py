@@ -11,7 +11,7 @@ from gan_dist import cli, console
 from gan_dist.runtime.quiet import import_tensorflow
 from gan_dist.settings.flags import Parser
 from gan_dist.settings.reading import ReadingSettings
-from gan_dist.settings.schema import Samples, Seed, Side, check
+from gan_dist.settings.schema import Samples, Seed, Size, check
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,9 +30,9 @@ class Options(ReadingSettings):
     """The seed of the first generated image."""
     checkpoint: str = "last"
     """last, best or a step."""
-    direction: Literal["a2b", "b2a"] = "a2b"
-    """For a CycleGAN: which translation is scored."""
-    image_size: Side | None = None
+    direction: Literal["a2b", "b2a"] | None = None
+    """For a CycleGAN: which translation is scored. Default: a2b."""
+    image_size: Size | None = None
     """For a folder: the size at which both sides are compared. Default: the smaller of theirs, up to 256."""
     device: Literal["auto", "cpu", "gpu"] = "auto"
     """auto takes a GPU if there is one, and only as much of its memory as it needs."""
@@ -51,7 +51,7 @@ def main(argv: Sequence[str]) -> None:
     if options.json:
         console.say(json.dumps(score.as_json()))
     else:
-        console.say("\n".join(f"{f'{metric}-{score.name}':<20} {value:.5g}" for metric, value in score.values.items()))
+        console.say("\n".join(f"{name:<20} {value:.5g}" for name, value in score.named().items()))
         console.say(f"{'protocol':<20} {json.dumps(score.protocol)}")
 
 

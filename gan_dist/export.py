@@ -16,8 +16,8 @@ class Options(RunOptions):
     """tensorlayer is for a CycleGAN of that preset."""
     out: str
     """A file for keras and onnx, a folder for savedmodel and tensorlayer."""
-    direction: Literal["a2b", "b2a"] = "a2b"
-    """Which of a CycleGAN's generators."""
+    direction: Literal["a2b", "b2a"] | None = None
+    """Which of a CycleGAN's generators. Default: a2b."""
 
 
 def main(argv: Sequence[str]) -> None:
@@ -30,7 +30,7 @@ def main(argv: Sequence[str]) -> None:
     else:
         from gan_dist.inference.exporting import export
 
-        card, difference = export(run, options.format, out, options.direction)
+        card, difference = export(run, options.format, out, run.direction(options.direction))
         console.say(
             f"Wrote {out} and {card}. Reloaded without gan_dist, it matches step {run.step} within {difference:.1g}."
         )

@@ -45,7 +45,7 @@ def main(argv: Sequence[str]) -> None:
     from gan_dist.output import pictures
 
     seeds = range(options.seed, options.seed + options.count)
-    pixels = max(48, run.settings.image_size) ** 2 * options.count
+    pixels = max(48, *run.model.data_spec.shape) ** 2 * options.count
     if pixels * max(options.grid, options.frames * options.interpolate) > _MOST_PIXELS:
         raise UsageError(
             f"A grid or an animation has at most {_MOST_PIXELS:,} pixels. Give a smaller --count or --frames."

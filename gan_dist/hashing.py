@@ -24,6 +24,7 @@ class Purpose(enum.IntEnum):
     FEATURES = 6
     HELD_OUT = 7
     PROJECTION = 8
+    CROP = 9
 
 
 def key(*numbers: int) -> int:

@@ -11,7 +11,7 @@ from gan_dist.errors import UsageError
 from gan_dist.files import check_writable
 from gan_dist.settings.flags import parse
 from gan_dist.settings.reading import ReadingSettings
-from gan_dist.settings.schema import Side
+from gan_dist.settings.schema import Size, sides_of
 
 if TYPE_CHECKING:
     import numpy as np
@@ -29,10 +29,10 @@ class Options(ReadingSettings):
     """Whatever `train --data` takes."""
     out: str
     """The .npz file: `images`, and `labels` and `classes` if there are any."""
-    image_size: Side | None = None
-    """The side of the square images. Default: the data's, up to 256."""
-    channels: Literal[1, 3] | None = None
-    """1 for grey, 3 for colour. Default: the data's."""
+    image_size: Size | None = None
+    """A side, or width by height as in 96x64. Default: the data's, up to 256."""
+    channels: Literal[1, 3, 4] | None = None
+    """1 for grey, 3 for colour, 4 for colour and transparency. Default: 1 or 3, as the data."""
 
 
 def main(argv: Sequence[str]) -> None:
@@ -52,7 +52,8 @@ def main(argv: Sequence[str]) -> None:
         raise UsageError(f"The contact sheet {sheet} would replace the source. Give another --out.")
     ownership.claim([out, sheet], "prepare", lambda path: _belong_together(out, sheet))
     source = open_source(options.path, options)
-    dataset = cache.load(source, options.image_size or source.natural_size(), len(os.sched_getaffinity(0)))
+    cut = cache.Cut(*sides_of(options.image_size or source.natural_size()), alpha=options.channels == 4)
+    dataset = cache.load(source, cut, len(os.sched_getaffinity(0)))
     channels, summary = options.channels or dataset.channels, dataset.summary
     dataset.save(out, channels, ownership.mark("prepare"))
     pictures.save_png(sheet, _sheet(dataset, channels), Software=ownership.mark("prepare"))
@@ -67,7 +68,7 @@ def main(argv: Sequence[str]) -> None:
 def _sheet(dataset: "Dataset", channels: int) -> "np.ndarray":
     from gan_dist.output import pictures
 
-    count = max(1, min(100, _SHEET_PIXELS // dataset.pixels.shape[1] ** 2))
+    count = max(1, min(100, _SHEET_PIXELS // max(dataset.pixels.shape[1:3]) ** 2))
     return pictures.square_grid(dataset.take(dataset.spread(count), channels))
 
 

@@ -3,16 +3,21 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from gan_dist import cli
 from gan_dist.inference.options import PictureOptions
 from gan_dist.settings.flags import parse
 
+if TYPE_CHECKING:
+    import numpy as np
+    from PIL import Image
+
 
 @dataclass(frozen=True, kw_only=True)
 class Options(PictureOptions):
     crop: str | None = None
-    """center, face or a number of pixels. Default: as in training."""
+    """center, pad, face or a number of pixels. Default: as in training."""
 
 
 def main(argv: Sequence[str]) -> int:
@@ -23,12 +28,16 @@ def main(argv: Sequence[str]) -> int:
 
     run, out = options.load(), Path(options.out).expanduser()
     run.require("reconstruct")
-    rule, size = options.crop or run.settings.crop, run.settings.image_size
+    rule, size = options.crop or run.settings.crop, run.model.data_spec.shape[:2]
     crop.check_rule(rule)
     run.check_outside_data(out)
     source = open_inputs(options.input, out, options.reading(run))
     recipe = f"reconstruct {rule} {run.checkpoint.checksum}"
-    return convert_all(source, out, recipe, lambda image: run.reconstruct(to_array(crop.square(image, rule, size)[0])))
+
+    def redraw(image: "Image.Image") -> "np.ndarray":
+        return run.reconstruct(to_array(crop.fit(image, rule, size, source.background, run.takes_alpha)[0]))
+
+    return convert_all(source, out, recipe, redraw, run.takes_alpha)
 
 
 if __name__ == "__main__":

@@ -10,7 +10,7 @@ from gan_dist.protocol import registry
 from gan_dist.runtime.quiet import import_tensorflow
 from gan_dist.settings.flags import Parser, documented_fields
 from gan_dist.settings.schema import flag
-from gan_dist.settings.training import AdversarialSettings, Settings
+from gan_dist.settings.training import AdversarialSettings, PairedSettings, Settings
 from gan_dist.supervision import signals
 
 
@@ -39,7 +39,11 @@ def _help(argv: Sequence[str]) -> str:
     """The model's own flags are read from its source, since running that would load TensorFlow."""
     name = Parser("train", None, Settings).given(argv, strict=False).get("model", Settings.model)
     source = registry.source_text(registry.canonical(name))
-    parser = Parser("train", __doc__, AdversarialSettings if "Adversarial" in source else Settings)
+    parser = Parser(
+        "train",
+        __doc__,
+        AdversarialSettings if "Adversarial" in source else PairedSettings if "PairedSettings" in source else Settings,
+    )
     parser.conflict_handler = "resolve"
     group = parser.section(f"settings of {name} (--model NAME --help shows another model's)")
     for field, (doc, default) in documented_fields(source, "Settings").items():

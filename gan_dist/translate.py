@@ -1,4 +1,4 @@
-"""Translate pictures with a CycleGAN run: a PNG for each, at its size, in the same tree. A rerun skips what is done."""
+"""Translate pictures with a run that does so: a PNG for each, in the same tree. A rerun skips what is done."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -12,8 +12,8 @@ from gan_dist.settings.flags import parse
 
 @dataclass(frozen=True, kw_only=True)
 class Options(PictureOptions):
-    direction: Literal["a2b", "b2a"] = "a2b"
-    """From which domain to which."""
+    direction: Literal["a2b", "b2a"] | None = None
+    """From which domain to which. Default: a2b, or what a run has learnt from pairs."""
 
 
 def main(argv: Sequence[str]) -> int:
@@ -25,8 +25,10 @@ def main(argv: Sequence[str]) -> int:
     run.require("translate")
     run.check_outside_data(out)
     source = open_inputs(options.input, out, options.reading(run))
-    recipe = f"translate {options.direction} {run.checkpoint.checksum}"
-    return convert_all(source, out, recipe, lambda image: run.translate(to_array(image), options.direction))
+    recipe = f"translate {run.direction(options.direction)} {run.checkpoint.checksum}"
+    return convert_all(
+        source, out, recipe, lambda image: run.translate(to_array(image), options.direction), run.takes_alpha
+    )
 
 
 if __name__ == "__main__":

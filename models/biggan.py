@@ -43,8 +43,14 @@ class BigGAN(AdversarialModel):
     }
 
     @classmethod
+    def takes_size(cls, height: int, width: int) -> bool:
+        """The coarsest maps are 4 pixels one way, and up to 16 the other."""
+        shorter, longer = sorted((height, width))
+        return shorter in cls.image_sizes and longer in range(shorter, 4 * shorter + 1, shorter // 4)
+
+    @classmethod
     def complete(cls, settings: Any, classes: int) -> Any:
-        s, size = settings, settings.image_size
+        s, size = settings, min(settings.height_and_width)
         s = s.with_defaults(
             conditional=classes > 1, attention=min(64, size // 4), most_width=s.width * min(16, size // 8)
         )
@@ -64,11 +70,11 @@ class BigGAN(AdversarialModel):
 
     def width(self, side: int) -> int:
         s = self.settings
-        return min(s.most_width, s.width * s.image_size // side)
+        return min(s.most_width, s.width * min(s.height_and_width) // side)
 
     @property
     def sides(self) -> list[int]:
-        return [2**level for level in range(3, int(math.log2(self.settings.image_size)) + 1)]
+        return [2**level for level in range(3, int(math.log2(min(self.settings.height_and_width))) + 1)]
 
     def conv(self, x: Any, filters: int, size: int, name: str, bias: bool = True) -> Any:
         return nn.Conv(filters, size, bias=bias, spectral_norm=self.settings.spectral_norm, name=name)(x)
@@ -77,8 +83,8 @@ class BigGAN(AdversarialModel):
         return nn.Dense(units, spectral_norm=self.settings.spectral_norm, name=name, **options)(x)
 
     def attend(self, x: Any) -> Any:
-        _, side, _, channels = x.shape
-        if side != self.settings.attention:
+        _, rows, columns, channels = x.shape
+        if min(rows, columns) != self.settings.attention:
             return x
 
         def project(name: str, share: int, pooled: bool) -> Any:
@@ -89,7 +95,7 @@ class BigGAN(AdversarialModel):
         queries, keys, values = project("query", 8, False), project("key", 8, True), project("value", 2, True)
         y = ops.matmul(ops.softmax(ops.matmul(queries, ops.transpose(keys, [0, 2, 1]))), values)
         y = self.conv(
-            layers.Reshape([side, side, -1], name="attention_maps")(y), channels, 1, "attention_out", bias=False
+            layers.Reshape([rows, columns, -1], name="attention_maps")(y), channels, 1, "attention_out", bias=False
         )
         return x + nn.Gain(name="attention_gain")(y)
 
@@ -109,8 +115,9 @@ class BigGAN(AdversarialModel):
             )
             return ops.relu(nn.modulate(nn.BatchNorm(affine=False, name=f"{name}_norm")(x), gain, shift))
 
-        x = self.dense(z[:, len(parts) * step :], 16 * self.width(4), "project")
-        x = layers.Reshape([4, 4, -1], name="reshape")(x)
+        rows, columns = (side >> len(self.sides) for side in s.height_and_width)
+        x = self.dense(z[:, len(parts) * step :], rows * columns * self.width(4), "project")
+        x = layers.Reshape([rows, columns, -1], name="reshape")(x)
         for side, condition in zip(self.sides, parts, strict=True):
             name, width = f"block{side}", self.width(side)
             y = self.conv(nn.Upsample(name=f"{name}_up")(activate(x, condition, f"{name}a")), width, 3, f"{name}a")

@@ -1,5 +1,6 @@
 """CycleGAN (Zhu, Park, Isola and Efros, 2017): two translators that undo each other, each with its own critic."""
 
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -25,8 +26,9 @@ class Settings(gan_dist.Settings):
     """Channels at the discriminators' finest level. Default: as --width."""
     d_depth: int | None = setting(None, least=1, most=12, inherit="always")
     """How many times the discriminators halve the image. Default: 3, and fewer below 128 pixels."""
-    design: Literal["paper", "tensorlayer"] = setting("paper", inherit="always")
-    """paper: reflection padding, plain instance norm. tensorlayer: zero padding, norm with scale and shift."""
+    design: Literal["paper", "tensorlayer", "smooth"] = setting("paper", inherit="always")
+    """paper: reflection padding, plain instance norm. tensorlayer: zero padding, norm with scale and shift.
+    smooth, in the default preset: as paper, without its checkerboard, and with a short way for colours."""
     lr: float | None = setting(None, least=0, most=1e30)
     """The learning rate for half of the run, after which it falls to 0. Default: 2e-4, more below 256 pixels."""
     beta1: float = setting(0.5, least=0, most=0.999999)
@@ -48,7 +50,7 @@ class CycleGAN(Model):
     averaged = ("a2b", "b2a")
     image_sizes = range(16, 2049, 4)
     presets = {
-        "default": dict(steps=4000, batch_size=4, flip=True, ema_half_life=400),
+        "default": dict(design="smooth", steps=4000, batch_size=4, flip=True, ema_half_life=400),
         "paper": dict(
             image_size=256, channels=3, width=64, d_width=64, d_depth=3, lr=2e-4, epochs=200, batch_size=4, flip=True
         ),
@@ -57,8 +59,12 @@ class CycleGAN(Model):
     }
 
     @classmethod
+    def takes_size(cls, height: int, width: int) -> bool:
+        return height in cls.image_sizes and width in cls.image_sizes
+
+    @classmethod
     def complete(cls, settings: Any, classes: int) -> Any:
-        size = settings.image_size
+        size = min(settings.height_and_width)
         width = settings.width or (64 if size >= 256 else 32 if size >= 128 else 16)
         s = settings.with_defaults(
             width=width,
@@ -73,7 +79,7 @@ class CycleGAN(Model):
 
     @classmethod
     def stored_size(cls, settings: Any) -> int:
-        return round(settings.image_size * settings.jitter)
+        return round(min(settings.height_and_width) * settings.jitter)
 
     def build(self) -> None:
         s = self.settings
@@ -92,8 +98,8 @@ class CycleGAN(Model):
 
     def generator(self, name: str) -> keras.Model:
         s = self.settings
-        padding: Any = "reflect" if s.design == "paper" else "same"
-        halving: Any = 1 if s.design == "paper" else "same"
+        padding: Any = "reflect" if s.design != "tensorlayer" else "same"
+        halving: Any = 1 if s.design != "tensorlayer" else "same"
 
         def activate(x: Any, name: str) -> Any:
             return layers.ReLU(name=f"{name}_relu")(self.norm(x, name))
@@ -108,8 +114,11 @@ class CycleGAN(Model):
             y = activate(nn.Conv(4 * s.width, 3, padding=padding, stddev=0.02, name=f"{block}a")(x), f"{block}a")
             x = x + self.norm(nn.Conv(4 * s.width, 3, padding=padding, stddev=0.02, name=f"{block}b")(y), f"{block}b")
         for level in (1, 0):
-            x = activate(nn.ConvTranspose(s.width * 2**level, 3, 2, stddev=0.02, name=f"up{level}")(x), f"up{level}")
+            doubling = nn.UpConv if s.design == "smooth" else functools.partial(nn.ConvTranspose, size=3, stride=2)
+            x = activate(doubling(s.width * 2**level, stddev=0.02, name=f"up{level}")(x), f"up{level}")
         x = nn.Conv(s.channels, 7, padding=padding, stddev=0.02, name="last")(x)
+        if s.design == "smooth":  # instance norm has dropped the picture's mean colour and its contrast
+            x += nn.Conv(s.channels, 1, bias=False, stddev=0.02, name="colours")(images)
         return keras.Model(images, layers.Activation("tanh", dtype="float32", name="tanh")(x), name=name)
 
     def discriminator(self, name: str) -> keras.Model:
@@ -118,10 +127,10 @@ class CycleGAN(Model):
         x = images = keras.Input(self.data_spec.shape, name="images")
         for level in range(s.d_depth + 1):
             stride = 2 if level < s.d_depth else 1
-            padding: Any = 1 if s.design == "paper" and stride == 1 else "same"
+            padding: Any = 1 if s.design != "tensorlayer" and stride == 1 else "same"
             x = nn.Conv(s.d_width * min(8, 2**level), 4, stride, padding, stddev=0.02, name=f"down{level}")(x)
             x = layers.LeakyReLU(0.2, name=f"down{level}_relu")(self.norm(x, f"down{level}") if level else x)
-        x = nn.Conv(1, 4, padding=1 if s.design == "paper" else "valid", stddev=0.02, name="logits")(x)
+        x = nn.Conv(1, 4, padding=1 if s.design != "tensorlayer" else "valid", stddev=0.02, name="logits")(x)
         return keras.Model(images, layers.Identity(dtype="float32", name="float32")(x), name=name)
 
     def discriminator_networks(self) -> Sequence[keras.Layer]:
@@ -133,7 +142,8 @@ class CycleGAN(Model):
     def losses(self, batch: Batch) -> dict[str, Any]:
         s, networks = self.settings, self.networks
         reals = {
-            domain: nn.random_crop(images, s.image_size) for domain, images in zip("ab", batch.domains, strict=True)
+            domain: nn.random_crop(images, s.height_and_width)
+            for domain, images in zip("ab", batch.domains, strict=True)
         }
         fooling = judging = cycle = identity = 0.0
         for source, target in ("ab", "ba"):
@@ -153,7 +163,7 @@ class CycleGAN(Model):
             judging += mean((critic(reals[target]) - 1) ** 2) + mean(logits**2)
         return {
             "g": fooling + s.cycle_weight * cycle + s.identity_weight * identity,
-            "d": judging / 2 if s.design == "paper" else judging,
+            "d": judging / 2 if s.design != "tensorlayer" else judging,
             "cycle": cycle,
         } | ({"identity": identity} if s.identity_weight else {})
 

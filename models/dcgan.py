@@ -42,13 +42,17 @@ class DCGAN(AdversarialModel):
     }
 
     @classmethod
+    def takes_size(cls, height: int, width: int) -> bool:
+        return height in cls.image_sizes and width in cls.image_sizes
+
+    @classmethod
     def complete(cls, settings: Any, classes: int) -> Any:
-        size = settings.image_size
-        deepest, rate = math.ceil(math.log2(size)), 1.5e-3 * min(1, 32 / size)
+        shorter, size = sorted(settings.height_and_width)
+        deepest, rate = math.ceil(math.log2(shorter)), 1.5e-3 * min(1, 32 / size)
         s = settings.with_defaults(depth=deepest - 2, lr_g=rate, lr_d=2 * rate)
         s = s.with_defaults(upsampling="resize" if size > 32 and s.preset == "default" else "transposed")
         if not 1 <= s.depth <= deepest:
-            raise UsageError(f"--depth {s.depth} cannot reach --image-size {size}. Give 1 to {deepest}.")
+            raise UsageError(f"--depth {s.depth} cannot reach --image-size {s.image_size}. Give 1 to {deepest}.")
         if s.design == "mnist" and s.group_size < 2:
             raise UsageError(
                 "This design normalises a dense layer over each group, so it needs --group-size 2 or more."
@@ -61,7 +65,7 @@ class DCGAN(AdversarialModel):
 
     def generator(self) -> keras.Model:
         s = self.settings
-        side = math.ceil(s.image_size / 2**s.depth)
+        rows, columns = (math.ceil(side / 2**s.depth) for side in s.height_and_width)
         options = dict(bias=s.design == "celeba", stddev=0.02 if s.design == "radford" else None)
 
         def activate(x: Any, name: str) -> Any:
@@ -81,19 +85,19 @@ class DCGAN(AdversarialModel):
         first = self.width(s.depth if s.design == "mnist" else s.depth - 1)
         if s.design == "celeba":
             x = layers.Reshape([1, 1, -1], name="reshape")(z)
-            x = nn.ConvTranspose(first, side, padding="valid", bias=False, name="project")(x)
+            x = nn.ConvTranspose(first, max(rows, columns), padding="valid", bias=False, name="project")(x)
         else:
-            x = nn.Dense(side * side * first, name="project", **options)(z)
+            x = nn.Dense(rows * columns * first, name="project", **options)(z)
             if s.design == "mnist":
-                x = layers.Reshape([side, side, first], name="reshape")(activate(x, "project"))
+                x = layers.Reshape([rows, columns, first], name="reshape")(activate(x, "project"))
                 x = activate(nn.ConvTranspose(self.width(s.depth - 1), s.kernel, name="mix", **options)(x), "mix")
             else:
-                x = activate(layers.Reshape([side, side, first], name="reshape")(x), "project")
+                x = activate(layers.Reshape([rows, columns, first], name="reshape")(x), "project")
         for level in reversed(range(s.depth - 1)):
             x = activate(double(x, self.width(level), f"up{level}"), f"up{level}")
         x = double(x, s.channels, "to_image")
-        if excess := x.shape[1] - s.image_size:
-            x = layers.Cropping2D([(excess // 2, excess - excess // 2)] * 2, name="crop")(x)
+        if any(excesses := [have - want for have, want in zip(x.shape[1:3], s.height_and_width, strict=True)]):
+            x = layers.Cropping2D([(excess // 2, excess - excess // 2) for excess in excesses], name="crop")(x)
         return keras.Model(z, layers.Activation("tanh", dtype="float32", name="tanh")(x), name="generator")
 
     def discriminator(self) -> keras.Model:

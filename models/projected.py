@@ -43,6 +43,12 @@ class ProjectedGAN(AdversarialModel):
     }
 
     @classmethod
+    def takes_size(cls, height: int, width: int) -> bool:
+        shorter, longer = sorted((height, width))
+        step = max(16, 2 ** (shorter.bit_length() - 3))
+        return shorter in cls.image_sizes and longer in range(shorter, 4 * shorter + 1, step) and not longer % step
+
+    @classmethod
     def complete(cls, settings: Any, classes: int) -> Any:
         s = settings.with_defaults(conditional=classes > 1)
         if s.conditional and classes < 2:
@@ -62,16 +68,16 @@ class ProjectedGAN(AdversarialModel):
         s = self.settings
         z, labels = keras.Input([s.latent_size], name="z"), keras.Input([], dtype="int32", name="labels")
         style = z + self.embedded(labels, s.latent_size, "embedding", 0.5) if self.conditional else z
-        doublings = s.image_size.bit_length() - 3  # from maps of 4 to 7 pixels
-        side = s.image_size >> doublings
+        doublings = min(s.height_and_width).bit_length() - 3  # from maps of 4 to 7 pixels
+        rows, columns = (side >> doublings for side in s.height_and_width)
         widths = [2 * s.width * factor for factor in (8, 4, 4, 2, 1, 1, 1)]  # the gate takes half
 
         def gated(x: Any) -> Any:
             values, gates = ops.split(x, 2, axis=-1)
             return values * ops.sigmoid(gates)
 
-        x = nn.Dense(side * side * widths[0], bias=False, name="project")(style)
-        x = gated(nn.BatchNorm(name="project_norm")(layers.Reshape([side, side, -1], name="reshape")(x)))
+        x = nn.Dense(rows * columns * widths[0], bias=False, name="project")(style)
+        x = gated(nn.BatchNorm(name="project_norm")(layers.Reshape([rows, columns, -1], name="reshape")(x)))
         for level in range(1, doublings + 1):
             name, width = f"up{level}", widths[level]
             x = nn.BatchNorm(name=f"{name}_norm")(nn.UpConv(width, bias=False, name=name)(x))
@@ -88,19 +94,24 @@ class ProjectedGAN(AdversarialModel):
     @property
     def zoom(self) -> int:
         """Below 64 pixels, the ResNet's coarsest map would be too small to judge."""
-        return 2 if self.settings.image_size < 64 else 1
+        return 2 if min(self.settings.height_and_width) < 64 else 1
+
+    @property
+    def shrinking(self) -> int:
+        return min(self.settings.height_and_width) // _THUMBNAIL
 
     def discriminator_inputs(self, images: Any) -> list[Any]:
         """The features, and a thumbnail, since they say little about colour."""
         seen = images if self.zoom == 1 else ops.repeat(ops.repeat(images, 2, axis=1), 2, axis=2)
-        thumbnail = ops.average_pool(images, self.settings.image_size // _THUMBNAIL)
+        thumbnail = ops.average_pool(images, self.shrinking)
         return [*self.frozen_networks["backbone"](seen), thumbnail]
 
     def discriminator(self) -> keras.Model:
         s, compute_type = self.settings, keras.config.dtype_policy().compute_dtype
-        sides = [s.image_size * self.zoom // 2 ** (2 + stage) for stage in range(_STAGES)]
-        features = [keras.Input([side, side, _FEATURES], dtype=compute_type) for side in sides]
-        thumbnail, labels = keras.Input([_THUMBNAIL, _THUMBNAIL, s.channels]), keras.Input([], dtype="int32")
+        shapes = [[side * self.zoom >> (2 + stage) for side in s.height_and_width] for stage in range(_STAGES)]
+        features = [keras.Input([*shape, _FEATURES], dtype=compute_type) for shape in shapes]
+        thumbnail = keras.Input([*(side // self.shrinking for side in s.height_and_width), s.channels])
+        labels = keras.Input([], dtype="int32")
         logits = []
 
         def judge(name: str, maps: Any, head: keras.Model) -> None:
@@ -122,7 +133,7 @@ class ProjectedGAN(AdversarialModel):
         """Halves its maps until they are 4 to 7 pixels wide, and judges them whole."""
         options = dict(spectral_norm=self.settings.spectral_norm)
         x = maps = keras.Input(like.shape[1:], dtype=like.dtype)
-        for level in range(like.shape[1].bit_length() - 3):
+        for level in range(min(like.shape[1:3]).bit_length() - 3):
             x = nn.Conv(width, 4, 2, bias=not norm, name=f"down{level}", **options)(x)
             x = ops.leaky_relu(nn.BatchNorm(name=f"down{level}_norm")(x) if norm else x, 0.2)
         logit = nn.Dense(1, name="logit", **options)(layers.Flatten(name="flatten")(x))

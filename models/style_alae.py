@@ -57,11 +57,17 @@ class StyleALAE(Model):
         ),
     }
 
+    @classmethod
+    def takes_size(cls, height: int, width: int) -> bool:
+        """The coarsest maps are 4 pixels one way, and up to 16 the other."""
+        shorter, longer = sorted((height, width))
+        return shorter in cls.image_sizes and longer in range(shorter, 4 * shorter + 1, shorter // 4)
+
     # Level 0 is 4x4 and is stage 0. Each further level fades in for one stage, and trains unblended for the next.
 
     @property
     def levels(self) -> int:
-        return int(math.log2(self.settings.image_size)) - 1
+        return int(math.log2(min(self.settings.height_and_width))) - 1
 
     def stage(self, progress: float) -> int:
         """The stages are equally long, except that the last is twice as long as the others."""
@@ -89,6 +95,9 @@ class StyleALAE(Model):
     def width(self, level: int) -> int:
         return min(self.settings.most_width, self.settings.width * 2 ** (self.levels - 1 - max(level, 0)))
 
+    def maps(self, level: int, channels: int) -> list[int]:
+        return [*(side >> (self.levels - 1 - level) for side in self.settings.height_and_width), channels]
+
     def dense_stack(self, name: str, depth: int, outputs: int, rate: float) -> keras.Model:
         size = self.settings.latent_size
         x = inputs = keras.Input([size])
@@ -100,16 +109,16 @@ class StyleALAE(Model):
         s, side, width = self.settings, 4 * 2**level, self.width(level)
         w, below = (
             keras.Input([s.latent_size]),
-            keras.Input([side // 2, side // 2, self.width(level - 1)], dtype=compute_type()),
+            keras.Input(self.maps(level - 1, self.width(level - 1)), dtype=compute_type()),
         )
-        x = nn.Upsample(name="up")(below) if level else nn.Constant((4, 4, width), name="constant")(w)
+        x = nn.Upsample(name="up")(below) if level else nn.Constant(tuple(self.maps(0, width)), name="constant")(w)
         for name in "ab":
             x = nn.Noise(name=f"noise_{name}")(nn.Conv(width, 3, equalized=1.0, name=f"conv_{name}")(x))
             x = nn.InstanceNorm(affine=False, name=f"norm_{name}")(ops.leaky_relu(x, 0.2))
             x = nn.modulate(
                 x, *(nn.Dense(width, equalized=0.5, name=f"{role}_{name}")(w) for role in ("gain", "shift"))
             )
-        maps = keras.Input([side, side, width], dtype=compute_type())
+        maps = keras.Input(self.maps(level, width), dtype=compute_type())
         image = layers.Identity(dtype="float32", name="float32")(
             nn.Conv(s.channels, 1, equalized=0.25, name="colours")(maps)
         )
@@ -119,7 +128,7 @@ class StyleALAE(Model):
 
     def encoder_level(self, level: int) -> tuple[keras.Model, keras.Model]:
         s, side = self.settings, 4 * 2**level
-        x = maps = keras.Input([side, side, self.width(level)], dtype=compute_type())
+        x = maps = keras.Input(self.maps(level, self.width(level)), dtype=compute_type())
         styles = []
         for name, width in (("a", self.width(level)), ("b", self.width(level - 1))):
             if name == "b" and level:
@@ -131,7 +140,7 @@ class StyleALAE(Model):
             moments = ops.concatenate([mean, deviation], axis=-1)[:, 0, 0]
             styles.append(nn.Dense(s.latent_size, equalized=0.5, dtype="float32", name=f"style_{name}")(moments))
             x = ops.cast(x * (1 / deviation), compute_type())
-        image = keras.Input([side, side, s.channels])
+        image = keras.Input(self.maps(level, s.channels))
         features = ops.leaky_relu(nn.Conv(self.width(level), 1, equalized=1.0, name="features")(image), 0.2)
         return keras.Model(maps, [x, styles[0] + styles[1]], name=f"block{side}"), keras.Model(
             image, features, name=f"from_image{side}"

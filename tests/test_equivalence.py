@@ -33,10 +33,11 @@ OTHERS = {
     "cyclegan": MODELS["cyclegan"] | dict(steps=10),
     "biggan": MODELS["biggan"] | dict(steps=4),
     "style-alae": MODELS["style-alae"] | dict(steps=12),
+    "pix2pix": MODELS["pix2pix"] | dict(steps=4, image_size=64, depth=6, jitter=1.1, flip=True, crop="random"),
     "wgan-gp": TINY | dict(steps=4, loss="wgan-gp", n_critic=2, r1=1, lazy_every=2),
     "dragan": TINY | dict(steps=4, loss="dragan"),
 }
-PAUSES = {"cyclegan": 6, "style-alae": 4}  # the pool is full after 2 steps; the fade is steps 3 to 5
+PAUSES = {"pix2pix": 2, "cyclegan": 6, "style-alae": 4}  # the pool is full after 2 steps; the fade is steps 3 to 5
 
 
 @pytest.fixture(scope="module")

@@ -34,6 +34,7 @@ def built(name, **given):
     ("name", "preset", "counts"),
     [
         ("dcgan", "mnist", [2_330_944, 212_865]),
+        ("pix2pix", "paper", [54_423_811, 2_770_497]),
         ("cyclegan", "paper", [11_378_179] * 2 + [2_764_737] * 2),
         ("cyclegan", "tensorlayer", [2_855_811] * 2 + [2_766_529] * 2),
     ],

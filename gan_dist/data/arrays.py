@@ -43,14 +43,15 @@ def choose_layout(shape: tuple[int, ...], given: str | None, name: str) -> str:
     )
 
 
-def shortest_side(shape: tuple[int, ...], layout: str) -> int:
-    return math.isqrt(shape[1]) if layout == "NP" else min(shape[layout.index(axis)] for axis in "HW")
+def height_and_width(shape: tuple[int, ...], layout: str) -> tuple[int, int]:
+    if layout == "NP":
+        return math.isqrt(shape[1]), math.isqrt(shape[1])
+    return shape[layout.index("H")], shape[layout.index("W")]
 
 
 def as_nhwc(array: np.ndarray, layout: str) -> np.ndarray:
     if layout == "NP":
-        side = shortest_side(array.shape, layout)
-        return array.reshape(-1, side, side, 1)
+        return array.reshape(-1, *height_and_width(array.shape, layout), 1)
     if "C" not in layout:
         array, layout = array[..., None], layout + "C"
     return array.transpose([layout.index(axis) for axis in "NHWC"])

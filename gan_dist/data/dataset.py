@@ -29,6 +29,8 @@ class Summary:
     value_range: list[float] = field(default_factory=list)
     """If it was found from files of more than 8 bits."""
     used: int = 0
+    dropped: list[int] = field(default_factory=list)
+    """The places in the source of those that were not."""
     converted: int = 0
     upscaled: int = 0
     ignored: int = 0
@@ -79,12 +81,31 @@ def _listing(lines: list[str]) -> str:
     return "".join(f"\n  {line}" for line in lines[:_LISTED] + more)
 
 
+class Wholes:
+    """For --crop random: pictures of any shapes, one after the other as rows of [channels]."""
+
+    def __init__(self, rows: np.ndarray, shapes: np.ndarray) -> None:
+        self._rows, self.shapes, self._ends = rows, shapes, np.cumsum(shapes.prod(axis=1))
+
+    def windows(self, indices: np.ndarray, places: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
+        """`places` say, from 0 to 1, how far down and across each is."""
+        found = []
+        for index, (top, left) in zip(
+            indices, np.rint(places * (self.shapes[indices] - shape[:2])).astype(int), strict=True
+        ):
+            whole = self._rows[self._ends[index] - self.shapes[index].prod() : self._ends[index]]
+            found.append(whole.reshape(*self.shapes[index], -1)[top : top + shape[0], left : left + shape[1]])
+        return with_channels(np.array(found), shape[2])
+
+
 @dataclass(frozen=True)
 class Dataset:
     pixels: np.ndarray
-    """uint8 [count, size, size, 1 or 3], usually mapped from the cache; grey only if every file is."""
+    """uint8 [count, height, width, 1, 3 or 4], usually mapped from the cache; the fewest channels that all need."""
     labels: np.ndarray | None
     summary: Summary
+    wholes: Wholes | None = None
+    """If there are any, `pixels` are their middles."""
 
     def __len__(self) -> int:
         return len(self.pixels)

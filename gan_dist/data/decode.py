@@ -38,7 +38,7 @@ class LeftOut(Exception):
 @dataclass(frozen=True)
 class Picture:
     image: Image.Image
-    """Upright, opaque and in sRGB, of mode L or RGB."""
+    """Upright and in sRGB, of mode L or RGB, or RGBA if transparency was asked for and there is any."""
     converted: bool = False
     """Whether the file held anything else."""
     origin: int = 0
@@ -81,7 +81,7 @@ def header_size(file: BinaryIO) -> tuple[int, int] | None:
         return None
 
 
-def decode(file: BinaryIO, background: Colour, least_side: int | None = None) -> Picture:
+def decode(file: BinaryIO, background: Colour, least_side: int | None = None, alpha: bool = False) -> Picture:
     """The first frame of a file. With `least_side`, a JPEG may come at a reduced size that is at least that."""
     head = file.read(16)
     if not head:
@@ -97,7 +97,7 @@ def decode(file: BinaryIO, background: Colour, least_side: int | None = None) ->
             image.draft(None, (least_side, least_side))
         _scale_transparent_colour(image)
         image.load()
-        return flatten(image, background)
+        return flatten(image, background, alpha)
     except Image.DecompressionBombError:
         raise Unreadable(f"it has more than {MAX_PIXELS:,} pixels") from None
     except Image.UnidentifiedImageError:
@@ -112,7 +112,7 @@ def decode(file: BinaryIO, background: Colour, least_side: int | None = None) ->
         raise Unreadable(f"it is damaged ({error!r})") from None
 
 
-def flatten(image: Image.Image, background: Colour) -> Picture:
+def flatten(image: Image.Image, background: Colour, keep_alpha: bool = False) -> Picture:
     """Apply what a viewer applies: orientation, depth, colour profile and transparency."""
     plain = image.mode in ("L", "RGB") and not image.has_transparency_data
     profile = image.info.get("icc_profile")
@@ -128,10 +128,22 @@ def flatten(image: Image.Image, background: Colour) -> Picture:
     if profile and not grey:
         image = _to_srgb(image if image.mode == "CMYK" else image.convert("RGB"), profile)
     if alpha is not None and alpha.getextrema()[0] != 255:
+        if keep_alpha:
+            image = image.convert("RGB")
+            image.putalpha(alpha)
+            return Picture(cleared(image, background), converted)
         image = Image.composite(image.convert("RGB"), Image.new("RGB", image.size, background), alpha)
         grey = grey and len(set(background)) == 1
     mode = "L" if grey else "RGB"
     return Picture(image if image.mode == mode else image.convert(mode), converted)
+
+
+def cleared(image: Image.Image, background: Colour) -> Image.Image:
+    """With one colour under all fully transparent pixels, since no viewer shows what a file has there."""
+    if image.mode != "RGBA":
+        return image
+    shown = image.getchannel("A").point(lambda value: 255 * (value > 0))
+    return Image.composite(image, Image.new("RGBA", image.size, (*background, 0)), shown)
 
 
 def _is_heic(head: bytes) -> bool:
@@ -191,9 +203,14 @@ def _transform(profile: bytes, mode: str) -> ImageCms.ImageCmsTransform | None:
 
 
 def with_channels(images: np.ndarray, channels: int) -> np.ndarray:
-    """uint8 [..., 1 or 3] to [..., channels], with Pillow's weights for grey."""
+    """uint8 [..., 1, 3 or 4] to [..., channels], with Pillow's weights for grey. Transparency is laid on white."""
     if images.shape[-1] == channels:
         return images
+    if channels == 4:
+        return np.concatenate([with_channels(images, 3), np.full_like(images[..., :1], 255)], axis=-1)
+    if images.shape[-1] == 4:
+        ink = (255 - images[..., :3]).astype(np.uint16) * images[..., 3:]
+        return with_channels((255 - (ink + 127) // 255).astype(np.uint8), channels)
     if channels == 3:
         return np.repeat(images, 3, axis=-1)
     return ((images @ np.array([19595, 38470, 7471], np.uint32) + 0x8000) >> 16).astype(np.uint8)[..., None]

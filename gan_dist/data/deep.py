@@ -30,13 +30,13 @@ class Values(NamedTuple):
     profile: bytes | None = None
     orientation: int = 1
 
-    def shown(self, black: float, white: float, background: decode.Colour) -> decode.Picture:
+    def shown(self, black: float, white: float, background: decode.Colour, alpha: bool) -> decode.Picture:
         image = decode.to_image(arrays.to_uint8(self.colours, *((white, black) if self.inverted else (black, white))))
         if self.alpha is not None:
             opaque = np.iinfo(self.alpha.dtype).max if self.alpha.dtype.kind in "iu" else 1
             image.putalpha(Image.fromarray(arrays.to_uint8(self.alpha, 0, opaque)))
         image.info["icc_profile"], image.getexif()[_ORIENTATION] = self.profile, self.orientation
-        return decode.Picture(decode.flatten(image, background).image, True, zlib.crc32(self.colours.tobytes()))
+        return decode.Picture(decode.flatten(image, background, alpha).image, True, zlib.crc32(self.colours.tobytes()))
 
 
 class Page(NamedTuple):

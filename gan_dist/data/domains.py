@@ -3,11 +3,13 @@
 import dataclasses
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Protocol
 
 from gan_dist import console
 from gan_dist.data import cache
 from gan_dist.data.dataset import Dataset
 from gan_dist.data.opening import is_named, open_source, open_subfolder
+from gan_dist.data.pairs import Side, open_pairs
 from gan_dist.data.sources import Source
 from gan_dist.data.spec import DataSpec, Domain
 from gan_dist.errors import UsageError
@@ -18,13 +20,26 @@ from gan_dist.settings.training import Settings
 _PROBES = 256
 
 
-def open_domains(domains: Mapping[str, str | None], settings: Settings, held_out: bool = False) -> list[Source]:
-    """`domains` is that of a model: each name with the class of the bundled sample that stands in for it."""
+class Asker(Protocol):
+    """A model, or its class."""
+
+    @property
+    def domains(self) -> Mapping[str, str | None]:
+        """Each name, with the class of the bundled sample that stands in for it."""
+
+    @property
+    def paired(self) -> bool: ...
+
+
+def open_domains(model: Asker, settings: Settings, held_out: bool = False) -> list[Source]:
+    domains = model.domains
     data, split = (settings.test_data, "test") if held_out else (settings.data, settings.split or "train")
     own = {name: None if held_out else getattr(settings, f"data_{name}", None) for name in domains}
     own_flags = " and ".join(f"--data-{name}" for name in domains)
     if any(own.values()) and not all(own.values()):
         raise UsageError(f"Give all of {own_flags}, or one --data that holds them.")
+    if model.paired:
+        return _open_pairs(settings, data, [path for path in own.values() if path], held_out)
     sources = []
     for name, sample_class in domains.items():
         if own[name] or not name or data is None:
@@ -38,23 +53,23 @@ def open_domains(domains: Mapping[str, str | None], settings: Settings, held_out
     return sources
 
 
-def check_outside(domains: Mapping[str, str | None], settings: Settings, out: Path) -> None:
+def check_outside(model: Asker, settings: Settings, out: Path) -> None:
     """Pictures that are written there would be read as data the next time."""
-    own = {split + name for split in ("train", "test") for name in domains}
+    own = {split + name for split in ("train", "test") for name in model.domains}
     for name, path in data_paths(settings).items():
         root, place = Path(path).expanduser().resolve(), out.expanduser().resolve()
         if root.exists() and place.is_relative_to(root):
             parts = [part.lower() for part in place.relative_to(root).parts]
-            is_read = "" in domains or name not in ("data", "test_data") or own & set(parts[:2])
+            is_read = "" in model.domains or model.paired or name not in ("data", "test_data") or own & set(parts[:2])
             if is_read and not any(part.startswith(".") for part in parts):
                 raise UsageError(f"--out {out} is inside the data {path}. Give an --out elsewhere.")
 
 
-def warn_of_old_reading(domains: Mapping[str, str | None], settings: Settings) -> None:
+def warn_of_old_reading(model: Asker, settings: Settings) -> None:
     """For a run that goes on with the first reader."""
     try:
         probes = dataclasses.replace(settings, reader=2, max_images=_PROBES)
-        found = [correction for source in open_domains(domains, probes) for correction in source.corrections()]
+        found = [correction for source in open_domains(model, probes) for correction in source.corrections()]
     except UsageError as error:
         found = [str(error)]
     if found:
@@ -64,10 +79,36 @@ def warn_of_old_reading(domains: Mapping[str, str | None], settings: Settings) -
         )
 
 
+def _open_pairs(settings: Settings, data: str | None, own: Sequence[str], held_out: bool) -> list[Source]:
+    """The input first."""
+    return open_pairs(data, own, settings, held_out)[:: -1 if getattr(settings, "direction", None) == "b2a" else 1]
+
+
+def held_out_pairs(spec: DataSpec, settings: Settings, most: int, keep: bool = True) -> tuple[list[Dataset], bool]:
+    """Those of --test-data, or else of the data's test or val split. Failing that, the training pairs and False."""
+    settings = dataclasses.replace(
+        settings, max_images=most, crop="center" if settings.crop == "random" else settings.crop
+    )
+    own = [path for domain in spec.domains if (path := getattr(settings, f"data_{domain.name}", None))]
+    sources = _open_pairs(settings, settings.test_data or settings.data, [] if settings.test_data else own, True)
+    is_held_out = (
+        bool(settings.test_data) or sources[0].label != _open_pairs(settings, settings.data, own, False)[0].label
+    )
+    whole = tuple(dataclasses.replace(domain, margin=0) for domain in spec.domains)
+    return decode_all(sources, dataclasses.replace(spec, domains=whole), keep), is_held_out
+
+
 def decode(source: Source, domain: Domain, keep: bool = True) -> Dataset:
     """Without `keep`, a cold cache stays cold."""
-    return cache.load(source, domain.stored_shape[0], threads_in_use(), keep, enough=domain.height)
+    cut = cache.Cut(*domain.stored_shape[:2], domain.margin, domain.channels == 4)
+    return cache.load(source, cut._replace(slack=1.0) if isinstance(source, Side) else cut, threads_in_use(), keep)
 
 
 def decode_all(sources: Sequence[Source], spec: DataSpec, keep: bool = True) -> list[Dataset]:
-    return [decode(source, domain, keep) for source, domain in zip(sources, spec.domains, strict=True)]
+    datasets = [decode(source, domain, keep) for source, domain in zip(sources, spec.domains, strict=True)]
+    if spec.paired and datasets[0].summary.dropped != datasets[1].summary.dropped:
+        for source, other in zip(sources, datasets[::-1], strict=True):
+            assert isinstance(source, Side)
+            source.excluded = other.summary.dropped
+        return decode_all(sources, spec, keep)
+    return datasets

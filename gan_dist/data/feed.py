@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from gan_dist import hashing
 from gan_dist.data.dataset import Dataset
 from gan_dist.data.sampler import Sampler
 from gan_dist.data.spec import DataSpec
@@ -26,7 +27,7 @@ class Feed:
         self, spec: DataSpec, datasets: Sequence[Dataset], seed: int, batch_size: int, rows: range, draws: int = 1
     ) -> None:
         """`rows` are this process's positions in the global batch, and a step takes `draws` batches."""
-        self.spec, self.datasets = spec, datasets
+        self.spec, self.datasets, self._seed = spec, datasets, seed
         self.batch_size, self.rows, self.draws = batch_size, rows, draws
         self._samplers = [
             Sampler(len(dataset), seed, 0 if spec.paired else domain) for domain, dataset in enumerate(datasets)
@@ -39,9 +40,18 @@ class Feed:
         indices = [
             sampler.indices(number * self.batch_size + self.rows.start, len(self.rows)) for sampler in self._samplers
         ]
-        parts = zip(self.datasets, indices, self.spec.domains, strict=True)
-        images = tuple(dataset.take(part, domain.channels) for dataset, part, domain in parts)
+        images = tuple(self._images(number, domain, own) for domain, own in enumerate(indices))
         return Reals(images, self.datasets[0].labels_of(indices[0]))
+
+    def _images(self, number: int, domain: int, indices: np.ndarray) -> np.ndarray:
+        dataset, shape = self.datasets[domain], self.spec.domains[domain].stored_shape
+        leader = 0 if self.spec.paired else domain
+        if dataset.wholes is None or (leading := self.datasets[leader].wholes) is None:
+            return dataset.take(indices, shape[2])
+        stream = hashing.key(hashing.Purpose.CROP, self._seed, leader, number)
+        draws = hashing.uniform(stream, 2 * self.rows.stop).reshape(-1, 2)[self.rows.start :]
+        room = leading.shapes[indices] - self.spec.domains[leader].stored_shape[:2]
+        return dataset.wholes.windows(indices, np.floor(draws * (room + 1)) / np.maximum(room, 1), shape)
 
     def stream(self, step: int, send: Callable[[Reals], Reals]) -> Generator[list[Reals], None, None]:
         """Another thread reads and sends. Waking it costs as much as a small batch, so it takes several of those."""

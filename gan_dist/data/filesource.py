@@ -91,6 +91,10 @@ class FileSource(Source):
                 sizes += [size] if size else []
         return sizes
 
+    def typical_shape(self) -> tuple[int, int]:
+        width, height = statistics.median_low(self._sizes or [(1, 1)])
+        return height, width
+
     def typical_side(self) -> int:
         return statistics.median_low([min(size) for size in self._sizes] or [1])
 
@@ -164,17 +168,17 @@ class FileSource(Source):
         with self._opened(self._chosen[index].entry) as file:
             return functools.reduce(lambda crc, block: zlib.crc32(block, crc), iter(lambda: file.read(2**24), b""), 0)
 
-    def read(self, index: int, least_side: int | None = None) -> Picture:
+    def read(self, index: int, least_side: int | None = None, alpha: bool = False) -> Picture:
         item = self._chosen[index]
         if item.page is not None:
             ranges, loaded = self._ranges, self._load(item)
             if isinstance(loaded, deep.Values):
-                return loaded.shown(*(ranges.get("") or ranges[loaded.colours.dtype.name]), self.background)
-            return Picture(decode.flatten(loaded, self.background).image, True, zlib.crc32(loaded.tobytes()))
+                return loaded.shown(*(ranges.get("") or ranges[loaded.colours.dtype.name]), self.background, alpha)
+            return Picture(decode.flatten(loaded, self.background, alpha).image, True, zlib.crc32(loaded.tobytes()))
         with self._opened(item.entry) as file:
             check_size(item.entry)
             data = file.read()
-        picture = decode.decode(io.BytesIO(data), self.background, least_side)
+        picture = decode.decode(io.BytesIO(data), self.background, least_side, alpha)
         return Picture(picture.image, picture.converted, zlib.crc32(data))
 
     @contextlib.contextmanager
@@ -200,10 +204,10 @@ class FileSource(Source):
             else classes.of_download(self.tree, paths, self._split_depth)
         )
         remarks = [found.remark] if found.remark else []
-        if self._sizes and all(width == 2 * height for width, height in self._sizes):
+        if self.settings.crop == "center" and self._sizes and all(width == 2 * height for width, height in self._sizes):
             remarks.append(
-                f"The pictures of {self.label} look like side-by-side pairs, and the square crop cuts both halves. "
-                "If they are, save the half that you want by itself."
+                f"The pictures of {self.label} look like side-by-side pairs, and a square crop cuts both halves. "
+                "If they are pairs, use --model pix2pix. If not, --image-size takes a width and a height."
             )
         self._classes, self.remark = found, "\n".join(remarks) or None
         return found.labels, found.names

@@ -37,8 +37,15 @@ class Source(abc.ABC):
         """Changes when any file does."""
 
     @abc.abstractmethod
+    def typical_shape(self) -> tuple[int, int]:
+        """The height and width of a typical picture."""
+
+    def variant(self) -> str:
+        """Tells apart readings of one source that are cached side by side."""
+        return ""
+
     def typical_side(self) -> int:
-        """The shortest side of a typical picture."""
+        return min(self.typical_shape())
 
     @abc.abstractmethod
     def __len__(self) -> int: ...
@@ -47,7 +54,7 @@ class Source(abc.ABC):
     def name(self, index: int) -> str: ...
 
     @abc.abstractmethod
-    def read(self, index: int, least_side: int | None = None) -> Picture:
+    def read(self, index: int, least_side: int | None = None, alpha: bool = False) -> Picture:
         """Raises `Unreadable` or `LeftOut`."""
 
     @abc.abstractmethod
@@ -58,6 +65,16 @@ class Source(abc.ABC):
         """The image size to use when none is given."""
         fixed = int(self.settings.crop) if self.settings.crop.isdecimal() else 0
         return min(self.typical_side(), fixed or _LARGEST_NATURAL, _LARGEST_NATURAL)
+
+    def natural_shape(self) -> tuple[int, int]:
+        """The same for a model that keeps the pictures' proportions."""
+        height, width = self.typical_shape()
+        scale = min(1, _LARGEST_NATURAL / math.sqrt(height * width))
+        return max(1, round(height * scale)), max(1, round(width * scale))
+
+    def left_out(self) -> list[tuple[str, str]]:
+        """The names of sound files that are not among the pictures, each with the reason."""
+        return []
 
     def ignored(self) -> int:
         """How many files are not images."""
@@ -91,8 +108,8 @@ class ArraySource(Source):
     def version(self) -> str:
         return repr([array.stamp for array in (self.file.images, self.file.labels, self.file.classes) if array])
 
-    def typical_side(self) -> int:
-        return arrays.shortest_side(self.file.images.shape, self._layout)
+    def typical_shape(self) -> tuple[int, int]:
+        return arrays.height_and_width(self.file.images.shape, self._layout)
 
     @functools.cached_property
     def _pixels(self) -> np.ndarray:
@@ -124,10 +141,10 @@ class ArraySource(Source):
     def name(self, index: int) -> str:
         return f"image {self._chosen[index]}"
 
-    def read(self, index: int, least_side: int | None = None) -> Picture:
+    def read(self, index: int, least_side: int | None = None, alpha: bool = False) -> Picture:
         pixels = arrays.to_uint8(self._pixels[self._chosen[index]], *self._range)
         image, has_alpha = decode.to_image(pixels), pixels.shape[-1] == 4
-        image = decode.flatten(image, self.background).image if has_alpha else image
+        image = decode.flatten(image, self.background, alpha).image if has_alpha else image
         return Picture(image, has_alpha, zlib.crc32(pixels.tobytes()))
 
     def labels(self, used: Sequence[int]) -> tuple[np.ndarray | None, list[str]]:

@@ -5,6 +5,7 @@ import hashlib
 import importlib.util
 import io
 import json
+import math
 import os
 import subprocess
 import sys
@@ -118,7 +119,11 @@ def _network(run: Trained, direction: str) -> tuple[keras.Model, dict[str, np.nd
     if "generate" not in model.abilities:
         run.require("translate")
         images = keras.Input([None, None, channels], name="images")
-        shape = (2, 8 * model.tiling[0], 12 * model.tiling[0], channels)
+        shape = (
+            2,
+            *(math.ceil(side / model.tiling[0]) * model.tiling[0] for side in (32, max(48, 2 * model.tiling[0]))),
+            channels,
+        )
         example = np.random.default_rng(0).uniform(-1, 1, shape).astype(np.float32)
         return keras.Model(images, model.translate(images, direction), name="translator"), {"images": example}
     inputs = [keras.Input([model.latent_size], name="z"), keras.Input([], dtype="int32", name="labels")]
@@ -173,7 +178,11 @@ def _card(run: Trained, network: keras.Model, kind: str, direction: str) -> dict
         ],
         "output": {"shape": network.outputs[0].shape, "dtype": "float32", "range": [-1, 1]},
         **({"classes": run.classes} if model.conditional else {}),
-        **({} if "generate" in model.abilities else {"direction": direction}),
+        **(
+            {}
+            if "generate" in model.abilities
+            else {"direction": getattr(run.settings, "direction", direction) if model.paired else direction}
+        ),
         "step": run.step,
         "gan_dist": __version__,
         "settings": storable(run.settings),

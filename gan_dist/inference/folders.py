@@ -63,7 +63,9 @@ def output_names(names: Sequence[str]) -> list[str]:
     return result
 
 
-def convert_all(source: FileSource, out: Path, recipe: str, convert: Callable[[Image.Image], np.ndarray]) -> int:
+def convert_all(
+    source: FileSource, out: Path, recipe: str, convert: Callable[[Image.Image], np.ndarray], alpha: bool
+) -> int:
     """`recipe` identifies the conversion. Returns the exit status: 1 if any file could not be done."""
     names = [source.name(index) for index in range(len(source))]
     counts = Counter[str]()
@@ -78,7 +80,7 @@ def convert_all(source: FileSource, out: Path, recipe: str, convert: Callable[[I
                 if _is_finished(out / target, note):
                     counts["skipped"] += 1
                 else:
-                    save_png(out / target, convert(source.read(index).image), **{_NOTE: " ".join(note)})
+                    save_png(out / target, convert(source.read(index, alpha=alpha).image), **{_NOTE: " ".join(note)})
                     counts["written"] += 1
             except (Unreadable, LeftOut) as problem:
                 console.warn(f"{names[index]}: {problem}")

@@ -5,11 +5,13 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from gan_dist.data import domains
 from gan_dist.data.dataset import Dataset
 from gan_dist.errors import UsageError
 from gan_dist.inference.health import diagnose
 from gan_dist.inference.samples import generated_and_real
 from gan_dist.inference.trained import open_trained
+from gan_dist.metrics import fidelity
 from gan_dist.metrics.neighbours import nearest
 from gan_dist.metrics.scorer import Images
 from gan_dist.output import pictures
@@ -19,7 +21,7 @@ from gan_dist.output.report import RunView
 from gan_dist.protocol.model import Model
 from gan_dist.settings.files import read_config
 
-_SHOWN, _NEIGHBOURS, _MOST_SEARCHED = 8, 4, 50_000
+_SHOWN, _NEIGHBOURS, _MOST_SEARCHED, _MOST_PAIRS = 8, 4, 50_000, 200
 
 
 def view(path: str) -> RunView:
@@ -47,6 +49,9 @@ def describe(folder: RunFolder, model: Model | None, datasets: Sequence[Dataset]
     )
     if model and datasets and {"generate", "translate"} & set(model.abilities):
         view.warnings = diagnose(model, datasets, view.metrics)
+        if model.paired:
+            view.neighbours, view.caption = _pairs(model)
+            return view
         fake = generated_and_real(model, datasets, _SHOWN, seed=0)[0]
         real = Images.of(datasets[-1], _MOST_SEARCHED, model.data_spec.shape)
         queries = fake.read(range(fake.count))
@@ -59,3 +64,15 @@ def describe(folder: RunFolder, model: Model | None, datasets: Sequence[Dataset]
             "Near copies mean that the generator has memorised."
         )
     return view
+
+
+def _pairs(model: Model) -> tuple[np.ndarray, str]:
+    datasets, is_held_out = domains.held_out_pairs(model.data_spec, model.settings, _MOST_PAIRS)
+    inputs = Images.of(datasets[0], _MOST_PAIRS, model.data_spec.domains[0].shape)
+    fake, real = generated_and_real(model, datasets, _MOST_PAIRS, seed=0)
+    blocks = [range(start, min(start + _SHOWN, fake.count)) for start in range(0, fake.count, _SHOWN)]
+    found = fidelity.means(np.concatenate([fidelity.measure(fake.read(rows), real.read(rows)) for rows in blocks]))
+    return pictures.grid([side.read(blocks[0]) for side in (inputs, fake, real)]), (
+        f"Input, output and target. On {fake.count} {'held-out' if is_held_out else 'training'} pairs: "
+        f"L1 {found['l1']:.4f}, PSNR {found['psnr']:.2f} dB, SSIM {found['ssim']:.3f}."
+    )

@@ -24,7 +24,7 @@ class Run:
     def generate(
         self, count: int = 1, *, seed: int = 0, label: int | str | None = None, truncation: float = 1.0
     ) -> np.ndarray:
-        """[count, size, size, channels]. Image i has the seed `seed` + i, and depends on nothing else."""
+        """[count, height, width, channels]. Image i has the seed `seed` + i, and depends on nothing else."""
         for name, value, kind in (
             ("count", count, Samples),
             ("seed", seed, Seed),
@@ -33,8 +33,8 @@ class Run:
             typing.get_args(kind)[1].check(value, name)
         return np.array([self._trained.draw(one, label, truncation) for one in range(seed, seed + count)])
 
-    def translate(self, image: np.ndarray, direction: str = "a2b") -> np.ndarray:
-        """One image [height, width] or [height, width, 1 or 3] of any size, at the same size."""
+    def translate(self, image: np.ndarray, direction: str | None = None) -> np.ndarray:
+        """One image [height, width] or [height, width, channels] of any size: a2b, or as learnt from pairs."""
         return self._trained.translate(image, direction)
 
     def reconstruct(self, image: np.ndarray) -> np.ndarray:

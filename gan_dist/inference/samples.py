@@ -5,10 +5,22 @@ from collections.abc import Sequence
 import numpy as np
 import tensorflow as tf
 
+from gan_dist import console
+from gan_dist.data import domains
 from gan_dist.data.dataset import Dataset
 from gan_dist.metrics.scorer import Images
 from gan_dist.output import pictures
 from gan_dist.protocol.model import Model, seeded_labels
+from gan_dist.settings.training import Settings
+
+
+def scored_pairs(model: Model, settings: Settings, count: int) -> list[Dataset]:
+    datasets, is_held_out = domains.held_out_pairs(model.data_spec, settings, count, keep=not settings.dry_run)
+    if not is_held_out:
+        console.warn(
+            "The data has no test or val split, so all of its pairs are scored, even if it was trained on them."
+        )
+    return datasets
 
 
 def generated_and_real(

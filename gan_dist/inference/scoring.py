@@ -1,5 +1,6 @@
 """Find the two sides of a score: a run or a folder, and the real images."""
 
+import dataclasses
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -11,7 +12,7 @@ from gan_dist.data import cache
 from gan_dist.data.dataset import Dataset
 from gan_dist.data.opening import open_source
 from gan_dist.errors import UsageError
-from gan_dist.inference.samples import generated_and_real
+from gan_dist.inference.samples import generated_and_real, scored_pairs
 from gan_dist.inference.trained import open_trained
 from gan_dist.metrics.extractors import load_extractor
 from gan_dist.metrics.scorer import Images, Score, Scorer
@@ -19,7 +20,10 @@ from gan_dist.output.folder import RunFolder
 from gan_dist.runtime import devices
 from gan_dist.runtime.threads import threads_in_use
 from gan_dist.settings.reading import CuttingSettings, ReadingSettings
-from gan_dist.settings.schema import annotations
+from gan_dist.settings.schema import annotations, sides_of
+
+Sides = tuple[Images, Images, list[Dataset], bool]
+"""The generated images, the real ones, the data behind them, and whether they are pairs."""
 
 
 def evaluate(options: Any, given: Mapping[str, Any]) -> Score:
@@ -29,14 +33,14 @@ def evaluate(options: Any, given: Mapping[str, Any]) -> Score:
     extractor = cluster.together(lambda: load_extractor(options.features))
     folder = RunFolder(options.subject)
     is_run = folder.checkpoints() or folder.metrics.exists() or Path(options.subject).suffix == ".safetensors"
-    fake, real, datasets = cluster.together(lambda: _of_run(options, given) if is_run else _of_folder(options))
+    fake, real, datasets, paired = cluster.together(lambda: _of_run(options, given) if is_run else _of_folder(options))
     check_same_data(cluster, datasets)
     for warning in (warning for dataset in datasets for warning in dataset.summary.warnings()):
         console.warn(warning)
-    return Scorer(extractor, cluster).score(fake, real)
+    return Scorer(extractor, cluster).score(fake, real, paired)
 
 
-def _of_run(options: Any, given: Mapping[str, Any]) -> tuple[Images, Images, list[Dataset]]:
+def _of_run(options: Any, given: Mapping[str, Any]) -> Sides:
     run = open_trained(options.subject, options.checkpoint, device=options.device)
     if options.image_size not in (None, run.settings.image_size):
         raise UsageError(f"A run is scored at its own size, {run.settings.image_size}. Leave out --image-size.")
@@ -47,21 +51,25 @@ def _of_run(options: Any, given: Mapping[str, Any]) -> tuple[Images, Images, lis
             for name in annotations(ReadingSettings).keys() - annotations(CuttingSettings).keys()
         }
         own_folders = {f"data_{name}": None for name in run.model.domains if hasattr(run.settings, f"data_{name}")}
-        changes = fresh | own_folders | changes | {"data": options.data}
+        changes = fresh | own_folders | changes | {"data": options.data, "test_data": None}
     elif not run.checkpoint.record.data_fingerprint:
         raise UsageError("These weights were imported, so their data is unknown. Give --data.")
-    datasets = run.training_data(**changes)
-    return *generated_and_real(run.model, datasets, options.count, options.seed, options.direction), datasets
+    if run.model.paired and "split" not in given:
+        datasets = scored_pairs(run.model, dataclasses.replace(run.settings, **changes), options.count)
+    else:
+        datasets = run.training_data(**changes)
+    sides = generated_and_real(run.model, datasets, options.count, options.seed, run.direction(options.direction))
+    return *sides, datasets, run.model.paired
 
 
-def _of_folder(options: Any) -> tuple[Images, Images, list[Dataset]]:
+def _of_folder(options: Any) -> Sides:
     plain = ReadingSettings(background=options.background, skip_bad=options.skip_bad)
     subject = open_source(options.subject, plain)
     if options.data is None:
         raise UsageError(f"{options.subject} is not a run, so give the real images as --data.")
     sources = [subject, open_source(options.data, options)]
-    size = options.image_size or min(source.natural_size() for source in sources)
-    datasets = [cache.load(source, size, threads_in_use()) for source in sources]
+    shape = sides_of(options.image_size or min(source.natural_size() for source in sources))
+    datasets = [cache.load(source, cache.Cut(*shape), threads_in_use()) for source in sources]
     channels = max(dataset.channels for dataset in datasets)
-    fake, real = (Images.of(dataset, options.count, (size, size, channels)) for dataset in datasets)
-    return fake, real, datasets
+    fake, real = (Images.of(dataset, options.count, (*shape, channels)) for dataset in datasets)
+    return fake, real, datasets, False

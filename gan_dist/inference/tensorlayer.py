@@ -20,7 +20,7 @@ from gan_dist.output.checkpoint import Record
 from gan_dist.output.folder import RunFolder
 from gan_dist.protocol import registry
 from gan_dist.protocol.building import build_model
-from gan_dist.protocol.model import check_size
+from gan_dist.protocol.sizes import check_size
 from gan_dist.protocol.variables import assign, averaged_networks, read, variables_of
 from gan_dist.settings.layers import Layers, merge, storable
 

@@ -40,18 +40,20 @@ class Translator:
         extra = [(0, self._rounded(max(side, _LEAST_SIDE)) - side) for side in (height, width)]
         image = np.pad(image, [*extra, (0, 0)], "symmetric")
         if image.shape[0] * image.shape[1] <= self._budget:
-            return to_pixels(self._measure(tf.constant(from_pixels(image[None])), {})[0])[0, :height, :width]
+            return _part(self._measure(tf.constant(from_pixels(image[None])), {})[0], image, 0, 0, height, width)
         moments = self._measure(tf.constant(from_pixels(self._patches(image))), {})[1]
         apply = self._function.get_concrete_function(self._spec, moments)
-        result = np.empty_like(image)
-        for top, left in itertools.product(*(range(0, side, self._tile) for side in image.shape[:2])):
+
+        def tile(top: int, left: int) -> np.ndarray:
             y, x = max(0, top - self._margin), max(0, left - self._margin)
             window = image[y : top + self._tile + self._margin, x : left + self._tile + self._margin]
-            translated = to_pixels(apply(tf.constant(from_pixels(window[None])), moments)[0])[0]
-            result[top : top + self._tile, left : left + self._tile] = translated[top - y :, left - x :][
-                : self._tile, : self._tile
-            ]
-        return result[:height, :width]
+            translated = apply(tf.constant(from_pixels(window[None])), moments)[0]
+            return _part(
+                translated, window, top - y, left - x, min(self._tile, height - top), min(self._tile, width - left)
+            )
+
+        tops, lefts = (range(0, side, self._tile) for side in (height, width))
+        return np.vstack([np.hstack([tile(top, left) for left in lefts]) for top in tops])
 
     def _rounded(self, length: int) -> int:
         return math.ceil(length / self._multiple) * self._multiple
@@ -68,3 +70,10 @@ class Translator:
 
         corners = itertools.product(starts(height, tall, rows), starts(width, wide, count // rows))
         return np.array([image[top : top + tall, left : left + wide] for top, left in corners])
+
+
+def _part(translated: tf.Tensor, source: np.ndarray, top: int, left: int, height: int, width: int) -> np.ndarray:
+    """What has become of this part of `source`, at whatever scale the model has."""
+    down, across = (new / old for new, old in zip(translated.shape[1:3], source.shape[:2], strict=True))
+    rows = slice(round(top * down), math.ceil((top + height) * down))
+    return to_pixels(translated)[0, rows, round(left * across) : math.ceil((left + width) * across)]

@@ -11,7 +11,7 @@ import tensorflow as tf
 
 from gan_dist.data import domains
 from gan_dist.data.dataset import Dataset
-from gan_dist.data.decode import with_channels
+from gan_dist.data.decode import flatten, parse_colour, to_array, to_image, with_channels
 from gan_dist.errors import UsageError, suggest
 from gan_dist.inference.tiles import Translator
 from gan_dist.output.checkpoint import Checkpoint
@@ -43,6 +43,7 @@ class Trained:
         variables = variables_of(averaged_networks(model), "ema") | shared_state(model)
         check_fit(variables, checkpoint.tensors, origin)
         assign(variables, checkpoint.tensors)
+        self.takes_alpha = model.data_spec.domains[0].channels == 4
         self._drawer = functools.cache(self._make_drawer)
         self._translator = functools.cache(functools.partial(Translator, model))
         self._reconstructor = tf.function(model.reconstruct, autograph=False)
@@ -65,12 +66,20 @@ class Trained:
             z = self.model.seeded_latents([seed]) if z is None else z
             return to_pixels(self._drawer(float(truncation))(z, labels))[0]
 
-    def translate(self, image: np.ndarray, direction: str) -> np.ndarray:
+    def translate(self, image: np.ndarray, direction: str | None) -> np.ndarray:
         self.require("translate")
-        if direction not in ("a2b", "b2a"):
-            raise UsageError(f"direction must be a2b or b2a, not {direction!r}.")
         with tf.device(self._device), stock_keras():
-            return self._translator(direction)(self._checked(image))
+            return self._translator(self.direction(direction))(self._checked(image))
+
+    def direction(self, given: str | None) -> str:
+        """As the model is told it. One that has learnt from pairs always goes from its first domain to its second."""
+        if given not in (None, "a2b", "b2a"):
+            raise UsageError(f"direction must be a2b or b2a, not {given!r}.")
+        if not self.model.paired:
+            return given or "a2b"
+        if given not in (None, learnt := getattr(self.settings, "direction", "a2b")):
+            raise UsageError(f"This run has learnt only {learnt}. Train another with --direction {given}.")
+        return "a2b"
 
     def reconstruct(self, image: np.ndarray) -> np.ndarray:
         self.require("reconstruct")
@@ -81,11 +90,11 @@ class Trained:
             return to_pixels(self._reconstructor(from_pixels(image[None])))[0]
 
     def check_outside_data(self, out: Path) -> None:
-        domains.check_outside(self.model.domains, self.settings, out)
+        domains.check_outside(self.model, self.settings, out)
 
     def training_data(self, **changes: Any) -> list[Dataset]:
         """Read as in training, but for these settings."""
-        sources = domains.open_domains(self.model.domains, dataclasses.replace(self.settings, **changes))
+        sources = domains.open_domains(self.model, dataclasses.replace(self.settings, **changes))
         return domains.decode_all(sources, self.model.data_spec)
 
     def _make_drawer(self, truncation: float) -> Callable[..., tf.Tensor]:
@@ -105,8 +114,10 @@ class Trained:
 
     def _checked(self, image: np.ndarray) -> np.ndarray:
         image = np.atleast_3d(image)
-        if image.dtype != np.uint8 or image.ndim != 3 or image.shape[2] not in (1, 3) or not image.size:
-            raise UsageError(f"An image is uint8 [height, width, 1 or 3], not {image.dtype} {list(image.shape)}.")
+        if image.dtype != np.uint8 or image.ndim != 3 or image.shape[2] not in (1, 3, 4) or not image.size:
+            raise UsageError(f"An image is uint8 [height, width, 1, 3 or 4], not {image.dtype} {list(image.shape)}.")
+        if image.shape[2] == 4:
+            image = to_array(flatten(to_image(image), parse_colour(self.settings.background), self.takes_alpha).image)
         return with_channels(image, self.model.data_spec.domains[0].channels)
 
 

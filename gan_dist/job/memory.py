@@ -12,7 +12,7 @@ from gan_dist.protocol.model import Model, draws_of
 from gan_dist.protocol.variables import layers_of
 from gan_dist.runtime import hardware
 from gan_dist.runtime.launcher import detect
-from gan_dist.settings.training import Settings
+from gan_dist.settings.training import PairedSettings, Settings
 
 MOST_PASSES = 4096
 """Each is a call in the step's graph."""
@@ -31,9 +31,10 @@ def check_memory(model_class: type[Model], draft: Settings, cluster: Cluster, pl
             f"A worker would take its {share:,} samples in more than {MOST_PASSES} passes of {held}. "
             "Give a smaller --batch-size, or more workers."
         )
+    grey = dict(channels=1, input_channels=1) if isinstance(draft, PairedSettings) else dict(channels=1)
     try:
         with tf.Graph().as_default():  # in which variables have shapes and no values
-            model = build_model(model_class, model_class.complete(draft.with_defaults(channels=1), 2), 2)
+            model = build_model(model_class, model_class.complete(draft.with_defaults(**grey), 2), 2)
             weights = sum(
                 _elements(v) for layer in (*model.networks.values(), *model.state.values()) for v in layer.weights
             )

@@ -20,12 +20,13 @@ from gan_dist.output.checkpoint import Checkpoint, Record
 from gan_dist.output.folder import RunFolder
 from gan_dist.protocol import registry, user_code
 from gan_dist.protocol.building import build_model
-from gan_dist.protocol.model import Model, check_size, data_spec_of, draws_of
+from gan_dist.protocol.model import Model, data_spec_of, draws_of
+from gan_dist.protocol.sizes import check_size, nearest
 from gan_dist.runtime import devices
 from gan_dist.settings import batching
 from gan_dist.settings.layers import Layers, check_resume, data_paths, heritage, merge
 from gan_dist.settings.schema import annotations, as_stored
-from gan_dist.settings.training import Resolved, Settings
+from gan_dist.settings.training import PairedSettings, Resolved, Settings
 from gan_dist.sync import SCHEMES
 
 DEFAULT_STEPS = 10_000
@@ -58,7 +59,7 @@ def resolve(
     check_same_data(cluster, datasets)
     _check_data(record, datasets, folder)
     if draft.reader == 1 and cluster.is_chief:
-        domains.warn_of_old_reading(model_class.domains, draft)
+        domains.warn_of_old_reading(model_class, draft)
     settings = cluster.together(lambda: _completed(model_class, draft, datasets))
     return Resolution(model_class, settings, datasets, remark)
 
@@ -139,20 +140,26 @@ def _fitted_to_data(
 ) -> tuple[Settings, list[Dataset]]:
     """With the image size, the channels, the range of values and absolute paths filled in."""
     paths = {name: str(Path(v).expanduser().absolute()) for name, v in data_paths(draft).items() if not is_named(v)}
-    domains.check_outside(model_class.domains, draft, Path(str(draft.out)))
-    sources = domains.open_domains(model_class.domains, draft)
-    if (size := draft.image_size) is None:
+    domains.check_outside(model_class, draft, Path(str(draft.out)))
+    sources = domains.open_domains(model_class, draft)
+    if (size := draft.image_size) is None and model_class.paired:
+        size = next(nearest(model_class, *sources[-1].natural_shape()))
+    elif size is None:
         natural = min(each.natural_size() for each in sources)
         size = min(model_class.image_sizes, key=lambda size: abs(math.log(size / natural)))
     check_size(model_class, size)
     draft = dataclasses.replace(draft, image_size=size, **paths)  # type: ignore[arg-type]
+    least = source.record.settings["channels"] if source else 1  # colour data stays colour, whatever the source
+    draft = draft.with_defaults(channels=4) if least == 4 else draft
     check_memory(model_class, draft, cluster, planned_ranks(draft, cluster))
     datasets = domains.decode_all(sources, data_spec_of(model_class, draft), keep=not draft.dry_run)
-    least = source.record.settings["channels"] if source else 1  # colour data stays colour, whatever the source
     ranges = {tuple(dataset.summary.value_range) for dataset in datasets} - {()}
     if len(ranges) == 1 and not draft.value_range:
         draft = dataclasses.replace(draft, value_range=ranges.pop())
-    return draft.with_defaults(channels=max(least, *(dataset.channels for dataset in datasets))), datasets
+    channels = [dataset.channels for dataset in datasets]
+    if isinstance(draft, PairedSettings):
+        draft = draft.with_defaults(input_channels=channels.pop(0))
+    return draft.with_defaults(channels=max(least, *channels)), datasets
 
 
 def _check_data(record: Record | None, datasets: Sequence[Dataset], folder: RunFolder) -> None:

@@ -14,8 +14,9 @@ from gan_dist.cluster.base import Cluster
 from gan_dist.data.dataset import Dataset
 from gan_dist.errors import Failure, UsageError
 from gan_dist.files import cache_root, replacing
-from gan_dist.metrics import distances
+from gan_dist.metrics import distances, fidelity
 from gan_dist.metrics.extractors import Extractor
+from gan_dist.settings.schema import size_of
 
 FEW = 1000
 _BATCH = 32
@@ -33,7 +34,7 @@ class Images:
     @classmethod
     def of(cls, dataset: Dataset, most: int, shape: tuple[int, int, int]) -> "Images":
         chosen = dataset.spread(most)
-        origin = {"fingerprint": dataset.summary.fingerprint, "image_size": shape[0], "channels": shape[2]}
+        origin = {"fingerprint": dataset.summary.fingerprint, "image_size": size_of(*shape[:2]), "channels": shape[2]}
         return cls(len(chosen), lambda rows: dataset.middles(chosen[rows.start : rows.stop], shape), origin)
 
 
@@ -42,6 +43,10 @@ class Score:
     name: str
     values: dict[str, float]
     protocol: dict[str, Any]
+
+    def named(self) -> dict[str, float]:
+        """Each metric with the features that it rests on, if any."""
+        return {key if key in fidelity.NAMES else f"{key}-{self.name}": x for key, x in self.values.items()}
 
     def as_json(self) -> dict[str, Any]:
         return {**self.values, "protocol": self.protocol}
@@ -52,7 +57,8 @@ class Scorer:
         self.extractor, self.cluster = extractor, cluster
         self._warned: set[str] = set()
 
-    def score(self, fake: Images, real: Images) -> Score:
+    def score(self, fake: Images, real: Images, paired: bool = False) -> Score:
+        """`paired` says that each real image is the target of the generated one in its row."""
         if min(fake.count, real.count) < 2:
             raise UsageError(
                 f"A score needs two or more images a side; there are {fake.count} and {real.count}."
@@ -63,6 +69,11 @@ class Scorer:
         self._warn("generated", fake_features)
         values = {"fd": distances.frechet(real_features, fake_features)}
         values |= distances.pairwise(real_features, fake_features, self._map)
+        if paired:
+            measured = self._map(
+                "pairs", fake.count, _BATCH, lambda rows: fidelity.measure(fake.read(rows), real.read(rows))
+            )
+            values |= fidelity.means(np.concatenate(measured))
         protocol = reference | {"generated": fake.origin | {"count": fake.count}, "neighbour": distances.NEIGHBOUR}
         return Score(self.extractor.name, values, protocol)
 

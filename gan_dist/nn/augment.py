@@ -12,19 +12,26 @@ from gan_dist.nn import random
 
 def random_flip(images: tf.Tensor) -> tf.Tensor:
     """Mirror each image with probability one half."""
-    return tf.where(random.uniform([1, 1, 1]) < 0.5, tf.reverse(images, [2]), images)
+    return flip_together([images])[0]
 
 
-def random_crop(images: tf.Tensor, size: int) -> tf.Tensor:
-    """A square of `size` from anywhere in each image."""
-    for axis in (1, 2):
-        if images.shape[axis] != size:
-            start = random.integers([1], images.shape[axis] - size + 1)
-            images = tf.gather(images, start + tf.range(size), axis=axis, batch_dims=1)
+def flip_together(domains: Sequence[tf.Tensor]) -> list[tf.Tensor]:
+    mirrored = random.uniform([1, 1, 1]) < 0.5
+    return [tf.where(mirrored, tf.reverse(images, [2]), images) for images in domains]
+
+
+def random_crop(images: tf.Tensor, size: int | tuple[int, int]) -> tf.Tensor:
+    """A square of `size`, or that height and width, from anywhere in each image."""
+    for axis, side in enumerate(size if isinstance(size, tuple) else (size, size), start=1):
+        if images.shape[axis] != side:
+            start = random.integers([1], images.shape[axis] - side + 1)
+            images = tf.gather(images, start + tf.range(side), axis=axis, batch_dims=1)
     return images
 
 
 def color(images: tf.Tensor) -> tf.Tensor:
+    if images.shape[-1] == 4:
+        return tf.concat([color(images[..., :3]), images[..., 3:]], axis=-1)
     images += random.uniform([1, 1, 1], -0.5, 0.5)
     for axes, low, high in (([3], 0, 2), ([1, 2, 3], 0.5, 1.5)):  # saturation, then contrast
         mean = tf.reduce_mean(images, axes, keepdims=True)

@@ -39,13 +39,30 @@ class _Norm(Layer):
             tf.nn.batch_normalization(tf.cast(x, tf.float32), mean, variance, beta, gamma, self.epsilon), x.dtype
         )
 
+    def _by_image(self, x: tf.Tensor) -> tf.Tensor:
+        shared = _shared.get()
+        if shared is None:
+            return normalise(x, 1, *self._scale_and_shift(), self.epsilon)[0]
+        if id(self) not in shared:
+            shared[id(self)] = tf.nn.moments(x, [0, 1, 2])
+        return self._with_moments(x, *shared[id(self)])
+
+    def _portable_by_image(self, x: Any) -> Any:
+        centred = x - ops.mean(x, axis=(1, 2), keepdims=True)
+        y = centred * ops.rsqrt(ops.mean(centred * centred, axis=(1, 2), keepdims=True) + self.epsilon)
+        if not self.affine:
+            return y
+        gamma, beta = self._scale_and_shift()
+        return with_weights(keras.layers.DepthwiseConv2D(1), y, [gamma[None, None, :, None], beta])
+
 
 class BatchNorm(_Norm):
     """Batch norm within each group. It reports its statistics, and the trainer commits them."""
 
-    def __init__(self, *, momentum: float = 0.9, **kwargs: Any) -> None:
+    def __init__(self, *, momentum: float = 0.9, running: bool = True, **kwargs: Any) -> None:
+        """Without `running`, inference uses each image's own statistics."""
         super().__init__(**kwargs)
-        self.momentum = momentum
+        self.momentum, self.running = momentum, running
 
     def build(self, input_shape: Shape) -> None:
         super().build(input_shape)
@@ -54,6 +71,8 @@ class BatchNorm(_Norm):
 
     def call(self, x: tf.Tensor) -> tf.Tensor:
         state = context.current()
+        if state is None and not self.running:
+            return self._by_image(x)
         if state is None:
             return self._with_moments(x, self.moving_mean.value, self.moving_variance.value)
         y, mean, variance = normalise(x, state.group_size, *self._scale_and_shift(), self.epsilon)
@@ -66,6 +85,8 @@ class BatchNorm(_Norm):
             variable.assign(kept * variable.value + (1 - kept) * value)
 
     def portable(self, x: Any) -> Any:
+        if not self.running:
+            return self._portable_by_image(x)
         stock = keras.layers.BatchNormalization(epsilon=self.epsilon)
         return with_weights(stock, x, [*self._scale_and_shift(), self.moving_mean, self.moving_variance])
 
@@ -74,20 +95,10 @@ class InstanceNorm(_Norm):
     """Normalises each channel of each image."""
 
     def call(self, x: tf.Tensor) -> tf.Tensor:
-        shared = _shared.get()
-        if shared is None:
-            return normalise(x, 1, *self._scale_and_shift(), self.epsilon)[0]
-        if id(self) not in shared:
-            shared[id(self)] = tf.nn.moments(x, [0, 1, 2])
-        return self._with_moments(x, *shared[id(self)])
+        return self._by_image(x)
 
     def portable(self, x: Any) -> Any:
-        centred = x - ops.mean(x, axis=(1, 2), keepdims=True)
-        y = centred * ops.rsqrt(ops.mean(centred * centred, axis=(1, 2), keepdims=True) + self.epsilon)
-        if not self.affine:
-            return y
-        gamma, beta = self._scale_and_shift()
-        return with_weights(keras.layers.DepthwiseConv2D(1), y, [gamma[None, None, :, None], beta])
+        return self._portable_by_image(x)
 
 
 class MinibatchDeviation(Layer):

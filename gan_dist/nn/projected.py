@@ -32,6 +32,8 @@ class ProjectedFeatures(Layer):
         self.built = True
 
     def call(self, images: tf.Tensor) -> list[tf.Tensor]:
+        if images.shape[-1] == 4:  # laid on grey
+            images = images[..., :3] * (images[..., 3:] + 1) / 2
         gain, shift = (tf.cast(value, images.dtype) for value in (0.5 / _DEVIATION, (0.5 - _MEAN) / _DEVIATION))
         x = tf.nn.relu(self._stem(images * gain + shift))  # grey becomes colour here
         x, maps = tf.nn.max_pool2d(tf.pad(x, [[0, 0], [1, 0], [1, 0], [0, 0]]), 3, 2, "VALID"), []

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from PIL import Image, PngImagePlugin
 
-from gan_dist.data.decode import to_array, to_image
+from gan_dist.data.decode import to_array, to_image, with_channels
 from gan_dist.files import replacing
 
 _GAP, _GAP_GREY = 2, 127
@@ -28,15 +28,16 @@ def from_pixels(pixels: np.ndarray) -> np.ndarray:
 
 def grid(rows: Sequence[np.ndarray]) -> np.ndarray:
     """Rows of uint8 images as one. Small ones are enlarged by a whole factor, so that their pixels stay sharp."""
-    height, width, channels = rows[0].shape[1:]
+    height, width, channels = np.max([row.shape[1:] for row in rows], axis=0)
     zoom = math.ceil(_LEAST_CELL / max(height, width))
     down, across = height * zoom + _GAP, width * zoom + _GAP
     sheet = np.full((len(rows) * down + _GAP, max(map(len, rows)) * across + _GAP, channels), _GAP_GREY, np.uint8)
     for y, row in enumerate(rows):
         for x, image in enumerate(row):
-            sheet[y * down + _GAP : (y + 1) * down, x * across + _GAP : (x + 1) * across] = image.repeat(
-                zoom, 0
-            ).repeat(zoom, 1)
+            cell = to_image(with_channels(image, channels)).resize(
+                (width * zoom, height * zoom), Image.Resampling.NEAREST
+            )
+            sheet[y * down + _GAP : (y + 1) * down, x * across + _GAP : (x + 1) * across] = to_array(cell)
     return sheet
 
 
@@ -63,7 +64,14 @@ def shows(path: Path, pixels: np.ndarray) -> bool:
 def save_gif(path: Path, frames: Sequence[Image.Image], milliseconds: int | list[int], comment: str = "") -> None:
     with replacing(path) as scratch:
         frames[0].save(
-            scratch, "GIF", save_all=True, append_images=frames[1:], duration=milliseconds, loop=0, comment=comment
+            scratch,
+            "GIF",
+            save_all=True,
+            append_images=frames[1:],
+            disposal=2 * (frames[0].mode == "RGBA"),
+            duration=milliseconds,
+            loop=0,
+            comment=comment,
         )
 
 

@@ -11,8 +11,8 @@ import tensorflow as tf
 
 from gan_dist import hashing, nn
 from gan_dist.data.spec import DataSpec, Domain
-from gan_dist.errors import UsageError
 from gan_dist.nn.random import to_normal
+from gan_dist.settings.schema import sides_of
 from gan_dist.settings.training import Settings
 
 Losses = dict[str, tf.Tensor]
@@ -24,7 +24,7 @@ class Batch:
     """Some whole groups of the global batch."""
 
     domains: tuple[tf.Tensor, ...]
-    """Real images for each of the model's domains: float32 [samples, size, size, channels] in [-1, 1]."""
+    """Real images for each of the model's domains: float32 [samples, height, width, channels] in [-1, 1]."""
     labels: tf.Tensor
     """int32 [samples]: their classes, or zeros."""
     progress: tf.Tensor
@@ -65,8 +65,10 @@ class Model:
     domains: ClassVar[Mapping[str, str | None]] = {"": None}
     """The sets of real images, each with the class of the bundled sample that stands in for it. Domain a comes from
     the setting `data_a`, or from the folder trainA in `data`."""
+    paired: ClassVar[bool] = False
+    """Whether each image of the first of two domains, the input, comes with its target in the second."""
     image_sizes: ClassVar[Sequence[int]] = range(1, 4097)
-    """The sizes that the networks can reach. The default is the one nearest to the data's, up to 256."""
+    """The squares that the networks can reach. The default is the one nearest to the data's, up to 256."""
     averaged: ClassVar[Sequence[str]] = ("generator",)
     """The networks whose averaged weights make the samples."""
     latent_limit: ClassVar[float | None] = None
@@ -109,8 +111,20 @@ class Model:
 
     @classmethod
     def stored_size(cls, settings: Any) -> int:
-        """The size at which real images arrive, if the model crops them itself."""
-        return settings.image_size
+        """The shorter side at which real images arrive, if the model crops them itself. The other grows as much."""
+        return min(sides_of(settings.image_size))
+
+    @classmethod
+    def takes_size(cls, height: int, width: int) -> bool:
+        """A model that allows rectangles says which. For those, `settings.image_size` is text such as 96x64."""
+        return height == width and height in cls.image_sizes
+
+    @classmethod
+    def shape_of(cls, settings: Any, domain: str) -> tuple[int, int, int]:
+        """The height, width and channels of a domain's images."""
+        is_input = cls.paired and domain == next(iter(cls.domains))
+        channels = getattr(settings, "input_channels", None) if is_input else None
+        return *sides_of(settings.image_size), channels or settings.channels
 
     def build(self) -> None:
         """Set `self.networks` and `self.optimizers`. Every variable must exist when this returns."""
@@ -175,30 +189,22 @@ class Model:
     def preview(self, reals: Sequence[tf.Tensor]) -> Sequence[tf.Tensor]:
         """The rows of the sample grid, or none. `reals` holds a few fixed images of each domain."""
         if "generate" not in self.abilities:
-            return [reals[0], self.translate(reals[0], "a2b")] if "translate" in self.abilities else []
+            targets = reals[1:] if self.paired else []
+            return [reals[0], self.translate(reals[0], "a2b"), *targets] if "translate" in self.abilities else []
         rows = min(self.classes, 10) if self.conditional else 8
         labels = np.repeat(np.arange(rows, dtype=np.int32), 8) * self.conditional
         return tf.split(self.generate(self.seeded_latents(range(rows * 8)), tf.constant(labels)), rows)
 
 
 def data_spec_of(model_class: type[Model], settings: Any, classes: int = 0) -> DataSpec:
-    size = settings.image_size
-    margin = model_class.stored_size(settings) - size
-    return DataSpec(tuple(Domain(name, size, size, settings.channels, margin) for name in model_class.domains), classes)
+    margin = model_class.stored_size(settings) - min(sides_of(settings.image_size))
+    domains = tuple(Domain(name, *model_class.shape_of(settings, name), margin) for name in model_class.domains)
+    return DataSpec(domains, classes, model_class.paired)
 
 
 def draws_of(model: Model) -> int:
     """How many batches of real images a step takes."""
     return max(phase.repeat for phase in model.phases(model.stage(0.0)))
-
-
-def check_size(model_class: type[Model], size: int) -> None:
-    sizes = model_class.image_sizes
-    if size not in sizes:
-        listed = [*sizes[:2], "...", sizes[-1]] if len(sizes) > 10 else sizes
-        raise UsageError(
-            f"This model's networks cannot reach --image-size {size}. They can: {', '.join(map(str, listed))}."
-        )
 
 
 def latents_for(model: Model, seeds: Sequence[int], purpose: hashing.Purpose) -> tf.Tensor:

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 from gan_dist.errors import UsageError, suggest
 from gan_dist.settings import batching
-from gan_dist.settings.schema import Declaration, Resume, check, declarations, flag
+from gan_dist.settings.schema import Declaration, Resume, Size, check, declarations, flag
 from gan_dist.settings.training import AdversarialSettings, Settings
 
 S = TypeVar("S", bound=Settings)
@@ -110,7 +110,7 @@ def _may_become(resume: Resume, old: Any, new: Any) -> bool:
     return old % new == 0 if resume is Resume.DIVISOR else old == new or resume is not Resume.FIXED
 
 
-def heritage(schema: type, source: Values, image_size: int | None, whole: bool) -> dict[str, Any]:
+def heritage(schema: type, source: Values, image_size: Size | None, whole: bool) -> dict[str, Any]:
     """What a new run takes from the settings of its source. `whole` adds the fields that declare nothing, other than
     those that every model has, since they may shape the networks."""
     same_size = image_size in (None, source["image_size"])

@@ -15,7 +15,8 @@ class CuttingSettings:
     _section = "reading pictures"
 
     crop: str = "center"
-    """center: the shortest side, about the centre. A number: that many pixels, about the centre.
+    """center: the most that has the right shape. random: such a part, anew at every draw. pad: all of it, on
+    --background. A number: that many pixels, about the centre.
     face: the largest face (needs the mtcnn extra)."""
     background: str = "white"
     """The colour under transparent pixels: a name or #rrggbb."""

@@ -9,7 +9,7 @@ import re
 import types
 import typing
 from collections.abc import Mapping
-from typing import Annotated, Any, Literal, cast
+from typing import TYPE_CHECKING, Annotated, Any, Literal, cast
 
 from gan_dist.errors import UsageError, suggest
 
@@ -39,6 +39,24 @@ Seconds = Annotated[float, Bounds(0, 1e9)]
 Truncation = Annotated[float, Bounds(0, 100)]
 Fraction = Annotated[float, Bounds(0, 0.999999)]
 Seed = Annotated[int, Bounds(0, 2**62)]
+
+if TYPE_CHECKING:
+    Size = Any
+else:
+
+    class Size:
+        """The type of an image size: a number for a square, and otherwise text such as 96x64, width first."""
+
+
+def sides_of(size: Size) -> tuple[int, int]:
+    """Height and width."""
+    width, _, height = str(size).partition("x")
+    return int(height or width), int(width)
+
+
+def size_of(height: int, width: int) -> Size:
+    return height if height == width else f"{width}x{height}"
+
 
 _NOUNS = {bool: "true or false", int: "a whole number", float: "a number", str: "text"}
 
@@ -154,6 +172,10 @@ def _convert(value: Any, kind: Any, label: str) -> Any:
     origin, arguments = typing.get_origin(kind), typing.get_args(kind)
     if origin in (typing.Union, types.UnionType):
         return None if value is None else _convert(value, arguments[0], label)
+    if kind is Size:
+        if not (match := re.fullmatch(r"(\d{1,18})(?: ?[xX×] ?(\d{1,18}))?", str(value))):  # noqa: RUF001
+            raise UsageError(f"{label} must be a whole number, or a width and a height as in 96x64, not {value!r}.")
+        return size_of(*(_convert(int(side), Side, label) for side in (match[2] or match[1], match[1])))
     if origin is Annotated:
         value, bounds = _convert(value, arguments[0], label), arguments[1]
         if isinstance(bounds, Bounds):

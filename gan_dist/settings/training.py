@@ -13,9 +13,10 @@ from gan_dist.settings.schema import (
     Resume,
     Samples,
     Seed,
-    Side,
+    Size,
     Workers,
     declare,
+    sides_of,
 )
 
 DIVISOR, FREE, MACHINE, UNSTORED = Resume.DIVISOR, Resume.FREE, Resume.MACHINE, Resume.UNSTORED
@@ -26,7 +27,7 @@ class RunSettings:
     _section = "the run"
 
     model: str = "dcgan"
-    """dcgan, projected, cyclegan, biggan, style-alae, or your own FILE.py."""
+    """dcgan, projected, cyclegan, pix2pix, biggan, style-alae, or your own FILE.py."""
     preset: str = "default"
     """A named set of the model's settings."""
     config: str | None = declare(None, UNSTORED)
@@ -66,10 +67,10 @@ class StepSettings:
     and at most 16. A resumed run may take a divisor of its own."""
     micro_batch: Count | None = declare(None, MACHINE)
     """The most samples that a worker holds at once."""
-    image_size: Side | None = declare(None, inherit="always")
-    """The side of the square images. Default: the data's, within the model's range."""
-    channels: Literal[1, 3] | None = None
-    """1 for grey, 3 for colour. Default: the data's."""
+    image_size: Size | None = declare(None, inherit="always")
+    """A side, or width by height as in 96x64. Default: the data's, within the model's range."""
+    channels: Literal[1, 3, 4] | None = None
+    """1 for grey, 3 for colour, 4 for colour and transparency. Default: 1 or 3, as the data."""
     seed: Seed = 0
     """With the batch and the group, it defines the run."""
     flip: bool = False
@@ -146,6 +147,10 @@ class Settings(OutputSettings, ClusterSettings, StepSettings, LengthSettings, Re
 
     _section = "the model"
 
+    @property
+    def height_and_width(self) -> tuple[int, int]:
+        return sides_of(self.image_size)
+
     def with_defaults(self, **values: Any) -> Self:
         """A copy in which those of these fields that are None have these values."""
         return replace(self, **{name: value for name, value in values.items() if getattr(self, name) is None})
@@ -157,8 +162,22 @@ class Resolved(Settings):
     out: str
     steps: int
     group_size: int
-    image_size: int
-    channels: Literal[1, 3]
+    image_size: Size
+    channels: Literal[1, 3, 4]
+
+
+@dataclass(frozen=True, kw_only=True)
+class PairedSettings(Settings):
+    """The settings of a model that learns from pairs."""
+
+    data_a: str | None = None
+    """Side A of the pairs, in place of --data. Files are matched by their names, without suffix."""
+    data_b: str | None = None
+    """Side B."""
+    direction: Literal["a2b", "b2a"] = declare("a2b", inherit="always")
+    """From which side to which it learns. In a side-by-side picture, A is on the left."""
+    input_channels: Literal[1, 3, 4] | None = None
+    """--channels is for the output, and this for the input. Default: the data's."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -8,6 +8,7 @@ from gan_dist import nn
 from gan_dist.cluster.base import pack, sizes
 from gan_dist.errors import UsageError
 from gan_dist.nn import context
+from gan_dist.nn.augment import flip_together
 from gan_dist.protocol.model import Batch, Losses, Phase
 from gan_dist.step.message import Contents, Inputs, Layout
 from gan_dist.step.state import TrainState
@@ -20,7 +21,7 @@ class Objective:
         if len(set(phase.trains.values())) != len(phase.trains) or not phase.trains:
             raise UsageError("A phase trains one or more optimizers, each by one loss. Add up losses that share one.")
         self.phase, self.settings, self._trained, self._cpu_forms = phase, state.settings, state.trained, cpu_forms
-        self._least_bucket = least_bucket
+        self._least_bucket, self._paired = least_bucket, state.model.paired
 
     def mean_losses(self, inputs: Inputs) -> Losses:
         """The forward pass alone."""
@@ -69,7 +70,8 @@ class Objective:
 
     def _losses(self, inputs: Inputs) -> Losses:
         domains = [tf.cast(images, tf.float32) / 127.5 - 1 for images in inputs.images]
-        domains = [nn.random_flip(images) if self.settings.flip else images for images in domains]
+        if self.settings.flip:
+            domains = flip_together(domains) if self._paired else list(map(nn.random_flip, domains))
         losses = self.phase.losses(
             Batch(tuple(domains), tf.convert_to_tensor(inputs.labels), tf.convert_to_tensor(inputs.progress))
         )

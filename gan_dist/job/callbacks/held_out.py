@@ -19,7 +19,7 @@ class HeldOut(Callback):
 
     def __init__(self, job: Job) -> None:
         self._trainer, model, s = job.trainer, job.state.model, job.settings
-        sources = domains.open_domains(model.domains, dataclasses.replace(s, max_images=None), held_out=True)
+        sources = domains.open_domains(model, dataclasses.replace(s, max_images=None), held_out=True)
         datasets = domains.decode_all(sources, model.data_spec, keep=not s.dry_run)
         if fingerprint(datasets) == fingerprint(job.datasets):
             raise UsageError(f"--test-data {s.test_data} is the training data. Give images that are held out.")

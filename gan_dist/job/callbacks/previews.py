@@ -37,8 +37,15 @@ class Previews(Callback):
 def fixed_reals(job: Job) -> list[np.ndarray]:
     """A few images of each domain, in [-1, 1]: from its test folder, if it has a usable one."""
     s, images = job.settings, []
+    spec = job.state.model.data_spec
+    if spec.paired:
+        datasets = domains.held_out_pairs(spec, dataclasses.replace(s, skip_bad=True), _PREVIEWED, not s.dry_run)[0]
+        return [
+            pictures.from_pixels(d.take(d.spread(_PREVIEWED), own.channels))
+            for d, own in zip(datasets, spec.domains, strict=True)
+        ]
     few = dataclasses.replace(s, max_images=_PREVIEWED, skip_bad=True)
-    for domain, dataset in zip(job.state.model.data_spec.domains, job.datasets, strict=True):
+    for domain, dataset in zip(spec.domains, job.datasets, strict=True):
         if domain.name and s.data and (source := open_subfolder(s.data, f"test{domain.name}", few)):
             with contextlib.suppress(UsageError):
                 dataset = domains.decode(source, dataclasses.replace(domain, margin=0), keep=not s.dry_run)

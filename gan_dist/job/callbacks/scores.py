@@ -2,10 +2,11 @@
 
 from gan_dist.cluster.base import Cluster
 from gan_dist.errors import UsageError
-from gan_dist.inference.samples import generated_and_real
+from gan_dist.inference.samples import generated_and_real, scored_pairs
 from gan_dist.job.callbacks.average import Average
 from gan_dist.job.callbacks.base import Callback, Moment
 from gan_dist.job.prepare import Job
+from gan_dist.metrics import fidelity
 from gan_dist.metrics.extractors import load_extractor
 from gan_dist.metrics.scorer import Score, Scorer
 
@@ -20,12 +21,18 @@ class Scores(Callback):
             raise UsageError("--eval-every needs a model that generates or translates.")
         if min(self._count, *map(len, job.datasets)) < 2:
             raise UsageError("--eval-every needs two or more images, in the data and in --eval-count.")
+        self._paired = job.state.model.paired
+        if self._paired:
+            self._datasets = scored_pairs(job.state.model, job.settings, self._count)
         self._latest: dict[int, Score] = {}
 
     def on_measure(self, moment: Moment) -> None:
         if moment.due.score:
             sides = generated_and_real(self._average.model, self._datasets, self._count, seed=0)
-            self._latest = {moment.step: self._scorer.score(*sides)}
+            self._latest = {moment.step: self._scorer.score(*sides, self._paired)}
         if score := self._latest.get(moment.step):  # out of lockstep, a pause can save one step a second time
             moment.score = score
-            moment.values |= {f"eval/{score.name}/{metric}": value for metric, value in score.values.items()}
+            moment.values |= {
+                f"eval/{'pairs' if metric in fidelity.NAMES else score.name}/{metric}": value
+                for metric, value in score.values.items()
+            }

@@ -1,0 +1,136 @@
+"""pix2pix (Isola, Zhu, Zhou and Efros, 2017): a U-Net that learns from pairs, by L1 and a conditional PatchGAN."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import keras
+from keras import layers, ops
+
+from gan_dist import Batch, Model, Optimizer, PairedSettings, Phase, UsageError, nn, setting
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings(PairedSettings):
+    width: int | None = setting(None, least=1, most=65536, inherit="always")
+    """Channels at the U-Net's finest level. Default: 64 from 256 pixels on, and 32 below."""
+    depth: int | None = setting(None, least=2, most=11, inherit="same-size")
+    """How many times the U-Net halves the image. Default: as its sides allow, up to 8, or 5 below 256 pixels."""
+    d_width: int | None = setting(None, least=1, most=65536, inherit="always")
+    """Channels at the discriminator's finest level. Default: as --width."""
+    d_depth: int | None = setting(None, least=1, most=12, inherit="always")
+    """How many times the discriminator halves the image. Default: 3, and fewer below 128 pixels."""
+    lr: float | None = setting(None, least=0, most=1e30)
+    """The learning rate for half of the run, after which it falls to 0. Default: 2e-4, more below 256 pixels."""
+    beta1: float = setting(0.5, least=0, most=0.999999)
+    """Adam's first decay."""
+    l1_weight: float = setting(100.0, least=0, most=1e30)
+    """The weight of the mean absolute error beside the adversarial loss."""
+    dropout: float = setting(0.5, least=0, most=0.99)
+    """In the U-Net's way up, at a sixteenth of the size and coarser."""
+    jitter: float = setting(1.0, least=1, most=4)
+    """Pairs are enlarged by this factor, and then cropped at random."""
+
+
+class Pix2Pix(Model):
+    Settings = Settings
+    abilities = ("translate",)
+    domains = {"a": None, "b": None}
+    paired = True
+    image_sizes = range(16, 2049, 8)
+    presets = {
+        "default": dict(steps=4000, batch_size=4, group_size=1, ema_half_life=400),
+        "paper": dict(image_size=256, channels=3, input_channels=3, width=64, d_depth=3, lr=2e-4)
+        | dict(epochs=200, batch_size=1, group_size=1, flip=True, jitter=286 / 256),
+    }
+
+    @classmethod
+    def takes_size(cls, height: int, width: int) -> bool:
+        return height in cls.image_sizes and width in cls.image_sizes
+
+    @classmethod
+    def complete(cls, settings: Any, classes: int) -> Any:
+        size, common = min(settings.height_and_width), math.gcd(*settings.height_and_width)
+        halvings = (common & -common).bit_length() - 1
+        width = settings.width or (64 if size >= 256 else 32)
+        s = settings.with_defaults(
+            width=width,
+            depth=min(halvings, 8 if size >= 256 or settings.preset == "paper" else 5),
+            d_width=width,
+            d_depth=3 if size >= 128 else 2,
+            lr=2e-4 if size >= 256 else 1e-3,
+        )
+        if s.depth > halvings:
+            raise UsageError(f"--image-size {s.image_size} can be halved {halvings} times. Give that --depth or less.")
+        if size < (least := 3 * 2**s.d_depth):
+            raise UsageError(f"A discriminator of --d-depth {s.d_depth} needs --image-size {least} or more.")
+        return s
+
+    @classmethod
+    def stored_size(cls, settings: Any) -> int:
+        return round(min(settings.height_and_width) * settings.jitter)
+
+    def build(self) -> None:
+        s = self.settings
+        self.networks = {"generator": self.generator(), "discriminator": self.discriminator()}
+        self.optimizers = {name: Optimizer(keras.optimizers.Adam(s.lr, s.beta1), [name]) for name in self.networks}
+
+    def generator(self) -> keras.Model:
+        s = self.settings
+        options: dict[str, Any] = dict(bias=False, stddev=0.02)
+        x = images = keras.Input([None, None, s.input_channels], name="images")
+        skips = []
+        for level in range(s.depth):
+            x = nn.Conv(s.width * min(8, 2**level), 4, 2, name=f"down{level}", **options)(x)
+            if 0 < level < s.depth - 1:
+                x = nn.BatchNorm(running=False, name=f"down{level}_norm")(x)
+            skips.append(x)
+            x = ops.leaky_relu(x, 0.2)
+        x = skips.pop()
+        for level, skip in reversed(list(enumerate(skips))):
+            x = nn.ConvTranspose(skip.shape[-1], 4, 2, name=f"up{level}", **options)(ops.relu(x))
+            x = nn.BatchNorm(running=False, name=f"up{level}_norm")(x)
+            if 3 <= level < len(skips) - 1:
+                x = nn.Dropout(s.dropout, name=f"up{level}_dropout")(x)
+            x = layers.Concatenate(name=f"up{level}_join")([x, skip])
+        x = nn.ConvTranspose(s.channels, 4, 2, stddev=0.02, name="to_image")(ops.relu(x))
+        return keras.Model(images, layers.Activation("tanh", dtype="float32", name="tanh")(x), name="generator")
+
+    def discriminator(self) -> keras.Model:
+        """A logit for each patch of an input and an output, which it sees joined."""
+        s = self.settings
+        x = pairs = keras.Input([*s.height_and_width, s.input_channels + s.channels], name="pairs")
+        for level in range(s.d_depth + 1):
+            stride = 2 if level < s.d_depth else 1
+            padding: Any = "same" if stride == 2 else 1
+            width = s.d_width * min(8, 2**level)
+            x = nn.Conv(width, 4, stride, padding, bias=not level, stddev=0.02, name=f"down{level}")(x)
+            x = ops.leaky_relu(nn.BatchNorm(name=f"down{level}_norm")(x) if level else x, 0.2)
+        x = nn.Conv(1, 4, padding=1, stddev=0.02, name="logits")(x)
+        return keras.Model(pairs, layers.Identity(dtype="float32", name="float32")(x), name="discriminator")
+
+    def phases(self, stage: int) -> Sequence[Phase]:
+        return [Phase(self.losses, {"d": "discriminator", "g": "generator"})]
+
+    def losses(self, batch: Batch) -> dict[str, Any]:
+        s, judge = self.settings, self.networks["discriminator"]
+        pairs = nn.random_crop(ops.concatenate(batch.domains, axis=-1), s.height_and_width)
+        inputs, targets = pairs[..., : s.input_channels], pairs[..., s.input_channels :]
+        outputs = self.networks["generator"](inputs)
+        real, fake = judge(pairs), judge(ops.concatenate([inputs, outputs], axis=-1))
+        l1, fooling, judging = (
+            ops.mean(values, axis=(1, 2, 3))
+            for values in (abs(outputs - targets), ops.softplus(-fake), ops.softplus(-real) + ops.softplus(fake))
+        )
+        return {"g": fooling + s.l1_weight * l1, "d": judging / 2, "l1": l1}
+
+    def rate(self, progress: float) -> float:
+        return min(1.0, 2 * (1 - progress))
+
+    def translate(self, images: Any, direction: str) -> Any:
+        return self.networks["generator"](images)
+
+    @property
+    def tiling(self) -> tuple[int, int]:
+        return 2**self.settings.depth, 2 * 2**self.settings.depth
