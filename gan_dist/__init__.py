@@ -1,6 +1,6 @@
 """Train GANs on many workers, with a result that does not depend on the cluster.
 
-The public names are these, and those of `gan_dist.nn` and `gan_dist.optimizers`; docs/api.md lists them.
+The public names are these, and those of `nn`, `optimizers` and `callbacks`; docs/api.md lists them.
 They load on first use, so that a command can answer --help without TensorFlow.
 """
 
@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from gan_dist.api import broadcast_variables, current_cluster_size, current_rank, fit, load
     from gan_dist.errors import UsageError
     from gan_dist.inference.run import Run
+    from gan_dist.job.watching import Callback
     from gan_dist.protocol.adversarial import AdversarialModel
     from gan_dist.protocol.model import Batch, Model, Optimizer, Phase
     from gan_dist.settings.schema import setting
@@ -22,6 +23,7 @@ __all__ = [
     "AdversarialModel",
     "AdversarialSettings",
     "Batch",
+    "Callback",
     "Model",
     "Optimizer",
     "PairedSettings",
@@ -43,12 +45,13 @@ _HOMES = (
     "protocol.model",
     "protocol.adversarial",
     "inference.run",
+    "job.watching",
     "api",
 )
 
 
 def __getattr__(name: str) -> Any:
-    if name in ("nn", "optimizers"):
+    if name in ("callbacks", "nn", "optimizers"):
         return importlib.import_module(f"gan_dist.{name}")
     if name in __all__:
         importlib.import_module("gan_dist.runtime.quiet").import_tensorflow()

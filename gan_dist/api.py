@@ -2,41 +2,68 @@
 
 import os
 import signal
+import tempfile
 import threading
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any, Literal
 
+from gan_dist import console
 from gan_dist.cluster import join
 from gan_dist.cluster.base import Cluster
+from gan_dist.data import inline
 from gan_dist.errors import Failure, UsageError
 from gan_dist.inference.run import Run
 from gan_dist.inference.trained import open_trained
 from gan_dist.job import launch
 from gan_dist.job.request import Request
+from gan_dist.job.watching import EVENTS, Audience, Callback, Follower
 from gan_dist.protocol import registry
 from gan_dist.protocol.model import Model
 from gan_dist.settings.flags import as_flags
+from gan_dist.settings.schema import declarations
+from gan_dist.settings.training import PairedSettings
 from gan_dist.supervision import signals, spawning
 from gan_dist.supervision.failure import end_job_on_uncaught_errors
 
 
-def fit(model: str | os.PathLike[str] | type[Model] | None = None, **settings: Any) -> Path:
+def fit(
+    model: str | os.PathLike[str] | type[Model] | None = None, *, callbacks: Sequence[Callback] = (), **settings: Any
+) -> Path:
     """Do what `gan-dist train` does, and return the run folder. The keywords are its flags, with underscores.
 
-    A mistake raises `UsageError`. After a signal, the run is saved and `SystemExit` is raised.
+    Data may also be an array, with `labels` or in a tuple with them. A mistake raises `UsageError`. After a signal,
+    the run is saved and `SystemExit` is raised, or in a notebook `KeyboardInterrupt`.
     """
     model_class = model if isinstance(model, type) else None
     if model_class and not issubclass(model_class, Model):
         raise TypeError(f"model must be a name, a file or a subclass of gan_dist.Model, not {model!r}")
     settings["model"] = registry.CLASS_PREFIX + model_class.__name__ if model_class else model
     given = {name: value for name, value in settings.items() if value is not None}
+    if inline.is_inline(given.get("data")) and "labels" in given:
+        given["data"] = (given["data"], given.pop("labels"))
+    data = [name for name, declared in declarations(PairedSettings).items() if declared.names_data]
+    given |= {name: inline.stored(given[name]) for name in data if inline.is_inline(given.get(name))}
+    if not all(hasattr(callback, "on_log") for callback in callbacks):
+        raise TypeError(f"callbacks must be instances of gan_dist.Callback, not {callbacks!r}")
+    try:
+        return _fit(given, model_class, Audience(callbacks))
+    except SystemExit:
+        if console.in_notebook():
+            raise KeyboardInterrupt("The run is saved, and the same call resumes it.") from None
+        raise
+
+
+def _fit(given: dict[str, Any], model_class: type[Model] | None, audience: Audience) -> Path:
     stop = threading.Event()
     request = Request(lambda schema, strict: given, model_class)
     with signals.deferred(stop, signal.SIGUSR1):
         if not (workers := request.ranks_to_start()):
-            return launch.train(request, stop)
-        status = spawning.train_locally(workers, as_flags(given), stop)
+            return launch.train(request, stop, audience)
+        with tempfile.TemporaryDirectory() as scratch:
+            follower = Follower(Path(scratch), audience)
+            events = {EVENTS: str(follower.events)}
+            status = spawning.train_locally(workers, as_flags(given), stop, follower.poll, follower.output, **events)
     if status == signals.REQUEUE_STATUS:
         raise SystemExit(status)
     if status:

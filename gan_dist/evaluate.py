@@ -8,30 +8,20 @@ from dataclasses import dataclass
 from typing import Literal
 
 from gan_dist import cli, console
+from gan_dist.inference.options import ScoreOptions
 from gan_dist.runtime.quiet import import_tensorflow
 from gan_dist.settings.flags import Parser
-from gan_dist.settings.reading import ReadingSettings
-from gan_dist.settings.schema import Samples, Seed, Size, check
+from gan_dist.settings.schema import Size, check
 
 
 @dataclass(frozen=True, kw_only=True)
-class Options(ReadingSettings):
+class Options(ScoreOptions):
     _section = "flags"
 
     subject: str
     """A run, a checkpoint file, or anything that --data takes."""
-    data: str | None = None
-    """The real images. Default, for a run: its training data, read as in training."""
-    features: str = "builtin"
-    """builtin, dinov2, inception, or your own .onnx or .keras file."""
-    count: Samples = 10_000
-    """The most images on each side."""
-    seed: Seed = 0
-    """The seed of the first generated image."""
     checkpoint: str = "last"
     """last, best or a step."""
-    direction: Literal["a2b", "b2a"] | None = None
-    """For a CycleGAN: which translation is scored. Default: a2b."""
     image_size: Size | None = None
     """For a folder: the size at which both sides are compared. Default: the smaller of theirs, up to 256."""
     device: Literal["auto", "cpu", "gpu"] = "auto"

@@ -1,11 +1,13 @@
 """Train a GAN, alone or under horovodrun, mpirun or srun. The same command again resumes the run."""
 
+import os
 import signal
 import threading
 from collections.abc import Sequence
 
 from gan_dist import cli, console
 from gan_dist.job.request import Request
+from gan_dist.job.watching import EVENTS, Audience, Relay
 from gan_dist.protocol import registry
 from gan_dist.runtime.quiet import import_tensorflow
 from gan_dist.settings.flags import Parser, documented_fields
@@ -31,7 +33,7 @@ def main(argv: Sequence[str]) -> int:
         import_tensorflow(lean=True)
         from gan_dist.job.launch import train
 
-        train(request, stop)
+        train(request, stop, Relay(os.environ[EVENTS]) if EVENTS in os.environ else Audience())
     return 0
 
 

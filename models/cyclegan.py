@@ -1,8 +1,10 @@
 """CycleGAN (Zhu, Park, Isola and Efros, 2017): two translators that undo each other, each with its own critic."""
 
+import dataclasses
 import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Literal
 
 import keras
@@ -26,9 +28,12 @@ class Settings(gan_dist.Settings):
     """Channels at the discriminators' finest level. Default: as --width."""
     d_depth: int | None = setting(None, least=1, most=12, inherit="always")
     """How many times the discriminators halve the image. Default: 3, and fewer below 128 pixels."""
-    design: Literal["paper", "tensorlayer", "smooth"] = setting("paper", inherit="always")
+    design: Literal["paper", "tensorlayer", "smooth", "residual"] = setting("paper", inherit="always")
     """paper: reflection padding, plain instance norm. tensorlayer: zero padding, norm with scale and shift.
-    smooth, in the default preset: as paper, without its checkerboard, and with a short way for colours."""
+    smooth, in the default preset: as paper, without its checkerboard, and with a short way for colours.
+    residual: without the checkerboard, and a generator adds to its input."""
+    backbone: str | None = setting(None, adjustable=True, inherit="always", before=None)
+    """The discriminators look through this frozen ResNet: its name on Hugging Face, or its .safetensors file."""
     lr: float | None = setting(None, least=0, most=1e30)
     """The learning rate for half of the run, after which it falls to 0. Default: 2e-4, more below 256 pixels."""
     beta1: float = setting(0.5, least=0, most=0.999999)
@@ -51,6 +56,10 @@ class CycleGAN(Model):
     image_sizes = range(16, 2049, 4)
     presets = {
         "default": dict(design="smooth", steps=4000, batch_size=4, flip=True, ema_half_life=400),
+        "photos": dict(
+            design="residual", backbone="timm/resnet18.a1_in1k", cycle_weight=3, identity_weight=0, pool_size=0
+        )
+        | dict(steps=4000, batch_size=4, flip=True, ema_half_life=400),
         "paper": dict(
             image_size=256, channels=3, width=64, d_width=64, d_depth=3, lr=2e-4, epochs=200, batch_size=4, flip=True
         ),
@@ -75,6 +84,10 @@ class CycleGAN(Model):
         )
         if size < (least := (4 if s.design == "tensorlayer" else 3) * 2**s.d_depth):
             raise UsageError(f"Discriminators of --d-depth {s.d_depth} need --image-size {least} or more, not {size}.")
+        if s.backbone and any(side % 8 for side in s.height_and_width):
+            raise UsageError(f"--backbone needs an --image-size whose sides are multiples of 8, not {s.image_size}.")
+        if s.backbone and (file := Path(s.backbone).expanduser()).is_file():
+            s = dataclasses.replace(s, backbone=str(file.absolute()))
         return s
 
     @classmethod
@@ -84,7 +97,9 @@ class CycleGAN(Model):
     def build(self) -> None:
         s = self.settings
         self.networks = {name: self.generator(name) for name in ("a2b", "b2a")}
-        self.networks |= {name: self.discriminator(name) for name in ("critic_a", "critic_b")}
+        self.networks |= {
+            name: (self.head if s.backbone else self.discriminator)(name) for name in ("critic_a", "critic_b")
+        }
         self.optimizers = {
             "generators": Optimizer(keras.optimizers.Adam(s.lr, s.beta1), ["a2b", "b2a"]),
             "discriminators": Optimizer(keras.optimizers.Adam(s.lr, s.beta1), ["critic_a", "critic_b"]),
@@ -114,8 +129,15 @@ class CycleGAN(Model):
             y = activate(nn.Conv(4 * s.width, 3, padding=padding, stddev=0.02, name=f"{block}a")(x), f"{block}a")
             x = x + self.norm(nn.Conv(4 * s.width, 3, padding=padding, stddev=0.02, name=f"{block}b")(y), f"{block}b")
         for level in (1, 0):
-            doubling = nn.UpConv if s.design == "smooth" else functools.partial(nn.ConvTranspose, size=3, stride=2)
+            doubling = (
+                nn.UpConv
+                if s.design in ("smooth", "residual")
+                else functools.partial(nn.ConvTranspose, size=3, stride=2)
+            )
             x = activate(doubling(s.width * 2**level, stddev=0.02, name=f"up{level}")(x), f"up{level}")
+        if s.design == "residual":
+            x = nn.Conv(s.channels, 3, padding=padding, stddev=0.002, name="change")(x)
+            return keras.Model(images, layers.Add(dtype="float32", name="sum")([images, x]), name=name)
         x = nn.Conv(s.channels, 7, padding=padding, stddev=0.02, name="last")(x)
         if s.design == "smooth":  # instance norm has dropped the picture's mean colour and its contrast
             x += nn.Conv(s.channels, 1, bias=False, stddev=0.02, name="colours")(images)
@@ -132,6 +154,23 @@ class CycleGAN(Model):
             x = layers.LeakyReLU(0.2, name=f"down{level}_relu")(self.norm(x, f"down{level}") if level else x)
         x = nn.Conv(1, 4, padding=1 if s.design != "tensorlayer" else "valid", stddev=0.02, name="logits")(x)
         return keras.Model(images, layers.Identity(dtype="float32", name="float32")(x), name=name)
+
+    def head(self, name: str) -> keras.Model:
+        """A PatchGAN on the backbone's maps, which are a quarter of the image's size."""
+        shape = [*(side // 4 for side in self.settings.height_and_width), 64]
+        x = maps = keras.Input(shape, dtype=keras.config.dtype_policy().compute_dtype, name="features")
+        for level, stride in enumerate((2, 1)):
+            x = ops.leaky_relu(nn.Conv(64, 3, stride, spectral_norm=True, name=f"judge{level}")(x), 0.2)
+        x = nn.Conv(1, 1, spectral_norm=True, name="verdict")(x)
+        return keras.Model(maps, layers.Identity(dtype="float32", name="float32")(x), name=name)
+
+    @functools.cached_property
+    def frozen_networks(self) -> dict[str, keras.Layer]:
+        return {"backbone": nn.ProjectedFeatures(self.settings.backbone, stages=2)} if self.settings.backbone else {}
+
+    def judge(self, domain: str, images: Any) -> Any:
+        seen = self.frozen_networks["backbone"](images)[0] if self.settings.backbone else images
+        return self.networks[f"critic_{domain}"](seen)
 
     def discriminator_networks(self) -> Sequence[keras.Layer]:
         return [self.networks["critic_a"], self.networks["critic_b"]]
@@ -150,7 +189,7 @@ class CycleGAN(Model):
             there, back, critic = (
                 networks[f"{source}2{target}"],
                 networks[f"{target}2{source}"],
-                networks[f"critic_{target}"],
+                functools.partial(self.judge, target),
             )
             fake = there(reals[source])
             logits = critic(fake)
@@ -171,7 +210,8 @@ class CycleGAN(Model):
         return min(1.0, 2 * (1 - progress))
 
     def translate(self, images: Any, direction: str) -> Any:
-        return self.networks[direction](images)
+        translated = self.networks[direction](images)
+        return ops.clip(translated, -1, 1) if self.settings.design == "residual" else translated
 
     @property
     def tiling(self) -> tuple[int, int]:

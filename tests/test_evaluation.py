@@ -19,6 +19,7 @@ from gan_dist.metrics import distances
 from gan_dist.metrics.extractors import load_extractor
 from gan_dist.metrics.neighbours import nearest
 from gan_dist.metrics.scorer import Images, Scorer
+from gan_dist.output.report import RunView, write_report
 
 METRICS = ("fd", "kid", "precision", "recall")
 
@@ -229,3 +230,23 @@ def test_the_report_in_a_browser(run, tmp_path, command):
     )
     assert "<marquee>$x & y" in seen["text"] and seen["curves"] == 4 + 2 * 3
     assert re.search(r"seed\s+0\s+7", seen["text"]) and "batch_size" not in seen["text"]
+
+
+def test_the_report_keeps_protocols_apart_and_compares_runs_in_a_table(tmp_path):
+    def view(name, scores):
+        side = {"image_size": 8, "fingerprint": "0123"}
+        lines = [
+            dict(step=n, images=100 * n, seconds=60 * n) | {"eval/builtin/fd": fd} for n, (fd, _) in enumerate(scores)
+        ]
+        protocols = {
+            n: dict(features="builtin", resize="none", real=side | {"count": count}, generated={"count": count})
+            for n, (_, count) in enumerate(scores)
+            if count
+        }
+        return RunView(name, {"seed": name}, lines, {}, None, "", protocols=protocols)
+
+    write_report(tmp_path / "a.html", [view("one", [(5, 10), (3, 10), (9, 20)]), view("two", [(4, 10), (1, None)])])
+    page = (tmp_path / "a.html").read_text()
+    assert [section.count("<polyline") for section in page.split("<h2>Scores</h2>")[1:]] == [2, 1, 1]
+    table = re.sub("<[^>]*>", " ", page.partition("<h2>Samples")[0].partition("<table>")[2]).split()
+    assert "best fd, protocol 1 3 4 minutes to reach it 1.0 0.0 images to reach it 100 0" in " ".join(table)

@@ -59,7 +59,7 @@ def test_only_its_package_knows_a_way_to_synchronise_by_name():
 
 def test_the_docs_list_every_public_name():
     page = (ROOT / "docs/api.md").read_text()
-    for module in (gan_dist, gan_dist.nn, gan_dist.optimizers):
+    for module in (gan_dist, gan_dist.nn, gan_dist.optimizers, gan_dist.callbacks):
         for name in module.__all__:
             assert getattr(module, name) and re.search(rf"`(\w+\.)?{name}\b", page), name
 

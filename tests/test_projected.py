@@ -4,7 +4,18 @@ import shutil
 
 import numpy as np
 import pytest
-from helpers import differing, fit_on_ranks, flags, job_for, noise, take_steps, tensors, write_images, write_resnet
+from helpers import (
+    MODELS,
+    differing,
+    fit_on_ranks,
+    flags,
+    job_for,
+    noise,
+    take_steps,
+    tensors,
+    write_images,
+    write_resnet,
+)
 
 import gan_dist
 from gan_dist.protocol.invariance import find_faults
@@ -87,3 +98,14 @@ def test_the_plan_suggests_it_for_few_colour_photos(tmp_path, command, backbone)
 
     assert suggested(data=photos) and not suggested(data=tmp_path / "grey.npy")
     assert not suggested(data=photos, model="projected", backbone=backbone)
+
+
+@pytest.mark.slow
+def test_a_cyclegan_that_looks_through_a_backbone_trains_and_translates_without_it(tmp_path):
+    backbone = write_resnet(tmp_path / "net.safetensors")
+    settings = MODELS["cyclegan"] | dict(preset="photos", backbone=backbone, steps=2, eager=True, out=tmp_path / "run")
+    run = gan_dist.fit(**settings)
+    backbone.unlink()
+    image = noise(0, 20, 24, 1)
+    assert 0 < np.abs(gan_dist.load(run).translate(image).astype(int) - image).mean() < 20  # it adds to its input
+    assert tensors(run)["optimizer/discriminators/critic_a/judge0/kernel/momentum"].any()

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Literal
 from gan_dist.runtime.launcher import detect
 from gan_dist.runtime.quiet import import_tensorflow
 from gan_dist.settings.reading import ReadingSettings, ValueRange
+from gan_dist.settings.schema import Samples, Seed
 
 if TYPE_CHECKING:
     from gan_dist.inference.trained import Trained
@@ -45,3 +46,21 @@ class PictureOptions(RunOptions):
         value_range = self.value_range or s.value_range
         reader = 2 if self.value_range else s.reader
         return ReadingSettings(background=self.background or s.background, value_range=value_range, reader=reader)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ScoreOptions(ReadingSettings):
+    _section = "flags"
+
+    data: str | None = None
+    """The real images. Default, for a run: its training data, read as in training."""
+    features: str = "builtin"
+    """builtin, dinov2, fid, inception, or your own .onnx or .keras file."""
+    feature_weights: str | None = None
+    """For fid: the .pth file of pytorch-fid."""
+    count: Samples = 10_000
+    """The most images on each side."""
+    seed: Seed = 0
+    """The seed of the first generated image."""
+    direction: Literal["a2b", "b2a"] | None = None
+    """For a CycleGAN: which translation is scored. Default: a2b."""

@@ -18,6 +18,7 @@ from gan_dist.output import pictures
 from gan_dist.output.folder import RunFolder
 from gan_dist.output.logs import read_metrics
 from gan_dist.output.report import RunView
+from gan_dist.output.scores import read_protocols
 from gan_dist.protocol.model import Model
 from gan_dist.settings.files import read_config
 
@@ -47,6 +48,7 @@ def describe(folder: RunFolder, model: Model | None, datasets: Sequence[Dataset]
     view = RunView(
         str(folder.path), settings, read_metrics(folder.metrics), pictures.thinned(folder.samples(), 24), None, absence
     )
+    view.protocols = read_protocols(folder.scores)
     if model and datasets and {"generate", "translate"} & set(model.abilities):
         view.warnings = diagnose(model, datasets, view.metrics)
         if model.paired:

@@ -1,13 +1,23 @@
 """A trained model, as the library's users see it."""
 
+import html
 import typing
 from typing import Any
 
 import keras
 import numpy as np
+from PIL import Image
 
+from gan_dist.data import inline
+from gan_dist.data.decode import to_image
+from gan_dist.inference.scoring import evaluate_run
 from gan_dist.inference.trained import Trained
+from gan_dist.output.folder import RunFolder
+from gan_dist.output.pictures import square_grid
+from gan_dist.output.report import embedded
+from gan_dist.protocol import registry
 from gan_dist.protocol.variables import averaged_networks
+from gan_dist.runtime.keras_config import stock_keras
 from gan_dist.settings.schema import Samples, Seed, Truncation
 
 
@@ -40,3 +50,22 @@ class Run:
     def reconstruct(self, image: np.ndarray) -> np.ndarray:
         """One image of the run's size, encoded and drawn again."""
         return self._trained.reconstruct(image)
+
+    def evaluate(self, data: Any = None, **options: Any) -> dict[str, Any]:
+        """What `gan-dist evaluate --json` prints. `data` may be an array too, and the keywords are the flags."""
+        options["data"] = inline.stored(data) if inline.is_inline(data) else data
+        with stock_keras():
+            return evaluate_run(self._trained, {name: x for name, x in options.items() if x is not None}).as_json()
+
+    def __repr__(self) -> str:
+        height, width, channels = self._trained.model.data_spec.shape
+        return f"<Run of {registry.short_name(self.settings.model)}, {width}x{height}x{channels}, at step {self.step}>"
+
+    def _repr_html_(self) -> str:
+        sample = RunFolder.around(self._trained.checkpoint.path).sample_path(self.step)
+        picture = ""
+        if sample.exists():
+            picture = embedded(Image.open(sample))
+        elif "generate" in self._trained.model.abilities:
+            picture = embedded(to_image(square_grid(self.generate(16))))
+        return f"<p>{html.escape(repr(self)[1:-1])}</p>" + f'<img alt="samples" src="{picture}">' * bool(picture)

@@ -8,19 +8,21 @@ from typing import Any
 from gan_dist import console
 from gan_dist.agreement.inputs import check_same_data
 from gan_dist.cluster import join
+from gan_dist.cluster.base import Cluster
 from gan_dist.data import cache
 from gan_dist.data.dataset import Dataset
 from gan_dist.data.opening import open_source
 from gan_dist.errors import UsageError
+from gan_dist.inference.options import ScoreOptions
 from gan_dist.inference.samples import generated_and_real, scored_pairs
-from gan_dist.inference.trained import open_trained
-from gan_dist.metrics.extractors import load_extractor
+from gan_dist.inference.trained import Trained, open_trained
+from gan_dist.metrics.extractors import Extractor, load_extractor
 from gan_dist.metrics.scorer import Images, Score, Scorer
 from gan_dist.output.folder import RunFolder
 from gan_dist.runtime import devices
 from gan_dist.runtime.threads import threads_in_use
 from gan_dist.settings.reading import CuttingSettings, ReadingSettings
-from gan_dist.settings.schema import annotations, sides_of
+from gan_dist.settings.schema import annotations, check, sides_of
 
 Sides = tuple[Images, Images, list[Dataset], bool]
 """The generated images, the real ones, the data behind them, and whether they are pairs."""
@@ -30,20 +32,36 @@ def evaluate(options: Any, given: Mapping[str, Any]) -> Score:
     """`options` are those of the `evaluate` command, and `given` those of them that the user set."""
     cluster = join.join(device=options.device)
     devices.use_whole_float32()
-    extractor = cluster.together(lambda: load_extractor(options.features))
+    extractor = cluster.together(lambda: load_extractor(options.features, options.feature_weights))
     folder = RunFolder(options.subject)
     is_run = folder.checkpoints() or folder.metrics.exists() or Path(options.subject).suffix == ".safetensors"
-    fake, real, datasets, paired = cluster.together(lambda: _of_run(options, given) if is_run else _of_folder(options))
+    sides = cluster.together(lambda: _of_run(_opened(options), options, given) if is_run else _of_folder(options))
+    return _score(sides, extractor, cluster)
+
+
+def evaluate_run(run: Trained, given: Mapping[str, Any]) -> Score:
+    """In this process alone. `given` are unchecked `ScoreOptions`."""
+    given = check(ScoreOptions, given)
+    options = ScoreOptions(**given)
+    return _score(_of_run(run, options, given), load_extractor(options.features, options.feature_weights), Cluster())
+
+
+def _score(sides: Sides, extractor: Extractor, cluster: Cluster) -> Score:
+    fake, real, datasets, paired = sides
     check_same_data(cluster, datasets)
     for warning in (warning for dataset in datasets for warning in dataset.summary.warnings()):
         console.warn(warning)
     return Scorer(extractor, cluster).score(fake, real, paired)
 
 
-def _of_run(options: Any, given: Mapping[str, Any]) -> Sides:
+def _opened(options: Any) -> Trained:
     run = open_trained(options.subject, options.checkpoint, device=options.device)
     if options.image_size not in (None, run.settings.image_size):
         raise UsageError(f"A run is scored at its own size, {run.settings.image_size}. Leave out --image-size.")
+    return run
+
+
+def _of_run(run: Trained, options: ScoreOptions, given: Mapping[str, Any]) -> Sides:
     changes = {name: given[name] for name in annotations(ReadingSettings) if name in given}
     if options.data:  # other files: keep how pictures are cut, and forget how the training files were read
         fresh = {

@@ -14,6 +14,7 @@ from gan_dist.job.plan import show_plan
 from gan_dist.job.prepare import Job, connect, prepare
 from gan_dist.job.request import Request
 from gan_dist.job.timetable import Due, Timetable
+from gan_dist.job.watching import Audience
 from gan_dist.output.folder import RunFolder
 from gan_dist.runtime import devices
 from gan_dist.runtime.keras_config import stock_keras
@@ -22,7 +23,7 @@ from gan_dist.supervision import signals
 from gan_dist.supervision.watchdog import Watchdog
 
 
-def train(request: Request, stop: threading.Event) -> Path:
+def train(request: Request, stop: threading.Event, audience: Audience) -> Path:
     """Returns the run folder. A run that a signal has stopped is saved, and then raises `SystemExit`."""
     given = request.general()
     cluster = connect(request)
@@ -30,7 +31,7 @@ def train(request: Request, stop: threading.Event) -> Path:
     watchdog = Watchdog(cluster, given.get("timeout", Settings.timeout))
     try:
         with devices.placement(), stock_keras():
-            reason = _train(prepare(request, folder, cluster), watchdog, stop)
+            reason = _train(prepare(request, folder, cluster), watchdog, stop, audience)
     except BaseException as error:
         # After a failure of this rank alone, it beats on until it has said why.
         if cluster.size == 1 or (isinstance(error, Failure) and error.is_agreed):
@@ -44,9 +45,9 @@ def train(request: Request, stop: threading.Event) -> Path:
     return folder.path
 
 
-def _train(job: Job, watchdog: Watchdog, stop: threading.Event) -> Vote:
+def _train(job: Job, watchdog: Watchdog, stop: threading.Event, audience: Audience) -> Vote:
     cluster, state, settings = job.cluster, job.state, job.settings
-    callbacks = Callbacks(cluster.together(lambda: standard_callbacks(job) if cluster.is_chief else []))
+    callbacks = Callbacks(cluster.together(lambda: standard_callbacks(job, audience) if cluster.is_chief else []))
     show_plan(job)
     if settings.dry_run:
         console.say("The settings and the data are sound. Nothing was written.")

@@ -13,9 +13,10 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from gan_dist import console
 from gan_dist.data.decode import with_channels
 from gan_dist.errors import UsageError, suggest
-from gan_dist.metrics import builtin, dinov2
+from gan_dist.metrics import builtin, dinov2, fid, torchfile
 
 _INCEPTION_FILE = "inception_v3_weights_tf_dim_ordering_tf_kernels_notop.h5"
 
@@ -29,21 +30,27 @@ class Extractor:
     """From float32 [count, height, width, channels] in [-1, 1]."""
     size: tuple[int, int] | None
     channels: int = 3
+    smooth: bool = True
+    """Whether it resizes with antialiasing."""
 
     @property
     def protocol(self) -> dict[str, Any]:
-        resize = "{}x{}, bicubic with antialiasing".format(*self.size) if self.size else "none"
+        method = "bicubic with antialiasing" if self.smooth else "bilinear without antialiasing"
+        resize = "{}x{}, {}".format(*self.size, method) if self.size else "none"
         return {"features": self.name, "weights": self.weights, "resize": resize}
 
     def __call__(self, pixels: np.ndarray) -> np.ndarray:
         images = tf.cast(with_channels(pixels, min(self.channels, pixels.shape[-1])), tf.float32) / 127.5 - 1
         if self.size and self.size != pixels.shape[1:3]:
-            images = tf.clip_by_value(tf.image.resize(images, self.size, "bicubic", antialias=True), -1, 1)
+            images = tf.image.resize(images, self.size, "bicubic" if self.smooth else "bilinear", antialias=self.smooth)
+            images = tf.clip_by_value(images, -1, 1)
         images = tf.concat([images] * (self.channels // images.shape[-1]), axis=-1)
         return np.asarray(self.network(images), np.float32).reshape(len(pixels), -1)
 
 
-def load_extractor(name: str) -> Extractor:
+def load_extractor(name: str, weights: str | None = None) -> Extractor:
+    if name == "fid":
+        return _fid(weights)
     if name == "builtin":
         return Extractor(name, builtin.VERSION, builtin.network(), (builtin.SIZE, builtin.SIZE))
     if name == "dinov2":
@@ -53,7 +60,7 @@ def load_extractor(name: str) -> Extractor:
         return Extractor(name, "Keras's ImageNet InceptionV3, not the FID weights", _inception(), (299, 299))
     path = Path(name).expanduser()
     if path.suffix not in (".onnx", ".keras"):
-        known = ("builtin", "dinov2", "inception")
+        known = ("builtin", "dinov2", "fid", "inception")
         raise UsageError(f"There are no features {name!r}. {suggest(name, known)} A file must end in .onnx or .keras.")
     if not path.is_file():
         raise UsageError(f"The feature network {name} does not exist.")
@@ -69,6 +76,26 @@ def load_extractor(name: str) -> Extractor:
     except Exception as error:  # each runtime has its own kinds
         raise UsageError(f"{name} is not a network from a batch of images to features: {error}") from None
     return extractor
+
+
+def _fid(weights: str | None) -> Extractor:
+    """Only the standard weights give a number that may be called FID."""
+    if not weights or not (path := Path(weights).expanduser()).is_file():
+        missing = f"{weights} does not exist. " * bool(weights)
+        raise UsageError(
+            f"{missing}--features fid needs --feature-weights {fid.STANDARD_FILE}, the file of pytorch-fid."
+        )
+    digest = _digest(path)
+    try:
+        network = fid.network(torchfile.read_state_dict(path))
+    except Exception as error:  # a pickle raises all kinds
+        raise UsageError(f"{weights} does not hold the weights of pytorch-fid's Inception: {error!r:.200}") from None
+    if digest != fid.STANDARD_DIGEST:
+        console.warn(
+            f"{weights} is not the standard {fid.STANDARD_FILE}, so its scores are not comparable with papers'."
+        )
+    name = "fid" if digest == fid.STANDARD_DIGEST else "custom-inception"
+    return Extractor(name, digest, network, (fid.SIZE, fid.SIZE), smooth=False)
 
 
 def _digest(path: Path) -> str:

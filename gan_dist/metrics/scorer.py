@@ -14,7 +14,7 @@ from gan_dist.cluster.base import Cluster
 from gan_dist.data.dataset import Dataset
 from gan_dist.errors import Failure, UsageError
 from gan_dist.files import cache_root, replacing
-from gan_dist.metrics import distances, fidelity
+from gan_dist.metrics import distances, fid, fidelity
 from gan_dist.metrics.extractors import Extractor
 from gan_dist.settings.schema import size_of
 
@@ -46,10 +46,15 @@ class Score:
 
     def named(self) -> dict[str, float]:
         """Each metric with the features that it rests on, if any."""
-        return {key if key in fidelity.NAMES else f"{key}-{self.name}": x for key, x in self.values.items()}
+        names = {key: key for key in fidelity.NAMES} | ({"fd": "FID"} if self._is_fid else {})
+        return {names.get(key, f"{key}-{self.name}"): value for key, value in self.values.items()}
+
+    @property
+    def _is_fid(self) -> bool:
+        return self.protocol["weights"] == fid.STANDARD_DIGEST
 
     def as_json(self) -> dict[str, Any]:
-        return {**self.values, "protocol": self.protocol}
+        return {**self.values, **({"fid": self.values["fd"]} if self._is_fid else {}), "protocol": self.protocol}
 
 
 class Scorer:

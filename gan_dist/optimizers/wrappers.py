@@ -1,4 +1,4 @@
-"""A Keras optimizer and a `SyncScheme`, for a training loop of the user's own."""
+"""A Keras optimizer and a `SyncScheme`, for `compile` or a training loop of the user's own."""
 
 from collections.abc import Iterable, Sequence
 from typing import Any, Literal
@@ -15,13 +15,27 @@ _ONLY = "optimizer"
 
 
 class DistributedOptimizer:
+    """It becomes an optimizer of the wrapped one's class, with the very same state, and adds only the exchange.
+
+    So all that Keras does to an optimizer works on it, and a saved model holds the plain one.
+    """
+
+    optimizer: keras.optimizers.Optimizer
+    _scheme: SyncScheme
+    _attached: bool
+
     def __init__(self, optimizer: keras.optimizers.Optimizer, scheme: SyncScheme) -> None:
         if not isinstance(optimizer, keras.optimizers.Optimizer):
             raise TypeError(f"optimizer must be a Keras optimizer, not {optimizer!r}")
         end_job_on_uncaught_errors()
-        self.optimizer = optimizer
-        self._scheme = scheme
-        self._attached = False
+        plain = type(optimizer)
+        own = vars(self) | {"optimizer": optimizer, "_scheme": scheme, "_attached": False}
+        own |= {"__module__": plain.__module__, "from_config": plain.from_config}
+        self.__dict__, self.__class__ = vars(optimizer), type(plain.__name__, (type(self), plain), own)
+
+    def __dir__(self) -> list[str]:
+        """Keras saves whatever it finds here, and would save the state twice."""
+        return [name for name in super().__dir__() if name != "optimizer"]
 
     def apply_gradients(self, grads_and_vars: Iterable[tuple[Any, Any]], *, samples: Any = None) -> None:
         """Exchange and apply. Every rank passes the same variables, in the same order.
@@ -54,30 +68,11 @@ class DistributedOptimizer:
             self.optimizer.build(list(variables))
         if not self._attached:
             self._scheme.attach(_ONLY, self._built_for())
-            self._attached = True
+            type(self)._attached = True
 
     def _built_for(self) -> list[Any]:
         """The user may have built the optimizer, and Keras has no public way to ask for which variables."""
         return list(self.optimizer._trainable_variables)
-
-    @property
-    def variables(self) -> list[Any]:
-        return self.optimizer.variables
-
-    @property
-    def iterations(self) -> Any:
-        return self.optimizer.iterations
-
-    @property
-    def learning_rate(self) -> Any:
-        return self.optimizer.learning_rate
-
-    @learning_rate.setter
-    def learning_rate(self, value: Any) -> None:
-        self.optimizer.learning_rate = value
-
-    def scale_loss(self, loss: tf.Tensor) -> tf.Tensor:
-        return self.optimizer.scale_loss(loss)
 
     def _apply_present(
         self, gradients: list[tf.Tensor], pairs: list[tuple[Any, Any]], present: tf.Tensor, others: tf.Tensor | None

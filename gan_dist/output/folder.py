@@ -25,6 +25,7 @@ class RunFolder:
         self.path = Path(path).expanduser()
         self.config = self.path / "config.toml"
         self.metrics = self.path / "metrics.jsonl"
+        self.scores = self.path / "scores.jsonl"
         self.model_file = self.path / "model.py"
         self.modules = self.path / "modules"
         self.animation = self.path / "progress.gif"

@@ -1,9 +1,15 @@
 """What the launcher says about this process. Nothing here imports TensorFlow or MPI."""
 
+import contextlib
 import json
 import os
 import re
 from dataclasses import dataclass
+from typing import BinaryIO
+
+import psutil
+
+_LAUNCHERS = {"prterun", "prted", "mpirun", "mpiexec", "orted", "horovodrun", "slurmstepd"}
 
 
 @dataclass(frozen=True)
@@ -36,6 +42,24 @@ def detect() -> Launch:
     if "PMI_RANK" in env and "PMI_SIZE" in env:  # MPICH and Intel MPI
         return launch("mpirun", "PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID", "MPI_LOCALNRANKS")
     return _from_tf_config(env["TF_CONFIG"]) if "TF_CONFIG" in env else Launch()
+
+
+def launcher_process() -> psutil.Process | None:
+    """The nearest one above this process."""
+    with contextlib.suppress(psutil.Error):
+        if detect().name not in (None, "TF_CONFIG"):
+            return next((parent for parent in psutil.Process().parents() if parent.name() in _LAUNCHERS), None)
+    return None
+
+
+def launchers_terminal() -> BinaryIO | None:
+    """The terminal to which the launcher passes this rank's output, if it is on this host."""
+    with contextlib.suppress(OSError):
+        if (launcher := launcher_process()) and os.environ.get("TERM") != "dumb":
+            output = os.readlink(f"/proc/{launcher.pid}/fd/1")
+            if output.startswith(("/dev/pts/", "/dev/tty")):
+                return os.fdopen(os.open(output, os.O_WRONLY | os.O_NOCTTY), "wb", buffering=0)
+    return None
 
 
 def _slurm_local_size() -> int:

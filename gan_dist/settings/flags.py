@@ -17,6 +17,7 @@ from gan_dist.errors import UsageError, suggest
 from gan_dist.settings.schema import Text, annotations, check, declarations, flag
 
 T = TypeVar("T")
+_COMMON = "most used"
 
 
 class Parser(argparse.ArgumentParser):
@@ -38,13 +39,14 @@ class Parser(argparse.ArgumentParser):
         defaults = {field.name: field.default for field in dataclasses.fields(schema)}
         self._schema, self._declared = schema, declarations(schema)
         self.section = functools.cache(self.add_argument_group)
+        self.section(_COMMON)
         for name, kind in annotations(schema).items():
             self._add(name, kind, docs.get(name, ""), defaults[name], name in positional)
 
     def _add(self, name: str, kind: Any, doc: str, default: Any, positional: bool) -> None:
         doc = doc.replace("%", "%%")
         owner = next(base for base in reversed(self._schema.__mro__) if name in inspect.get_annotations(base))
-        group = self.section(getattr(owner, "_section", "flags"))
+        group = self.section(_COMMON if self._declared[name].common else getattr(owner, "_section", "flags"))
         if positional:
             many = typing.get_origin(kind) is tuple
             self.add_argument(name, metavar=name.upper(), help=doc, nargs="+" if many else None)

@@ -96,6 +96,8 @@ class Declaration:
     bitwise: tuple[Any, ...] = ()
     """The values that --bitwise allows, if it minds. It implies the first."""
     aliases: tuple[str, ...] = ()
+    common: bool = False
+    """Most people need it, so --help shows it first."""
 
 
 _DOMAIN_DATA = Declaration(Resume.FREE, names_data=True, rival="data")

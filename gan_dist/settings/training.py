@@ -26,17 +26,17 @@ DIVISOR, FREE, MACHINE, UNSTORED = Resume.DIVISOR, Resume.FREE, Resume.MACHINE, 
 class RunSettings:
     _section = "the run"
 
-    model: str = "dcgan"
+    model: str = declare("dcgan", common=True)
     """dcgan, projected, cyclegan, pix2pix, biggan, style-alae, or your own FILE.py."""
-    preset: str = "default"
+    preset: str = declare("default", common=True)
     """A named set of the model's settings."""
     config: str | None = declare(None, UNSTORED)
     """A TOML file of settings. Flags beat the file, which beats the preset."""
-    data: str | None = declare(None, FREE, names_data=True)
+    data: str | None = declare(None, FREE, names_data=True, common=True)
     """A folder, an archive or a file of arrays, or mnist, fashion-mnist or cifar10. Default: the bundled sample."""
-    out: str | None = declare(None, UNSTORED)
+    out: str | None = declare(None, UNSTORED, common=True)
     """The run folder, by default runs/MODEL. The same command again resumes it."""
-    init_from: str | None = declare(None, FREE)
+    init_from: str | None = declare(None, FREE, common=True)
     """Start from the weights of this run or checkpoint, with its model and shape unless you give others."""
     freeze_d: Natural = declare(0, before=0)
     """With --init-from: keep the discriminator's first so many layers as they are, each with its norm."""
@@ -46,13 +46,13 @@ class RunSettings:
 class LengthSettings:
     _section = "length"
 
-    steps: Natural | None = declare(None, FREE)
+    steps: Natural | None = declare(None, FREE, common=True)
     """The length of the whole run. Raising it continues a run."""
     epochs: Annotated[float, Bounds(0, 1e9)] | None = declare(None, FREE, rival="steps")
     """The length of the whole run, in passes over the data."""
     stop_at: Natural | None = declare(None, UNSTORED)
     """Save and pause at this step."""
-    minutes: Amount | None = declare(None, UNSTORED)
+    minutes: Amount | None = declare(None, UNSTORED, common=True)
     """Save and pause after this much training."""
 
 
@@ -60,14 +60,14 @@ class LengthSettings:
 class StepSettings:
     _section = "the step"
 
-    batch_size: Samples = 64
+    batch_size: Samples = declare(64, common=True)
     """Samples a step, over all workers. Without this and --group-size, a new run fits both to its workers."""
     group_size: Samples | None = declare(None, DIVISOR)
     """Samples that batch norm sees together; a worker takes whole groups. Default: a quarter of the batch,
     and at most 16. A resumed run may take a divisor of its own."""
     micro_batch: Count | None = declare(None, MACHINE)
     """The most samples that a worker holds at once."""
-    image_size: Size | None = declare(None, inherit="always")
+    image_size: Size | None = declare(None, inherit="always", common=True)
     """A side, or width by height as in 96x64. Default: the data's, within the model's range."""
     channels: Literal[1, 3, 4] | None = None
     """1 for grey, 3 for colour, 4 for colour and transparency. Default: 1 or 3, as the data."""
@@ -85,7 +85,7 @@ class StepSettings:
 class ClusterSettings:
     _section = "workers and devices"
 
-    workers: Workers | None = declare(None, UNSTORED)
+    workers: Workers | None = declare(None, UNSTORED, common=True)
     """Start this many ranks on this machine, with no launcher. With --dry-run, print their plan."""
     sync: Literal["sync-sgd", "sma", "async-sgd"] = declare(
         "sync-sgd", FREE, bitwise=("sync-sgd",), aliases=("--kf-optimizer",)
@@ -130,7 +130,9 @@ class OutputSettings:
     eval_count: Samples = declare(2000, FREE)
     """How many images, real and generated, make a score."""
     features: str = declare("builtin", FREE)
-    """The features behind a score: builtin, dinov2, inception, or an .onnx or .keras file."""
+    """The features behind a score: builtin, dinov2, fid, inception, or an .onnx or .keras file."""
+    feature_weights: str | None = declare(None, FREE, before=None)
+    """For --features fid: the .pth file of pytorch-fid."""
     test_data: str | None = declare(None, FREE, names_data=True)
     """Held-out images, whose losses are logged too."""
     noise_scale: bool = declare(False, FREE)

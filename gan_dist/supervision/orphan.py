@@ -10,12 +10,11 @@ import time
 
 import psutil
 
-from gan_dist.runtime.launcher import detect
+from gan_dist.runtime.launcher import launcher_process
 from gan_dist.supervision.failure import abort
 
 ORPHAN_SECONDS = 20.0
 """How long a rank that has lost its launcher may take to save."""
-_LAUNCHERS = {"prterun", "prted", "mpirun", "mpiexec", "orted", "horovodrun", "slurmstepd"}
 _REAPER = """
 import psutil, sys
 launcher = psutil.Process(int(sys.argv[1]))
@@ -27,24 +26,17 @@ if psutil.wait_procs([launcher], timeout=8)[1]:
 
 def follow_launcher() -> None:
     """When the launcher dies, ask this process to stop as a signal would, and soon after end it."""
-    if launcher := _launcher():
+    if launcher := launcher_process():
         threading.Thread(target=_outlive, args=(launcher,), name="orphan", daemon=True).start()
 
 
 def take_launcher_along() -> None:
     """Open MPI's launcher waits without end for a host that it cannot reach. Leave a process behind to end it."""
-    launcher = _launcher()
+    launcher = launcher_process()
     if launcher and "OMPI_COMM_WORLD_RANK" in os.environ:
         nowhere = subprocess.DEVNULL
         command = [sys.executable, "-c", _REAPER, str(launcher.pid)]
         subprocess.Popen(command, stdin=nowhere, stdout=nowhere, stderr=nowhere, start_new_session=True)
-
-
-def _launcher() -> psutil.Process | None:
-    with contextlib.suppress(psutil.Error):
-        if detect().name not in (None, "TF_CONFIG"):
-            return next((parent for parent in psutil.Process().parents() if parent.name() in _LAUNCHERS), None)
-    return None
 
 
 def _outlive(launcher: psutil.Process) -> None:

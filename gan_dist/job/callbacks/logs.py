@@ -1,8 +1,9 @@
-"""Write metrics.jsonl, and the same for TensorBoard."""
+"""Write metrics.jsonl, the same for TensorBoard, and scores.jsonl."""
 
-from gan_dist.job.callbacks.base import Callback
+from gan_dist.job.callbacks.base import Callback, Moment
 from gan_dist.job.prepare import Job
 from gan_dist.output.logs import Log
+from gan_dist.output.scores import add_score
 
 
 class Logs(Callback):
@@ -16,3 +17,7 @@ class Logs(Callback):
 
     def on_log(self, step: int, values: dict[str, float]) -> None:
         self.log.write(values)
+
+    def on_state(self, moment: Moment) -> None:
+        if moment.score and moment.due.score:
+            add_score(self._job.folder.scores, moment.step, moment.score.as_json())

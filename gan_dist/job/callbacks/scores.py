@@ -16,7 +16,7 @@ class Scores(Callback):
 
     def __init__(self, job: Job, average: Average) -> None:
         self._datasets, self._count, self._average = job.datasets, job.settings.eval_count, average
-        self._scorer = Scorer(load_extractor(job.settings.features), Cluster())
+        self._scorer = Scorer(load_extractor(job.settings.features, job.settings.feature_weights), Cluster())
         if not {"generate", "translate"} & set(job.state.model.abilities):
             raise UsageError("--eval-every needs a model that generates or translates.")
         if min(self._count, *map(len, job.datasets)) < 2:

@@ -11,11 +11,13 @@ from gan_dist.job.callbacks.meter import Meter
 from gan_dist.job.callbacks.previews import Previews
 from gan_dist.job.callbacks.report import Report
 from gan_dist.job.callbacks.scores import Scores
+from gan_dist.job.callbacks.telling import Telling
 from gan_dist.job.callbacks.terminal import Terminal
 from gan_dist.job.prepare import Job
+from gan_dist.job.watching import Audience
 
 
-def standard_callbacks(job: Job) -> list[Callback]:
+def standard_callbacks(job: Job, audience: Audience) -> list[Callback]:
     """The checkpoint is saved after the log's line, which a resumed run then keeps, and before anything is drawn."""
     s, average, meter, logs = job.settings, Average(job), Meter(job), Logs(job)
     return [
@@ -28,6 +30,7 @@ def standard_callbacks(job: Job) -> list[Callback]:
         logs,
         Terminal(job),
         Previews(job, average, logs),
+        Telling(job, audience),
         Report(job, average),
         Health(job, average),
     ]

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from gan_dist import console
 from gan_dist.job.callbacks.base import Callback, Moment
 from gan_dist.job.prepare import Job
+from gan_dist.output.scores import describe_protocol
 from gan_dist.step.report import StepReport
 
 
@@ -15,20 +16,19 @@ class Terminal(Callback):
     def __init__(self, job: Job) -> None:
         self._job, self._bar = job, contextlib.ExitStack()
         self._note, self._told_of_drift = "", False
+        self._show: console.Report = lambda done, note: None
 
     def on_start(self) -> None:
-        self._show = self._bar.enter_context(
-            console.progress("training", self._job.settings.steps, self._job.state.step)
-        )
+        if not console.in_notebook():  # which has a bar of its own
+            bar = console.progress("training", self._job.settings.steps, self._job.state.step)
+            self._show = self._bar.enter_context(bar)
 
     def on_step(self, step: int, reports: Sequence[StepReport]) -> None:
         if step < self._job.settings.steps:  # the last is shown with its figures
             self._show(step, self._note)
 
     def on_log(self, step: int, values: dict[str, float]) -> None:
-        losses = "".join(f"  {name} {value:.3f}" for name, value in _under("loss/", values).items())
-        speed = values["images_per_second"]
-        self._note = f"{speed:.{2 if speed < 10 else 0}f} images/s{losses}"
+        self._note = console.rate_and_losses(values)
         if parts := _under("profile/", values):
             total = sum(parts.values())
             shares = (f"{name} {1000 * value:.1f} ms ({value / total:.0%})" for name, value in parts.items())
@@ -39,6 +39,9 @@ class Terminal(Callback):
             self._show(step, self._note)
 
     def on_state(self, moment: Moment) -> None:
+        if moment.score and moment.due.score:
+            scores = ", ".join(f"{name} {value:.4g}" for name, value in moment.score.named().items())
+            console.say(f"step {moment.step}: {scores} ({describe_protocol(moment.score.protocol)})")
         if moment.drift and moment.drift.is_rounding and not self._told_of_drift:
             self._told_of_drift = True
             message = f"At step {moment.step}, {moment.drift}. That is rounding, and every rank took rank 0's state."

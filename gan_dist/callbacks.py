@@ -1,0 +1,62 @@
+"""Callbacks for `keras.Model.fit` on many workers, under the names that Horovod gave them."""
+
+from collections.abc import Iterator
+from statistics import fmean
+from typing import Any
+
+from gan_dist.runtime.quiet import import_tensorflow
+
+import_tensorflow()
+
+import keras  # noqa: E402
+
+from gan_dist.api import broadcast_variables, current_cluster_size  # noqa: E402
+from gan_dist.cluster import join  # noqa: E402
+from gan_dist.errors import UsageError  # noqa: E402
+from gan_dist.optimizers.wrappers import DistributedOptimizer  # noqa: E402
+
+__all__ = ["BroadcastGlobalVariablesCallback", "MetricAverageCallback"]
+
+
+class BroadcastGlobalVariablesCallback(keras.callbacks.Callback):
+    """Gives every rank the root's weights before the first step, and its optimizers' state after it."""
+
+    def __init__(self, root_rank: int = 0) -> None:
+        super().__init__()
+        self.root_rank, self._is_first = root_rank, True
+
+    def on_train_begin(self, logs: Any = None) -> None:
+        if current_cluster_size() > 1:
+            self._prepare()
+        self._is_first = True
+        broadcast_variables(self.model.weights, self.root_rank)
+
+    def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
+        if self._is_first:  # only now do the optimizers' variables exist, and all weights of a model that builds late
+            self._is_first = False
+            slots = [variable for optimizer in self._optimizers() for variable in optimizer.variables]
+            broadcast_variables([*self.model.weights, *slots], self.root_rank)
+
+    def _optimizers(self) -> Iterator[keras.optimizers.Optimizer]:
+        return (value for _, value in sorted(vars(self.model).items()) if isinstance(value, keras.optimizers.Optimizer))
+
+    def _prepare(self) -> None:
+        if any(isinstance(getattr(one, "inner_optimizer", None), DistributedOptimizer) for one in self._optimizers()):
+            raise UsageError(
+                "A rank whose loss scale overflows would skip the exchange. Put the LossScaleOptimizer inside, as in "
+                "SynchronousSGDOptimizer(keras.optimizers.LossScaleOptimizer(optimizer))."
+            )
+        if self.model.jit_compile:  # Keras's default on a GPU, but XLA cannot hold the exchange
+            self.model.jit_compile = False
+            self.model.make_train_function(force=True)
+
+
+class MetricAverageCallback(keras.callbacks.Callback):
+    """Replaces each epoch's metrics by their mean over the ranks, for the callbacks after it and for the history."""
+
+    def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
+        everyone = join.current().gather(
+            {name: value for name, value in (logs or {}).items() if isinstance(value, float)}
+        )
+        for name in everyone[join.current().rank]:
+            logs[name] = fmean(own[name] for own in everyone if name in own)

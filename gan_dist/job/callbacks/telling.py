@@ -1,0 +1,24 @@
+"""Tell the program that has asked for this run how it goes."""
+
+import math
+
+from gan_dist.job.callbacks.base import Callback, Moment
+from gan_dist.job.prepare import Job
+from gan_dist.job.watching import Audience
+
+
+class Telling(Callback):
+    dispensable = "telling the callbacks"
+
+    def __init__(self, job: Job, audience: Audience) -> None:
+        self._job, self._audience = job, audience
+
+    def on_start(self) -> None:
+        self._audience.tell({"steps": self._job.settings.steps})
+
+    def on_log(self, step: int, values: dict[str, float]) -> None:
+        self._audience.tell({"step": step, "values": {name: x for name, x in values.items() if math.isfinite(x)}})
+
+    def on_state(self, moment: Moment) -> None:
+        if moment.due.sample and (path := self._job.folder.sample_path(moment.step)).exists():
+            self._audience.tell({"step": moment.step, "sample": str(path.absolute())})
