@@ -154,9 +154,11 @@ def test_a_bad_file_gives_its_reason(data, reason):
 
 def test_crops_take_the_centre():
     tall = noise(0, 1800, 64)
-    np.testing.assert_array_equal(crop.square(Image.fromarray(tall), "center", 64)[0], tall[868:932])
+    np.testing.assert_array_equal(crop.fit(Image.fromarray(tall), "center", (64, 64), WHITE, False)[0], tall[868:932])
     face = noise(1, 218, 178)
-    np.testing.assert_array_equal(crop.square(Image.fromarray(face), "128", 128)[0], face[45:173, 25:153])
+    np.testing.assert_array_equal(
+        crop.fit(Image.fromarray(face), "128", (128, 128), WHITE, False)[0], face[45:173, 25:153]
+    )
 
 
 @pytest.mark.slow
@@ -166,8 +168,8 @@ def test_the_face_crop_finds_a_face_and_leaves_out_the_rest():
     scene = Image.new("RGB", (1400, 600), (0, 200, 0))
     with cbook.get_sample_data("grace_hopper.jpg") as file:
         scene.paste(Image.open(file), (880, 0))
-    square, side = crop.square(scene, "face", 32)
+    square, side = crop.fit(scene, "face", (32, 32), WHITE, False)
     red, green, _ = np.asarray(square)[12:20, 12:20].mean((0, 1))
     assert 200 < side < 450 and red > green + 30  # skin, where the centre crop would have green
     with pytest.raises(decode.LeftOut, match="no face"):
-        crop.square(scene.crop((0, 0, 600, 600)), "face", 32)
+        crop.fit(scene.crop((0, 0, 600, 600)), "face", (32, 32), WHITE, False)
