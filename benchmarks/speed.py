@@ -18,6 +18,11 @@ CASES = {
     "mnist": ("--preset mnist --batch-size 128", 45),
     "radford": ("--preset radford --updates simultaneous --max-images 1000", 9),
     "cyclegan": ("--model cyclegan --preset paper --image-size 128 --batch-size 2 --max-images 100", 6),
+    "stylegan2": (
+        "--model stylegan2 --channels 3 --no-conditional --base 2048 --most-width 128 --batch-size 32 "
+        "--augment none --r1 0 --lazy-every 1 --path-weight 0",
+        18,
+    ),
     "default": ("", 300),
 }
 CPU = Path("/proc/cpuinfo").read_text()
@@ -65,7 +70,7 @@ def contenders(case: str, scale: int) -> dict[str, Callable[[], float]]:
         found["plain Horovod float32"] = peer(*horovodrun(2), HERE / "peers/stock_keras.py", "horovod")
         found["MultiWorker float32"] = peer(*horovodrun(2), HERE / "peers/stock_keras.py", "multi-worker")
         found["bitwise"] = ours("--bitwise")
-    if case != "cyclegan":
+    if case in ("mnist", "radford"):
         found |= {"gan_dist float32 AVX2": ours(env=AVX2), "PyTorch float32 AVX2": pytorch("float32", AVX2)}
     return found
 
@@ -101,10 +106,10 @@ def main() -> None:
         for case in options.cases:
             for name, value in figures(case, options.scale).items():
                 rows[case, name].append(value)
-                print(f"round {number}  {case:<9}{name:<46}{value:8.2f}", flush=True)
+                print(f"round {number}  {case:<10}{name:<46}{value:8.2f}", flush=True)
     print("\nMedian (least to most) on", *re.findall(r"model name\s*: (.*)", CPU)[:1], "in", " and ".join(PRECISIONS))
     for (case, name), values in rows.items():
-        print(f"{case:<9}{name:<46}{statistics.median(values):.2f} ({min(values):.2f} to {max(values):.2f})")
+        print(f"{case:<10}{name:<46}{statistics.median(values):.2f} ({min(values):.2f} to {max(values):.2f})")
 
 
 if __name__ == "__main__":

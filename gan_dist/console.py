@@ -44,6 +44,7 @@ def in_notebook() -> bool:
 def rate_and_losses(line: Mapping[str, float]) -> str:
     """Of a line of the log."""
     losses = "".join(f"  {name.removeprefix('loss/')} {x:.3f}" for name, x in line.items() if name.startswith("loss/"))
+    losses += f"  p {line['ada/p']:.2f}" if "ada/p" in line else ""
     return f"{line['images_per_second']:.{2 if line['images_per_second'] < 10 else 0}f} images/s{losses}"
 
 

@@ -30,6 +30,8 @@ class Options(RunOptions):
     """Also write them all on one sheet, grid.png."""
     interpolate: bool = False
     """Also write interpolation.gif, which glides from each picture to the next."""
+    mix: bool = False
+    """For a model with styles: also write mixing.png, which crosses the first pictures with the next ones."""
     frames: Samples = 12
     """Frames of that animation from one picture to the next."""
 
@@ -41,7 +43,7 @@ def main(argv: Sequence[str]) -> None:
     run = options.load()
     import numpy as np
 
-    from gan_dist.inference.interpolation import interpolate
+    from gan_dist.inference.interpolation import interpolate, mix
     from gan_dist.output import pictures
 
     seeds = range(options.seed, options.seed + options.count)
@@ -62,7 +64,9 @@ def main(argv: Sequence[str]) -> None:
     names, mark = [*files, *["grid.png"] * options.grid], ownership.mark("generate")
     # Earlier releases left no mark, and nothing is lost with a picture that is about to be drawn again.
     ownership.claim((out / name for name in names), "generate", lambda path: pictures.shows(path, draw(path.name)))
-    ownership.claim([out / "interpolation.gif"] * options.interpolate, "generate")
+    ownership.claim([out / "interpolation.gif"] * options.interpolate + [out / "mixing.png"] * options.mix, "generate")
+    if options.mix:
+        pictures.save_png(out / "mixing.png", mix(run, seeds, options.label, options.truncation), Software=mark)
     with console.progress("drawing", len(names), brief=True) as report:
         for done, name in enumerate(names, start=1):
             pictures.save_png(out / name, image := draw(name), Software=mark)

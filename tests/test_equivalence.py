@@ -34,10 +34,16 @@ OTHERS = {
     "biggan": MODELS["biggan"] | dict(steps=4),
     "style-alae": MODELS["style-alae"] | dict(steps=12),
     "pix2pix": MODELS["pix2pix"] | dict(steps=4, image_size=64, depth=6, jitter=1.1, flip=True, crop="random"),
+    "stylegan2": MODELS["stylegan2"] | dict(steps=6, ada_target=0, ada_images=40, lazy_every=2),
     "wgan-gp": TINY | dict(steps=4, loss="wgan-gp", n_critic=2, r1=1, lazy_every=2),
     "dragan": TINY | dict(steps=4, loss="dragan"),
 }
-PAUSES = {"pix2pix": 2, "cyclegan": 6, "style-alae": 4}  # the pool is full after 2 steps; the fade is steps 3 to 5
+PAUSES = {
+    "stylegan2": 3,
+    "pix2pix": 2,
+    "cyclegan": 6,
+    "style-alae": 4,
+}  # the pool is full after 2 steps; the fade is steps 3 to 5
 
 
 @pytest.fixture(scope="module")

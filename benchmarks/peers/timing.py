@@ -3,8 +3,8 @@
 import time
 from collections.abc import Callable
 
-BATCHES = {"mnist": 128, "radford": 128, "cyclegan": 2}
-SHAPES = {"mnist": (28, 28, 1), "radford": (64, 64, 3), "cyclegan": (128, 128, 3)}
+BATCHES = {"mnist": 128, "radford": 128, "cyclegan": 2, "stylegan2": 32}
+SHAPES = {"mnist": (28, 28, 1), "radford": (64, 64, 3), "cyclegan": (128, 128, 3), "stylegan2": (32, 32, 3)}
 WARM_UP = 3
 
 

@@ -24,7 +24,7 @@ from gan_dist.settings.reading import ReadingSettings
 
 _PROBES = 64
 _NEVER_DEEP = (".jpg", ".jpeg", ".webp", ".gif", ".bmp")
-_OVERVIEWS = ("grid.png", "interpolation.gif")
+_OVERVIEWS = ("grid.png", "interpolation.gif", "mixing.png")
 
 
 class _Item(NamedTuple):

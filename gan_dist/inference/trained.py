@@ -46,9 +46,12 @@ class Trained:
         self.takes_alpha = model.data_spec.domains[0].channels == 4
         self._drawer = functools.cache(self._make_drawer)
         self._translator = functools.cache(functools.partial(Translator, model))
+        self._synthesiser = tf.function(model.from_styles, autograph=False)
         self._reconstructor = tf.function(model.reconstruct, autograph=False)
 
     def require(self, ability: str) -> None:
+        if ability == "style" and ability not in self.model.abilities:
+            raise UsageError("--mix needs a model that has styles, such as stylegan2.")
         if ability not in self.model.abilities:
             name = registry.short_name(self.settings.model)
             instead = "".join(
@@ -62,9 +65,20 @@ class Trained:
         """The picture of a seed, or of `z` with that seed's class."""
         self.require("generate")
         with tf.device(self._device), stock_keras():
-            labels = seeded_labels(self.model, [seed]) if label is None else tf.constant([self._class_number(label)])
             z = self.model.seeded_latents([seed]) if z is None else z
-            return to_pixels(self._drawer(float(truncation))(z, labels))[0]
+            return to_pixels(self._drawer(float(truncation))(z, self._labels(seed, label)))[0]
+
+    def styles(self, seed: int, label: int | str | None, truncation: float) -> np.ndarray:
+        """[layers, length]"""
+        self.require("style")
+        with tf.device(self._device), stock_keras():
+            return np.array(
+                self.model.to_styles(self.model.seeded_latents([seed]), self._labels(seed, label), truncation)[0]
+            )
+
+    def draw_styles(self, styles: np.ndarray) -> np.ndarray:
+        with tf.device(self._device), stock_keras():
+            return to_pixels(self._synthesiser(styles[None]))[0]
 
     def translate(self, image: np.ndarray, direction: str | None) -> np.ndarray:
         self.require("translate")
@@ -100,6 +114,9 @@ class Trained:
     def _make_drawer(self, truncation: float) -> Callable[..., tf.Tensor]:
         truncated = functools.partial(self.model.generate_truncated, truncation=truncation)
         return tf.function(self.model.generate if truncation == 1 else truncated, autograph=False)
+
+    def _labels(self, seed: int, label: int | str | None) -> tf.Tensor:
+        return seeded_labels(self.model, [seed]) if label is None else tf.constant([self._class_number(label)])
 
     def _class_number(self, label: int | str) -> int:
         if not self.model.conditional:

@@ -7,7 +7,7 @@ import tensorflow as tf
 
 from gan_dist.cluster.base import Cluster
 from gan_dist.errors import UsageError
-from gan_dist.protocol.building import build_model
+from gan_dist.protocol.building import build_model, completed
 from gan_dist.protocol.model import Model, draws_of
 from gan_dist.protocol.variables import layers_of
 from gan_dist.runtime import hardware
@@ -34,7 +34,9 @@ def check_memory(model_class: type[Model], draft: Settings, cluster: Cluster, pl
     grey = dict(channels=1, input_channels=1) if isinstance(draft, PairedSettings) else dict(channels=1)
     try:
         with tf.Graph().as_default():  # in which variables have shapes and no values
-            model = build_model(model_class, model_class.complete(draft.with_defaults(**grey), 2), 2)
+            model = build_model(
+                model_class, completed(model_class, draft.with_defaults(**grey), 2, cluster.accelerated), 2
+            )
             weights = sum(
                 _elements(v) for layer in (*model.networks.values(), *model.state.values()) for v in layer.weights
             )

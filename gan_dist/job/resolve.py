@@ -19,7 +19,7 @@ from gan_dist.job.request import Request
 from gan_dist.output.checkpoint import Checkpoint, Record
 from gan_dist.output.folder import RunFolder
 from gan_dist.protocol import registry, user_code
-from gan_dist.protocol.building import build_model
+from gan_dist.protocol.building import build_model, completed
 from gan_dist.protocol.model import Model, data_spec_of, draws_of
 from gan_dist.protocol.sizes import check_size, nearest
 from gan_dist.runtime import devices
@@ -60,7 +60,8 @@ def resolve(
     _check_data(record, datasets, folder)
     if draft.reader == 1 and cluster.is_chief:
         domains.warn_of_old_reading(model_class, draft)
-    settings = cluster.together(lambda: _completed(model_class, draft, datasets))
+    accelerated = all(cluster.gather(cluster.accelerated))
+    settings = cluster.together(lambda: _completed(model_class, draft, datasets, accelerated))
     return Resolution(model_class, settings, datasets, remark)
 
 
@@ -178,10 +179,10 @@ def _precision(settings: Settings, cluster: Cluster) -> str:
     return next((name for name in ("bfloat16", "float16") if name in shared), "float32")
 
 
-def _completed(model_class: type[Model], draft: Settings, datasets: Sequence[Dataset]) -> Resolved:
+def _completed(model_class: type[Model], draft: Settings, datasets: Sequence[Dataset], accelerated: bool) -> Resolved:
     """With the model's own defaults, and the length in steps."""
     classes = len(datasets[0].summary.classes)
-    draft = model_class.complete(draft, classes)
+    draft = completed(model_class, draft, classes, accelerated)
     steps = DEFAULT_STEPS if draft.steps is None else draft.steps
     if draft.steps is None and draft.epochs is not None:
         images = draws_of(build_model(model_class, draft, classes)) * draft.batch_size

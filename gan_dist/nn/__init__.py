@@ -13,9 +13,12 @@ from gan_dist.nn.pool import GroupState, ImagePool  # noqa: E402
 from gan_dist.nn.projected import ProjectedFeatures  # noqa: E402
 from gan_dist.nn.random import integers, normal, uniform  # noqa: E402
 from gan_dist.nn.shared import SharedState  # noqa: E402
+from gan_dist.nn.styled import BlurConv, BlurUpsample, ModulatedConv  # noqa: E402
 
 __all__ = [
     "BatchNorm",
+    "BlurConv",
+    "BlurUpsample",
     "Constant",
     "Conv",
     "ConvTranspose",
@@ -26,6 +29,7 @@ __all__ = [
     "ImagePool",
     "InstanceNorm",
     "MinibatchDeviation",
+    "ModulatedConv",
     "Noise",
     "ProjectedFeatures",
     "SharedState",

@@ -22,15 +22,18 @@ class KernelLayer(Layer):
         stddev: float | None = None,
         spectral_norm: bool = False,
         equalized: float | None = None,
+        gain: float | None = None,
         **kwargs: Any,
     ) -> None:
         """The kernel starts normal with `stddev`, or else Glorot-uniform.
 
         `spectral_norm` divides it by its largest singular value. `equalized` keeps it at unit variance and applies
-        He's factor as it is used; the value multiplies the learning rate.
+        He's factor as it is used; the value multiplies the learning rate. With `gain`, the factor is one over the root
+        of the fan-in, and `gain` multiplies kernel and bias.
         """
         super().__init__(**kwargs)
         self.units, self.use_bias, self.spectral_norm, self.equalized = units, bias, spectral_norm, equalized
+        self.gain = gain
         stddev = 1 / equalized if equalized else stddev
         self._initializer = keras.initializers.RandomNormal(0, stddev) if stddev else keras.initializers.GlorotUniform()
 
@@ -49,7 +52,10 @@ class KernelLayer(Layer):
         """The kernel, and the bias if any, as they act on the input."""
         kernel = tf.convert_to_tensor(self.kernel)
         bias = [tf.convert_to_tensor(self.bias)] if self.use_bias else []
-        if self.equalized:
+        if self.equalized and self.gain:
+            kernel *= self.equalized * self.gain * math.sqrt(self.units / math.prod(kernel.shape))
+            bias = [value * (self.equalized * self.gain) for value in bias]
+        elif self.equalized:
             kernel *= self.equalized * math.sqrt(2 * self.units / math.prod(kernel.shape))
             bias = [value * self.equalized for value in bias]
         if self.spectral_norm:

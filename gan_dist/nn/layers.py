@@ -32,21 +32,26 @@ class Dropout(Layer):
 
 
 class Noise(Layer):
-    """Adds one map of noise, at a learnt strength a channel. Inference uses a fixed map."""
+    """Adds one map of noise, at `gain` times a learnt strength a channel or for all. Inference uses a fixed map."""
+
+    def __init__(self, *, per_channel: bool = True, gain: float = 1.0, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.per_channel, self.gain = per_channel, gain
 
     def build(self, input_shape: Shape) -> None:
-        self.strength = self._weight("strength", input_shape[-1:], "zeros")
+        self.strength = self._weight("strength", input_shape[-1:] if self.per_channel else (1,), "zeros")
         self.fixed = self._weight(
             "fixed", (*input_shape[1:3], 1), keras.initializers.RandomNormal(0, 1), trainable=False
         )
 
     def call(self, x: tf.Tensor) -> tf.Tensor:
         noise = self.fixed.value if context.current() is None else random.normal(self.fixed.shape)
-        return x + tf.cast(noise, x.dtype) * tf.cast(self.strength.value, x.dtype)
+        return x + tf.cast(noise, x.dtype) * tf.cast(self.gain * self.strength.value, x.dtype)
 
     def portable(self, x: Any) -> Any:
         noise = _constant(x, self.fixed.numpy())
-        return x + with_weights(keras.layers.Dense(x.shape[-1], use_bias=False), noise, [self.strength.numpy()[None]])
+        strength = self.gain * self.strength.numpy()
+        return x + with_weights(keras.layers.Dense(len(strength), use_bias=False), noise, [strength[None]])
 
 
 class Constant(Layer):

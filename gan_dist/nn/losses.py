@@ -17,6 +17,8 @@ class Loss(NamedTuple):
     """Both take the logits of real and of fake images."""
     penalty: Callable[[Critic, tf.Tensor, tf.Tensor], tf.Tensor] | None = None
     """It takes the critic, the real images and the fake ones."""
+    boundary: float | None = 0.0
+    """The logit between real and fake. None if only their difference counts."""
 
 
 def gradient_squared(critic: Critic, images: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
@@ -54,13 +56,13 @@ def near_data(critic: Critic, real: tf.Tensor, fake: tf.Tensor) -> tf.Tensor:
 
 
 _LOGISTIC = Loss(lambda r, f: softplus(-r) + softplus(f), lambda r, f: softplus(-f))
-_WASSERSTEIN = Loss(lambda r, f: f - r, lambda r, f: -f)
+_WASSERSTEIN = Loss(lambda r, f: f - r, lambda r, f: -f, boundary=None)
 LOSSES = {
     "gan": _LOGISTIC,
-    "lsgan": Loss(lambda r, f: square(r - 1) + square(f), lambda r, f: square(f - 1)),
+    "lsgan": Loss(lambda r, f: square(r - 1) + square(f), lambda r, f: square(f - 1), boundary=0.5),
     "hinge": Loss(lambda r, f: tf.nn.relu(1 - r) + tf.nn.relu(1 + f), lambda r, f: -f),
     "wgan-gp": _WASSERSTEIN._replace(penalty=two_sided),
     "wgan-lp": _WASSERSTEIN._replace(penalty=one_sided),
     "dragan": _LOGISTIC._replace(penalty=near_data),
-    "rpgan": Loss(lambda r, f: softplus(f - r), lambda r, f: softplus(r - f)),
+    "rpgan": Loss(lambda r, f: softplus(f - r), lambda r, f: softplus(r - f), boundary=None),
 }

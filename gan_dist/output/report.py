@@ -21,6 +21,7 @@ from gan_dist.output.scores import describe_protocol
 
 _SECTIONS = (
     ("Losses", ("loss/", "test_loss/")),
+    ("Adaptive augmentation", ("ada/",)),
     ("Speed and the cluster", ("images_per_second", "replica_distance", "noise_scale/")),
 )
 

@@ -7,6 +7,7 @@ import keras
 import tensorflow as tf
 
 from gan_dist.errors import UsageError
+from gan_dist.nn.ada import AdaptiveAugment
 from gan_dist.nn.augment import augment
 from gan_dist.nn.losses import LOSSES, Critic, gradient_squared
 from gan_dist.protocol.model import Batch, Losses, Model, Optimizer, Phase
@@ -25,6 +26,10 @@ class AdversarialModel(Model):
     def discriminator(self) -> keras.Model:
         """From images, or [images, labels] if `conditional`, to one logit each, or several to average over."""
         raise NotImplementedError
+
+    def generate_for_training(self, z: tf.Tensor, labels: tf.Tensor) -> tf.Tensor:
+        """The images that D is shown."""
+        return self.networks["generator"]([z, labels] if self.conditional else z, training=True)
 
     def discriminator_inputs(self, images: tf.Tensor) -> Any:
         """What D gets in place of the augmented images."""
@@ -52,6 +57,14 @@ class AdversarialModel(Model):
             name: Optimizer(keras.optimizers.Adam(rate, s.beta1, s.beta2, global_clipnorm=s.clip_norm or None), [name])
             for name, rate in (("generator", s.lr_g), ("discriminator", s.lr_d))
         }
+        if "ada" in s.augment:
+            self.state["ada"] = AdaptiveAugment(s.ada_target, s.batch_size / s.ada_images * (5 if s.init_from else 1))
+
+    @property
+    def _ada(self) -> AdaptiveAugment:
+        if "ada" not in self.state:
+            raise UsageError("--augment ada needs the state that AdversarialModel.build makes. Call that in `build`.")
+        return self.state["ada"]
 
     def phases(self, stage: int) -> Sequence[Phase]:
         s = self.settings
@@ -63,6 +76,7 @@ class AdversarialModel(Model):
 
     def _critic(self, batch: Batch) -> Critic:
         def logits(images: tf.Tensor) -> tf.Tensor:
+            images = self._ada(images) if "ada" in self.settings.augment else images
             count, images = images.shape[0], self.discriminator_inputs(augment(images, self.settings.augment))
             inputs = [images, batch.labels] if self.conditional else images
             values = tf.cast(self.networks["discriminator"](inputs, training=True), tf.float32)
@@ -72,8 +86,7 @@ class AdversarialModel(Model):
 
     def _fakes(self, batch: Batch) -> tf.Tensor:
         """They take the real images' labels, so that each class is drawn as often as it occurs."""
-        inputs = [self.latents(), batch.labels] if self.conditional else self.latents()
-        return tf.cast(self.networks["generator"](inputs, training=True), tf.float32)
+        return tf.cast(self.generate_for_training(self.latents(), batch.labels), tf.float32)
 
     def _both_losses(self, batch: Batch) -> Losses:
         s, loss, critic, fakes = self.settings, LOSSES[self.settings.loss], self._critic(batch), self._fakes(batch)
@@ -83,7 +96,10 @@ class AdversarialModel(Model):
         penalties = {name: value for name, value in (("r1", r1), ("r2", r2)) if value is not None}
         if loss.penalty:
             penalties["penalty"] = s.penalty_weight * loss.penalty(critic, batch.images, fakes)
-        return {"d": sum(penalties.values(), _each(loss.d(real, fake))), "g": _each(loss.g(real, fake)), **penalties}
+        losses = {"d": sum(penalties.values(), _each(loss.d(real, fake))), "g": _each(loss.g(real, fake)), **penalties}
+        if "ada" in s.augment:
+            losses |= self._ada.steer(real - (fake if loss.boundary is None else loss.boundary))
+        return losses
 
     def _d_losses(self, batch: Batch) -> Losses:
         return {name: value for name, value in self._both_losses(batch).items() if name != "g"}

@@ -1,6 +1,7 @@
 """Build a model from its seed, in its precision."""
 
 import contextlib
+import dataclasses
 import random
 from collections.abc import Iterator
 
@@ -12,6 +13,12 @@ from gan_dist.runtime.keras_config import stock_keras
 from gan_dist.settings.training import Settings
 
 _POLICIES = {"float32": "float32", "bfloat16": "mixed_bfloat16", "float16": "mixed_float16"}
+
+
+def completed(model_class: type[Model], settings: Settings, classes: int, accelerated: bool) -> Settings:
+    """With the model's own defaults. It is told what the run computes on, which the settings do not keep."""
+    found = model_class.complete(dataclasses.replace(settings, device="gpu" if accelerated else "cpu"), classes)
+    return dataclasses.replace(found, device=settings.device)
 
 
 def build_model(model_class: type[Model], settings: Settings, classes: int, precision: str = "float32") -> Model:

@@ -93,7 +93,7 @@ class Model:
 
     @functools.cached_property
     def abilities(self) -> Collection[str]:
-        """Which of generate, translate and reconstruct it offers. Set this in the class, or it is those written."""
+        """Which of generate, style, translate and reconstruct it has. Set this in the class, or it is those written."""
         written = [
             name for name in ("translate", "reconstruct") if getattr(type(self), name) is not getattr(Model, name)
         ]
@@ -172,6 +172,14 @@ class Model:
     def generate_truncated(self, z: tf.Tensor, labels: tf.Tensor, truncation: float) -> tf.Tensor:
         """Below 1, more typical images."""
         return self.generate(z * truncation, labels)
+
+    def to_styles(self, z: tf.Tensor, labels: tf.Tensor, truncation: float) -> tf.Tensor:
+        """For a model with the ability "style": [samples, layers, length], from the coarsest layer on."""
+        raise NotImplementedError
+
+    def from_styles(self, styles: tf.Tensor) -> tf.Tensor:
+        """Their images, in [-1, 1]."""
+        raise NotImplementedError
 
     def translate(self, images: Any, direction: str) -> Any:
         """For a model of two domains: images of one as the other. `direction` is a2b or b2a."""

@@ -27,7 +27,7 @@ class RunSettings:
     _section = "the run"
 
     model: str = declare("dcgan", common=True)
-    """dcgan, projected, cyclegan, pix2pix, biggan, style-alae, or your own FILE.py."""
+    """dcgan, projected, stylegan2, cyclegan, pix2pix, biggan, style-alae, or your own FILE.py."""
     preset: str = declare("default", common=True)
     """A named set of the model's settings."""
     config: str | None = declare(None, UNSTORED)
@@ -214,5 +214,9 @@ class AdversarialSettings(Settings):
     """Normalise the weights of D (in biggan, of G too) by their largest singular value."""
     clip_norm: Amount = 0.0
     """Clip each network's gradient to this global norm, after the exchange; 0 is never."""
-    augment: tuple[Literal["color", "translation", "cutout"], ...] = ()
-    """Differentiable augmentation of all that D sees: any of color,translation,cutout."""
+    augment: tuple[Literal["color", "translation", "cutout", "ada"], ...] = ()
+    """Differentiable augmentation of all that D sees: any of color,translation,cutout, or ada, which adapts."""
+    ada_target: Fraction = declare(0.6, before=0.6)
+    """ada augments more while the mean sign of D's real logits is above this, and otherwise less."""
+    ada_images: Count = declare(100_000, before=100_000)
+    """In so many images, ada's probability can go from 0 to 1; in a fifth of them with --init-from."""

@@ -41,7 +41,7 @@ class Meter(Callback):
             self._counts["skipped_updates"] += not outcome.finite
             if outcome.finite:
                 for name, value in outcome.losses.items():
-                    self._values[f"loss/{name}"].append(value)
+                    self._values[name if name.startswith("ada/") else f"loss/{name}"].append(value)
                 for name, measures in outcome.noise.items():
                     self._add_noise(name, *map(float, measures))
         if self._settings.profile:

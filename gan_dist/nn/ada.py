@@ -1,0 +1,127 @@
+"""Adaptive augmentation (Karras et al., 2020): the transforms `bgc`, and the steering of their probability.
+
+Images are float32 [samples, height, width, channels]. Every transform passes gradients, to any order.
+"""
+
+import functools
+import math
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from gan_dist.nn import random
+from gan_dist.nn.shared import SharedState
+
+_SYM6 = np.array([
+    0.015404109327027373, 0.0034907120842174702, -0.11799011114819057, -0.048311742585633, 0.4910559419267466,
+    0.787641141030194, 0.3379294217276218, -0.07263752278646252, -0.021060292512300564, 0.04472490177066578,
+    0.0017677118642428036, -0.007800708325034148,
+])  # fmt: skip
+"""The low-pass of the wavelet. It is orthogonal, so halving undoes doubling."""
+_LEAN = np.average(np.arange(12) - 5.5, weights=_SYM6)
+"""It is not quite symmetric: its weight lies so far from its middle."""
+_MARGIN = 5
+"""How far the doubled image reaches beyond each edge."""
+_CROSS = np.array([[0, 1, -1], [-1, 0, 1], [1, -1, 0]], np.float32) / math.sqrt(3)
+"""A colour times this is the cross product of the grey axis with it."""
+
+
+class AdaptiveAugment(keras.layers.Layer):
+    def __init__(self, target: float, step: float) -> None:
+        """At each update, the probability moves by `step`: up if the mean sign of the real logits is above `target`."""
+        super().__init__(name="ada", dtype="float32")
+        self.target, self.step = target, step
+        self.probability, self.signs = SharedState(name="probability"), SharedState(decay=0.75, name="signs")
+        self.built = True
+
+    def call(self, images: tf.Tensor) -> tf.Tensor:
+        p = self.probability.read()
+        return recolour(warp(images, *placement(p, *images.shape[1:3])), p)
+
+    def steer(self, margins: tf.Tensor) -> dict[str, tf.Tensor]:
+        """`margins` are positive where the discriminator takes a real image for real. Returns what to log."""
+        signs = tf.stop_gradient(tf.reduce_mean(tf.sign(tf.reshape(margins, [margins.shape[0], -1])), axis=1))
+        moved = self.probability.read() + self.step * tf.sign(self.signs.read() - self.target)
+        p = tf.broadcast_to(tf.clip_by_value(moved, 0, 1), signs.shape)
+        self.signs.update(signs)
+        self.probability.update(p)
+        return {"ada/p": p, "ada/real_sign": signs}
+
+
+def placement(p: tf.Tensor, height: int, width: int) -> tuple[tf.Tensor, tf.Tensor]:
+    """Where each pixel comes from, as (x, y) about the centre: a matrix [samples, 2, 2] and a shift [samples, 2]."""
+    chances, u = (tf.unstack(part, axis=1) for part in tf.split(random.uniform([14]), [8, 6], axis=1))
+    n = tf.unstack(random.normal([4]), axis=1)
+    odds = [p, p, p, p, 1 - tf.sqrt(1 - p), p, 1 - tf.sqrt(1 - p), p]
+    mirror, turn, hop, scale, first, stretch, second, glide = (
+        tf.cast(chance < limit, tf.float32) for chance, limit in zip(chances, odds, strict=True)
+    )
+    sides = np.array([width, height], np.float32)
+    blit = _diagonal(1 - 2 * mirror * tf.floor(2 * u[0]), 1.0) @ tf.round(_rotation(turn * tf.floor(4 * u[1]) / 4))
+    hops = tf.round(hop[:, None] * (2 * tf.stack(u[2:4], axis=1) - 1) * 0.125 * sides)
+    zoom, aspect = 2 ** (scale * 0.2 * n[0]), 2 ** (stretch * 0.2 * n[1])
+    free = _rotation(first * u[4]) @ _diagonal(zoom * aspect, zoom / aspect) @ _rotation(second * u[5])
+    glides = glide[:, None] * 0.125 * tf.stack(n[2:], axis=1) * sides
+    return blit @ free, tf.linalg.matvec(blit, hops + tf.linalg.matvec(free, glides))
+
+
+def _diagonal(x: tf.Tensor, y: tf.Tensor | float) -> tf.Tensor:
+    return tf.reshape(tf.stack([x, 0 * x, 0 * x, y + 0 * x], axis=1), [-1, 2, 2])
+
+
+def _rotation(turns: tf.Tensor) -> tf.Tensor:
+    cos, sin = tf.cos(2 * math.pi * turns), tf.sin(2 * math.pi * turns)
+    return tf.reshape(tf.stack([cos, -sin, sin, cos], axis=1), [-1, 2, 2])
+
+
+@functools.cache
+def _wavelet(side: int) -> tuple[np.ndarray, np.ndarray]:
+    """The matrices that double an axis, mirrored at its ends, and that halve it again."""
+    offsets = np.arange(-_MARGIN, 2 * side + _MARGIN)[:, None] + _MARGIN - 2 * np.arange(-_MARGIN, side + _MARGIN)
+    taps = np.where((offsets >= 0) & (offsets < len(_SYM6)), _SYM6[offsets % len(_SYM6)], 0)
+    mirrored = np.eye(side)[np.pad(np.arange(side), _MARGIN, "reflect")]
+    return (taps @ mirrored).astype(np.float32), taps[:, _MARGIN:-_MARGIN].T.astype(np.float32)
+
+
+def warp(images: tf.Tensor, matrices: tf.Tensor, shifts: tf.Tensor) -> tf.Tensor:
+    """Double, sample bilinearly and halve. Beyond its edges an image is mirrored."""
+    count, height, width, channels = images.shape
+    (taller, shorter), (wider, narrower) = _wavelet(height), _wavelet(width)
+    doubled = _resampled(tf.transpose(images, [3, 0, 1, 2]), taller, wider)
+    xs, ys = ((np.arange(n) - (n - 1) / 2 - _LEAN).astype(np.float32) for n in (len(wider), len(taller)))
+    cells, fractions = [], []
+    for axis, (centred, side) in enumerate(((xs, width), (ys, height))):
+        factors = matrices[:, axis, :, None, None]
+        place = factors[:, 0] * xs + (factors[:, 1] * ys[:, None] + 2 * shifts[:, axis, None, None])
+        edge = side - 1.0
+        folded = tf.abs(place - 4 * edge * tf.floor((place + edge) / (4 * edge)) - edge)
+        place = tf.where((centred[0] <= place) & (place <= centred[-1]), place, edge - folded) - centred[0]
+        cell = tf.minimum(tf.floor(place), len(centred) - 2.0)
+        cells.append(tf.cast(cell, tf.int32))
+        fractions.append(place - cell)
+    starts = np.arange(channels * count, dtype=np.int32).reshape(channels, count, 1, 1) * len(xs) * len(ys)
+    corners = np.array([0, 1, len(xs), len(xs) + 1], np.int32).reshape(4, 1, 1, 1, 1)
+    a, b, c, d = tf.unstack(tf.gather(tf.reshape(doubled, [-1]), cells[1] * len(xs) + cells[0] + (starts + corners)))
+    top, bottom = a + (b - a) * fractions[0], c + (d - c) * fractions[0]
+    return tf.transpose(_resampled(top + (bottom - top) * fractions[1], shorter, narrower), [1, 2, 3, 0])
+
+
+def _resampled(planes: tf.Tensor, down: np.ndarray, across: np.ndarray) -> tf.Tensor:
+    return tf.einsum("ij,cnjw->cniw", down, tf.einsum("cnhj,ij->cnhi", planes, across))
+
+
+def recolour(images: tf.Tensor, p: tf.Tensor) -> tf.Tensor:
+    """Brightness, contrast and the negative of the grey; in colour also hue and saturation. Alpha stays."""
+    *chances, coin, turns = tf.unstack(random.uniform([7, 1, 1, 1]), axis=1)
+    brighten, contrast, negate, hue, saturate = (tf.cast(chance < p, tf.float32) for chance in chances)
+    n = tf.unstack(random.normal([3, 1, 1, 1]), axis=1)
+    colours = (images[..., :3] + brighten * 0.2 * n[0]) * 2 ** (contrast * 0.5 * n[1])
+    grey = tf.reduce_mean(colours, axis=-1, keepdims=True)
+    result = grey * (1 - 2 * negate * tf.floor(2 * coin))
+    if colours.shape[-1] == 3:
+        angle, across = 2 * math.pi * hue * turns, colours - grey
+        result += (across * tf.cos(angle) + tf.einsum("nhwc,cd->nhwd", across, _CROSS) * tf.sin(angle)) * 2 ** (
+            saturate * n[2]
+        )
+    return tf.concat([result, images[..., 3:]], axis=-1) if images.shape[-1] == 4 else result

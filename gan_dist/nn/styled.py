@@ -1,0 +1,135 @@
+"""StyleGAN2's convolutions (Karras et al., 2020): steered by a style, and resampled through the filter [1, 3, 3, 1]."""
+
+import math
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from gan_dist.nn import ops
+from gan_dist.nn.base import Layer, Shape, with_weights
+from gan_dist.nn.kernels import Conv
+
+_TAPS = np.array([1, 3, 3, 1], np.float32) / 8
+_FILTER = np.outer(_TAPS, _TAPS)
+_EPSILON = 1e-8
+
+
+def _folded(kernel: tf.Tensor) -> tf.Tensor:
+    """The kernel, 3 taps larger, that does the filter's work too, for an export in stock layers."""
+    size = kernel.shape[0]
+    spread = np.stack([np.pad(_TAPS, (tap, size - 1 - tap)) for tap in range(size)], axis=1)
+    taps = tf.matmul(tf.constant(np.kron(spread, spread), kernel.dtype), tf.reshape(kernel, [size * size, -1]))
+    return tf.reshape(taps, [size + 3, size + 3, *kernel.shape[2:]])
+
+
+def _filtered(x: tf.Tensor, margin: int) -> tf.Tensor:
+    """The filter is symmetric, so its gradient is itself. TensorFlow's own gradient takes several times as long."""
+
+    def forward(x: tf.Tensor) -> tuple[tf.Tensor, Any]:
+        taps = tf.constant(np.tile(_FILTER[:, :, None, None], [1, 1, x.shape[-1], 1]), x.dtype)
+        padded = tf.pad(x, [[0, 0], [margin, margin], [margin, margin], [0, 0]])
+        return tf.nn.depthwise_conv2d(padded, taps, [1, 1, 1, 1], "VALID"), lambda dy: _filtered(dy, 3 - margin)
+
+    return tf.custom_gradient(forward)(x)
+
+
+def _doubled(x: tf.Tensor, kernel: tf.Tensor) -> tf.Tensor:
+    """A transposed convolution of stride 2, and then 4 times the filter. `kernel` is [3, 3, in, out]."""
+    return _filtered(ops.conv_transpose(x, 4 * tf.transpose(kernel, [0, 1, 3, 2]), 2, "VALID"), 1)
+
+
+def _by_channel(x: tf.Tensor, factors: tf.Tensor) -> tf.Tensor:
+    return x * tf.cast(factors, x.dtype)[:, None, None]
+
+
+class BlurConv(Conv):
+    """Halves its maps without aliasing. `size` is 1 or 3."""
+
+    def __init__(self, filters: int, size: int, **kwargs: Any) -> None:
+        super().__init__(filters, size, 2, **kwargs)
+
+    def _multiply(self, x: tf.Tensor, kernel: tf.Tensor) -> tf.Tensor:
+        return ops.conv(_filtered(x, 1 + self.size // 2), kernel, 2, "VALID")
+
+    def portable(self, x: Any) -> Any:
+        kernel, *bias = self.effective_weights()
+        stock = keras.layers.Conv2D(self.units, self.size + 3, 2, "same", use_bias=self.use_bias)
+        return with_weights(stock, x, [_folded(kernel), *bias])
+
+
+class BlurUpsample(Layer):
+    """Doubles images of a few channels through the filter."""
+
+    def _kernel(self, channels: int) -> np.ndarray:
+        return 4 * _FILTER[:, :, None, None] * np.eye(channels, dtype=np.float32)
+
+    def call(self, x: tf.Tensor) -> tf.Tensor:
+        return ops.conv_transpose(x, tf.constant(self._kernel(x.shape[-1]), x.dtype), 2, "SAME")
+
+    def compute_output_shape(self, input_shape: Shape) -> Shape:
+        return (input_shape[0], *(side and 2 * side for side in input_shape[1:3]), input_shape[3])
+
+    def portable(self, x: Any) -> Any:
+        stock = keras.layers.Conv2DTranspose(x.shape[-1], 4, 2, "same", use_bias=False)
+        return with_weights(stock, x, [self._kernel(x.shape[-1])])
+
+
+class ModulatedConv(Layer):
+    """Called on [maps, scales]: a convolution whose kernel each sample scales by input channel.
+
+    `demodulate` then brings each of the sample's filters to unit norm, and `up` doubles the maps. The kernel is kept at
+    unit variance. `gain` multiplies the result, bias included.
+    """
+
+    def __init__(
+        self, filters: int, size: int, *, demodulate: bool = True, up: bool = False, gain: float = 1.0, **kwargs: Any
+    ) -> None:
+        super().__init__(**kwargs)
+        self.filters, self.size, self.demodulate, self.up, self.gain = filters, size, demodulate, up, gain
+        self.autocast = False  # the scales stay float32
+
+    def build(self, input_shape: list[Shape]) -> None:
+        shape = (self.size, self.size, input_shape[0][-1], self.filters)
+        self.kernel = self._weight("kernel", shape, keras.initializers.RandomNormal(0, 1))
+        self.bias = self._weight("bias", (self.filters,), "zeros")
+
+    def _scaled_kernel(self) -> tf.Tensor:
+        return tf.convert_to_tensor(self.kernel) / math.sqrt(math.prod(self.kernel.shape[:3]))
+
+    def call(self, inputs: list[tf.Tensor]) -> tf.Tensor:
+        x, scales, kernel = (
+            tf.cast(inputs[0], self.compute_dtype),
+            tf.cast(inputs[1], tf.float32),
+            self._scaled_kernel(),
+        )
+        if self.demodulate:
+            if x.dtype == tf.float16:  # demodulation undoes both, and they keep the sums in range
+                scales /= tf.reduce_max(tf.abs(scales), axis=1, keepdims=True)
+                kernel /= tf.reduce_max(tf.abs(self.kernel.value), axis=(0, 1, 2))
+            norms = tf.matmul(tf.square(scales), tf.reduce_sum(tf.square(kernel), axis=(0, 1)))
+        x, kernel = _by_channel(x, scales), tf.cast(kernel * (1.0 if self.demodulate else self.gain), x.dtype)
+        y = _doubled(x, kernel) if self.up else ops.conv(x, kernel, 1, "SAME")
+        if self.demodulate:
+            y = _by_channel(y, self.gain * tf.math.rsqrt(norms + _EPSILON))
+        return tf.nn.bias_add(y, tf.cast(self.gain * self.bias.value, y.dtype))
+
+    def compute_output_shape(self, input_shape: Any) -> Shape:
+        count, *sides, _ = input_shape[0]
+        return (count, *(side and side * (1 + self.up) for side in sides), self.filters)
+
+    def portable(self, inputs: Any) -> Any:
+        (x, scales), kernel, layers = inputs, self._scaled_kernel(), keras.layers
+        x = x * layers.Reshape([1, 1, -1])(scales)
+        if self.up:
+            stock = layers.Conv2DTranspose(self.filters, 6, 2, "same", use_bias=False)
+            y = with_weights(stock, x, [_folded(4 * tf.transpose(kernel, [0, 1, 3, 2]))])
+        else:
+            y = with_weights(layers.Conv2D(self.filters, self.size, padding="same", use_bias=False), x, [kernel])
+        if self.demodulate:
+            weights = [tf.reduce_sum(tf.square(kernel), axis=(0, 1)), np.full(self.filters, _EPSILON)]
+            norms = with_weights(layers.Dense(self.filters), scales * scales, weights)
+            y = y * layers.Reshape([1, 1, -1])(keras.ops.rsqrt(norms))
+        weights = [np.full((1, 1, self.filters, 1), self.gain), self.gain * self.bias.value]
+        return with_weights(layers.DepthwiseConv2D(1), y, weights)
