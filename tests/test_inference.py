@@ -162,13 +162,14 @@ def test_reconstruct_redraws_at_the_runs_size(trained, tmp_path, command):
 def test_every_format_of_every_model_runs_without_gan_dist(trained, tmp_path, command):
     for name in MODELS:
         for kind in ("keras", "savedmodel", "onnx"):
+            backwards = ["--direction", "b2a"] * (name == "cyclegan")
             status, text = command(
-                "export", trained(name), "--format", kind, "--direction", "b2a", "--out", tmp_path / f"{name}.{kind}"
+                "export", trained(name), "--format", kind, *backwards, "--out", tmp_path / f"{name}.{kind}"
             )
             assert status == 0, text
         model = model_of(trained(name))
-        if name == "cyclegan":
-            inputs = {"images": from_pixels(noise(0, 5, 20, 44, 1))}
+        if "translate" in model.abilities:
+            inputs = {"images": from_pixels(noise(0, 5, *((20, 44) if name == "cyclegan" else (32, 96)), 1))}
             expected = model.translate(inputs["images"], "b2a")
         else:
             inputs = {"z": model.seeded_latents(range(10, 15)).numpy(), "labels": np.arange(5, dtype=np.int32)}
@@ -187,7 +188,7 @@ def test_every_format_of_every_model_runs_without_gan_dist(trained, tmp_path, co
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("name", ["dcgan", "cyclegan", "biggan", "style-alae"])
 def test_runs_of_format_1_still_open_draw_the_same_and_train_on(tmp_path, name):
     import shutil
 

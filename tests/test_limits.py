@@ -83,10 +83,10 @@ def test_the_library_and_evaluate_have_the_same_limits_and_stored_runs_have_none
 @pytest.mark.slow
 @pytest.mark.cpu
 def test_a_huge_model_is_refused_without_being_built(tmp_path):
-    peak = "import atexit, resource; atexit.register(lambda: print(resource.getrusage(0).ru_maxrss))"
+    peak = "import atexit; atexit.register(lambda: print(open('/proc/self/status').read()))"
     program = [sys.executable, "-c", f"{peak}; from gan_dist import cli; cli.main()"]
     text = finish([*program, "train", "--width", 60000, "--out", tmp_path / "run"], tmp_path, status=2)
-    assert "weights" in text and int(text.split()[-1]) < 1.5 * 2**20
+    assert "weights" in text and int(text.partition("VmHWM:")[2].split()[0]) < 1.5 * 2**20
 
 
 @pytest.mark.slow

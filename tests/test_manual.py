@@ -68,7 +68,8 @@ def test_a_command_of_the_manual(name, words, ranks, data, tmp_path, command, mo
         return
     if "runs/imported" in words:
         words = [*words, "--model", "cyclegan"]
-    stand_ins = dict.fromkeys(_DATA_FLAGS, data / "trainA") | {"--data": data}
+    stand_ins = dict.fromkeys(_DATA_FLAGS, data / "trainA")
+    stand_ins["--data"] = data / "trainA" if "pix2pix" in words else data
     stand_ins["--init-from"] = ROOT / "tests/fixtures/release-1/biggan/run"
     words = [stand_ins.get(before, word) for before, word in zip([None, *words], words, strict=False)]
     status, text = command("train", "--workers", ranks, *words, "--dry-run")
