@@ -38,12 +38,9 @@ OTHERS = {
     "wgan-gp": TINY | dict(steps=4, loss="wgan-gp", n_critic=2, r1=1, lazy_every=2),
     "dragan": TINY | dict(steps=4, loss="dragan"),
 }
-PAUSES = {
-    "stylegan2": 3,
-    "pix2pix": 2,
-    "cyclegan": 6,
-    "style-alae": 4,
-}  # the pool is full after 2 steps; the fade is steps 3 to 5
+# These begin on three ranks and end on one. The pool is full after 2 steps, and the fade is steps 3 to 5.
+PAUSES = {"stylegan2": 3, "pix2pix": 2, "cyclegan": 6, "style-alae": 4}
+UNPAUSED = [model for model in OTHERS if model not in PAUSES]
 
 
 @pytest.fixture(scope="module")
@@ -54,8 +51,8 @@ def runs(tmp_path_factory):
     def run(name, settings, **more):
         return settings | more | {"out": root / name}
 
-    def others(name, **more):
-        return [run(f"{model}-{name}", OTHERS[model], bitwise=True, **more) for model in OTHERS]
+    def others(name, models):
+        return [run(f"{model}-{name}", OTHERS[model], bitwise=True) for model in models]
 
     def resumed(stop):
         return [
@@ -90,7 +87,7 @@ def runs(tmp_path_factory):
             run("float-compressed", FLOAT, compress="float16"),
             run("bitwise-resumed", BITWISE),
             run("no-mpi", TINY, sync="async-sgd", refused=True),
-            *others("2"),
+            *others("2", UNPAUSED),
             run("float-overlapped", FLOAT, overlap=True),
             run("float-overlapped-xla", FLOAT, xla=True),
         ],
@@ -103,7 +100,7 @@ def runs(tmp_path_factory):
         run("float-micro", FLOAT, micro_batch=6),
         run("bitwise-1", BITWISE),
     ]
-    for settings in [*alone, *others("1"), *resumed(stop=False)]:
+    for settings in [*alone, *others("1", OTHERS), *resumed(stop=False)]:
         gan_dist.fit(**settings)
     on_devices = [
         run("float-mirrored", FLOAT, comm="tf"),
@@ -146,7 +143,9 @@ def test_bitwise_is_identical(runs, name):
     assert not differing(tensors(runs[0] / name), tensors(runs[0] / "bitwise-1"))
 
 
-@pytest.mark.parametrize("name", [*(f"{m}-2" for m in OTHERS), *(f"{m}-resumed" for m in PAUSES), "cyclegan-mirrored"])
+@pytest.mark.parametrize(
+    "name", [*(f"{m}-2" for m in UNPAUSED), *(f"{m}-resumed" for m in PAUSES), "cyclegan-mirrored"]
+)
 def test_bitwise_is_identical_for_every_model(runs, name):
     assert not differing(tensors(runs[0] / name), tensors(runs[0] / f"{name.rpartition('-')[0]}-1"))
 

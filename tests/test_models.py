@@ -58,18 +58,20 @@ def test_generators_reach_their_size(name, given, size):
     assert model.generate(model.seeded_latents([0]), None).shape == (1, size, size, 3)
 
 
-def test_default_cyclegan_is_the_papers_at_256():
+def test_default_cyclegan_has_the_papers_widths_and_training_at_256():
     default, paper = (
         built("cyclegan", image_size=256, channels=3, preset=name).settings for name in ("default", "paper")
     )
     assert {name for name, value in vars(default).items() if value != getattr(paper, name)} <= {
-        "preset", "steps", "epochs", "ema_half_life",
+        "preset", "steps", "epochs", "ema_half_life", "design",
     }  # fmt: skip
+    assert default.design == "smooth"
 
 
 BOTH = {"generator": 2, "discriminator": 2}
 CASES = [
-    *((model, dict(loss=loss), BOTH) for model in ("dcgan", "biggan") for loss in LOSSES),
+    *(("dcgan", dict(loss=loss), BOTH) for loss in LOSSES),
+    ("biggan", dict(loss="wgan-gp"), BOTH),  # a second derivative through its layers; its own loss is below
     *(
         (model, dict(n_critic=3, r1=1, r2=1, lazy_every=2, clip_norm=1), BOTH | {"discriminator": 7})
         for model in ("dcgan", "biggan")

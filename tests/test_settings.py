@@ -67,7 +67,7 @@ def test_a_bad_file_names_the_key(tmp_path, refused, text, message):
         ("--bach-size 8", "Did you mean --batch-size?"),
         ("--model dcgna", "Did you mean dcgan?"),
         ("--preset mnsit", "Did you mean mnist?"),
-        ("--batch-size 0", "at least 1"),
+        ("--batch-size 0", "from 1 to 1000000, not 0"),
         ("--steps many", "whole number"),
         ("--lr-g nan", "a number"),
         ("--steps 1 --epochs 1", "not both"),
