@@ -48,8 +48,22 @@ def rate_and_losses(line: Mapping[str, float]) -> str:
     return f"{line['images_per_second']:.{2 if line['images_per_second'] < 10 else 0}f} images/s{losses}"
 
 
-def time_left(seconds: float, done: int, to_do: int) -> datetime.timedelta:
-    return datetime.timedelta(seconds=min(10**13, round(seconds / max(1, done) * to_do)))
+class Pace:
+    """The time left to reach `total`, or until `minutes` from now if that is sooner."""
+
+    def __init__(self, total: int, minutes: float | None = None) -> None:
+        self.total = total
+        self._end = time.monotonic() + (10**13 if minutes is None else min(10**13, 60 * minutes))
+        self._first: tuple[float, int] | None = None
+
+    def left(self, done: int) -> str:
+        """Measured from the first call on, since the first unit includes warming up."""
+        now = time.monotonic()
+        began, then = self._first = self._first or (now, done)
+        if then == done < self.total:
+            return "-:--:-- left"
+        seconds = min((now - began) / max(1, done - then) * (self.total - done), max(0, self._end - now))
+        return f"{datetime.timedelta(seconds=round(seconds))} left"
 
 
 def _print(message: str, stream: TextIO) -> None:
@@ -69,12 +83,15 @@ def printable(text: str) -> str:
 
 
 @contextlib.contextmanager
-def progress(title: str, total: int, start: int = 0, brief: bool = False) -> Iterator[Report]:
+def progress(
+    title: str, total: int, start: int = 0, brief: bool = False, minutes: float | None = None
+) -> Iterator[Report]:
     """Yield a function that takes how much is done, and a note to show beside it. `brief` work leaves no trace."""
+    pace = Pace(total, minutes)
     # Launchers hand their ranks a terminal, and then tag and buffer its lines. So rank 0 writes to the launcher's.
     if detect().name and detect().rank == 0 and not _live.get() and (terminal := launchers_terminal()):
         with terminal:
-            live = _Live(title, total, brief, terminal)
+            live = _Live(title, pace, brief, terminal)
             mark = _live.set(live)
             try:
                 yield live.report
@@ -83,16 +100,16 @@ def progress(title: str, total: int, start: int = 0, brief: bool = False) -> Ite
                 live.write("" if brief else live.text + "\n" * bool(live.text))
         return
     if detect().name or not sys.stdout.isatty() or _bar_is_up.get():
-        yield _Lines(title, total, brief).report
+        yield _Lines(title, pace, brief).report
         return
     from rich import progress as rich
 
-    columns = (title, rich.BarColumn(), rich.MofNCompleteColumn(), rich.TimeRemainingColumn(), "{task.description}")
+    columns = (title, rich.BarColumn(), rich.MofNCompleteColumn(), "{task.description}")
     token = _bar_is_up.set(True)
     try:
         with rich.Progress(*columns, refresh_per_second=2, transient=brief) as bar:
             task = bar.add_task("", total=total, completed=start)
-            yield lambda done, note: bar.update(task, completed=done, description=note)
+            yield lambda done, note: bar.update(task, completed=done, description=f"{pace.left(done)}  {note}")
     finally:
         _bar_is_up.reset(token)
 
@@ -102,24 +119,20 @@ class _Lines:
 
     interval = 10.0
 
-    def __init__(self, title: str, total: int, brief: bool) -> None:
-        self.title, self.total, self.brief = title, total, brief
-        self.first: tuple[float, int] | None = None
-        self.due = 0.0
+    def __init__(self, title: str, pace: Pace, brief: bool) -> None:
+        self.title, self.pace, self.brief = title, pace, brief
+        self.due: float | None = None
 
     def report(self, done: int, note: str) -> None:
-        now = time.monotonic()
-        if self.first is None:  # the pace is taken from here on, since the first unit includes warming up
-            self.first, self.due = (now, done), now + min(self.interval, _FIRST_LINE_SECONDS)
-        if now < self.due and (done < self.total or self.brief):
+        now, total = time.monotonic(), self.pace.total
+        if self.due is None:
+            self.due = now + min(self.interval, _FIRST_LINE_SECONDS)
+            self.pace.left(done)
+        if now < self.due and (done < total or self.brief):
             return
-        began, then = self.first
-        left = time_left(now - began, done - then, self.total - done)
         self.due = now + self.interval
-        filled = 20 * done // max(1, self.total)
-        self.show(
-            f"{self.title} [{'#' * filled}{'-' * (20 - filled)}] {done}/{self.total}  {left} left  {note}".rstrip()
-        )
+        bar = "#" * (20 * done // max(1, total))
+        self.show(f"{self.title} [{bar:-<20}] {done}/{total}  {self.pace.left(done)}  {note}".rstrip())
 
     def show(self, text: str) -> None:
         say(text)
@@ -130,8 +143,8 @@ class _Live(_Lines):
 
     interval = 0.25
 
-    def __init__(self, title: str, total: int, brief: bool, terminal: BinaryIO) -> None:
-        super().__init__(title, total, brief)
+    def __init__(self, title: str, pace: Pace, brief: bool, terminal: BinaryIO) -> None:
+        super().__init__(title, pace, brief)
         self._terminal, self.text = terminal, ""
 
     def show(self, text: str) -> None:

@@ -4,6 +4,7 @@ import contextlib
 import os
 import re
 import subprocess
+from types import SimpleNamespace
 
 import nbclient
 import nbformat
@@ -12,6 +13,7 @@ import pytest
 from helpers import PROGRAMS, ROOT, TINY, flags, metrics, noise, on_ranks
 
 import gan_dist
+from gan_dist import console
 
 
 def test_fit_takes_arrays_and_callbacks_and_a_run_scores_itself(tmp_path, capfd):
@@ -94,6 +96,13 @@ def test_under_horovodrun_a_terminal_gets_one_live_line(tmp_path):
         )
         > 2
     )
+
+
+@pytest.mark.parametrize(("minutes", "left"), [(None, "0:16:20 left"), (3, "0:02:20 left"), (0.5, "0:00:00 left")])
+def test_the_time_left_keeps_to_the_minutes_given(monkeypatch, minutes, left):
+    monkeypatch.setattr(console, "time", SimpleNamespace(monotonic=iter([0, 30, 40]).__next__))
+    pace = console.Pace(100, minutes)
+    assert [pace.left(1), pace.left(2)] == ["-:--:-- left", left]
 
 
 def test_the_help_begins_with_ten_settings(command):

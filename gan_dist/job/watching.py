@@ -3,7 +3,6 @@
 import html
 import json
 import sys
-import time
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -34,7 +33,7 @@ class Audience:
 
     def tell(self, event: dict[str, Any]) -> None:
         if "steps" in event and self._view:
-            self._view.steps = event["steps"]
+            self._view.pace = console.Pace(event["steps"], event["minutes"])
         for index, callback in enumerate(self._callbacks):
             try:
                 if "values" in event:
@@ -83,14 +82,11 @@ class Follower:
 
 class _NotebookView(Callback):
     def __init__(self) -> None:
-        self.steps, self._handles = 0, dict[str, Any]()
-        self._first: tuple[float, int] | None = None
+        self.pace, self._handles = console.Pace(0), dict[str, Any]()
 
     def on_log(self, step: int, values: dict[str, float]) -> None:
-        began, then = self._first = self._first or (time.monotonic(), step)
-        left = f"{console.time_left(time.monotonic() - began, step - then, self.steps - step)} left" * (step > then)
-        text = f"{step}/{self.steps}  {left}  {console.rate_and_losses(values)}"
-        bar = f'<progress value="{step}" max="{self.steps}"></progress> <code>{html.escape(text)}</code>'
+        text = f"{step}/{self.pace.total}  {self.pace.left(step)}  {console.rate_and_losses(values)}"
+        bar = f'<progress value="{step}" max="{self.pace.total}"></progress> <code>{html.escape(text)}</code>'
         self._show("progress", {"text/html": bar, "text/plain": text})
 
     def on_sample(self, step: int, path: Path) -> None:

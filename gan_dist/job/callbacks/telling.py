@@ -14,7 +14,7 @@ class Telling(Callback):
         self._job, self._audience = job, audience
 
     def on_start(self) -> None:
-        self._audience.tell({"steps": self._job.settings.steps})
+        self._audience.tell({"steps": self._job.settings.steps, "minutes": self._job.settings.minutes})
 
     def on_log(self, step: int, values: dict[str, float]) -> None:
         self._audience.tell({"step": step, "values": {name: x for name, x in values.items() if math.isfinite(x)}})

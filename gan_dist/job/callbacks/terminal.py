@@ -20,7 +20,8 @@ class Terminal(Callback):
 
     def on_start(self) -> None:
         if not console.in_notebook():  # which has a bar of its own
-            bar = console.progress("training", self._job.settings.steps, self._job.state.step)
+            s = self._job.settings
+            bar = console.progress("training", s.steps, self._job.state.step, minutes=s.minutes)
             self._show = self._bar.enter_context(bar)
 
     def on_step(self, step: int, reports: Sequence[StepReport]) -> None:
