@@ -30,7 +30,7 @@ class Settings(AdversarialSettings):
     d_skips: bool = setting(True, inherit="always")
     """Whether D's blocks are residual."""
     r1: float | None = setting(None, least=0, most=1e30)  # type: ignore[assignment]
-    """Gamma of the gradient penalty at real images. Default: 0.0002 times the pixels over the batch."""
+    """Gamma of the gradient penalty at real images. Default: pixels / batch times 0.0002, or 0.016 on CPUs."""
     path_weight: float = setting(2.0, least=0, most=1e30)
     """The weight of the penalty that evens out how fast images change with w."""
     path_every: int = setting(4, least=1, most=10**6)
@@ -69,11 +69,13 @@ class StyleGAN2(AdversarialModel):
         s, size = settings.with_defaults(conditional=classes > 1), min(settings.height_and_width)
         if s.conditional and classes < 2:
             raise UsageError("--conditional needs labels. Put each class in a subfolder.")
-        if s.preset == "default" and s.device == "cpu":
-            s = s.with_defaults(latent_size=64, most_width=64, base=max(512, 16 * size), lr_g=0.008, lr_d=0.008)
+        gamma = 0.0002 * math.prod(s.height_and_width) / s.batch_size
+        if s.preset == "default" and s.device == "cpu":  # in a short run, D outruns G unless R1 holds it back
+            s = s.with_defaults(latent_size=64, most_width=64, base=max(512, 16 * size))
+            s = s.with_defaults(lr_g=0.008, lr_d=0.008, r1=80 * gamma)
         rate = 0.002 if size >= 1024 else 0.0025
         s = s.with_defaults(latent_size=512, most_width=512, base=32768 if size >= 512 else 16384, lr_g=rate, lr_d=rate)
-        return super().complete(s.with_defaults(r1=0.0002 * math.prod(s.height_and_width) / s.batch_size), classes)
+        return super().complete(s.with_defaults(r1=gamma), classes)
 
     @property
     def conditional(self) -> bool:
