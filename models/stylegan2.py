@@ -30,7 +30,7 @@ class Settings(AdversarialSettings):
     d_skips: bool = setting(True, inherit="always")
     """Whether D's blocks are residual."""
     r1: float | None = setting(None, least=0, most=1e30)  # type: ignore[assignment]
-    """Gamma of the gradient penalty at real images. Default: pixels / batch times 0.0002, or 0.016 on CPUs."""
+    """Gamma of the gradient penalty at real images. Default: pixels / batch times 0.0002, or 0.005 on CPUs."""
     path_weight: float = setting(2.0, least=0, most=1e30)
     """The weight of the penalty that evens out how fast images change with w."""
     path_every: int = setting(4, least=1, most=10**6)
@@ -72,7 +72,7 @@ class StyleGAN2(AdversarialModel):
         gamma = 0.0002 * math.prod(s.height_and_width) / s.batch_size
         if s.preset == "default" and s.device == "cpu":  # in a short run, D outruns G unless R1 holds it back
             s = s.with_defaults(latent_size=64, most_width=64, base=max(512, 16 * size))
-            s = s.with_defaults(lr_g=0.008, lr_d=0.008, r1=80 * gamma)
+            s = s.with_defaults(lr_g=0.008, lr_d=0.008, r1=25 * gamma)
         rate = 0.002 if size >= 1024 else 0.0025
         s = s.with_defaults(latent_size=512, most_width=512, base=32768 if size >= 512 else 16384, lr_g=rate, lr_d=rate)
         return super().complete(s.with_defaults(r1=gamma), classes)
