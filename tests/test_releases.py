@@ -7,7 +7,7 @@ import shutil
 import numpy as np
 import pytest
 from helpers import ROOT, job_for, tensors, vector
-from programs.pin_release import LATER, STORED, pictures
+from programs.pin_release import COMMANDS, LATER, STORED, pictures
 
 import gan_dist
 from gan_dist.nn.losses import LOSSES
@@ -15,17 +15,19 @@ from gan_dist.output.folder import open_checkpoint
 from gan_dist.protocol import registry
 from gan_dist.settings.schema import ALWAYS_STORED, Resume, declarations
 
-RELEASE = ROOT / "tests/fixtures/release-1"
-NAMES = sorted(path.parent.name for path in RELEASE.glob("*/command.json"))
+FIXTURES = ROOT / "tests/fixtures"
+NAMES = sorted(str(path.parent.relative_to(FIXTURES)) for path in FIXTURES.glob("release-*/*/command.json"))
+DCGAN = "release-1/dcgan"
 
 
 def stored(name, tmp_path):
-    return shutil.copytree(RELEASE / name / "run", tmp_path / "run")
+    return shutil.copytree(FIXTURES / name / "run", tmp_path / "run")
 
 
 def command_of(name):
-    settings = json.loads((RELEASE / name / "command.json").read_text())
-    moved = {"photos": RELEASE / "photos", "my_gan.py": RELEASE / name / "run/model.py"}
+    settings = json.loads((FIXTURES / name / "command.json").read_text())
+    moved = {file: (FIXTURES / name).with_name(file) for file in ("photos", "resnet.safetensors")}
+    moved["my_gan.py"] = FIXTURES / name / "run/model.py"
     return {key: moved.get(value, value) for key, value in settings.items()}
 
 
@@ -42,7 +44,7 @@ def without_gradient(later):
 
 def unlike_the_release(name, run):
     """The tensors whose change over two steps is not the one that the release made."""
-    before, expected = tensors(RELEASE / name / "run"), tensors(RELEASE / name / "later.safetensors")
+    before, expected = tensors(FIXTURES / name / "run"), tensors(FIXTURES / name / "later.safetensors")
     found, idle = tensors(run, LATER), without_gradient(expected)
     assert found.keys() == expected.keys()
     tolerance, norm = 0.1 if "float16" in name else 0.005, np.linalg.norm
@@ -54,16 +56,20 @@ def unlike_the_release(name, run):
     ]
 
 
+def test_every_run_that_was_to_be_pinned_is_there():
+    assert sorted(f"{release}/{name}" for release, runs in COMMANDS.items() for name in runs) == NAMES
+
+
 @pytest.mark.parametrize("name", NAMES)
 def test_a_stored_run_draws_the_same_pictures(name):
-    expected, found = np.load(RELEASE / name / "pictures.npz"), pictures(RELEASE / name / "run")
+    expected, found = np.load(FIXTURES / name / "pictures.npz"), pictures(FIXTURES / name / "run")
     assert found.keys() == expected.keys()
     for key, images in found.items():
         assert np.ptp(images) > 4 and np.abs(images.astype(int) - expected[key]).max() <= 1, key
 
 
 @pytest.mark.parametrize(
-    "name", [name if name == "dcgan" else pytest.param(name, marks=pytest.mark.slow) for name in NAMES]
+    "name", [name if name == DCGAN else pytest.param(name, marks=pytest.mark.slow) for name in NAMES]
 )
 def test_the_command_that_made_a_run_takes_the_same_next_steps(name, tmp_path):
     run = stored(name, tmp_path)
@@ -74,25 +80,25 @@ def test_the_command_that_made_a_run_takes_the_same_next_steps(name, tmp_path):
 def test_a_small_change_to_the_arithmetic_is_noticed(tmp_path, monkeypatch):
     plain = LOSSES["gan"]
     monkeypatch.setitem(LOSSES, "gan", plain._replace(g=lambda real, fake: 1.02 * plain.g(real, fake)))
-    run = gan_dist.fit(**command_of("dcgan"), stop_at=LATER, out=stored("dcgan", tmp_path))
-    assert unlike_the_release("dcgan", run)
+    run = gan_dist.fit(**command_of(DCGAN), stop_at=LATER, out=stored(DCGAN, tmp_path))
+    assert unlike_the_release(DCGAN, run)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["dcgan", "cyclegan", "style-alae"])
+@pytest.mark.parametrize("name", [DCGAN, "release-1/cyclegan", "release-1/style-alae", "release-2/stylegan2"])
 def test_its_settings_file_repeats_a_run_from_the_start(name, tmp_path):
-    run = gan_dist.fit(config=RELEASE / name / "run/config.toml", stop_at=STORED, out=tmp_path)
+    run = gan_dist.fit(config=FIXTURES / name / "run/config.toml", stop_at=STORED, out=tmp_path)
     found, expected, later = (
         vector(tensors(path, prefix="network"), "kernel")
-        for path in (run, RELEASE / name / "run", RELEASE / name / "later.safetensors")
+        for path in (run, FIXTURES / name / "run", FIXTURES / name / "later.safetensors")
     )
     assert np.linalg.norm(found - expected) < 0.1 * np.linalg.norm(later - expected)  # first steps amplify rounding
 
 
-@pytest.mark.parametrize("name", ["dcgan", "biggan", "cyclegan", "style-alae"])
+@pytest.mark.parametrize("name", [name for name in NAMES if "own-model" not in name])
 def test_every_setting_since_the_release_says_what_it_was_before(name):
-    released = open_checkpoint(RELEASE / name / "run").record.settings
-    for key, declared in declarations(registry.find(name).Settings).items():
+    released = open_checkpoint(FIXTURES / name / "run").record.settings
+    for key, declared in declarations(registry.find(released["model"]).Settings).items():
         assert key in released or declared.resume is Resume.UNSTORED or declared.before is not ALWAYS_STORED, key
 
 
@@ -105,7 +111,7 @@ def test_an_old_run_gets_the_old_value_of_a_new_setting(tmp_path, monkeypatch):
 
     monkeypatch.setattr(dcgan, "Settings", Later)
     monkeypatch.setitem(dcgan.presets["default"], "polish", 2)
-    run = stored("dcgan", tmp_path)
+    run = stored(DCGAN, tmp_path)
     assert gan_dist.load(run).settings.polish == job_for(config=run / "config.toml").settings.polish == 0
     assert gan_dist.load(gan_dist.fit(stop_at=STORED + 1, out=run)).settings.polish == 0
-    assert job_for(**command_of("dcgan")).settings.polish == 2
+    assert job_for(**command_of(DCGAN)).settings.polish == 2

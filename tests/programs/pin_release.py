@@ -1,7 +1,7 @@
-"""Store tiny runs with what the installed release gives from them: python pin_release.py FOLDER
+"""Store tiny runs with what the installed release gives from them: PYTHONPATH=tests python pin_release.py FOLDER
 
-It uses the public API alone, so it runs on any release. The runs record where their files were, so run it in a
-folder whose name may be published.
+The folder's name is a key of COMMANDS. Only the public API is used, so this runs on any release. The runs record
+where their files were, so run it in a working folder whose name may be published.
 """
 
 import json
@@ -10,6 +10,7 @@ import sys
 from pathlib import Path
 
 import numpy as np
+from helpers import write_resnet
 from PIL import Image
 
 import gan_dist
@@ -18,7 +19,7 @@ STORED, LATER = 4, 6
 _COMMON = dict(steps=8, batch_size=8, group_size=2, max_images=40, precision="float32")
 _DCGAN = _COMMON | dict(image_size=16, width=2, latent_size=8)
 _CYCLEGAN = _COMMON | dict(model="cyclegan", image_size=16, width=2, d_width=2, blocks=1, d_depth=1, batch_size=4)
-COMMANDS = {
+_FIRST = {
     "dcgan": _DCGAN | dict(flip=True, augment="color,translation,cutout"),
     "dcgan-bitwise": _DCGAN | dict(design="mnist", loss="dragan", bitwise=True, ema_decay=0.5),
     "dcgan-penalties": _DCGAN
@@ -33,15 +34,31 @@ COMMANDS = {
     | dict(model="style-alae", steps=10, image_size=8, width=4, most_width=4, latent_size=8, mapping_layers=2),
     "own-model": _COMMON | dict(model="my_gan.py", image_size=8, hidden=8),
 }
+_STYLEGAN2 = _COMMON | dict(model="stylegan2", image_size=8, most_width=4, latent_size=8, lazy_every=4, path_every=2)
+_SECOND = {
+    "dcgan": _DCGAN | dict(image_size="24x16", upsampling="resize", augment="ada", ada_images=80, ada_target=0),
+    "biggan": _FIRST["biggan"] | dict(data=None),
+    "cyclegan": _CYCLEGAN | dict(pool_size=6),
+    "cyclegan-residual": _CYCLEGAN | dict(design="residual", pool_size=0, identity_weight=0),
+    "pix2pix": _COMMON | dict(model="pix2pix", image_size=64, depth=6, width=1, d_depth=2, jitter=1.1, flip=True),
+    "projected": _COMMON
+    | dict(model="projected", backbone="resnet.safetensors", image_size=32, width=1, d_width=2, latent_size=8),
+    "style-alae": _FIRST["style-alae"],
+    "stylegan2": _STYLEGAN2 | dict(ada_images=80, ada_target=0),
+    "stylegan2-cifar": _STYLEGAN2 | dict(preset="cifar", channels=1, augment="none"),
+    "stylegan2-photos": _STYLEGAN2 | dict(data="photos", augment="none"),
+}
+COMMANDS = {"release-1": _FIRST, "release-2": _SECOND}
 
 
 def pictures(folder):
     """What a run draws, by every ability that it has."""
     run = gan_dist.load(folder)
-    size = run.settings.image_size
-    image = ((np.indices((size, size)) ** 2).sum(axis=0) * 7 % 256).astype(np.uint8)
+    image = ((np.indices(run.settings.height_and_width) ** 2).sum(axis=0) * 7 % 256).astype(np.uint8)
     if run.settings.model == "cyclegan":
         return {direction: run.translate(image, direction) for direction in ("a2b", "b2a")}
+    if run.settings.model == "pix2pix":
+        return {"a2b": run.translate(image)}
     drawn = {"seeds": run.generate(3, seed=3), "truncated": run.generate(2, seed=3, truncation=0.5)}
     return drawn | ({"reconstructed": run.reconstruct(image)} if run.settings.model == "style-alae" else {})
 
@@ -54,7 +71,9 @@ def main(out):
         Image.fromarray(coarse.repeat(8, axis=0).repeat(8, axis=1)).save(path)
     shutil.copytree("photos", out / "photos")
     shutil.copy(Path(__file__).parents[2] / "examples/my_gan.py", ".")
-    for name, settings in COMMANDS.items():
+    if any("backbone" in settings for settings in COMMANDS[out.name].values()):
+        shutil.copy(write_resnet("resnet.safetensors"), out)
+    for name, settings in COMMANDS[out.name].items():
         run = gan_dist.fit(**settings, stop_at=STORED, out=name)
         unneeded = shutil.ignore_patterns("samples", "tensorboard", "progress.gif", "report.html", ".lock")
         shutil.copytree(run, out / name / "run", ignore=unneeded)
