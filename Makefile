@@ -50,7 +50,11 @@ smoke: .venv/.packages
 		$(BIN)/python -m gan_dist.train --device cpu --steps 3 --out "$$out/$$model" --model $$model || exit; \
 	done
 
-test: setup
+# Tried at each `make test` until it works. Without a browser, one test is skipped.
+.venv/.browser: | .venv/.packages
+	tests/scripts/get_chromium.sh .venv && touch $@ || true
+
+test: setup .venv/.browser
 	$(PYTEST) $(ARGS)
 
 test-quick: .venv/.packages

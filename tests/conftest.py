@@ -32,6 +32,14 @@ def pytest_collection_modifyitems(items):
                 item.add_marker(pytest.mark.skip(reason="for CPUs: run it with CUDA_VISIBLE_DEVICES=''"))
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    report = yield
+    if report.skipped and os.environ.get("GAN_DIST_NO_SKIPS"):
+        report.outcome, report.longrepr = "failed", f"GAN_DIST_NO_SKIPS is set, and: {report.longrepr}"
+    return report
+
+
 @pytest.fixture(scope="session", autouse=True)
 def private_caches(tmp_path_factory):
     os.environ["GAN_DIST_CACHE"] = str(tmp_path_factory.mktemp("cache"))

@@ -10,8 +10,10 @@ from pathlib import Path
 
 import numpy as np
 import psutil
+import pytest
 from PIL import Image
 
+from gan_dist.errors import UsageError
 from gan_dist.output.folder import open_checkpoint
 
 ROOT = Path(__file__).parent.parent
@@ -100,6 +102,21 @@ def wait_until(condition, seconds, log=None):
     while not condition():
         assert time.monotonic() < deadline, Path(log).read_text() if log else "timed out"
         time.sleep(0.05)
+
+
+def skip_if_offline(message):
+    if "could not be had" in message:
+        pytest.skip(message)
+
+
+@contextlib.contextmanager
+def skipped_if_offline():
+    """For what downloads pretrained weights."""
+    try:
+        yield
+    except UsageError as error:
+        skip_if_offline(str(error))
+        raise
 
 
 def tensors(run, step="last", prefix=""):

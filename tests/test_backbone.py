@@ -5,7 +5,7 @@ import sys
 import numpy as np
 import pytest
 import tensorflow as tf
-from helpers import finish, in_pass, write_resnet
+from helpers import finish, in_pass, skipped_if_offline, write_resnet
 from safetensors.numpy import load_file
 
 import gan_dist
@@ -38,7 +38,8 @@ def stages_as_pytorch_has_them(stored, images):
 def test_the_features_are_the_resnets_stages_mixed_from_the_top_down(kind, tmp_path):
     backbone = kind if "/" in kind else str(write_resnet(tmp_path / "net.safetensors", kind == "bottleneck"))
     images = np.random.default_rng(0).uniform(-1, 1, (2, 32, 48, 3)).astype(np.float32)
-    stages = stages_as_pytorch_has_them(load_file(resnet.locate(backbone)), images)
+    with skipped_if_offline():
+        stages = stages_as_pytorch_has_them(load_file(resnet.locate(backbone)), images)
     expected = [x @ projected._mixing(index, x.shape[-1], 8).kernel[0, 0] for index, x in enumerate(stages)]
     for index in (1, 0):
         expected[index] += expected[index + 1].repeat(2, axis=1).repeat(2, axis=2)

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import scipy.linalg
 import scipy.ndimage
-from helpers import MODELS, TINY, finish, noise, on_ranks
+from helpers import MODELS, TINY, finish, noise, on_ranks, skipped_if_offline
 from scipy.spatial.distance import cdist
 
 import gan_dist
@@ -160,9 +160,9 @@ def test_dinov2_matches_the_features_that_transformers_gave():
     from helpers import ROOT
 
     expected = np.load(ROOT / "tests/fixtures/dinov2-features.npy")
-    np.testing.assert_allclose(
-        load_extractor("dinov2")(noise(0, 2, 28, 28, 3).repeat(8, 1).repeat(8, 2)), expected, atol=1e-3
-    )
+    with skipped_if_offline():
+        extractor = load_extractor("dinov2")
+    np.testing.assert_allclose(extractor(noise(0, 2, 28, 28, 3).repeat(8, 1).repeat(8, 2)), expected, atol=1e-3)
 
 
 @pytest.mark.slow
@@ -199,7 +199,8 @@ def test_the_report_in_a_browser(run, tmp_path, command):
     import base64
 
     browser = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
-    assert browser, "Install Chromium (Debian: apt install chromium), or leave this out with -k 'not browser'."
+    if not browser:
+        pytest.skip("This needs Chromium on PATH, and `make test` could not fetch it.")
     other = gan_dist.fit(**TINY, seed=7, steps=2, out=tmp_path / "<marquee>$x & y")
     assert command("report", run, other, "--out", tmp_path / "page.html")[0] == 0
     (tmp_path / "page.html").write_text((tmp_path / "page.html").read_text() + PROBE)
