@@ -82,6 +82,22 @@ def test_fast_convolutions_match_plain_ones_to_the_second_derivative(side, size,
         close(ours, theirs)
 
 
+@pytest.mark.parametrize(
+    ("size", "stride", "padding"), [(3, 1, "SAME"), (4, 2, "SAME"), (3, 2, "SAME"), (3, 2, "VALID")]
+)
+def test_the_form_for_one_image_on_avx2_matches_the_plain_convolution(size, stride, padding, monkeypatch):
+    monkeypatch.setattr("gan_dist.nn.cpu.convolution.has_only_avx2", lambda: True)
+    x, kernel = normal(0, 1, 8, 9, 6), normal(1, size, size, 6, 5)
+    plain = derivatives(lambda x, kernel: tf.nn.conv2d(x, kernel, stride, padding), x, kernel)
+    with in_pass(1, cpu_forms=True):
+        traced = tf.function(derivatives, autograph=False).get_concrete_function(
+            lambda x, kernel: ops.conv(x, kernel, stride, padding), x, kernel
+        )
+    assert "Conv2D" not in {operation.type for operation in traced.graph.get_operations()}
+    for ours, theirs in zip(traced(x=x, kernel=kernel), plain, strict=True):
+        close(ours, theirs)
+
+
 @pytest.mark.parametrize("operation", [ops.conv, ops.conv_transpose])
 @pytest.mark.parametrize(("side", "size", "stride"), [(7, 5, 1), (8, 6, 1), (7, 5, 2), (6, 6, 2), (7, 7, 2)])
 def test_the_product_of_spectra_matches_the_plain_convolution_and_holds_in_bfloat16(operation, side, size, stride):

@@ -4,7 +4,8 @@ import tensorflow as tf
 
 from gan_dist.nn import context
 from gan_dist.nn.cpu import fourier, norm
-from gan_dist.nn.cpu.convolution import Convolution
+from gan_dist.nn.cpu.convolution import Convolution, conv2d
+from gan_dist.runtime.devices import on_gpu
 
 
 def _on_cpu() -> bool:
@@ -18,7 +19,8 @@ def conv(x: tf.Tensor, kernel: tf.Tensor, stride: int, padding: str) -> tf.Tenso
         return fourier.conv(x, kernel, stride)
     if _on_cpu() and (fast := Convolution(tuple(x.shape), tuple(kernel.shape), stride, padding)).has_fast_form:
         return fast.forward(x, kernel)
-    return tf.nn.conv2d(x, kernel, stride, padding)
+    is_cpu_inference = context.current() is None and not on_gpu()
+    return (conv2d if is_cpu_inference else tf.nn.conv2d)(x, kernel, stride, padding)
 
 
 def conv_transpose(x: tf.Tensor, kernel: tf.Tensor, stride: int, padding: str) -> tf.Tensor:

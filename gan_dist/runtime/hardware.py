@@ -1,6 +1,7 @@
 """What this rank computes on: its name, how it rounds, and the precisions that it does fast."""
 
 import contextlib
+import functools
 import importlib.metadata
 import os
 import platform
@@ -51,6 +52,13 @@ def _vector_units() -> list[str]:
     """The newest first."""
     flags = _cpu_info().get("flags", "").split()
     return [name for name in ("amx_bf16", "avx512_bf16", "avx512f", "avx2") if name in flags]
+
+
+@functools.cache
+def has_only_avx2() -> bool:
+    """Whether oneDNN computes here, and has nothing newer."""
+    is_capped = os.environ.get("ONEDNN_MAX_CPU_ISA", "").upper().startswith("AVX2")
+    return os.environ.get("TF_ENABLE_ONEDNN_OPTS") == "1" and (is_capped or _vector_units() == ["avx2"])
 
 
 def fast_precisions() -> set[str]:

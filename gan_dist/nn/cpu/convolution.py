@@ -10,8 +10,26 @@ from dataclasses import dataclass
 import numpy as np
 import tensorflow as tf
 
+from gan_dist.runtime.hardware import has_only_avx2
+
 THIN = 4
 """oneDNN fills 16 lanes with output channels, so it wastes most of them on this many or fewer."""
+
+
+def is_slow_alone(count: int | None) -> bool:
+    """For a batch of one, TensorFlow gives oneDNN a 2-D kernel in a layout that on AVX2 only its reference code takes.
+
+    That is hundreds of times slower. `count` is the batch, or None if it is not known.
+    """
+    return count in (1, None) and has_only_avx2()
+
+
+def conv2d(x: tf.Tensor, kernel: tf.Tensor, stride: int, padding: str) -> tf.Tensor:
+    """`tf.nn.conv2d`, or where that is slow the same as a 3-D convolution of depth 1."""
+    if x.dtype == tf.float32 and is_slow_alone(x.shape[0]):
+        x, kernel = tf.expand_dims(x, 1), tf.expand_dims(kernel, 0)
+        return tf.squeeze(tf.nn.conv3d(x, kernel, [1, 1, stride, stride, 1], padding), 1)
+    return tf.nn.conv2d(x, kernel, stride, padding)
 
 
 @dataclass(frozen=True)
@@ -23,7 +41,7 @@ class Convolution:
 
     @property
     def has_fast_form(self) -> bool:
-        return min(self.kernel_shape[2:]) <= THIN or self._small_and_wide
+        return min(self.kernel_shape[2:]) <= THIN or self._small_and_wide or is_slow_alone(self.x_shape[0])
 
     def forward(self, x: tf.Tensor, kernel: tf.Tensor) -> tf.Tensor:
         return _bilinear(
@@ -63,7 +81,7 @@ class Convolution:
     def _forward(self, x: tf.Tensor, kernel: tf.Tensor) -> tf.Tensor:
         if self.stride == 1 and self.kernel_shape[3] <= THIN:
             return _thin(_pad(x, self._margins), kernel)
-        return tf.nn.conv2d(x, kernel, self.stride, self.padding)
+        return conv2d(x, kernel, self.stride, self.padding)
 
     def _transposed(self, y: tf.Tensor, kernel: tf.Tensor) -> tf.Tensor:
         size, margins = self._size, self._margins
@@ -75,7 +93,7 @@ class Convolution:
             margin = margins[0][0]
             offsets = np.arange(-((size - 1 - margin) // 2), (margin + 1) // 2 + 1)
             quads = _four_kernels(tf.transpose(kernel, [0, 1, 3, 2]), np.arange(2) + margin - 2 * offsets[:, None])
-            return _pixels(tf.nn.conv2d(_pad(y, [(-offsets[0], offsets[-1])] * 2), quads, 1, "VALID"))
+            return _pixels(conv2d(_pad(y, [(-offsets[0], offsets[-1])] * 2), quads, 1, "VALID"))
         return tf.nn.conv2d_transpose(y, kernel, self.x_shape, self.stride, self.padding)
 
     def _kernel_gradient(self, x: tf.Tensor, y: tf.Tensor) -> tf.Tensor:
@@ -109,8 +127,8 @@ def _thin(x: tf.Tensor, kernel: tf.Tensor) -> tf.Tensor:
     """A valid convolution of stride 1 to few channels, two by two pixels at a time."""
     size = kernel.shape[0]
     if size < 3 or any((side - size + 1) % 2 for side in x.shape[1:3]):
-        return tf.nn.conv2d(x, kernel, 1, "VALID")
-    return _pixels(tf.nn.conv2d(x, _four_kernels(kernel, np.arange(size + 1)[:, None] - np.arange(2)), 2, "VALID"))
+        return conv2d(x, kernel, 1, "VALID")
+    return _pixels(conv2d(x, _four_kernels(kernel, np.arange(size + 1)[:, None] - np.arange(2)), 2, "VALID"))
 
 
 def _four_kernels(kernel: tf.Tensor, taps: np.ndarray) -> tf.Tensor:
