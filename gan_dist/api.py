@@ -80,7 +80,7 @@ def load(
     model: type[Model] | None = None,
     device: Literal["auto", "cpu", "gpu"] = "auto",
 ) -> Run:
-    """Open a run folder or a checkpoint file. `checkpoint` is last, best or a step.
+    """Open a run folder, a checkpoint file, or a published .pkl or .pth. `checkpoint` is last, best or a step.
 
     `model` is needed only for a run that `fit` was given a class for.
     """

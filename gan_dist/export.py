@@ -12,10 +12,10 @@ from gan_dist.settings.flags import parse
 
 @dataclass(frozen=True, kw_only=True)
 class Options(RunOptions):
-    format: Literal["keras", "savedmodel", "onnx", "tensorlayer"] = "keras"
-    """tensorlayer is for a CycleGAN of that preset."""
+    format: Literal["keras", "savedmodel", "onnx", "tensorlayer", "torch"] = "keras"
+    """torch: safetensors for the official StyleGAN2, CycleGAN or pix2pix. tensorlayer: a CycleGAN of that preset."""
     out: str
-    """A file for keras and onnx, a folder for savedmodel and tensorlayer."""
+    """A file for keras, onnx and torch, a folder for savedmodel and tensorlayer."""
     direction: Literal["a2b", "b2a"] | None = None
     """Which of a CycleGAN's generators. Default: a2b."""
 
@@ -27,6 +27,11 @@ def main(argv: Sequence[str]) -> None:
         from gan_dist.inference.tensorlayer import export_weights
 
         console.say(f"Wrote {', '.join(export_weights(run, out))} of step {run.step} to {out}")
+    elif options.format == "torch":
+        from gan_dist.published.writing import write_state_dict
+
+        network = write_state_dict(run.checkpoint, run.settings, run.direction(options.direction), out)
+        console.say(f"Wrote {out}, of step {run.step}. It is the state dict of {network}")
     else:
         from gan_dist.inference.exporting import export
 

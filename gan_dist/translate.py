@@ -1,5 +1,6 @@
 """Translate pictures with a run that does so: a PNG for each, in the same tree. A rerun skips what is done."""
 
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,7 +14,9 @@ from gan_dist.settings.flags import parse
 @dataclass(frozen=True, kw_only=True)
 class Options(PictureOptions):
     direction: Literal["a2b", "b2a"] | None = None
-    """From which domain to which. Default: a2b, or what a run has learnt from pairs."""
+    """From which domain to which. Default: a2b, or what a run has learnt from pairs. Of a .pth: its own."""
+    own_statistics: bool = False
+    """Batch norm uses each picture's statistics, not the running ones: the official pix2pix without --eval."""
 
 
 def main(argv: Sequence[str]) -> int:
@@ -26,9 +29,10 @@ def main(argv: Sequence[str]) -> int:
     run.check_outside_data(out)
     source = open_inputs(options.input, out, options.reading(run))
     recipe = f"translate {run.direction(options.direction)} {run.checkpoint.checksum}"
-    return convert_all(
-        source, out, recipe, lambda image: run.translate(to_array(image), options.direction), run.takes_alpha
-    )
+    if options.own_statistics:
+        recipe += " own statistics"
+    translate = functools.partial(run.translate, direction=options.direction, own_statistics=options.own_statistics)
+    return convert_all(source, out, recipe, lambda image: translate(to_array(image)), run.takes_alpha)
 
 
 if __name__ == "__main__":

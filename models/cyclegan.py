@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 import keras
+from gan_dist.models import _official
 from keras import layers, ops
 
 import gan_dist
@@ -28,10 +29,19 @@ class Settings(gan_dist.Settings):
     """Channels at the discriminators' finest level. Default: as --width."""
     d_depth: int | None = setting(None, least=1, most=12, inherit="always")
     """How many times the discriminators halve the image. Default: 3, and fewer below 128 pixels."""
-    design: Literal["paper", "tensorlayer", "smooth", "residual"] = setting("paper", inherit="always")
+    design: Literal["paper", "tensorlayer", "smooth", "residual", "official-resnet", "official-unet"] = setting(
+        "paper", inherit="always"
+    )
     """paper: reflection padding, plain instance norm. tensorlayer: zero padding, norm with scale and shift.
     smooth, in the default preset: as paper, without its checkerboard, and with a short way for colours.
-    residual: without the checkerboard, and a generator adds to its input."""
+    residual: without the checkerboard, and a generator adds to its input.
+    official-resnet, official-unet: the networks of pytorch-CycleGAN-and-pix2pix, tensor for tensor."""
+    norm: Literal["instance", "batch", "none"] = setting("instance", inherit="always", before="instance")
+    """In the official designs: the normalisation of all networks."""
+    dropout: float = setting(0.0, least=0, most=0.99, inherit="always", before=0.0)
+    """In the official designs: the rate of the generators' dropout."""
+    depth: int | None = setting(None, least=2, most=11, inherit="same-size", before=None)
+    """In official-unet: how many times the U-Net halves the image. Default: as its sides allow, up to 8."""
     backbone: str | None = setting(None, adjustable=True, inherit="always", before=None)
     """The discriminators look through this frozen ResNet: its name on Hugging Face, or its .safetensors file."""
     lr: float | None = setting(None, least=0, most=1e30)
@@ -84,6 +94,10 @@ class CycleGAN(Model):
         )
         if size < (least := (4 if s.design == "tensorlayer" else 3) * 2**s.d_depth):
             raise UsageError(f"Discriminators of --d-depth {s.d_depth} need --image-size {least} or more, not {size}.")
+        if s.design in _official.DESIGNS:
+            s = _official.with_depth(s) if s.design == "official-unet" else s
+        elif s.norm != "instance" or s.dropout:
+            raise UsageError("--norm and --dropout need --design official-resnet or official-unet.")
         if s.backbone and any(side % 8 for side in s.height_and_width):
             raise UsageError(f"--backbone needs an --image-size whose sides are multiples of 8, not {s.image_size}.")
         if s.backbone and (file := Path(s.backbone).expanduser()).is_file():
@@ -113,6 +127,8 @@ class CycleGAN(Model):
 
     def generator(self, name: str) -> keras.Model:
         s = self.settings
+        if s.design in _official.DESIGNS:
+            return _official.generator(s, s.channels, name)
         padding: Any = "reflect" if s.design != "tensorlayer" else "same"
         halving: Any = 1 if s.design != "tensorlayer" else "same"
 
@@ -146,6 +162,8 @@ class CycleGAN(Model):
     def discriminator(self, name: str) -> keras.Model:
         """A PatchGAN: a logit for each patch of the image."""
         s = self.settings
+        if s.design in _official.DESIGNS:
+            return _official.patch_discriminator(s, s.channels, name)
         x = images = keras.Input(self.data_spec.shape, name="images")
         for level in range(s.d_depth + 1):
             stride = 2 if level < s.d_depth else 1
@@ -215,7 +233,8 @@ class CycleGAN(Model):
 
     @property
     def tiling(self) -> tuple[int, int]:
-        return 4, 16 + 8 * self.settings.blocks
+        s = self.settings
+        return (2**s.depth, 2 * 2**s.depth) if s.design == "official-unet" else (4, 16 + 8 * s.blocks)
 
     def preview(self, reals: Sequence[Any]) -> Sequence[Any]:
         """Input, translation and reconstruction: from A, and then from B."""

@@ -3,9 +3,10 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import keras
+from gan_dist.models import _official
 from keras import layers, ops
 
 from gan_dist import Batch, Model, Optimizer, PairedSettings, Phase, UsageError, nn, setting
@@ -17,6 +18,13 @@ class Settings(PairedSettings):
     """Channels at the U-Net's finest level. Default: 64 from 256 pixels on, and 32 below."""
     depth: int | None = setting(None, least=2, most=11, inherit="same-size")
     """How many times the U-Net halves the image. Default: as its sides allow, up to 8, or 5 below 256 pixels."""
+    design: Literal["paper", "official-unet", "official-resnet"] = setting("paper", inherit="always", before="paper")
+    """paper: a U-Net whose batch norm always uses each picture's own statistics.
+    official-unet, official-resnet: the networks of pytorch-CycleGAN-and-pix2pix, tensor for tensor."""
+    norm: Literal["instance", "batch", "none"] = setting("batch", inherit="always", before="batch")
+    """In the official designs: the normalisation of all networks."""
+    blocks: int = setting(9, least=0, most=100, inherit="always", before=9)
+    """In official-resnet: residual blocks in the generator."""
     d_width: int | None = setting(None, least=1, most=65536, inherit="always")
     """Channels at the discriminator's finest level. Default: as --width."""
     d_depth: int | None = setting(None, least=1, most=12, inherit="always")
@@ -27,8 +35,8 @@ class Settings(PairedSettings):
     """Adam's first decay."""
     l1_weight: float = setting(100.0, least=0, most=1e30)
     """The weight of the mean absolute error beside the adversarial loss."""
-    dropout: float = setting(0.5, least=0, most=0.99)
-    """In the U-Net's way up, at a sixteenth of the size and coarser."""
+    dropout: float = setting(0.5, least=0, most=0.99, inherit="always")
+    """In the U-Net's way up, at a sixteenth of the size and coarser; or in a ResNet's blocks."""
     jitter: float = setting(1.0, least=1, most=4)
     """Pairs are enlarged by this factor, and then cropped at random."""
 
@@ -54,6 +62,10 @@ class Pix2Pix(Model):
         size, common = min(settings.height_and_width), math.gcd(*settings.height_and_width)
         halvings = (common & -common).bit_length() - 1
         width = settings.width or (64 if size >= 256 else 32)
+        if settings.design == "official-unet":
+            settings = _official.with_depth(settings)
+        elif settings.design == "paper" and settings.norm != "batch":
+            raise UsageError("--norm needs --design official-unet or official-resnet.")
         s = settings.with_defaults(
             width=width,
             depth=min(halvings, 8 if size >= 256 or settings.preset == "paper" else 5),
@@ -78,6 +90,8 @@ class Pix2Pix(Model):
 
     def generator(self) -> keras.Model:
         s = self.settings
+        if s.design in _official.DESIGNS:
+            return _official.generator(s, s.input_channels, "generator")
         options: dict[str, Any] = dict(bias=False, stddev=0.02)
         x = images = keras.Input([None, None, s.input_channels], name="images")
         skips = []
@@ -100,6 +114,8 @@ class Pix2Pix(Model):
     def discriminator(self) -> keras.Model:
         """A logit for each patch of an input and an output, which it sees joined."""
         s = self.settings
+        if s.design in _official.DESIGNS:
+            return _official.patch_discriminator(s, s.input_channels + s.channels, "discriminator")
         x = pairs = keras.Input([*s.height_and_width, s.input_channels + s.channels], name="pairs")
         for level in range(s.d_depth + 1):
             stride = 2 if level < s.d_depth else 1
@@ -133,4 +149,5 @@ class Pix2Pix(Model):
 
     @property
     def tiling(self) -> tuple[int, int]:
-        return 2**self.settings.depth, 2 * 2**self.settings.depth
+        s = self.settings
+        return (4, 16 + 8 * s.blocks) if s.design == "official-resnet" else (2**s.depth, 2 * 2**s.depth)

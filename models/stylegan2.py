@@ -6,9 +6,10 @@ A mapping takes z to a style w. Each layer of the synthesis scales its input cha
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import keras
+import numpy as np
 from keras import layers, ops
 
 from gan_dist import AdversarialModel, AdversarialSettings, Batch, Optimizer, Phase, UsageError, nn, setting
@@ -20,7 +21,9 @@ _GAIN = math.sqrt(2)
 @dataclass(frozen=True, kw_only=True)
 class Settings(AdversarialSettings):
     latent_size: int | None = setting(None, least=1, most=65536, inherit="always")  # type: ignore[assignment]
-    """The length of z and of w. Default: 512, or 64 on CPUs."""
+    """The length of z. Default: 512, or 64 on CPUs."""
+    style_size: int | None = setting(None, least=1, most=65536, inherit="always", before=None)
+    """The length of w. Default: that of z."""
     base: int | None = setting(None, least=1, most=2**20, inherit="always")
     """Maps of r pixels have base / r channels. Default: 16384, twice that from 512 pixels on, and less on CPUs."""
     most_width: int | None = setting(None, least=1, most=65536, inherit="always")
@@ -29,6 +32,14 @@ class Settings(AdversarialSettings):
     """Dense layers from z to w."""
     d_skips: bool = setting(True, inherit="always")
     """Whether D's blocks are residual."""
+    d_mapping_layers: int | None = setting(None, least=0, most=100, inherit="always", before=None)
+    """Dense layers on D's class embedding. Default: 8, or in the default preset as --mapping-layers."""
+    class_gain: float = setting(1.0, least=0, most=1e6, inherit="always", before=1.0)
+    """The size of G's class embedding, where z has size 1."""
+    clamp: float = setting(0.0, least=0, most=1e30, inherit="always", before=0.0)
+    """Clip the output of each convolution to this size. 0 is 256 in float16, and otherwise never."""
+    seeding: Literal["hash", "numpy"] = setting("hash", inherit="always", before="hash")
+    """How a seed gives z. numpy is the way of the official generate.py, which published weights bring with them."""
     r1: float | None = setting(None, least=0, most=1e30)  # type: ignore[assignment]
     """Gamma of the gradient penalty at real images. Default: pixels / batch times 0.0002, or 0.005 on CPUs."""
     path_weight: float = setting(2.0, least=0, most=1e30)
@@ -75,6 +86,8 @@ class StyleGAN2(AdversarialModel):
             s = s.with_defaults(lr_g=0.008, lr_d=0.008, r1=25 * gamma)
         rate = 0.002 if size >= 1024 else 0.0025
         s = s.with_defaults(latent_size=512, most_width=512, base=32768 if size >= 512 else 16384, lr_g=rate, lr_d=rate)
+        if s.conditional:
+            s = s.with_defaults(d_mapping_layers=d_mapping_layers(s))
         return super().complete(s.with_defaults(r1=gamma), classes)
 
     @property
@@ -90,19 +103,29 @@ class StyleGAN2(AdversarialModel):
     def style_count(self) -> int:
         return 2 * len(self.sizes)
 
+    @property
+    def style_size(self) -> int:
+        return self.settings.style_size or self.settings.latent_size
+
     def width(self, size: int) -> int:
         return max(1, min(self.settings.most_width, self.settings.base // size))
 
     def build(self) -> None:
         super().build()
         s = self.settings
-        self.state["mean_style"] = nn.SharedState((s.latent_size + 1,), decay=0.995)  # with the weight of what it holds
+        # The mean w, and after it the EMA of 1, which corrects for starting at 0.
+        self.state["mean_style"] = nn.SharedState((self.style_size + 1,), decay=0.995, inherit=True)
         self.state["path_length"] = nn.SharedState(decay=0.99)
         lazy = {"generator": s.path_every * bool(s.path_weight), "discriminator": s.lazy_every * (s.lazy_every > 1)}
         for (name, every), rate in zip(lazy.items(), (s.lr_g, s.lr_d), strict=True):
             c = every / (every + 1) if every else 1  # a lazy penalty is one more update in so many
             adam = keras.optimizers.Adam(rate * c, s.beta1**c, s.beta2**c, 1e-8, global_clipnorm=s.clip_norm or None)
             self.optimizers[name] = Optimizer(adam, [name])
+
+    def activate(self, x: Any, gain: float = 1.0) -> Any:
+        """`gain` is a factor that the layer before has applied, and that the clamp must follow."""
+        x, limit = ops.leaky_relu(x, 0.2), gain * self.settings.clamp or (256 if x.dtype == "float16" else 0)
+        return ops.clip(x, -limit, limit) if limit else x
 
     def mapping(self, inputs: Sequence[Any], depth: int, size: int) -> Any:
         """`inputs` are z, labels, or both."""
@@ -111,14 +134,14 @@ class StyleGAN2(AdversarialModel):
             if len(x.shape) == 1:
                 x = dense(nn.one_hot(x, self.classes), size, "embedding")
             parts.append(x * ops.rsqrt(ops.mean(x * x, axis=1, keepdims=True) + 1e-8))
-        x = ops.concatenate(parts, axis=1) if len(parts) > 1 else parts[0]
+        x = ops.concatenate([parts[0], self.settings.class_gain * parts[1]], axis=1) if len(parts) > 1 else parts[0]
         for index in range(depth):
             x = ops.leaky_relu(dense(x, size, f"layer{index}", _GAIN, rate=0.01), 0.2)
         return x
 
     def synthesis(self) -> keras.Model:
         s = self.settings
-        styles = keras.Input([self.style_count, s.latent_size], name="styles")
+        styles = keras.Input([self.style_count, self.style_size], name="styles")
         ws = iter([styles[:, index] for index in range(self.style_count)])
 
         def modulated(x: Any, w: Any, filters: int, size: int, name: str, **options: Any) -> Any:
@@ -132,8 +155,9 @@ class StyleGAN2(AdversarialModel):
         for size in self.sizes:
             for role in ("up", "conv")[size == 4 :]:
                 x = modulated(x, w, self.width(size), 3, f"{role}{size}", up=role == "up", gain=_GAIN)
-                x, w = activate(nn.Noise(gain=_GAIN, per_channel=False, name=f"{role}{size}_noise")(x)), next(ws)
+                x, w = self.activate(nn.Noise(gain=_GAIN, per_channel=False, name=f"{role}{size}_noise")(x)), next(ws)
             colours = modulated(x, w, s.channels, 1, f"colours{size}", demodulate=False)
+            colours = ops.clip(colours, -s.clamp, s.clamp) if s.clamp else colours
             below: list[Any] = [] if image is None else [nn.BlurUpsample(dtype="float32", name=f"skip{size}")(image)]
             image = layers.Add(dtype="float32", name=f"image{size}")([colours, *below])
         return keras.Model(styles, image, name="synthesis")
@@ -147,7 +171,7 @@ class StyleGAN2(AdversarialModel):
             ]
 
         inner, outer = inputs(), inputs()
-        w = self.mapping(inner, s.mapping_layers, s.latent_size)
+        w = self.mapping(inner, s.mapping_layers, self.style_size)
         self.to_w, self.to_image = keras.Model(inner, w, name="mapping"), self.synthesis()
         images = self.to_image(layers.RepeatVector(self.style_count, dtype="float32", name="each")(self.to_w(outer)))
         return keras.Model(outer if s.conditional else outer[0], images, name="generator")
@@ -156,24 +180,23 @@ class StyleGAN2(AdversarialModel):
         s = self.settings
         images, labels = keras.Input(self.data_spec.shape, name="images"), keras.Input([], dtype="int32", name="labels")
         top = self.sizes[-1]
-        x = activate(nn.Conv(self.width(top), 1, equalized=1.0, gain=_GAIN, name=f"colours{top}")(images))
+        x = self.activate(nn.Conv(self.width(top), 1, equalized=1.0, gain=_GAIN, name=f"colours{top}")(images))
         for size in reversed(self.sizes[1:]):
             share, width = math.sqrt(0.5) if s.d_skips else 1, self.width(size // 2)
-            y = activate(nn.Conv(self.width(size), 3, equalized=1.0, gain=_GAIN, name=f"conv{size}")(x))
-            y = activate(nn.BlurConv(width, 3, equalized=1.0, gain=_GAIN * share, name=f"down{size}")(y))
+            y = self.activate(nn.Conv(self.width(size), 3, equalized=1.0, gain=_GAIN, name=f"conv{size}")(x))
+            y = self.activate(nn.BlurConv(width, 3, equalized=1.0, gain=_GAIN * share, name=f"down{size}")(y), share)
             x = (
                 y + nn.BlurConv(width, 1, bias=False, equalized=1.0, gain=share, name=f"skip{size}")(x)
                 if s.d_skips
                 else y
             )
         x = nn.MinibatchDeviation(name="deviation")(x)
-        x = activate(nn.Conv(self.width(4), 3, equalized=1.0, gain=_GAIN, name="conv4")(x))
+        x = self.activate(nn.Conv(self.width(4), 3, equalized=1.0, gain=_GAIN, name="conv4")(x))
         x = ops.leaky_relu(dense(layers.Flatten(name="flatten")(x), self.width(4), "summary", _GAIN), 0.2)
         if not self.conditional:
             return keras.Model(images, dense(x, 1, "logit"), name="discriminator")
         inner = keras.Input([], dtype="int32")
-        depth = s.mapping_layers if s.preset == "default" else 8
-        wanted = keras.Model(inner, self.mapping([inner], depth, self.width(4)), name="mapping")(labels)
+        wanted = keras.Model(inner, self.mapping([inner], d_mapping_layers(s), self.width(4)), name="mapping")(labels)
         logit = ops.sum(dense(x, self.width(4), "logit") * wanted, axis=1, keepdims=True) / math.sqrt(self.width(4))
         return keras.Model([images, labels], logit, name="discriminator")
 
@@ -184,6 +207,12 @@ class StyleGAN2(AdversarialModel):
         ordered = keras.Layer(name="discriminator")
         ordered.parts = [found[name] for name in names if name in found]
         return [ordered]
+
+    def seeded_latents(self, seeds: Sequence[int]) -> Any:
+        if self.settings.seeding == "hash":
+            return super().seeded_latents(seeds)
+        streams = (np.random.RandomState(seed if seed < 2**32 else divmod(seed, 2**32)) for seed in seeds)
+        return ops.convert_to_tensor(np.array([stream.randn(self.latent_size) for stream in streams], np.float32))
 
     def w_of(self, z: Any, labels: Any) -> Any:
         return self.to_w([z, labels][: 1 + self.conditional])
@@ -234,6 +263,8 @@ def dense(x: Any, units: int, name: str, gain: float = 1.0, rate: float = 1.0) -
     return nn.Dense(units, equalized=rate, gain=gain, dtype="float32", name=name)(x)
 
 
-def activate(x: Any) -> Any:
-    x = ops.leaky_relu(x, 0.2)
-    return ops.clip(x, -256, 256) if x.dtype == "float16" else x
+def d_mapping_layers(s: Any) -> int:
+    """Runs from before this was a setting do not state it."""
+    if s.d_mapping_layers is not None:
+        return s.d_mapping_layers
+    return s.mapping_layers if s.preset == "default" else 8

@@ -1,55 +1,23 @@
 """The standard FID, against what pytorch-fid gave for the same random weights. See programs/fid_reference.py."""
 
-import io
 import json
 import os
 import pickle
-import sys
-import types
-from collections import OrderedDict
 
 import numpy as np
 import pytest
 from helpers import write_images
+from pickling import write_state_dict
 from PIL import Image
 from programs.fid_reference import FIXTURE, weights, write_pictures
 
-from gan_dist.metrics import extractors, fid, torchfile
-
-
-def save_as_torch_did(path, arrays, monkeypatch):
-    """The layout of the standard file, from before torch.save wrote zips."""
-    storage, rebuild = (
-        type("FloatStorage", (), {"__module__": "torch"}),
-        type("_rebuild_tensor_v2", (), {"__module__": "torch._utils"}),
-    )
-    for item in (storage, rebuild):
-        monkeypatch.setitem(sys.modules, item.__module__, types.SimpleNamespace(**{item.__name__: item}))
-
-    class Tensor(str):
-        def __reduce_ex__(self, protocol):
-            array = arrays[self]
-            return rebuild, (self.encode(), 0, array.shape, tuple(s // 4 for s in array.strides), False, OrderedDict())
-
-    class Pickler(pickle.Pickler):
-        def persistent_id(self, item):
-            return (
-                ("storage", storage, item.decode(), "cpu", arrays[item.decode()].size, None)
-                if type(item) is bytes
-                else None
-            )
-
-    file = io.BytesIO()
-    for part in (0x1950A86A20F9469CFC6C, 1001, {}, OrderedDict((name, Tensor(name)) for name in arrays), list(arrays)):
-        Pickler(file, 2).dump(part)
-    path.write_bytes(file.getvalue() + b"".join(x.size.to_bytes(8, "little") + x.tobytes() for x in arrays.values()))
-    monkeypatch.undo()
-    return path
+from gan_dist.metrics import extractors, fid
+from gan_dist.pickles import arrays, files
 
 
 @pytest.mark.parametrize("name", ["old.pth", "zip.pth"])
 def test_files_that_torch_wrote_are_read(name):
-    state = torchfile.read_state_dict(FIXTURE / name)
+    state = files.read_state_dict(FIXTURE / name)
     np.testing.assert_array_equal(state["view"], np.arange(24).reshape(4, 6).T[1:, ::2])
     assert state["count"] == 7 and state["running_var"].tolist() == [1, 1]
 
@@ -66,13 +34,13 @@ def test_no_code_is_run_and_no_tensor_reaches_outside(tmp_path, refused):
     )
     assert fid.STANDARD_FILE in refused(*words)
     with pytest.raises(ValueError, match="outside"):
-        torchfile._View("0", 1, (2, 2), (2, 1)).of(np.zeros(4))
+        arrays.view(arrays.Storage(np.dtype("f4"), bytes(16)), 1, (2, 2), (2, 1))
 
 
 @pytest.mark.slow
 def test_the_number_is_pytorch_fids_and_is_called_fid_only_with_its_file(tmp_path, command, monkeypatch):
     expected = json.loads((FIXTURE / "expected.json").read_text())
-    file = save_as_torch_did(tmp_path / "weights.pth", weights(expected["shapes"]), monkeypatch)
+    file = write_state_dict(tmp_path / "weights.pth", weights(expected["shapes"]))
     fake, real = write_pictures(tmp_path)
     features = extractors.load_extractor("fid", str(file))(np.array(Image.open(real / "00.png"))[None])
     np.testing.assert_allclose(features, np.load(FIXTURE / "features.npy"), atol=1e-4 * features.max())

@@ -6,7 +6,7 @@ import re
 import shlex
 
 import pytest
-from helpers import ROOT, write_images
+from helpers import ROOT, skip_if_offline, write_images
 
 from gan_dist.settings.flags import Parser
 from gan_dist.settings.schema import annotations, check
@@ -70,7 +70,10 @@ def test_a_command_of_the_manual(name, words, ranks, data, tmp_path, command, mo
         words = [*words, "--model", "cyclegan"]
     stand_ins = dict.fromkeys(_DATA_FLAGS, data / "trainA")
     stand_ins["--data"] = data / "trainA" if "pix2pix" in words else data
-    stand_ins["--init-from"] = ROOT / "tests/fixtures/release-1/biggan/run"
+    published = {".pkl": "official/stylegan2-32.pkl", ".pth": "official/resnet_9blocks.pth"}
+    source = next((published[word[-4:]] for word in words if word[-4:] in published), "release-1/biggan/run")
+    stand_ins["--init-from"] = ROOT / "tests/fixtures" / source
     words = [stand_ins.get(before, word) for before, word in zip([None, *words], words, strict=False)]
     status, text = command("train", "--workers", ranks, *words, "--dry-run")
+    skip_if_offline(text)
     assert status == 0 and (ranks == 1 or f" {ranks} on 1 host" in text), text

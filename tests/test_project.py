@@ -28,6 +28,7 @@ def imports(path):
 def test_models_use_only_the_public_names_and_nothing_of_the_cluster():
     allowed = {"gan_dist", "gan_dist.nn", "gan_dist.setting"}
     allowed |= {f"gan_dist.{name}" for name in gan_dist.__all__ if name[0].isupper()}
+    allowed |= {f"gan_dist.models.{path.stem}" for path in (ROOT / "models").glob("_[a-z]*.py")}  # held to the same
     for path in (ROOT / "models").rglob("*.py"):
         own = "gan_dist.models." + path.relative_to(ROOT / "models").parts[0].removesuffix(".py")
         names = {name for name in imports(path) if name.startswith(("gan_dist", "horovod", "mpi4py"))}
@@ -117,6 +118,15 @@ def test_cores_are_divided_among_a_hosts_ranks(monkeypatch):
     assert [threads.thread_share(ranks) for ranks in (1, 4, 24)] == [12, 3, 1]
     monkeypatch.setattr("os.sched_getaffinity", lambda pid: set(range(16 if pid else 2)))  # bound by the launcher
     assert threads.thread_share(2) == 2
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("strict", "status", "summary"), [("", 0, "1 skipped"), ("1", 1, "1 failed")])
+def test_a_skip_gives_its_reason_and_fails_in_ci(strict, status, summary, tmp_path):
+    (tmp_path / "test_it.py").write_text("import pytest\ndef test_it(): pytest.skip('no browser')")
+    env = {"GAN_DIST_NO_SKIPS": strict, "PYTHONPATH": str(ROOT / "tests")}
+    text = finish([sys.executable, "-m", "pytest", "-p", "conftest", "-rs"], tmp_path, status, env, cwd=tmp_path)
+    assert summary in text and "no browser" in text and "GAN_DIST_NO_SKIPS=1" in (ROOT / ".ci/run").read_text()
 
 
 def test_the_ssh_script_refuses_a_bad_host_list():

@@ -16,7 +16,6 @@ from gan_dist.output.folder import RunFolder
 from gan_dist.output.pictures import square_grid
 from gan_dist.output.report import embedded
 from gan_dist.protocol import registry
-from gan_dist.protocol.variables import averaged_networks
 from gan_dist.runtime.keras_config import stock_keras
 from gan_dist.settings.schema import Samples, Seed, Truncation
 
@@ -29,7 +28,7 @@ class Run:
         self.step: int = trained.step
         self.classes: list[str] = trained.classes
         self.settings: Any = trained.settings
-        self.networks: dict[str, keras.Layer] = averaged_networks(trained.model)
+        self.networks: dict[str, keras.Layer] = trained.networks
 
     def generate(
         self, count: int = 1, *, seed: int = 0, label: int | str | None = None, truncation: float = 1.0
@@ -43,9 +42,12 @@ class Run:
             typing.get_args(kind)[1].check(value, name)
         return np.array([self._trained.draw(one, label, truncation) for one in range(seed, seed + count)])
 
-    def translate(self, image: np.ndarray, direction: str | None = None) -> np.ndarray:
-        """One image [height, width] or [height, width, channels] of any size: a2b, or as learnt from pairs."""
-        return self._trained.translate(image, direction)
+    def translate(self, image: np.ndarray, direction: str | None = None, *, own_statistics: bool = False) -> np.ndarray:
+        """One image [height, width] or [height, width, channels] of any size: a2b, or as learnt from pairs.
+
+        With `own_statistics`, batch norm uses the image's statistics in place of the running ones.
+        """
+        return self._trained.translate(image, direction, own_statistics)
 
     def reconstruct(self, image: np.ndarray) -> np.ndarray:
         """One image of the run's size, encoded and drawn again."""

@@ -2,7 +2,6 @@
 
 import dataclasses
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 from gan_dist import console
@@ -19,6 +18,7 @@ from gan_dist.inference.trained import Trained, open_trained
 from gan_dist.metrics.extractors import Extractor, load_extractor
 from gan_dist.metrics.scorer import Images, Score, Scorer
 from gan_dist.output.folder import RunFolder
+from gan_dist.published.suffixes import has_suffix
 from gan_dist.runtime import devices
 from gan_dist.runtime.threads import threads_in_use
 from gan_dist.settings.reading import CuttingSettings, ReadingSettings
@@ -34,7 +34,8 @@ def evaluate(options: Any, given: Mapping[str, Any]) -> Score:
     devices.use_whole_float32()
     extractor = cluster.together(lambda: load_extractor(options.features, options.feature_weights))
     folder = RunFolder(options.subject)
-    is_run = folder.checkpoints() or folder.metrics.exists() or Path(options.subject).suffix == ".safetensors"
+    is_file = folder.path.suffix == ".safetensors" or (has_suffix(folder.path) and not folder.path.is_dir())
+    is_run = is_file or folder.checkpoints() or folder.metrics.exists()
     sides = cluster.together(lambda: _of_run(_opened(options), options, given) if is_run else _of_folder(options))
     return _score(sides, extractor, cluster)
 
@@ -72,11 +73,14 @@ def _of_run(run: Trained, options: ScoreOptions, given: Mapping[str, Any]) -> Si
         changes = fresh | own_folders | changes | {"data": options.data, "test_data": None}
     elif not run.checkpoint.record.data_fingerprint:
         raise UsageError("These weights were imported, so their data is unknown. Give --data.")
+    if run.model.paired and options.direction and hasattr(run.settings, "direction"):
+        changes["direction"] = options.direction
+    direction = run.direction(options.direction)
     if run.model.paired and "split" not in given:
         datasets = scored_pairs(run.model, dataclasses.replace(run.settings, **changes), options.count)
     else:
         datasets = run.training_data(**changes)
-    sides = generated_and_real(run.model, datasets, options.count, options.seed, run.direction(options.direction))
+    sides = generated_and_real(run.model, datasets, options.count, options.seed, direction)
     return *sides, datasets, run.model.paired
 
 

@@ -19,7 +19,9 @@ _LEAST_SIDE = 16
 
 
 class Translator:
-    def __init__(self, model: Model, direction: str, tile: int = 768, patch: int = 256) -> None:
+    def __init__(
+        self, model: Model, direction: str, tile: int = 768, patch: int = 256, own_statistics: bool = False
+    ) -> None:
         self._multiple, reach = model.tiling
         self._tile, self._patch, self._margin = map(self._rounded, (tile, patch, reach))
         self._budget = (self._tile + 2 * self._margin) ** 2
@@ -27,7 +29,7 @@ class Translator:
 
         def with_moments(images: tf.Tensor, known: Moments) -> tuple[tf.Tensor, Moments]:
             moments = dict(known)
-            with shared_moments(moments):
+            with shared_moments(moments, own_statistics):
                 return model.translate(images, direction), moments
 
         # Compiled, because a Keras model that runs eagerly keeps every layer's output until it returns.

@@ -15,12 +15,13 @@ from gan_dist.data.decode import flatten, parse_colour, to_array, to_image, with
 from gan_dist.errors import UsageError, suggest
 from gan_dist.inference.tiles import Translator
 from gan_dist.output.checkpoint import Checkpoint
-from gan_dist.output.folder import RunFolder, open_checkpoint
+from gan_dist.output.folder import RunFolder
 from gan_dist.output.pictures import from_pixels, to_pixels
 from gan_dist.protocol import registry
 from gan_dist.protocol.building import build_model
 from gan_dist.protocol.model import Model, seeded_labels
 from gan_dist.protocol.variables import assign, averaged_networks, check_fit, shared_state, variables_of
+from gan_dist.published.opening import Published, open_weights
 from gan_dist.runtime import devices
 from gan_dist.runtime.keras_config import stock_keras
 from gan_dist.settings.schema import as_stored
@@ -40,7 +41,14 @@ class Trained:
         with tf.device(self._device), stock_keras():
             self.model = model = build_model(model_class, self.settings, len(record.classes))
         model.progress = record.progress
-        variables = variables_of(averaged_networks(model), "ema") | shared_state(model)
+        self.networks = averaged_networks(model)
+        self._directions = ["a2b", "b2a"]
+        """The first is the default."""
+        self._is_published = isinstance(checkpoint, Published)
+        if isinstance(checkpoint, Published) and checkpoint.directions:
+            self._directions = checkpoint.directions
+            self.networks = {name: self.networks[name] for name in checkpoint.directions}
+        variables = variables_of(self.networks, "ema") | shared_state(model, only_inherited=self._is_published)
         check_fit(variables, checkpoint.tensors, origin)
         assign(variables, checkpoint.tensors)
         self.takes_alpha = model.data_spec.domains[0].channels == 4
@@ -80,18 +88,24 @@ class Trained:
         with tf.device(self._device), stock_keras():
             return to_pixels(self._synthesiser(styles[None]))[0]
 
-    def translate(self, image: np.ndarray, direction: str | None) -> np.ndarray:
+    def translate(self, image: np.ndarray, direction: str | None, own_statistics: bool = False) -> np.ndarray:
         self.require("translate")
         with tf.device(self._device), stock_keras():
-            return self._translator(self.direction(direction))(self._checked(image))
+            return self._translator(self.direction(direction), own_statistics=own_statistics)(self._checked(image))
 
     def direction(self, given: str | None) -> str:
         """As the model is told it. One that has learnt from pairs always goes from its first domain to its second."""
         if given not in (None, "a2b", "b2a"):
             raise UsageError(f"direction must be a2b or b2a, not {given!r}.")
         if not self.model.paired:
-            return given or "a2b"
-        if given not in (None, learnt := getattr(self.settings, "direction", "a2b")):
+            if given not in (None, *self._directions):
+                raise UsageError(
+                    f"{self.checkpoint.path} holds one generator, and the opposite one is not beside it. "
+                    "Leave out --direction, or give that generator's file."
+                )
+            return given or self._directions[0]
+        learnt = getattr(self.settings, "direction", "a2b")
+        if given not in (None, learnt) and not self._is_published:  # a file does not say which way it has learnt
             raise UsageError(f"This run has learnt only {learnt}. Train another with --direction {given}.")
         return "a2b"
 
@@ -141,7 +155,7 @@ class Trained:
 def open_trained(
     run: str | Path, which: str | int = "last", model_class: type[Model] | None = None, device: str = "auto"
 ) -> Trained:
-    checkpoint = open_checkpoint(run, which)
+    checkpoint = open_weights(run, which)
     name = checkpoint.record.settings["model"]
     if model_class is None and registry.is_file(name):
         folder, original = RunFolder.around(checkpoint.path), Path(name)

@@ -14,10 +14,11 @@ from gan_dist.errors import Failure, UsageError
 from gan_dist.job.request import Request
 from gan_dist.job.resolve import Resolution, check_model, resolve
 from gan_dist.output.checkpoint import Checkpoint, Record
-from gan_dist.output.folder import RunFolder, open_checkpoint
+from gan_dist.output.folder import RunFolder
 from gan_dist.protocol import registry
 from gan_dist.protocol.building import build_model
 from gan_dist.protocol.invariance import find_faults
+from gan_dist.published.opening import open_weights
 from gan_dist.runtime import devices
 from gan_dist.runtime.launcher import detect
 from gan_dist.settings.files import read_config
@@ -69,7 +70,7 @@ def prepare(request: Request, folder: RunFolder, cluster: Cluster) -> Job:
             check_model(given.get("model"), checkpoint.record, folder)
             return checkpoint.record, None
         if given.get("init_from"):
-            found.append(open_checkpoint(given["init_from"]))
+            found.append(open_weights(given["init_from"], model=given.get("model"), for_training=True))
             return None, dataclasses.replace(found[0], tensors={})
         return None, None
 
@@ -124,7 +125,8 @@ def _load(state: TrainState, found: Checkpoint | None, own: bool) -> None:
                 "Raise that, or use a new --out."
             )
         state.restore(found)
-    elif origin := found or (open_checkpoint(s.init_from) if s.init_from else None):  # a preset may name one
+    elif found or s.init_from:  # a preset may name one
+        origin = found or open_weights(str(s.init_from), model=s.model, for_training=True)
         console.say(f"Starting from {origin.path}: {transfer(state, origin, whole=own)}.")
     elif s.freeze_d:
         raise UsageError("--freeze-d keeps layers that have been trained. Give --init-from as well.")

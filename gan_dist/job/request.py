@@ -7,6 +7,7 @@ from typing import Any
 
 from gan_dist.errors import UsageError
 from gan_dist.protocol import registry
+from gan_dist.published.suffixes import has_suffix
 from gan_dist.runtime.launcher import detect
 from gan_dist.settings.files import RunConfig, read_config
 from gan_dist.settings.schema import annotations, as_stored, check
@@ -46,7 +47,10 @@ class Request:
         given = self.given()
         if given.get("out") == "":
             raise UsageError("--out is empty. Give a folder for the run.")
-        given.setdefault("out", str(Path("runs", registry.short_name(given.get("model", Settings.model)))))
+        name = registry.short_name(given.get("model", Settings.model))
+        if "model" not in given and has_suffix(source := Path(given.get("init_from") or "")):
+            name = source.stem  # not the model in it: the same command must resume once that file is gone
+        given.setdefault("out", str(Path("runs", name)))
         return given
 
     def ranks_to_start(self) -> int:

@@ -22,6 +22,7 @@ from gan_dist.protocol import registry, user_code
 from gan_dist.protocol.building import build_model, completed
 from gan_dist.protocol.model import Model, data_spec_of, draws_of
 from gan_dist.protocol.sizes import check_size, nearest
+from gan_dist.published.suffixes import has_suffix
 from gan_dist.runtime import devices
 from gan_dist.settings import batching
 from gan_dist.settings.layers import Layers, check_resume, data_paths, heritage, merge
@@ -91,7 +92,7 @@ def _find_model(
     given = request.general().get("model")
     if source and not given:
         record, folder = source.record, RunFolder.around(source.path)
-        if record.settings["model"] != Settings.model and "out" not in request.given():
+        if record.settings["model"] != Settings.model and "out" not in request.given() and not has_suffix(source.path):
             raise UsageError("The run folder is named after --model. Give --out, or --model as well.")
     name = given or (record.settings["model"] if record else Settings.model)
     places, copies = user_code.search_path(Path(name)), folder.modules.absolute()

@@ -16,7 +16,8 @@ import tensorflow as tf
 from gan_dist import console
 from gan_dist.data.decode import with_channels
 from gan_dist.errors import UsageError, suggest
-from gan_dist.metrics import builtin, dinov2, fid, torchfile
+from gan_dist.metrics import builtin, dinov2, fid
+from gan_dist.pickles.files import read_state_dict
 
 _INCEPTION_FILE = "inception_v3_weights_tf_dim_ordering_tf_kernels_notop.h5"
 
@@ -87,7 +88,7 @@ def _fid(weights: str | None) -> Extractor:
         )
     digest = _digest(path)
     try:
-        network = fid.network(torchfile.read_state_dict(path))
+        network = fid.network(read_state_dict(path))
     except Exception as error:  # a pickle raises all kinds
         raise UsageError(f"{weights} does not hold the weights of pytorch-fid's Inception: {error!r:.200}") from None
     if digest != fid.STANDARD_DIGEST:

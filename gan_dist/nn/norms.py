@@ -15,6 +15,7 @@ from gan_dist.nn.ops import normalise
 
 Moments = dict[int, tuple[tf.Tensor, tf.Tensor]]
 _shared: contextvars.ContextVar[Moments | None] = contextvars.ContextVar("moments", default=None)
+_own_statistics = contextvars.ContextVar("own_statistics", default=False)
 
 
 class _Norm(Layer):
@@ -71,7 +72,7 @@ class BatchNorm(_Norm):
 
     def call(self, x: tf.Tensor) -> tf.Tensor:
         state = context.current()
-        if state is None and not self.running:
+        if state is None and (_own_statistics.get() or not self.running):
             return self._by_image(x)
         if state is None:
             return self._with_moments(x, self.moving_mean.value, self.moving_variance.value)
@@ -120,10 +121,14 @@ class MinibatchDeviation(Layer):
 
 
 @contextlib.contextmanager
-def shared_moments(moments: Moments) -> Iterator[None]:
-    """Treat every input as part of one image. An instance norm that is not in `moments` adds its batch's there."""
-    token = _shared.set(moments)
+def shared_moments(moments: Moments, batch_norms: bool = False) -> Iterator[None]:
+    """Treat every input as part of one image. An instance norm that is not in `moments` adds its batch's there.
+
+    With `batch_norms`, those that keep running statistics act as instance norms too.
+    """
+    token, other = _shared.set(moments), _own_statistics.set(batch_norms)
     try:
         yield
     finally:
         _shared.reset(token)
+        _own_statistics.reset(other)

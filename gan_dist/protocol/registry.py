@@ -20,11 +20,12 @@ CLASS_PREFIX = "class:"
 
 
 def built_in() -> dict[str, Path]:
-    """Each is a file or a folder."""
+    """Each is a file or a folder. A name that starts with an underscore holds parts that several share."""
     folder = Path(importlib.import_module("gan_dist.models").__path__[0])
     return {
         module.name.replace("_", "-"): folder / (module.name if module.ispkg else f"{module.name}.py")
         for module in pkgutil.iter_modules([str(folder)])
+        if not module.name.startswith("_")
     }
 
 

@@ -35,9 +35,9 @@ class RunSettings:
     data: str | None = declare(None, FREE, names_data=True, common=True)
     """A folder, an archive or a file of arrays, or mnist, fashion-mnist or cifar10. Default: the bundled sample."""
     out: str | None = declare(None, UNSTORED, common=True)
-    """The run folder, by default runs/MODEL. The same command again resumes it."""
+    """The run folder, by default runs/MODEL, or runs/ffhq for --init-from ffhq.pkl. The same command resumes it."""
     init_from: str | None = declare(None, FREE, common=True)
-    """Start from the weights of this run or checkpoint, with its model and shape unless you give others."""
+    """Start from the weights of this run, checkpoint, .pkl or .pth, with its model and shape unless you give others."""
     freeze_d: Natural = declare(0, before=0)
     """With --init-from: keep the discriminator's first so many layers as they are, each with its norm."""
 

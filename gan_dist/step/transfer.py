@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from gan_dist.errors import UsageError
 from gan_dist.output.checkpoint import Checkpoint
-from gan_dist.protocol.variables import Variables, assign, check_fit, live_name, read
+from gan_dist.protocol.variables import Variables, assign, check_fit, live_name, read, shared_state
 from gan_dist.step.schedule import Schedule
 from gan_dist.step.state import TrainState
 
@@ -55,11 +55,21 @@ def transfer(state: TrainState, source: Checkpoint, whole: bool = False) -> Tran
     assign(taken, theirs)
     assign(state.averages, read({name: state.weights[live_name(name)] for name in state.averages}))
     model, s = state.model, state.settings
+    _keep_the_pictures(state, source, taken)
     if model.stage(1.0) != model.stage(0.0) and source.record.settings["image_size"] == s.image_size:
         state.schedule = Schedule(s.steps, reached=source.record.progress)  # networks that have grown stay so
     return Transfer(
         list(taken), [k for k in state.weights if k not in taken], [k for k in theirs if k not in state.weights]
     )
+
+
+def _keep_the_pictures(state: TrainState, source: Checkpoint, taken: Variables) -> None:
+    """A generator that is taken whole brings its EMA and what it draws with, so step 0 draws as the source does."""
+    drawing = {name: average for name, average in state.averages.items() if live_name(name) in taken}
+    if len(drawing) == len(state.averages):
+        drawing |= shared_state(state.model, only_inherited=True)
+        fits = (name for name, x in source.tensors.items() if name in drawing and x.shape == tuple(drawing[name].shape))
+        assign({name: drawing[name] for name in fits}, source.tensors)
 
 
 def _owners(names: list[str], everything: list[str]) -> str:

@@ -1,0 +1,77 @@
+"""Where each tensor of an official state dict goes in our networks. One table serves reading and writing."""
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+
+Tensors = dict[str, np.ndarray]
+
+
+class Unfit(ValueError):
+    """A sound file that we cannot use. The message follows the file's name."""
+
+
+@dataclass(frozen=True)
+class Weights:
+    """What a family's file holds."""
+
+    settings: dict[str, Any]
+    """The model, and what shapes its networks."""
+    tensors: Tensors
+    """Under their names in a checkpoint."""
+    classes: int = 0
+    directions: list[str] = field(default_factory=list)
+    """For a CycleGAN: the generators that are there, the file's own first."""
+    remarks: list[str] = field(default_factory=list)
+    """About networks that were left out."""
+
+
+class Form(NamedTuple):
+    """How one tensor is rearranged, each way."""
+
+    to_ours: Callable[[np.ndarray], np.ndarray]
+    to_theirs: Callable[[np.ndarray], np.ndarray]
+
+
+def permuted(*axes: int) -> Form:
+    return Form(lambda x: x.transpose(axes), lambda x: x.transpose(np.argsort(axes)))
+
+
+SAME = Form(lambda x: x, lambda x: x)
+KERNEL = permuted(2, 3, 1, 0)
+
+
+class Slot(NamedTuple):
+    theirs: str
+    ours: str
+    """Within the network."""
+    shape: tuple[int, ...]
+    """Theirs."""
+    form: Form = SAME
+
+
+def take(state: Mapping[str, np.ndarray], slots: Iterable[Slot], prefix: str) -> Tensors:
+    """Every tensor must have a slot of its shape, so a file cannot ask for a network that is larger than itself."""
+    left, taken = dict(state), {}
+    for slot in slots:
+        if slot.theirs not in left:
+            raise Unfit(f"is of an architecture that we lack: it has no {slot.theirs}.")
+        value = left.pop(slot.theirs)
+        if value.shape != slot.shape or not value.size:
+            raise Unfit(f"is of an architecture that we lack: its {slot.theirs} is {value.shape}, not {slot.shape}.")
+        with np.errstate(all="ignore"):
+            value = value.astype(np.float32, copy=False) if value.dtype.kind == "f" else value
+        if not np.isfinite(value).all():
+            raise Unfit(f"has values in {slot.theirs} that are not finite. Take an earlier snapshot.")
+        taken[f"{prefix}/{slot.ours}"] = slot.form.to_ours(value)
+    if left:
+        raise Unfit(f"is of an architecture that we lack: it has a tensor {str(next(iter(left)))[:80]}.")
+    return taken
+
+
+def give(tensors: Mapping[str, np.ndarray], slots: Iterable[Slot], prefix: str) -> Tensors:
+    """The inverse of `take`."""
+    state = {slot.theirs: np.asarray(slot.form.to_theirs(tensors[f"{prefix}/{slot.ours}"])) for slot in slots}
+    return {name: x.astype(np.float32) if x.dtype.kind == "f" else x for name, x in state.items()}
