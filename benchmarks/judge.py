@@ -41,10 +41,16 @@ def classify(images: np.ndarray) -> np.ndarray:
 print(f"the classifier is right on {np.mean(classify(test.pixels) == test.labels):.1%} of the test set")
 for path in sys.argv[2:]:
     run = gan_dist.load(path)
-    found = classify(run.generate(1000))
+    pictures = run.generate(1000)
+    found = classify(pictures)
     print(f"{path}: of 1000 pictures, by class: {np.bincount(found, minlength=10).tolist()}")
     if getattr(run.settings, "conditional", False):
         print(f"  the class that was asked for: {np.mean(found == np.arange(1000) % 10):.1%}")
+        if pictures.shape[1:] == test.pixels.shape[1:]:
+            ratios = [pictures[k::10].var(0).mean() / test.pixels[test.labels == k].var(0).mean() for k in range(10)]
+            print(
+                f"  pixel variance within a class, of the real one: {np.mean(ratios):.2f}, at least {min(ratios):.2f}"
+            )
     if run.settings.model == "style-alae":
         unseen = test.pixels[:1000] / 255
         redrawn = np.array([run.reconstruct(image) for image in test.pixels[:1000]]) / 255

@@ -96,7 +96,7 @@ class CycleGAN(Model):
             raise UsageError(f"Discriminators of --d-depth {s.d_depth} need --image-size {least} or more, not {size}.")
         if s.design in _official.DESIGNS:
             s = _official.with_depth(s) if s.design == "official-unet" else s
-        elif s.norm != "instance" or s.dropout:
+        elif (s.norm != "instance" or s.dropout) and not s.init_from:  # which may have brought them
             raise UsageError("--norm and --dropout need --design official-resnet or official-unet.")
         if s.backbone and any(side % 8 for side in s.height_and_width):
             raise UsageError(f"--backbone needs an --image-size whose sides are multiples of 8, not {s.image_size}.")

@@ -64,7 +64,7 @@ class Pix2Pix(Model):
         width = settings.width or (64 if size >= 256 else 32)
         if settings.design == "official-unet":
             settings = _official.with_depth(settings)
-        elif settings.design == "paper" and settings.norm != "batch":
+        elif settings.design == "paper" and settings.norm != "batch" and not settings.init_from:  # which may bring it
             raise UsageError("--norm needs --design official-unet or official-resnet.")
         s = settings.with_defaults(
             width=width,

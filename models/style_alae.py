@@ -5,9 +5,9 @@ F (`mapping`) takes z to w, G (`generator`) draws w, E (`encoder`) reads an imag
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import keras
 from keras import layers, ops
@@ -18,6 +18,9 @@ from gan_dist import Batch, Model, Optimizer, Phase, nn, setting
 
 @dataclass(frozen=True, kw_only=True)
 class Settings(gan_dist.Settings):
+    design: Literal["official", "separate"] = setting("official", inherit="always", before="separate")
+    """official: the authors' two optimizers, which the latent loss shares, their blur, and their rates.
+    separate: the latent loss has an optimizer of its own, whose full steps weave a texture into short runs."""
     latent_size: int = setting(64, least=1, most=65536, inherit="always")
     """The length of z and of w."""
     width: int = setting(16, least=1, most=65536, inherit="always")
@@ -29,11 +32,29 @@ class Settings(gan_dist.Settings):
     d_layers: int = setting(3, least=1, most=100, inherit="always")
     """Dense layers in D."""
     lr: float = setting(0.002, least=0, most=1e30)
-    """The learning rate of all three optimizers."""
+    """The learning rate of all optimizers."""
     r1: float = setting(10.0, least=0, most=1e30)
     """Gamma of the gradient penalty at real images."""
     style_mixing: float = setting(0.9, least=0, most=1)
     """How often a sample takes its finer styles from a second z."""
+
+
+@dataclass(frozen=True)
+class Scales:
+    """The keywords that set how large a layer starts, and how fast it learns."""
+
+    g_styles: dict[str, Any]
+    e_styles: dict[str, Any]
+    colours: dict[str, Any]
+    noise: dict[str, Any]
+
+
+SCALES = {
+    "official": Scales(
+        dict(equalized=1.0, gain=1.0), dict(equalized=1.0), dict(equalized=1.0, gain=0.03), dict(gain=0.05)
+    ),
+    "separate": Scales(dict(equalized=0.5), dict(equalized=0.5), dict(equalized=0.25), {}),
+}
 
 
 class Levels(keras.Layer):
@@ -51,7 +72,7 @@ class StyleALAE(Model):
     averaged = ("mapping", "generator", "encoder")
     image_sizes = tuple(2**level for level in range(2, 11))
     presets = {
-        "default": dict(steps=20_000, batch_size=16, lr=0.003, r1=0.5, ema_half_life=2000),
+        "default": dict(steps=20_000, batch_size=16, lr=0.003, r1=0.5, style_mixing=0, ema_half_life=2000),
         "base": dict(
             image_size=4, latent_size=100, width=128, most_width=128, batch_size=128, steps=math.ceil(500_000 / 128)
         ),
@@ -80,16 +101,16 @@ class StyleALAE(Model):
     def build(self) -> None:
         s = self.settings
         self.networks = {
-            "mapping": self.dense_stack("mapping", s.mapping_layers, s.latent_size, rate=0.01),
+            "mapping": self.mapping(),
             "generator": Levels([p for level in range(self.levels) for p in self.generator_level(level)], "generator"),
             "encoder": Levels([p for level in range(self.levels) for p in self.encoder_level(level)], "encoder"),
-            "discriminator": self.dense_stack("discriminator", s.d_layers, 1, rate=1.0),
+            "discriminator": self.discriminator(),
         }
-        overlapping = dict(
-            critic=["encoder", "discriminator"], artist=["mapping", "generator"], autoencoder=["generator", "encoder"]
-        )
+        trained = dict(critic=["encoder", "discriminator"], artist=["mapping", "generator"])
+        if s.design == "separate":
+            trained["autoencoder"] = ["generator", "encoder"]
         self.optimizers = {
-            name: Optimizer(keras.optimizers.Adam(s.lr, 0.0, 0.99), nets) for name, nets in overlapping.items()
+            name: Optimizer(keras.optimizers.Adam(s.lr, 0.0, 0.99), nets) for name, nets in trained.items()
         }
 
     def width(self, level: int) -> int:
@@ -98,29 +119,51 @@ class StyleALAE(Model):
     def maps(self, level: int, channels: int) -> list[int]:
         return [*(side >> (self.levels - 1 - level) for side in self.settings.height_and_width), channels]
 
-    def dense_stack(self, name: str, depth: int, outputs: int, rate: float) -> keras.Model:
-        size = self.settings.latent_size
-        x = inputs = keras.Input([size])
-        for index in range(depth - 1):
-            x = ops.leaky_relu(nn.Dense(size, equalized=rate, dtype="float32", name=f"layer{index}")(x), 0.2)
-        return keras.Model(inputs, nn.Dense(outputs, equalized=rate, dtype="float32", name="last")(x), name=name)
+    def mapping(self) -> keras.Model:
+        s = self.settings
+        z = keras.Input([s.latent_size])
+        if s.design == "separate":
+            return keras.Model(z, dense_stack(z, s.mapping_layers, s.latent_size, 0.01, activate), name="mapping")
+        unit = z * ops.rsqrt(ops.mean(z * z, axis=1, keepdims=True) + 1e-8)
+        return keras.Model(
+            z, activate(dense_stack(unit, s.mapping_layers, s.latent_size, 0.1, activate)), name="mapping"
+        )
+
+    def discriminator(self) -> keras.Model:
+        """The official one is linear, so E has to make w tell real from fake."""
+        s = self.settings
+        w = keras.Input([s.latent_size])
+        rate, between = (1.0, activate) if s.design == "separate" else (0.1, lambda x: x)
+        return keras.Model(w, dense_stack(w, s.d_layers, 1, rate, between), name="discriminator")
+
+    def blurred(self, x: Any) -> Any:
+        """By the filter [1, 2, 1], which is two means of neighbours."""
+        if self.settings.design == "separate":
+            return x
+        x = ops.pad(x, [[0, 0], [1, 1], [1, 1], [0, 0]])
+        return ops.average_pool(ops.average_pool(x, 2, 1), 2, 1)
 
     def generator_level(self, level: int) -> tuple[keras.Model, keras.Model]:
         s, side, width = self.settings, 4 * 2**level, self.width(level)
+        scales = SCALES[s.design]
         w, below = (
             keras.Input([s.latent_size]),
             keras.Input(self.maps(level - 1, self.width(level - 1)), dtype=compute_type()),
         )
         x = nn.Upsample(name="up")(below) if level else nn.Constant(tuple(self.maps(0, width)), name="constant")(w)
         for name in "ab":
-            x = nn.Noise(name=f"noise_{name}")(nn.Conv(width, 3, equalized=1.0, name=f"conv_{name}")(x))
+            if level or name == "b" or s.design == "separate":  # a convolution of the constant is a constant
+                x = nn.Conv(width, 3, equalized=1.0, name=f"conv_{name}")(x)
+            if level and name == "a":
+                x = self.blurred(x)
+            x = nn.Noise(**scales.noise, name=f"noise_{name}")(x)
             x = nn.InstanceNorm(affine=False, name=f"norm_{name}")(ops.leaky_relu(x, 0.2))
             x = nn.modulate(
-                x, *(nn.Dense(width, equalized=0.5, name=f"{role}_{name}")(w) for role in ("gain", "shift"))
+                x, *(nn.Dense(width, **scales.g_styles, name=f"{role}_{name}")(w) for role in ("gain", "shift"))
             )
         maps = keras.Input(self.maps(level, width), dtype=compute_type())
         image = layers.Identity(dtype="float32", name="float32")(
-            nn.Conv(s.channels, 1, equalized=0.25, name="colours")(maps)
+            nn.Conv(s.channels, 1, **scales.colours, name="colours")(maps)
         )
         return keras.Model([below, w] if level else w, x, name=f"block{side}"), keras.Model(
             maps, image, name=f"to_image{side}"
@@ -132,13 +175,15 @@ class StyleALAE(Model):
         styles = []
         for name, width in (("a", self.width(level)), ("b", self.width(level - 1))):
             if name == "b" and level:
-                x = layers.AveragePooling2D(2, name="down")(x)
+                x = layers.AveragePooling2D(2, name="down")(self.blurred(x))
             x = ops.cast(ops.leaky_relu(nn.Conv(width, 3, equalized=1.0, name=f"conv_{name}")(x), 0.2), "float32")
             mean = ops.mean(x, axis=(1, 2), keepdims=True)
             x = x - mean
             deviation = ops.sqrt(ops.mean(x * x, axis=(1, 2), keepdims=True) + 1e-5)
             moments = ops.concatenate([mean, deviation], axis=-1)[:, 0, 0]
-            styles.append(nn.Dense(s.latent_size, equalized=0.5, dtype="float32", name=f"style_{name}")(moments))
+            styles.append(
+                nn.Dense(s.latent_size, **SCALES[s.design].e_styles, dtype="float32", name=f"style_{name}")(moments)
+            )
             x = ops.cast(x * (1 / deviation), compute_type())
         image = keras.Input(self.maps(level, s.channels))
         features = ops.leaky_relu(nn.Conv(self.width(level), 1, equalized=1.0, name="features")(image), 0.2)
@@ -171,10 +216,12 @@ class StyleALAE(Model):
         return images if fade is None else blend(enlarge(shrink(images, 2), 2), images, fade)
 
     def phases(self, stage: int) -> Sequence[Phase]:
+        is_shared = self.settings.design == "official"
+        latent = {"latent": "artist", "latent_e": "critic"} if is_shared else {"latent": "autoencoder"}
         return [
             Phase(functools.partial(self.critic_losses, stage), {"d": "critic"}),
             Phase(functools.partial(self.artist_losses, stage), {"g": "artist"}),
-            Phase(functools.partial(self.autoencoder_losses, stage), {"latent": "autoencoder"}),
+            Phase(functools.partial(self.autoencoder_losses, stage), latent),
         ]
 
     def judge(self, images: Any, level: int, fade: Any) -> Any:
@@ -201,8 +248,10 @@ class StyleALAE(Model):
 
     def autoencoder_losses(self, stage: int, batch: Batch) -> dict[str, Any]:
         growth = self.growth(stage, batch.progress)
-        w = ops.stop_gradient(self.networks["mapping"](self.latents()))
-        return {"latent": ops.mean((w - self.encode(self.draw([w] * self.levels, *growth), *growth)) ** 2, axis=1)}
+        w = self.networks["mapping"](self.latents())
+        errors = ops.stop_gradient(w) - self.encode(self.draw([w] * self.levels, *growth), *growth)
+        loss = ops.mean(errors**2, axis=1)
+        return {"latent": loss, "latent_e": loss} if self.settings.design == "official" else {"latent": loss}
 
     @property
     def grown(self) -> tuple[int, Any]:
@@ -227,6 +276,16 @@ class StyleALAE(Model):
     def preview(self, reals: Sequence[Any]) -> Sequence[Any]:
         """Six rows of samples, then real images above their reconstructions."""
         return [*super().preview(reals)[:6], reals[0], self.reconstruct(reals[0])]
+
+
+def activate(x: Any) -> Any:
+    return ops.leaky_relu(x, 0.2)
+
+
+def dense_stack(x: Any, depth: int, outputs: int, rate: float, between: Callable[[Any], Any]) -> Any:
+    for index in range(depth - 1):
+        x = between(nn.Dense(x.shape[-1], equalized=rate, dtype="float32", name=f"layer{index}")(x))
+    return nn.Dense(outputs, equalized=rate, dtype="float32", name="last")(x)
 
 
 def compute_type() -> str:

@@ -34,8 +34,9 @@ class Settings(AdversarialSettings):
     """Whether D's blocks are residual."""
     d_mapping_layers: int | None = setting(None, least=0, most=100, inherit="always", before=None)
     """Dense layers on D's class embedding. Default: 8, or in the default preset as --mapping-layers."""
-    class_gain: float = setting(1.0, least=0, most=1e6, inherit="always", before=1.0)
-    """The size of G's class embedding, where z has size 1."""
+    class_gain: float | None = setting(None, least=0, most=1e6, inherit="always", before=1.0)
+    """The RMS of G's class embedding, where z has 1. More gives surer classes, and less variety within each.
+    Default: 0.3 in the default preset, and otherwise the paper's 1."""
     clamp: float = setting(0.0, least=0, most=1e30, inherit="always", before=0.0)
     """Clip the output of each convolution to this size. 0 is 256 in float16, and otherwise never."""
     seeding: Literal["hash", "numpy"] = setting("hash", inherit="always", before="hash")
@@ -80,14 +81,14 @@ class StyleGAN2(AdversarialModel):
         s, size = settings.with_defaults(conditional=classes > 1), min(settings.height_and_width)
         if s.conditional and classes < 2:
             raise UsageError("--conditional needs labels. Put each class in a subfolder.")
+        s = s.with_defaults(class_gain=0.3 if s.preset == "default" else 1.0)
         gamma = 0.0002 * math.prod(s.height_and_width) / s.batch_size
         if s.preset == "default" and s.device == "cpu":  # in a short run, D outruns G unless R1 holds it back
             s = s.with_defaults(latent_size=64, most_width=64, base=max(512, 16 * size))
-            s = s.with_defaults(lr_g=0.008, lr_d=0.008, r1=25 * gamma)
+            if s.most_width <= 64 or not s.init_from:  # wide networks that are fine-tuned keep the published rates
+                s = s.with_defaults(lr_g=0.008, lr_d=0.008, r1=25 * gamma)
         rate = 0.002 if size >= 1024 else 0.0025
         s = s.with_defaults(latent_size=512, most_width=512, base=32768 if size >= 512 else 16384, lr_g=rate, lr_d=rate)
-        if s.conditional:
-            s = s.with_defaults(d_mapping_layers=d_mapping_layers(s))
         return super().complete(s.with_defaults(r1=gamma), classes)
 
     @property
@@ -114,7 +115,7 @@ class StyleGAN2(AdversarialModel):
         super().build()
         s = self.settings
         # The mean w, and after it the EMA of 1, which corrects for starting at 0.
-        self.state["mean_style"] = nn.SharedState((self.style_size + 1,), decay=0.995, inherit=True)
+        self.state["mean_style"] = nn.SharedState((self.style_size + 1,), decay=0.995)
         self.state["path_length"] = nn.SharedState(decay=0.99)
         lazy = {"generator": s.path_every * bool(s.path_weight), "discriminator": s.lazy_every * (s.lazy_every > 1)}
         for (name, every), rate in zip(lazy.items(), (s.lr_g, s.lr_d), strict=True):
@@ -196,7 +197,10 @@ class StyleGAN2(AdversarialModel):
         if not self.conditional:
             return keras.Model(images, dense(x, 1, "logit"), name="discriminator")
         inner = keras.Input([], dtype="int32")
-        wanted = keras.Model(inner, self.mapping([inner], d_mapping_layers(s), self.width(4)), name="mapping")(labels)
+        depth = s.d_mapping_layers
+        if depth is None:
+            depth = s.mapping_layers if s.preset == "default" else 8
+        wanted = keras.Model(inner, self.mapping([inner], depth, self.width(4)), name="mapping")(labels)
         logit = ops.sum(dense(x, self.width(4), "logit") * wanted, axis=1, keepdims=True) / math.sqrt(self.width(4))
         return keras.Model([images, labels], logit, name="discriminator")
 
@@ -261,10 +265,3 @@ class StyleGAN2(AdversarialModel):
 
 def dense(x: Any, units: int, name: str, gain: float = 1.0, rate: float = 1.0) -> Any:
     return nn.Dense(units, equalized=rate, gain=gain, dtype="float32", name=name)(x)
-
-
-def d_mapping_layers(s: Any) -> int:
-    """Runs from before this was a setting do not state it."""
-    if s.d_mapping_layers is not None:
-        return s.d_mapping_layers
-    return s.mapping_layers if s.preset == "default" else 8

@@ -78,7 +78,7 @@ CASES = [
     ),
     ("dcgan", dict(updates="alternating", loss="rpgan", spectral_norm=True, design="celeba"), BOTH),
     ("cyclegan", {}, {"generators": 2, "discriminators": 2}),
-    ("style-alae", {}, {"critic": 2, "artist": 2, "autoencoder": 2}),
+    ("style-alae", {}, {"critic": 4, "artist": 4}),
 ]
 
 
@@ -185,7 +185,7 @@ def test_cyclegan_finds_its_folders(tmp_path, refused):
 
 @pytest.mark.slow
 def test_style_alae_grows_with_fresh_optimizers_and_the_right_networks():
-    job = job_for(**MODELS["style-alae"], steps=8)
+    job = job_for(**MODELS["style-alae"], design="separate", steps=8)
     counts = [(take_steps(job, 1), job.state.stage, iterations(job)["critic"])[1:] for _ in range(8)]
     assert counts == [(0, 1), (0, 2), (1, 1), (1, 2), (2, 1), (2, 2), (2, 3), (2, 4)]
     for optimizer, networks in dict(
@@ -194,6 +194,18 @@ def test_style_alae_grows_with_fresh_optimizers_and_the_right_networks():
         assert {name.split("/")[0] for name, g in slots(job, optimizer=optimizer).items() if g.any()} == set(
             networks.split()
         )
+
+
+def test_the_latent_loss_of_style_alae_shares_the_optimizers_and_reaches_the_mapping():
+    job = job_for(**MODELS["style-alae"], steps=8, eager=True)
+    take_steps(job, 1)
+    model = job.state.model
+    assert iterations(job) == {"critic": 2, "artist": 2}
+    with in_pass(2), tf.GradientTape() as tape:
+        loss = model.autoencoder_losses(0, gan_dist.Batch((), None, 0.0))["latent"]
+    gradients = tape.gradient(loss, {name: network.trainable_weights for name, network in model.networks.items()})
+    reached = {name for name, own in gradients.items() if any(x is not None and np.any(x) for x in own)}
+    assert reached == {"mapping", "generator", "encoder"}
 
 
 @pytest.mark.slow

@@ -75,15 +75,15 @@ def test_the_opposite_generator_is_found_beside_a_file(tmp_path, capfd):
 
 
 @pytest.mark.parametrize(
-    ("path", "given", "judges"),
+    ("path", "judges"),
     [
-        (G_B, {}, {"critic_b": "latest_net_D_A.pth", "critic_a": "latest_net_D_B.pth"}),
-        (COLOURISE, dict(input_channels=1), {"discriminator": "latest_net_D.pth"}),
+        (G_B, {"critic_b": "latest_net_D_A.pth", "critic_a": "latest_net_D_B.pth"}),
+        (COLOURISE, {"discriminator": "latest_net_D.pth"}),
     ],
     ids=["cyclegan", "pix2pix"],
 )
-def test_the_discriminators_beside_a_generator_are_taken(path, given, judges, capfd):
-    job = job_for(**QUICK, **given, init_from=path)
+def test_the_discriminators_beside_a_generator_are_taken(path, judges, capfd):
+    job = job_for(**QUICK, init_from=path)
     assert "0 tensors fresh; 0 tensors left unused" in capfd.readouterr().out
     for name, file in judges.items():
         network = job.state.model.networks[name]
@@ -139,6 +139,12 @@ def test_a_file_is_scored_in_the_direction_that_is_given(tmp_path, command):
     domains = write_images(tmp_path / "sets", [f"train{side}/{n}.png" for side in "AB" for n in range(5)])
     text = command("evaluate", G_B, "--data", domains, "--json")[1]
     assert "b2a" in str(json.loads(next(line for line in text.splitlines() if line.startswith("{")))["protocol"])
+
+
+def test_grey_inputs_keep_the_first_layer_of_a_colour_file_and_another_design_may_follow(capfd):
+    job = job_for(**QUICK, model="pix2pix", init_from=TRANSLATORS / "plain.pth")
+    assert job.settings.input_channels == 3 and "fresh (discriminator)" in capfd.readouterr().out
+    assert job_for(**QUICK, design="paper", init_from=TRANSLATORS / "plain.pth").settings.design == "paper"
 
 
 def test_options_of_the_official_designs_are_refused_elsewhere(refused, tmp_path):

@@ -13,7 +13,8 @@ import gan_dist
 from gan_dist.nn.losses import LOSSES
 from gan_dist.output.folder import open_checkpoint
 from gan_dist.protocol import registry
-from gan_dist.settings.schema import ALWAYS_STORED, Resume, declarations
+from gan_dist.protocol.building import completed
+from gan_dist.settings.schema import ALWAYS_STORED, Resume, as_stored, declarations
 
 FIXTURES = ROOT / "tests/fixtures"
 NAMES = sorted(str(path.parent.relative_to(FIXTURES)) for path in FIXTURES.glob("release-*/*/command.json"))
@@ -100,6 +101,15 @@ def test_every_setting_since_the_release_says_what_it_was_before(name):
     released = open_checkpoint(FIXTURES / name / "run").record.settings
     for key, declared in declarations(registry.find(released["model"]).Settings).items():
         assert key in released or declared.resume is Resume.UNSTORED or declared.before is not ALWAYS_STORED, key
+
+
+@pytest.mark.parametrize("name", [name for name in NAMES if "own-model" not in name])
+def test_completing_a_stored_run_fills_in_no_new_setting(name):
+    """Or its config.toml would contradict its next checkpoint."""
+    record = open_checkpoint(FIXTURES / name / "run").record
+    model = registry.find(record.settings["model"])
+    settings = model.Settings(**as_stored(model.Settings, record.settings, name))
+    assert completed(model, settings, len(record.classes), accelerated=False) == settings
 
 
 def test_an_old_run_gets_the_old_value_of_a_new_setting(tmp_path, monkeypatch):

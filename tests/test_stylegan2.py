@@ -2,10 +2,12 @@
 
 import math
 
+import keras
 import numpy as np
 import pytest
 import tensorflow as tf
 from helpers import MODELS, TINY, in_pass, iterations, job_for, metrics, settings_of, take_steps, tensors
+from official import filtered
 from PIL import Image
 
 import gan_dist
@@ -15,17 +17,10 @@ from gan_dist.protocol import registry
 from gan_dist.protocol.building import build_model, completed
 
 SMALL = MODELS["stylegan2"] | dict(eager=True)
-TAPS = np.array([1, 3, 3, 1], np.float32) / 8
 
 
 def draw(seed, *shape):
     return tf.constant(np.random.default_rng(seed).normal(size=shape), tf.float32)
-
-
-def filtered(x, before, after):
-    x = tf.pad(x, [[0, 0], [before, after], [before, after], [0, 0]])
-    height, width = x.shape[1] - 3, x.shape[2] - 3
-    return sum(TAPS[i] * TAPS[j] * x[:, i : i + height, j : j + width] for i in range(4) for j in range(4))
 
 
 def plain_modulated(layer, x, scales):
@@ -108,6 +103,14 @@ def test_without_a_preset_the_networks_fit_the_machine():
     model, given = registry.find("stylegan2"), settings_of("stylegan2", image_size=64)
     cpu, gpu = (completed(model, given, 0, accelerated) for accelerated in (False, True))
     assert (cpu.most_width, gpu.most_width, gpu.base, gpu.device) == (64, 512, 16384, "auto")
+
+
+@pytest.mark.parametrize(("preset", "gain"), [("default", 0.3), ("cifar", 1.0)])
+def test_the_class_is_weaker_than_z_except_in_the_papers_presets(preset, gain):
+    model, given = registry.find("stylegan2"), dict(image_size=8, channels=1, most_width=4, latent_size=8)
+    mapping = build_model(model, completed(model, settings_of("stylegan2", preset=preset, **given), 10, False), 10).to_w
+    joined = keras.Model(mapping.inputs, mapping.get_layer("layer0").input)([draw(0, 3, 8), tf.range(3)]).numpy()
+    np.testing.assert_allclose(np.sqrt((joined.reshape(3, 2, 8) ** 2).mean(axis=2)), [[1, gain]] * 3, rtol=1e-4)
 
 
 def test_the_penalties_are_lazy_and_what_is_averaged_is_shared():

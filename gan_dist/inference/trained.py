@@ -48,7 +48,8 @@ class Trained:
         if isinstance(checkpoint, Published) and checkpoint.directions:
             self._directions = checkpoint.directions
             self.networks = {name: self.networks[name] for name in checkpoint.directions}
-        variables = variables_of(self.networks, "ema") | shared_state(model, only_inherited=self._is_published)
+        state = {k: v for k, v in shared_state(model).items() if k in checkpoint.tensors or not self._is_published}
+        variables = variables_of(self.networks, "ema") | state
         check_fit(variables, checkpoint.tensors, origin)
         assign(variables, checkpoint.tensors)
         self.takes_alpha = model.data_spec.domains[0].channels == 4

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 from dataclasses import dataclass
+from pathlib import Path
 
 import tensorflow as tf
 
@@ -19,6 +20,7 @@ from gan_dist.protocol import registry
 from gan_dist.protocol.building import build_model
 from gan_dist.protocol.invariance import find_faults
 from gan_dist.published.opening import open_weights
+from gan_dist.published.suffixes import has_suffix
 from gan_dist.runtime import devices
 from gan_dist.runtime.launcher import detect
 from gan_dist.settings.files import read_config
@@ -68,6 +70,7 @@ def prepare(request: Request, folder: RunFolder, cluster: Cluster) -> Job:
         if checkpoint := folder.inspect(lock=not given.get("dry_run")):
             found.append(checkpoint)
             check_model(given.get("model"), checkpoint.record, folder)
+            _check_source(request, checkpoint.record, folder)
             return checkpoint.record, None
         if given.get("init_from"):
             found.append(open_weights(given["init_from"], model=given.get("model"), for_training=True))
@@ -84,6 +87,18 @@ def prepare(request: Request, folder: RunFolder, cluster: Cluster) -> Job:
     trainer = Trainer(state, SCHEMES[s.sync].of(cluster, s))
     feed = Feed(state.model.data_spec, run.datasets, s.seed, s.batch_size, trainer.shares.rows, trainer.draws)
     return Job(**vars(run), cluster=cluster, state=state, trainer=trainer, feed=feed, folder=folder, resumed=record)
+
+
+def _check_source(request: Request, record: Record, folder: RunFolder) -> None:
+    """A folder that is named after a published file may hold the run of another, since many have the same name."""
+    given, began = request.given(), record.settings.get("init_from")
+    source = Path(given.get("init_from") or "").expanduser()
+    is_named_after = has_suffix(source) and not given.keys() & {"out", "model"}
+    if is_named_after and source.resolve() != Path(began or "").expanduser().resolve():
+        raise UsageError(
+            f"{folder.path} holds a run that began from {began or 'scratch'}. "
+            f"Give a new --out to start from {source}, or --out {folder.path} to resume that run."
+        )
 
 
 def _build(run: Resolution, cluster: Cluster) -> TrainState:

@@ -160,7 +160,8 @@ def _fitted_to_data(
         draft = dataclasses.replace(draft, value_range=ranges.pop())
     channels = [dataset.channels for dataset in datasets]
     if isinstance(draft, PairedSettings):
-        draft = draft.with_defaults(input_channels=channels.pop(0))
+        theirs = source.record.settings.get("input_channels") if source else None
+        draft = draft.with_defaults(input_channels=max(channels.pop(0), min(theirs or 1, 3)))
     return draft.with_defaults(channels=max(least, *channels)), datasets
 
 

@@ -68,6 +68,8 @@ def save(path: Path, record: Record, tensors: dict[str, np.ndarray]) -> None:
 
 def load(path: Path) -> Checkpoint:
     metadata, tensors = _read(path, with_tensors=True)
+    if not metadata.keys() & {"checksum", "format_version"}:
+        raise Damaged(f"{path} is damaged, or is not a checkpoint of gan_dist: it has none of our metadata.")
     if metadata.get("checksum") != _checksum(metadata, tensors):
         raise Damaged(f"{path} is damaged: its checksum does not match.")
     return Checkpoint(path, _record(path, metadata), tensors, metadata["checksum"])

@@ -28,13 +28,10 @@ def live_name(averaged: str) -> str:
     return "network" + averaged.removeprefix("ema")
 
 
-def shared_state(model: Model, only_inherited: bool = False) -> Variables:
+def shared_state(model: Model) -> Variables:
     """The values in `Model.state` that do not belong to a group."""
-    return {
-        f"{path}/value": layer.value
-        for path, layer in layers_of(model.state, "state").items()
-        if isinstance(layer, SharedState) and (layer.inherit or not only_inherited)
-    }
+    layers = layers_of(model.state, "state")
+    return {f"{path}/value": layer.value for path, layer in layers.items() if isinstance(layer, SharedState)}
 
 
 def trained_by(model: Model, optimizer: str) -> Variables:

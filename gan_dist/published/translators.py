@@ -52,7 +52,7 @@ def read(content: Mapping[str, Any], path: Path, model: str | None, for_training
 
 def _neighbours(path: Path) -> tuple[str | None, dict[str, Path]]:
     """For latest_net_G_A.pth: A, and those of latest_net_G_B.pth, latest_net_D_A.pth and so on that exist."""
-    if not (match := re.fullmatch(r"(|.*[\W_]|.*net)G(?:_([AB]))?(\.\w+)", path.name)):
+    if not (match := re.fullmatch(r"(.*)G(?:_([AB]))?(\.\w+)", path.name)):
         return None, {}
     options = {name: path.with_name(match[1] + name + match[3]) for name in ("G_A", "G_B", "D", "D_A", "D_B")}
     return match[2], {name: file for name, file in options.items() if file.is_file()}

@@ -55,21 +55,15 @@ def transfer(state: TrainState, source: Checkpoint, whole: bool = False) -> Tran
     assign(taken, theirs)
     assign(state.averages, read({name: state.weights[live_name(name)] for name in state.averages}))
     model, s = state.model, state.settings
-    _keep_the_pictures(state, source, taken)
+    if not source.record.data_fingerprint and all(live_name(name) in taken for name in state.averages):
+        # Imported weights bring their EMA and the state that it draws with, so that step 0 draws their pictures.
+        drawing = state.averages | shared_state(model)
+        assign({name: drawing[name] for name in drawing.keys() & source.tensors.keys()}, source.tensors)
     if model.stage(1.0) != model.stage(0.0) and source.record.settings["image_size"] == s.image_size:
         state.schedule = Schedule(s.steps, reached=source.record.progress)  # networks that have grown stay so
     return Transfer(
         list(taken), [k for k in state.weights if k not in taken], [k for k in theirs if k not in state.weights]
     )
-
-
-def _keep_the_pictures(state: TrainState, source: Checkpoint, taken: Variables) -> None:
-    """A generator that is taken whole brings its EMA and what it draws with, so step 0 draws as the source does."""
-    drawing = {name: average for name, average in state.averages.items() if live_name(name) in taken}
-    if len(drawing) == len(state.averages):
-        drawing |= shared_state(state.model, only_inherited=True)
-        fits = (name for name, x in source.tensors.items() if name in drawing and x.shape == tuple(drawing[name].shape))
-        assign({name: drawing[name] for name in fits}, source.tensors)
 
 
 def _owners(names: list[str], everything: list[str]) -> str:

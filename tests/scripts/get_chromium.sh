@@ -33,4 +33,13 @@ libraries=\$root/usr/lib/$(uname -m)-linux-gnu
 LD_LIBRARY_PATH=\$libraries:\$libraries/pulseaudio:\$root/lib/$(uname -m)-linux-gnu exec "\$root/usr/lib/chromium/chromium" "\$@"
 WRAPPER
 install "$work/chromium" "$venv/bin/chromium"
-"$venv/bin/chromium" --version || { rm -r "$venv/bin/chromium" "$venv/chromium"; exit 1; }
+
+# An unpacked Chromium has no setuid sandbox, so without user namespaces it starts only for root, which turns that off.
+trial=(--headless --disable-gpu --disable-quic --no-first-run --disable-background-networking --disable-component-update
+  --disable-sync "--host-resolver-rules=MAP * ~NOTFOUND" "--user-data-dir=$work/profile")
+[ "$(id -u)" != 0 ] || trial+=(--no-sandbox)
+if ! timeout -k 5 120 "$venv/bin/chromium" "${trial[@]}" --dump-dom about:blank >"$work/log" 2>&1; then
+  rm -r "$venv/bin/chromium" "$venv/chromium"
+  echo "The fetched Chromium does not start here: $(grep -m 1 . "$work/log")" >&2
+  exit 1
+fi
