@@ -20,7 +20,7 @@ from gan_dist import Batch, Model, Optimizer, Phase, nn, setting
 class Settings(gan_dist.Settings):
     design: Literal["official", "separate"] = setting("official", inherit="always", before="separate")
     """official: the authors' two optimizers, which the latent loss shares, their blur, and their rates.
-    separate: the latent loss has an optimizer of its own, whose full steps weave a texture into short runs."""
+    separate: the latent loss has an optimizer of its own, and nothing is blurred. Short runs get a woven texture."""
     latent_size: int = setting(64, least=1, most=65536, inherit="always")
     """The length of z and of w."""
     width: int = setting(16, least=1, most=65536, inherit="always")
