@@ -98,6 +98,21 @@ def test_the_form_for_one_image_on_avx2_matches_the_plain_convolution(size, stri
         close(ours, theirs)
 
 
+@pytest.mark.parametrize("padding", ["SAME", "VALID"])
+def test_a_strided_1x1_convolution_on_avx2_takes_its_kernel_gradient_without_a_stride(padding, monkeypatch):
+    monkeypatch.setattr("gan_dist.nn.cpu.convolution.has_only_avx2", lambda: True)
+    x, kernel = normal(0, 2, 24, 17, 5), normal(1, 1, 1, 5, 6)
+    plain = derivatives(lambda x, kernel: tf.einsum("nhwi,io->nhwo", x[:, ::2, ::2], kernel[0, 0]), x, kernel)
+    with in_pass(2, cpu_forms=True):
+        traced = tf.function(derivatives, autograph=False).get_concrete_function(
+            lambda x, kernel: ops.conv(x, kernel, 2, padding), x, kernel
+        )
+    gradients = [operation for operation in traced.graph.get_operations() if operation.type == "Conv2DBackpropFilter"]
+    assert {max(operation.get_attr("strides")) for operation in gradients} == {1}
+    for ours, theirs in zip(traced(x=x, kernel=kernel), plain, strict=True):
+        close(ours, theirs)
+
+
 @pytest.mark.parametrize("operation", [ops.conv, ops.conv_transpose])
 @pytest.mark.parametrize(("side", "size", "stride"), [(7, 5, 1), (8, 6, 1), (7, 5, 2), (6, 6, 2), (7, 7, 2)])
 def test_the_product_of_spectra_matches_the_plain_convolution_and_holds_in_bfloat16(operation, side, size, stride):

@@ -1,11 +1,14 @@
 """The heavy operations in their plain form, which XLA gets, and the choice of a faster form on a CPU."""
 
+from collections.abc import Callable
+
 import tensorflow as tf
 
 from gan_dist.nn import context
 from gan_dist.nn.cpu import fourier, norm
 from gan_dist.nn.cpu.convolution import Convolution, conv2d
 from gan_dist.runtime.devices import on_gpu
+from gan_dist.runtime.hardware import cpu_precisions
 
 
 def _on_cpu() -> bool:
@@ -13,10 +16,17 @@ def _on_cpu() -> bool:
     return state is not None and state.cpu_forms
 
 
+def _by_spectra(product: Callable[..., tf.Tensor], x: tf.Tensor, kernel: tf.Tensor, stride: int) -> tf.Tensor:
+    """Where bfloat16 is emulated, a matrix product rounds its partial sums too, so there it is taken in float32."""
+    if x.dtype.name in cpu_precisions():
+        return product(x, kernel, stride)
+    return tf.cast(product(tf.cast(x, tf.float32), tf.cast(kernel, tf.float32), stride), x.dtype)
+
+
 def conv(x: tf.Tensor, kernel: tf.Tensor, stride: int, padding: str) -> tf.Tensor:
     """`kernel` is [height, width, in, out]."""
     if _on_cpu() and fourier.pays(tuple(x.shape), tuple(kernel.shape), stride, padding):
-        return fourier.conv(x, kernel, stride)
+        return _by_spectra(fourier.conv, x, kernel, stride)
     if _on_cpu() and (fast := Convolution(tuple(x.shape), tuple(kernel.shape), stride, padding)).has_fast_form:
         return fast.forward(x, kernel)
     is_cpu_inference = context.current() is None and not on_gpu()
@@ -31,7 +41,7 @@ def conv_transpose(x: tf.Tensor, kernel: tf.Tensor, stride: int, padding: str) -
     count, height, width = (tf.shape(x)[axis] if length is None else length for axis, length in enumerate(known))
     shape = (count, height * stride + extra, width * stride + extra, filters)
     if _on_cpu() and fourier.pays(shape, tuple(kernel.shape), stride, padding):
-        return fourier.conv_transpose(x, kernel, stride)
+        return _by_spectra(fourier.conv_transpose, x, kernel, stride)
     if _on_cpu() and (fast := Convolution(shape, tuple(kernel.shape), stride, padding)).has_fast_form:
         return fast.transposed(x, kernel)
     y = tf.nn.conv2d_transpose(x, kernel, shape, stride, padding)

@@ -66,6 +66,10 @@ def fast_precisions() -> set[str]:
     if gpus := gpus_in_use():
         major = tf.config.experimental.get_device_details(gpus[0]).get("compute_capability", (0, 0))[0]
         return {name for name, least in (("bfloat16", 8), ("float16", 7)) if major >= least}
+    return cpu_precisions()
+
+
+def cpu_precisions() -> set[str]:
     is_capped = os.environ.get("ONEDNN_MAX_CPU_ISA", "").upper() in _WITHOUT_BFLOAT16
     is_off = os.environ.get("TF_ENABLE_ONEDNN_OPTS") == "0"
     return {"bfloat16"} if {"avx512_bf16", "amx_bf16"} & set(_vector_units()) and not (is_capped or is_off) else set()

@@ -41,7 +41,8 @@ class Convolution:
 
     @property
     def has_fast_form(self) -> bool:
-        return min(self.kernel_shape[2:]) <= THIN or self._small_and_wide or is_slow_alone(self.x_shape[0])
+        is_thin = min(self.kernel_shape[2:]) <= THIN
+        return is_thin or self._small_and_wide or self._skips_pixels or is_slow_alone(self.x_shape[0])
 
     def forward(self, x: tf.Tensor, kernel: tf.Tensor) -> tf.Tensor:
         return _bilinear(
@@ -78,6 +79,11 @@ class Convolution:
         """Where oneDNN's kernel gradient is slower than a product with the gathered patches."""
         return self.stride == 2 and self._y_sides[0] <= 8 and self.kernel_shape[3] >= 128
 
+    @property
+    def _skips_pixels(self) -> bool:
+        """On AVX2, oneDNN's kernel gradient of a strided 1x1 convolution of few channels overruns its buffer."""
+        return self._size == 1 and self.stride > 1 and has_only_avx2()
+
     def _forward(self, x: tf.Tensor, kernel: tf.Tensor) -> tf.Tensor:
         if self.stride == 1 and self.kernel_shape[3] <= THIN:
             return _thin(_pad(x, self._margins), kernel)
@@ -98,6 +104,8 @@ class Convolution:
 
     def _kernel_gradient(self, x: tf.Tensor, y: tf.Tensor) -> tf.Tensor:
         size, _, inputs, outputs = self.kernel_shape
+        if self._skips_pixels:
+            return _plain_kernel_gradient(x[:, :: self.stride, :: self.stride], y, self.kernel_shape, 1, "VALID")
         if self._small_and_wide:
             x = _pad(x, self._margins)
             places = np.arange(x.shape[:3].num_elements(), dtype=np.int32).reshape(x.shape[:3])
