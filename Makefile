@@ -54,7 +54,11 @@ smoke: .venv/.packages
 .venv/.browser: | .venv/.packages
 	tests/scripts/get_chromium.sh .venv && touch $@ || true
 
-test: setup .venv/.browser
+# The same for the S3 server, without which the tests of object storage are skipped.
+.venv/.minio: | .venv/.packages
+	tests/scripts/get_minio.sh .venv && touch $@ || true
+
+test: setup .venv/.browser .venv/.minio
 	$(PYTEST) $(ARGS)
 
 test-quick: .venv/.packages

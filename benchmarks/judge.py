@@ -12,14 +12,14 @@ from keras import layers
 
 import gan_dist
 from gan_dist.data import cache
-from gan_dist.data.dataset import Dataset
+from gan_dist.data.dataset import Decoded
 from gan_dist.data.opening import open_source
 from gan_dist.settings.reading import ReadingSettings
 
 SIZE = 32
 
 
-def load(split: str) -> Dataset:
+def load(split: str) -> Decoded:
     return cache.load(open_source(str(Path(sys.argv[1], f"{split}-images-idx3-ubyte.gz")), ReadingSettings()), SIZE)
 
 

@@ -11,7 +11,7 @@ from typing import Any, Literal
 from gan_dist import console
 from gan_dist.cluster import join
 from gan_dist.cluster.base import Cluster
-from gan_dist.data import inline
+from gan_dist.data.arrays import inline
 from gan_dist.errors import Failure, UsageError
 from gan_dist.inference.run import Run
 from gan_dist.inference.trained import open_trained

@@ -95,5 +95,5 @@ def locked(path: Path, wait: bool = True, shared: bool = False) -> Iterator[bool
 
 def cache_root() -> Path:
     if chosen := os.environ.get("GAN_DIST_CACHE"):
-        return Path(chosen)
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "gan_dist"
+        return Path(chosen).expanduser()
+    return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "gan_dist"

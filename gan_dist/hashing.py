@@ -25,6 +25,7 @@ class Purpose(enum.IntEnum):
     HELD_OUT = 7
     PROJECTION = 8
     CROP = 9
+    REPLACEMENT = 10
 
 
 def key(*numbers: int) -> int:

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
@@ -37,7 +37,8 @@ class Options(ReadingSettings):
 
 def main(argv: Sequence[str]) -> None:
     options = parse(Options, "prepare", argv, ["path"])
-    from gan_dist.data import cache
+    from gan_dist.data import loading
+    from gan_dist.data.cutting import Cut
     from gan_dist.data.opening import open_source
     from gan_dist.output import pictures
 
@@ -51,13 +52,13 @@ def main(argv: Sequence[str]) -> None:
     if sheet.resolve() == Path(options.path).expanduser().resolve():
         raise UsageError(f"The contact sheet {sheet} would replace the source. Give another --out.")
     ownership.claim([out, sheet], "prepare", lambda path: _belong_together(out, sheet))
-    source = open_source(options.path, options)
-    cut = cache.Cut(*sides_of(options.image_size or source.natural_size()), alpha=options.channels == 4)
-    dataset = cache.load(source, cut, len(os.sched_getaffinity(0)))
+    source = open_source(options.path, replace(options, stream=bool(options.stream)))  # it decodes them all anyway
+    cut = Cut(*sides_of(options.image_size or source.natural_size()), alpha=options.channels == 4)
+    dataset = loading.load(source, cut, len(os.sched_getaffinity(0)))
     channels, summary = options.channels or dataset.channels, dataset.summary
     dataset.save(out, channels, ownership.mark("prepare"))
     pictures.save_png(sheet, _sheet(dataset, channels), Software=ownership.mark("prepare"))
-    for warning in summary.warnings():
+    for warning in [*summary.warnings(), *dataset.warnings()]:
         console.warn(warning)
     if summary.reading:
         console.say(f"Read {summary.reading}")
@@ -68,18 +69,18 @@ def main(argv: Sequence[str]) -> None:
 def _sheet(dataset: "Dataset", channels: int) -> "np.ndarray":
     from gan_dist.output import pictures
 
-    count = max(1, min(100, _SHEET_PIXELS // max(dataset.pixels.shape[1:3]) ** 2))
+    count = max(1, min(100, _SHEET_PIXELS // max(dataset.shape) ** 2))
     return pictures.square_grid(dataset.take(dataset.spread(count), channels))
 
 
 def _belong_together(out: Path, sheet: Path) -> bool:
     """Earlier releases left no mark, but their sheet shows their array."""
-    from gan_dist.data.arrayfiles import open_arrays
-    from gan_dist.data.dataset import Dataset, Summary
+    from gan_dist.data.arrays.stored import open_arrays
+    from gan_dist.data.dataset import Decoded, Summary
     from gan_dist.output import pictures
 
     pixels = open_arrays(out, "images").images.load()
-    return pixels.ndim == 4 and pictures.shows(sheet, _sheet(Dataset(pixels, None, Summary("")), pixels.shape[-1]))
+    return pixels.ndim == 4 and pictures.shows(sheet, _sheet(Decoded(pixels, None, Summary("")), pixels.shape[-1]))
 
 
 if __name__ == "__main__":

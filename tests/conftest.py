@@ -71,3 +71,15 @@ def refused(command):
         return text
 
     return run
+
+
+@pytest.fixture
+def refusal(tmp_path_factory, refused):
+    """Why `prepare` refuses this data."""
+    return lambda path, *more: refused("prepare", path, *more, "--out", tmp_path_factory.mktemp("out") / "a.npz")
+
+
+@pytest.fixture
+def own_cache(tmp_path_factory, monkeypatch):
+    monkeypatch.setenv("GAN_DIST_CACHE", str(folder := tmp_path_factory.mktemp("own-cache")))
+    return folder

@@ -8,7 +8,8 @@ from helpers import noise
 from hypothesis import given
 from hypothesis import strategies as st
 
-from gan_dist.data import arrayfiles, cache, named
+from gan_dist.data import cache
+from gan_dist.data.arrays import named, stored
 from gan_dist.data.decode import to_array
 from gan_dist.data.opening import open_source
 from gan_dist.errors import UsageError
@@ -65,9 +66,9 @@ def test_idx_reads_back_and_is_refused_when_cut_short(tmp_path_factory, shape, k
 
 @pytest.mark.parametrize("name", ["a.npy", "a.npz"])
 def test_large_arrays_are_mapped(tmp_path, monkeypatch, name):
-    monkeypatch.setattr(arrayfiles, "_IN_MEMORY", 0)
+    monkeypatch.setattr(stored, "_IN_MEMORY", 0)
     (np.save if name == "a.npy" else np.savez_compressed)(tmp_path / name, noise(0, 6, 8, 8, 3))
-    values = arrayfiles.open_arrays(tmp_path / name, None).images.load()
+    values = stored.open_arrays(tmp_path / name, None).images.load()
     assert isinstance(values, np.memmap) and np.array_equal(values, noise(0, 6, 8, 8, 3))
 
 

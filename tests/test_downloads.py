@@ -1,7 +1,6 @@
 """Data sets as a hub, a scanner or another tool hands them out."""
 
 import gzip
-import io
 import json
 import os
 import pickle
@@ -9,20 +8,17 @@ import shutil
 import struct
 import subprocess
 import sys
-import tarfile
 import tracemalloc
 import zipfile
 
 import h5py
-import imagecodecs
 import keras
 import numpy as np
-import pyarrow as pa
-import pyarrow.parquet as pq
 import pydicom
 import pytest
 import scipy.io
 import tifffile
+from containers import check, png, write, write_parquet, write_tar
 from helpers import MODELS, ROOT, TINY, flags, job_for, noise, take_steps
 
 import gan_dist
@@ -38,45 +34,10 @@ LABELS = [2, 0, 1, 1, 0, 2]
 TWELVE = np.rint(COLOUR * (4095 / 255)).astype(np.uint16)
 
 
-def png(pixels):
-    return imagecodecs.png_encode(np.ascontiguousarray(pixels))
-
-
-def write(folder, files):
-    for name, content in files.items():
-        (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        (folder / name).write_bytes(content)
-    return folder
-
-
-def write_tar(path, files):
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with tarfile.open(path, "w:gz" if path.suffix == ".gz" else "w") as archive:
-        for name, content in files.items():
-            member = tarfile.TarInfo(name)
-            member.size = len(content)
-            archive.addfile(member, io.BytesIO(content))
-    return path
-
-
 def write_tiffs(folder, pictures, **options):
     for index, pixels in enumerate(pictures):
         tifffile.imwrite(folder / f"{index}.tif", pixels[..., 0] if pixels.shape[-1] == 1 else pixels, **options)
     return folder
-
-
-def check(path, images, labels=None, classes=None, held_out=False, **options):
-    source = open_source(str(path), ReadingSettings(**options), held_out=held_out)
-    dataset = cache.load(source, source.natural_size())
-    np.testing.assert_array_equal(dataset.pixels, images)
-    assert (None if dataset.labels is None else dataset.labels.tolist()) == labels
-    assert classes in (None, dataset.summary.classes)
-    return dataset.summary
-
-
-@pytest.fixture
-def refusal(tmp_path_factory, refused):
-    return lambda path, *more: refused("prepare", path, *more, "--out", tmp_path_factory.mktemp("out") / "a.npz")
 
 
 @pytest.mark.parametrize("names", [("train", "val", "test"), ("seg_train", "Validation", "test2017")])
@@ -232,19 +193,6 @@ def test_a_tar_is_its_folder_and_shards_are_one_set(tmp_path, refusal):
     check(tmp_path / "by-class", COLOUR, [0, 0, 0, 1, 1, 1], ["n00", "n01"])
 
 
-def write_parquet(path, images, labels):
-    about = {"info": {"features": {"label": {"names": ["ant", "bee", "cow"], "_type": "ClassLabel"}}}}
-    table = pa.table({"image": [{"bytes": image, "path": None} for image in images], "label": labels})
-    path.parent.mkdir(parents=True, exist_ok=True)
-    pq.write_table(
-        table.replace_schema_metadata({"huggingface": json.dumps(about)}),
-        path,
-        use_dictionary=False,
-        write_batch_size=16,
-    )
-    return path
-
-
 def test_parquet_as_hugging_face_stores_it(tmp_path):
     for name, part in (("train-00000-of-00002", slice(2)), ("train-00001-of-00002", slice(2, 6))):
         write_parquet(tmp_path / f"data/{name}.parquet", map(png, COLOUR[part]), LABELS[part])
@@ -288,8 +236,8 @@ def test_hdf5_matlab_and_csv(tmp_path):
 @pytest.mark.parametrize(
     ("name", "word"),
     [
-        ("a-r05.tfrecords", "TFRecord"),
-        ("a.tfrecord-00000-of-00002", "TFRecord"),
+        ("a-r05.tfrecords", "not a whole TFRecord"),
+        ("a.tfrecord-00000-of-00002", "not a whole TFRecord"),
         ("data.mdb", "LMDB"),
         ("a.csv", "CSV"),
     ],

@@ -10,6 +10,7 @@ import tomllib
 import typing
 import zipfile
 
+import numpy as np
 import pytest
 from helpers import MODELS, PROGRAMS, ROOT, TINY, finish, flags, job_for, take_steps, write_images
 
@@ -131,7 +132,7 @@ def test_a_file_that_unpacks_to_gigabytes_is_not_unpacked(tmp_path, refused, com
 @pytest.mark.parametrize("fault", ["a file", "full"])
 def test_trouble_with_the_cache_is_not_blamed_on_the_data(tmp_path, monkeypatch, command, refused, data, fault):
     assert command("prepare", write_images(tmp_path / "photos", ["a.png"]), "--out", tmp_path / "set.npz")[0] == 0
-    monkeypatch.setattr("gan_dist.data.arrayfiles._IN_MEMORY", 99)
+    monkeypatch.setattr("gan_dist.data.arrays.stored._IN_MEMORY", 99)
     monkeypatch.setenv("GAN_DIST_CACHE", str(tmp_path / "cache"))
     if fault == "full":
         usage = shutil.disk_usage(tmp_path)._replace(free=0)
@@ -157,9 +158,9 @@ def test_hosts_that_share_a_cache_keep_their_entries(tmp_path, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(FileSource, "read", None)
         assert [on(*place).summary.fingerprint for place in places] == first
-    assert len({path.stat().st_ino for path in tmp_path.rglob("images.npy")}) == 2
+    assert len(list(tmp_path.rglob("images.npy"))) == 2
     on("beta", write_images(tmp_path / "other", ["c.png"]))
-    assert len(list(tmp_path.rglob("images.npy"))) == 3  # its outdated one has gone
+    assert sorted(len(np.load(path)) for path in tmp_path.rglob("images.npy")) == [1, 3]  # its outdated one has gone
 
 
 @pytest.mark.slow

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from gan_dist.data.dataset import Dataset, Summary
+from gan_dist.data.dataset import Decoded, Summary
 from gan_dist.data.feed import Feed
 from gan_dist.data.sampler import Sampler, shard
 from gan_dist.data.spec import DataSpec, Domain
@@ -13,7 +13,7 @@ from gan_dist.data.spec import DataSpec, Domain
 
 def feed_of(count, seed, batch, rows, draws=1, domains=1, paired=False):
     """Each image, and its label, is its number."""
-    dataset = Dataset(np.arange(count, dtype=np.uint8).reshape(-1, 1, 1, 1), np.arange(count), Summary("numbers"))
+    dataset = Decoded(np.arange(count, dtype=np.uint8).reshape(-1, 1, 1, 1), np.arange(count), Summary("numbers"))
     spec = DataSpec((Domain("", 1, 1, 1),) * domains, paired=paired)
     return Feed(spec, [dataset] * domains, seed, batch, rows, draws)
 
@@ -49,8 +49,8 @@ def test_the_stream_gives_the_batches_of_its_steps_and_reads_the_next_unasked(mo
         feed_of(13, 0, 4, range(4)),
         [threading.Event() for _ in range(200)],
     )
-    monkeypatch.setattr(feed, "read", lambda step: begun[step].set() or plain.read(step))
-    stream = feed.stream(5, lambda reals: reals)
+    monkeypatch.setattr(feed, "read", lambda step, replaced: begun[step].set() or plain.read(step))
+    stream = feed.ahead(5, lambda reals: reals)
     for step in range(5, 75):
         (reals,) = next(stream)
         expected = Sampler(13, 0).indices(4 * step, 4).tolist()

@@ -1,10 +1,11 @@
 """What each rank reads for itself has to be the same on all."""
 
+import hashlib
 from collections import defaultdict
 from collections.abc import Sequence
 
 from gan_dist.cluster.base import Cluster
-from gan_dist.data.dataset import Dataset, fingerprint
+from gan_dist.data.dataset import Dataset, fingerprint, outline
 from gan_dist.errors import UsageError
 
 
@@ -18,5 +19,7 @@ def check_same(cluster: Cluster, own: str, what: str, remedy: str) -> None:
 
 
 def check_same_data(cluster: Cluster, datasets: Sequence[Dataset]) -> None:
-    own = f"{' and '.join(str(len(dataset)) for dataset in datasets)} images, fingerprint {fingerprint(datasets)}"
+    is_streamed = any(cluster.gather(any(dataset.summary.is_streamed for dataset in datasets)))
+    mark = hashlib.sha256(outline(datasets).encode()).hexdigest()[:16] if is_streamed else fingerprint(datasets)
+    own = f"{' and '.join(str(len(dataset)) for dataset in datasets)} images, fingerprint {mark}"
     check_same(cluster, own, "data", "Give every host the same files and Pillow.")

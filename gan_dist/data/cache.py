@@ -12,56 +12,38 @@ import math
 import shutil
 import socket
 import tempfile
-import time
-from collections.abc import Callable
+import zipfile
+from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
-import PIL
 
-from gan_dist import console
-from gan_dist.data import crop, decode
-from gan_dist.data.dataset import Dataset, Summary, Wholes, write_pixels_header
+from gan_dist.data import crop, cutting, decode
+from gan_dist.data.cutting import Cut, Cutting
+from gan_dist.data.dataset import Decoded, Summary, Wholes, write_pixels_header
+from gan_dist.data.index.shelf import may_remove, share
+from gan_dist.data.outline import outline_of
 from gan_dist.data.sources import Source
 from gan_dist.files import cache_root, check_room, locked, remove_scratch, replacing, write_text, writing
-from gan_dist.settings.reading import ReadingSettings
-from gan_dist.settings.schema import Resume, declarations
+from gan_dist.remote.store import IN_FLIGHT
 
-LAYOUT_VERSION = 3
+LAYOUT_VERSION = 4
 _PART_BYTES = 16 * 2**20
 _PART_IMAGES = 1024
-_OTHERS_STAY_SECONDS = 30 * 24 * 3600
+_DAMAGE = (OSError, ValueError, EOFError, KeyError, zipfile.BadZipFile)
 
 
-class Cut(NamedTuple):
-    """What is made of each picture."""
-
-    height: int
-    width: int
-    margin: int = 0
-    """So much of both is there for a model to crop, and a picture that lacks it does not count as upscaled."""
-    alpha: bool = False
-    slack: float = 9 / 8
-    """See `crop.covering`."""
-
-
-def load(source: Source, cut: Cut | int, threads: int = 1, keep: bool = True) -> Dataset:
+def load(source: Source, cut: Cut | int, threads: int = 1, keep: bool = True) -> Decoded:
     """The source's images, as squares if `cut` is a number. Without `keep`, a cold cache stays cold."""
     cut = Cut(cut, cut) if isinstance(cut, int) else cut
     crop.check_rule(source.settings.crop)
-    settings, version = source.settings, source.version()
-    folder = _folder(source, settings, version, cut)
-    dataset = _open(folder)
-    if dataset is None and settings.value_range:  # a run has recorded the range that was found when it began
-        found = _open(_folder(source, dataclasses.replace(settings, value_range=()), version, cut))
-        dataset = found if found and tuple(found.summary.value_range) == settings.value_range else None
-    if dataset is None:
+    if (dataset := _find(source, cut)) is None:
         source.reading()  # what an array leaves in doubt is refused before anything is written
         if not len(source):
-            Summary(source.label, ignored=source.ignored()).check(skip_bad=True)
+            Summary(source.label, ignored=source.ignored(), remark=source.remark).check(skip_bad=True)
         with contextlib.ExitStack() as stack:
+            folder = _folder(source, cut)
             if not keep:
                 folder = Path(stack.enter_context(tempfile.TemporaryDirectory()), "scratch", "data")
             dataset = _Build(source, cut, folder, threads).run()
@@ -69,56 +51,56 @@ def load(source: Source, cut: Cut | int, threads: int = 1, keep: bool = True) ->
     return dataset
 
 
-def _folder(source: Source, settings: ReadingSettings, version: str, cut: Cut) -> Path:
-    names = [name for name, declared in declarations(ReadingSettings).items() if declared.resume is Resume.FIXED]
-    recipe = [
-        LAYOUT_VERSION,
-        PIL.__version__,
-        source.label,
-        cut,
-        source.variant(),
-        *(getattr(settings, name) for name in names),
-    ]
-    recipe_key, version_key = (hashlib.sha256(ascii(x).encode()).hexdigest()[:24] for x in (recipe, version))
+def has(source: Source, cut: Cut) -> bool:
+    return _find(source, cut) is not None
+
+
+def _find(source: Source, cut: Cut) -> Decoded | None:
+    dataset, given = _open(_folder(source, cut)), source.settings.value_range
+    if dataset is None and given:  # a run has recorded the range that was found when it began
+        found = _open(_folder(source, cut, value_range=()))
+        return found if found and tuple(found.summary.value_range) == given else None
+    return dataset
+
+
+def _folder(source: Source, cut: Cut, **changes: tuple[float, ...]) -> Path:
+    recipe = [LAYOUT_VERSION, source.label, source.variant(), *cutting.recipe(source, cut, **changes)]
+    recipe_key, version_key = (hashlib.sha256(ascii(x).encode()).hexdigest()[:24] for x in (recipe, source.version()))
     return cache_root() / "images" / recipe_key / version_key
 
 
-def _open(folder: Path) -> Dataset | None:
+def _open(folder: Path) -> Decoded | None:
     try:
         summary = Summary(**json.loads((folder / "summary.json").read_text()))
+        if (folder / "same").exists():
+            folder = folder.with_name((folder / "same").read_text())
         labels = np.load(folder / "labels.npy") if summary.classes else None
         pixels, wholes = np.asarray(np.load(folder / "images.npy", mmap_mode="r")), None
         if (folder / "shapes.npy").exists():
             wholes = Wholes(np.asarray(np.load(folder / "wholes.npy", mmap_mode="r")), np.load(folder / "shapes.npy"))
-        return Dataset(pixels, labels, summary, wholes)
-    except (OSError, ValueError, EOFError):  # absent or damaged: build it
+        return Decoded(pixels, labels, summary, wholes)
+    except _DAMAGE:  # absent or damaged: build it
         return None
-
-
-class _Decoded(NamedTuple):
-    pixels: np.ndarray
-    converted: bool
-    upscaled: bool
-    origin: int
-    whole: np.ndarray | None
 
 
 class _Build:
     def __init__(self, source: Source, cut: Cut, folder: Path, threads: int) -> None:
         self.source, self.cut, self.shape, self.folder = source, cut, (cut.height, cut.width), folder
         # Small pictures spend their time in Python, where threads only get in each other's way.
-        self.threads = threads if source.typical_side() >= 128 else 1
+        self.threads = max(threads, IN_FLIGHT) if source.is_remote else threads if source.typical_side() >= 128 else 1
         per_part = max(1, min(_PART_IMAGES, _PART_BYTES // (3 * math.prod(self.shape)), -(-len(source) // 16)))
         self.parts = [range(at, min(at + per_part, len(source))) for at in range(0, len(source), per_part)]
 
-    def run(self) -> Dataset:
+    def run(self) -> Decoded:
         with writing(self.folder):
             (self.folder / "locks").mkdir(parents=True, exist_ok=True)
             # Builders share this lock; the one that joins the parts and removes them has it alone.
             with locked(self.folder / "locks" / "all", shared=True):
                 if (dataset := _open(self.folder)) is not None:
                     return dataset
-                check_room(self.folder, len(self.source) * math.prod(self.shape))
+                # The parts and the joined file are both there at the end.
+                done = sum(path.stat().st_size for path in self.folder.glob("parts/*.npz"))
+                check_room(self.folder, 2 * cutting.decoded_bytes(self.source, self.cut) - done)
                 self._decode_parts()
             with locked(self.folder / "locks" / "all"):
                 if _open(self.folder) is None:
@@ -132,44 +114,21 @@ class _Build:
         return self.folder / "parts" / f"{part.start}.npz"
 
     def _decode_parts(self) -> None:
-        with (
-            console.progress("decoding", len(self.source), brief=True) as report,
-            ThreadPoolExecutor(self.threads) as pool,
-        ):
-            busy = []
-            for part in self.parts:
-                if not self._claim(part, pool, wait=False):
-                    busy.append(part)
-                report(part.stop, "")
-            for part in busy:  # its owner may have died
-                self._claim(part, pool, wait=True)
+        self.source.expect(np.arange(len(self.source)))
+        with ThreadPoolExecutor(self.threads) as pool:
 
-    def _claim(self, part: range, pool: ThreadPoolExecutor, wait: bool) -> bool:
-        with locked(self.folder / "locks" / str(part.start), wait) as held:
-            if held and not self._path(part).exists():
-                self._write_part(part, list((map if self.threads == 1 else pool.map)(self._decode, part)))
-            return held
+            def decode_part(number: int) -> None:
+                if not zipfile.is_zipfile(self._path(part := self.parts[number])):  # absent, or cut short
+                    self._write_part(part, (map if self.threads == 1 else pool.map)(self._cut_out, part))
 
-    def _decode(self, index: int) -> _Decoded | Exception:
-        rule, cut, background = self.source.settings.crop, self.cut, self.source.background
-        try:
-            picture = self.source.read(
-                index, None if rule == "face" or rule.isdecimal() else 2 * max(self.shape), cut.alpha
-            )
-            image, height = crop.fit(picture.image, rule, self.shape, background, cut.alpha)
-        except (decode.Unreadable, decode.LeftOut) as problem:
-            return type(problem)(str(problem))  # without the traceback, which holds the picture
-        whole = (
-            decode.to_array(crop.covering(picture.image, self.shape, background, cut.slack))
-            if rule == "random"
-            else None
-        )
-        return _Decoded(
-            decode.to_array(image), picture.converted, height < cut.height - cut.margin, picture.origin, whole
-        )
+            share("decoding", self.folder, [str(part.start) for part in self.parts], decode_part)
 
-    def _write_part(self, part: range, results: list[_Decoded | Exception]) -> None:
-        good = {index: r for index, r in zip(part, results, strict=True) if not isinstance(r, Exception)}
+    def _cut_out(self, index: int) -> Cutting | Exception:
+        return cutting.cut_out(self.source, self.cut, index)
+
+    def _write_part(self, part: range, found: Iterable[Cutting | Exception]) -> None:
+        results = dict(zip(part, found, strict=True))
+        good = {index: one for index, one in results.items() if isinstance(one, Cutting)}
         channels = max((one.pixels.shape[-1] for one in good.values()), default=1)
         images = np.array([decode.with_channels(one.pixels, channels) for one in good.values()], np.uint8)
         wholes = [decode.with_channels(one.whole, channels) for one in good.values() if one.whole is not None]
@@ -183,30 +142,33 @@ class _Build:
             "origins": [one.origin for one in good.values()],
         }
         for key, kind in (("left_out", decode.LeftOut), ("rejected", decode.Unreadable)):
-            notes[key] = [
-                (self.source.name(i), str(r)) for i, r in zip(part, results, strict=True) if isinstance(r, kind)
-            ]
+            notes[key] = [(self.source.name(i), str(one)) for i, one in results.items() if isinstance(one, kind)]
         with replacing(self._path(part)) as scratch, scratch.open("wb") as file:
             np.savez(file, images=images.reshape(-1, *self.shape, channels), wholes=rows, notes=json.dumps(notes))
 
     def _read(self, part: range, key: str) -> np.ndarray:
+        with contextlib.suppress(*_DAMAGE), np.load(self._path(part)) as archive:
+            return archive[key]
+        self._write_part(part, map(self._cut_out, part))  # a crash has left it damaged
         with np.load(self._path(part)) as archive:
             return archive[key]
 
     def _join_parts(self) -> None:
         summary = Summary(self.source.label, ignored=self.source.ignored(), left_out=self.source.left_out())
-        used, shapes, channels, origin = [], [], 1, hashlib.sha256()
+        is_used, shapes, channels, origin = np.zeros(len(self.source), bool), [], 1, hashlib.sha256()
         for part in self.parts:
             notes = json.loads(str(self._read(part, "notes")))
-            used += notes["used"]
+            is_used[notes["used"]] = True
             shapes += notes["shapes"]
             origin.update(np.array(notes["origins"], "<u4").tobytes())
             channels = max(channels, notes["channels"])
             for key in ("converted", "upscaled", "left_out", "rejected"):
                 setattr(summary, key, getattr(summary, key) + notes[key])
-        summary.used, summary.dropped = len(used), sorted(set(range(len(self.source))) - set(used))
-        if not used:
+        used = np.flatnonzero(is_used)
+        summary.used, summary.dropped = len(used), np.flatnonzero(~is_used).tolist()
+        if not len(used):
             summary.check(skip_bad=True)
+        (self.folder / "same").unlink(missing_ok=True)
         shape = (len(used), *self.shape, channels)
         digest = hashlib.sha256(repr(shape).encode())
         self._join("images", shape, digest.update)
@@ -215,7 +177,7 @@ class _Build:
             self._save("shapes", np.array(shapes))
         labels, summary.classes = self.source.labels(used)
         summary.reading, summary.remark = self.source.reading(), self.source.remark
-        summary.value_range = list(self.source.value_range)
+        summary.value_range, summary.outline = list(self.source.value_range), outline_of(self.source, used, labels)
         if labels is not None:
             for each in (digest, origin):
                 each.update(labels.astype("<i4").tobytes())
@@ -240,19 +202,18 @@ class _Build:
         """Remove the scaffolding, and the caches of this source as it used to be.
 
         Hosts that share the cache may each have a copy of the source, with times of its own, and so an entry.
+        Of entries with the same pictures one keeps them, and the others name it in the file `same`.
         """
         shutil.rmtree(self.folder / "parts", ignore_errors=True)
         remove_scratch(self.folder)
         own = json.loads((self.folder / "summary.json").read_text())["fingerprint"]
-        for other in set(self.folder.parent.iterdir()) - {self.folder}:
-            with contextlib.suppress(OSError, ValueError):  # it is being built or removed
-                summary, host, images = other / "summary.json", other / "host", other / "images.npy"
-                if json.loads(summary.read_text())["fingerprint"] == own:
-                    if _open(other) and not images.samefile(self.folder / images.name):
-                        (self.folder / "link").hardlink_to(images)
-                        (self.folder / "link").replace(self.folder / images.name)
-                elif (
-                    time.time() - summary.stat().st_mtime > _OTHERS_STAY_SECONDS
-                    or host.read_text() == socket.gethostname()
-                ):
-                    shutil.rmtree(other)
+        with locked(self.folder.parent / "lock"):
+            for other in set(self.folder.parent.iterdir()) - {self.folder}:
+                with contextlib.suppress(OSError, ValueError):  # it is being built or removed
+                    if json.loads((other / "summary.json").read_text())["fingerprint"] != own:
+                        if may_remove(other / "summary.json", (other / "host").read_text()):
+                            shutil.rmtree(other)
+                    elif not (other / "same").exists() and _open(other):
+                        write_text(self.folder / "same", other.name)
+                        for path in self.folder.glob("*.npy"):
+                            path.unlink()

@@ -1,5 +1,7 @@
 """Decoded images, with the account of how they came about."""
 
+import abc
+import math
 import zipfile
 from collections import defaultdict
 from collections.abc import Sequence
@@ -10,9 +12,12 @@ from typing import IO
 import numpy as np
 
 from gan_dist.data.decode import with_channels
+from gan_dist.data.sources import batches, spread
 from gan_dist.errors import UsageError
 from gan_dist.files import replacing
 
+STREAMED = "streamed-"
+"""What the fingerprint and the origin of a streamed set start with. They are hashes of its outline."""
 _LISTED = 50
 
 
@@ -23,6 +28,8 @@ class Summary:
     """A hash of the pixels and the labels, and so the same for a folder, its copy and its zip."""
     origin: str = ""
     """A hash of the stored bytes and the labels, and so the same under any version of the decoders."""
+    outline: str = ""
+    """See `gan_dist.data.outline`. It is the same whether the set is cached or streamed."""
     classes: list[str] = field(default_factory=list)
     reading: str | None = None
     remark: str | None = None
@@ -37,7 +44,13 @@ class Summary:
     left_out: list[tuple[str, str]] = field(default_factory=list)
     rejected: list[tuple[str, str]] = field(default_factory=list)
 
+    @property
+    def is_streamed(self) -> bool:
+        return self.fingerprint.startswith(STREAMED)
+
     def counts(self) -> str:
+        if self.is_streamed:  # the rest shows only once a picture is drawn
+            return f"{self.used} used, {self.ignored} ignored, {len(self.left_out)} left out"
         return (
             f"{self.used} used, {self.converted} converted, {self.ignored} ignored, "
             f"{len(self.rejected)} rejected, {len(self.left_out)} left out"
@@ -51,7 +64,7 @@ class Summary:
         by_reason = defaultdict(list)
         for name, reason in self.left_out:
             by_reason[reason].append(name)
-        found += [f"{len(names)} left out, as {reason}:{_listing(names)}" for reason, names in by_reason.items()]
+        found += [f"{len(names)} left out, as {reason}:{listing(names)}" for reason, names in by_reason.items()]
         if self.rejected:
             found.append(f"{len(self.rejected)} files of {self.label} cannot be read:{self._rejects()}")
         return found
@@ -69,14 +82,14 @@ class Summary:
             raise UsageError("\n".join([f"No images in {self.label}. {advice}", *self.warnings()]))
 
     def _rejects(self) -> str:
-        return _listing([f"{name}: {reason}" for name, reason in self.rejected])
+        return listing([f"{name}: {reason}" for name, reason in self.rejected])
 
 
 def write_pixels_header(file: IO[bytes], shape: tuple[int, ...]) -> None:
     np.lib.format.write_array_header_1_0(file, {"descr": "|u1", "fortran_order": False, "shape": shape})
 
 
-def _listing(lines: list[str]) -> str:
+def listing(lines: list[str]) -> str:
     more = [f"and {len(lines) - _LISTED} more"] if len(lines) > _LISTED else []
     return "".join(f"\n  {line}" for line in lines[:_LISTED] + more)
 
@@ -86,6 +99,7 @@ class Wholes:
 
     def __init__(self, rows: np.ndarray, shapes: np.ndarray) -> None:
         self._rows, self.shapes, self._ends = rows, shapes, np.cumsum(shapes.prod(axis=1))
+        self.nbytes = rows.nbytes
 
     def windows(self, indices: np.ndarray, places: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
         """`places` say, from 0 to 1, how far down and across each is."""
@@ -98,14 +112,72 @@ class Wholes:
         return with_channels(np.array(found), shape[2])
 
 
-@dataclass(frozen=True)
-class Dataset:
-    pixels: np.ndarray
-    """uint8 [count, height, width, 1, 3 or 4], usually mapped from the cache; the fewest channels that all need."""
+class Dataset(abc.ABC):
+    """Numbered pictures of one size."""
+
     labels: np.ndarray | None
     summary: Summary
-    wholes: Wholes | None = None
-    """If there are any, `pixels` are their middles."""
+    shape: tuple[int, int]
+
+    @abc.abstractmethod
+    def __len__(self) -> int: ...
+
+    @property
+    @abc.abstractmethod
+    def channels(self) -> int:
+        """1, 3 or 4: the fewest that all its pictures need."""
+
+    @abc.abstractmethod
+    def subset(self, indices: np.ndarray) -> "tuple[Decoded, np.ndarray]":
+        """A decoded set that has these pictures, and their places in it."""
+
+    def forgiving(self) -> "Dataset":
+        """The same, for a use in which another picture may stand in for one that cannot be read."""
+        return self
+
+    def warnings(self) -> list[str]:
+        """Of the pictures that have been taken, beyond what the summary says."""
+        return []
+
+    def take(self, indices: np.ndarray, channels: int) -> np.ndarray:
+        return self.middles(indices, (*self.shape, channels))
+
+    def middles(self, indices: np.ndarray, shape: tuple[int, int, int]) -> np.ndarray:
+        """Only this much of each, about its centre."""
+        (height, width, channels), (decoded, places) = shape, self.subset(indices)
+        top, left = (self.shape[0] - height) // 2, (self.shape[1] - width) // 2
+        return with_channels(decoded.pixels[places, top : top + height, left : left + width], channels)
+
+    def save(self, path: Path, channels: int, comment: str) -> None:
+        """As an .npz, written in blocks so that the images need not fit in memory."""
+        with replacing(path) as scratch, zipfile.ZipFile(scratch, "w") as archive:
+            archive.comment, labels = comment.encode(), []
+            with archive.open("images.npy", "w", force_zip64=True) as file:
+                write_pixels_header(file, (len(self), *self.shape, channels))
+                for indices in batches(len(self), max(1, 2**22 // math.prod(self.shape))):
+                    decoded, places = self.subset(indices)
+                    file.write(decoded.take(places, channels).tobytes())
+                    labels.append(decoded.labels_of(places))
+            if self.summary.classes:
+                for name, values in {"labels": np.concatenate(labels), "classes": self.summary.classes}.items():
+                    with archive.open(f"{name}.npy", "w") as file:
+                        np.save(file, np.asarray(values))
+
+    def spread(self, count: int) -> np.ndarray:
+        """The indices of up to `count` images, evenly spaced."""
+        return spread(len(self), count)
+
+
+class Decoded(Dataset):
+    def __init__(
+        self, pixels: np.ndarray, labels: np.ndarray | None, summary: Summary, wholes: Wholes | None = None
+    ) -> None:
+        """`pixels` are uint8 [count, height, width, channels], usually mapped from the cache.
+
+        If there are `wholes`, they are the middles of those.
+        """
+        self.pixels, self.labels, self.summary, self.wholes = pixels, labels, summary, wholes
+        self.shape = pixels.shape[1], pixels.shape[2]
 
     def __len__(self) -> int:
         return len(self.pixels)
@@ -114,37 +186,11 @@ class Dataset:
     def channels(self) -> int:
         return self.pixels.shape[-1]
 
-    def take(self, indices: np.ndarray, channels: int) -> np.ndarray:
-        return with_channels(self.pixels[indices], channels)
-
-    def middles(self, indices: np.ndarray, shape: tuple[int, int, int]) -> np.ndarray:
-        """Only this much of each, about its centre."""
-        height, width, channels = shape
-        top, left = (self.pixels.shape[1] - height) // 2, (self.pixels.shape[2] - width) // 2
-        return with_channels(self.pixels[indices, top : top + height, left : left + width], channels)
-
-    def save(self, path: Path, channels: int, comment: str) -> None:
-        """As an .npz, written in blocks so that the images need not fit in memory."""
-        with replacing(path) as scratch, zipfile.ZipFile(scratch, "w") as archive:
-            archive.comment = comment.encode()
-            block = max(1, 2**24 // self.pixels[0].size)
-            with archive.open("images.npy", "w", force_zip64=True) as file:
-                write_pixels_header(file, (*self.pixels.shape[:3], channels))
-                for start in range(0, len(self), block):
-                    file.write(with_channels(self.pixels[start : start + block], channels).tobytes())
-            for name, values in (
-                {"labels": self.labels, "classes": self.summary.classes}.items() if self.summary.classes else ()
-            ):
-                with archive.open(f"{name}.npy", "w") as file:
-                    np.save(file, np.asarray(values))
+    def subset(self, indices: np.ndarray) -> "tuple[Decoded, np.ndarray]":
+        return self, indices
 
     def labels_of(self, indices: np.ndarray) -> np.ndarray:
         return np.zeros(len(indices), np.int32) if self.labels is None else self.labels[indices]
-
-    def spread(self, count: int) -> np.ndarray:
-        """The indices of up to `count` images, evenly spaced."""
-        count = min(count, len(self))
-        return np.arange(count) * len(self) // count
 
 
 def fingerprint(datasets: Sequence[Dataset]) -> str:
@@ -153,3 +199,7 @@ def fingerprint(datasets: Sequence[Dataset]) -> str:
 
 def origin(datasets: Sequence[Dataset]) -> str:
     return "+".join(dataset.summary.origin for dataset in datasets)
+
+
+def outline(datasets: Sequence[Dataset]) -> str:
+    return "+".join(dataset.summary.outline for dataset in datasets)

@@ -1,16 +1,16 @@
 """One file to the picture that a viewer shows, or to the reason why there is none."""
 
+import enum
 import functools
 import io
 import warnings
 from dataclasses import dataclass
-from pathlib import PurePosixPath
 from typing import BinaryIO
 
 import numpy as np
 from PIL import Image, ImageCms, ImageColor, ImageOps
 
-from gan_dist.data.arrays import choose_range, to_uint8
+from gan_dist.data.arrays.axes import choose_range, to_uint8
 from gan_dist.errors import UsageError
 
 MAX_PIXELS = 150_000_000
@@ -22,9 +22,23 @@ _SUFFIXES = set(
 )
 _HEIC_BRANDS = (b"heic", b"heix", b"hevc", b"hevx", b"heim", b"heis", b"mif1", b"msf1")
 _GREY_MODES = {"1", "L", "LA", "La", "I", "F", "I;16", "I;16B", "I;16L", "I;16N"}
+_JPEG_FRAMES = b"\xc0\xc1\xc2"
+HEAD = 1024
 Colour = tuple[int, int, int]
 
 warnings.filterwarnings("ignore", module=r"PIL\.")  # odd metadata, and a size warning that MAX_PIXELS replaces
+
+
+class Hint(enum.IntEnum):
+    """What the first bytes of a file show, so that it need not be opened again to find out."""
+
+    UNKNOWN = 0
+    FOREIGN = 1
+    """It is no picture."""
+    PLAIN = 2
+    """A JPEG, or a PNG of at most 8 bits."""
+    GREY = 3
+    """The same, and grey."""
 
 
 class Unreadable(Exception):
@@ -66,17 +80,38 @@ def formats() -> tuple[str, ...]:
 
 
 def named_like_image(name: str) -> bool:
-    return PurePosixPath(name).suffix.lower() in _SUFFIXES
+    return name[name.rfind(".") :].lower() in _SUFFIXES
+
+
+def hint_of(head: bytes) -> Hint:
+    """From the first `HEAD` bytes of a file."""
+    if head.startswith(b"\xff\xd8\xff"):
+        at = 2
+        while at + 9 < len(head) and head[at] == 0xFF and head[at + 1] not in _JPEG_FRAMES:
+            at += 2 + int.from_bytes(head[at + 2 : at + 4])
+        return Hint.GREY if at + 9 < len(head) and head[at] == 0xFF and head[at + 9] == 1 else Hint.PLAIN
+    if head.startswith(b"\x89PNG") and len(head) > 25 and head[24] < 16:
+        return Hint.GREY if head[25] in (0, 4) else Hint.PLAIN
+    is_odd = head[128:132] == b"DICM" or head[4:8] == b"ftyp" or head.startswith(b"\x93NUMPY")
+    return Hint.UNKNOWN if is_odd or _is_accepted(head[:16]) else Hint.FOREIGN
+
+
+@functools.lru_cache(maxsize=4096)
+def _is_accepted(head: bytes) -> bool:
+    checks = (Image.OPEN[name][1] for name in formats())
+    return any(check is None or check(head.ljust(16)) for check in checks)
 
 
 def looks_like_image(file: BinaryIO) -> bool:
     head = file.read(16)
-    return _is_heic(head) or head.startswith((b"\xff\xd8\xff", b"\x89PNG")) or header_size(file) is not None
+    return _is_heic(head) or head.startswith((b"\xff\xd8\xff", b"\x89PNG")) or header_of(file) is not None
 
 
-def header_size(file: BinaryIO) -> tuple[int, int] | None:
+def header_of(file: BinaryIO) -> tuple[int, int, bool] | None:
+    """The width, the height, and whether it is grey."""
     try:
-        return Image.open(file, formats=formats()).size
+        image = Image.open(file, formats=formats())
+        return image.width, image.height, image.mode in _GREY_MODES
     except Exception:  # Pillow's readers raise all kinds
         return None
 

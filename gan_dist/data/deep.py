@@ -10,7 +10,8 @@ from typing import Any, BinaryIO, NamedTuple
 import numpy as np
 from PIL import Image
 
-from gan_dist.data import arrays, decode
+from gan_dist.data import decode
+from gan_dist.data.arrays import axes
 from gan_dist.data.decode import LeftOut, Unreadable
 from gan_dist.errors import UsageError
 
@@ -31,10 +32,10 @@ class Values(NamedTuple):
     orientation: int = 1
 
     def shown(self, black: float, white: float, background: decode.Colour, alpha: bool) -> decode.Picture:
-        image = decode.to_image(arrays.to_uint8(self.colours, *((white, black) if self.inverted else (black, white))))
+        image = decode.to_image(axes.to_uint8(self.colours, *((white, black) if self.inverted else (black, white))))
         if self.alpha is not None:
             opaque = np.iinfo(self.alpha.dtype).max if self.alpha.dtype.kind in "iu" else 1
-            image.putalpha(Image.fromarray(arrays.to_uint8(self.alpha, 0, opaque)))
+            image.putalpha(Image.fromarray(axes.to_uint8(self.alpha, 0, opaque)))
         image.info["icc_profile"], image.getexif()[_ORIENTATION] = self.profile, self.orientation
         return decode.Picture(decode.flatten(image, background, alpha).image, True, zlib.crc32(self.colours.tobytes()))
 
@@ -48,12 +49,12 @@ def is_dicom(head: bytes) -> bool:
     return head[128:132] == b"DICM"
 
 
-def pages_of(file: BinaryIO, name: str) -> list[Page]:
+def pages_of(file: BinaryIO, name: str, reader: int) -> list[Page]:
     """Empty for an ordinary picture. The pages read from `file`."""
     head = file.read(132)
     file.seek(0)
     if head.startswith((b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")):
-        return _tiff_pages(file, name)
+        return _tiff_pages(file, name, reader)
     if head.startswith(b"\x89PNG") and head[24:25] == b"\x10":
         return [Page(functools.partial(_png, file, struct.unpack(">2I", head[16:24])))]
     if head.startswith(b"\x93NUMPY"):
@@ -88,7 +89,7 @@ def ranges_of(pictures: Iterable[Values], label: str, beside_8_bits: bool) -> di
     ranges: dict[str, Range] = {}
     for kind, ends in extremes.items():
         if kind != "uint16" or ends[1] <= 1:
-            ranges[kind] = arrays.choose_range(ends, (), label)
+            ranges[kind] = axes.choose_range(ends, (), label)
             continue
         white = next(2**bits - 1 for bits in (8, 10, 12, 14, 16) if ends[1] < 2**bits)
         if beside_8_bits and white < 65535:
@@ -115,15 +116,16 @@ def _check_size(*sides: int) -> None:
         raise Unreadable(f"it has more than {decode.MAX_PIXELS:,} pixels")
 
 
-def _tiff_pages(file: BinaryIO, name: str) -> list[Page]:
+def _tiff_pages(file: BinaryIO, name: str, reader: int) -> list[Page]:
     import tifffile
 
     tifffile.logger().disabled = True
     photometric = tifffile.PHOTOMETRIC
     is_stack = name.lower().endswith((".tif", ".tiff"))  # a camera's raw file is a TIFF of previews
     try:
-        stored = tifffile.TiffFile(file).pages
+        stored = (tiff := tifffile.TiffFile(file)).pages
         kept = [page.aspage() for page in (stored if is_stack else stored[:1])]
+        frames, is_cut = _frames(tiff) if is_stack and reader >= 3 else (1, False)
     except Exception:  # Pillow says what is wrong with it
         return []
     by_pillow = functools.cache(lambda: Image.open(file, formats=["TIFF"]))
@@ -133,9 +135,9 @@ def _tiff_pages(file: BinaryIO, name: str) -> list[Page]:
         by_pillow().seek(page.index)
         return by_pillow().copy()
 
-    def deep(page: Any) -> Values:
+    def deep(page: Any, frame: int = 0) -> Values:
         _check_size(page.imagelength, page.imagewidth, max(1, page.samplesperpixel // 4))
-        array = page.asarray()
+        array = _frame(tiff, page, frame) if frame else page.asarray()
         return _values(
             np.moveaxis(array, 0, -1) if page.axes[0] == "S" else array,
             any(page.extrasamples[-1:]),
@@ -150,9 +152,42 @@ def _tiff_pages(file: BinaryIO, name: str) -> list[Page]:
         most = {photometric.MINISBLACK: 1, photometric.MINISWHITE: 1, photometric.RGB: 4}.get(page.photometric)
         return most is not None and (page.dtype not in (np.uint8, np.bool_) or bands > most)
 
+    def later(page: Any, frame: int) -> Image.Image:
+        """Of 8 bits, in the mode and the colours of the first."""
+        image, array = shallow(page), _frame(tiff, page, frame)
+        if page.photometric == photometric.MINISWHITE:
+            array = 255 - array
+        image.frombytes((np.moveaxis(array, 0, -1) if page.axes[0] == "S" else array).tobytes())
+        return image
+
+    def cut() -> Values:
+        raise Unreadable("the file is cut short or damaged before this page, and any later ones are lost")
+
     kept = [page for page in kept if not (page.is_reduced or page.is_mask)]
     pages = [Page(functools.partial(deep if is_deep(page) else shallow, page), is_deep(page)) for page in kept]
+    for page in kept[:1]:
+        own = functools.partial(deep if is_deep(page) else later, page)
+        pages += [Page(functools.partial(own, frame), is_deep(page)) for frame in range(1, frames)]
+    if is_cut:
+        pages.append(Page(cut, is_deep=False))
     return pages if len(pages) > 1 or any(page.is_deep for page in pages) else []
+
+
+def _frames(tiff: Any) -> tuple[int, bool]:
+    """How many frames share the only directory, as in ImageJ's large stacks, and whether directories are lost."""
+    tiff.filehandle.seek(tiff.pages.next_page_offset)
+    is_cut = tiff.filehandle.read(tiff.tiff.offsetsize) != bytes(tiff.tiff.offsetsize)
+    first = tiff.pages.first
+    if len(tiff.pages) > 1 or is_cut or not first.is_final:
+        return 1, is_cut
+    stated = (tiff.imagej_metadata or {}).get("images") or tiff.series[0].size // first.size
+    whole = (tiff.filehandle.size - first.dataoffsets[0]) // first.nbytes
+    return max(1, min(stated, whole)), whole < stated > 1
+
+
+def _frame(tiff: Any, first: Any, frame: int) -> np.ndarray:
+    tiff.filehandle.seek(first.dataoffsets[0] + frame * first.nbytes)
+    return tiff.filehandle.read_array(tiff.byteorder + first.dtype.char, first.size).reshape(first.shape)
 
 
 def _png(file: BinaryIO, size: tuple[int, ...]) -> Values:

@@ -1,19 +1,27 @@
 """The real images of a run: a source for each domain, decoded."""
 
+import contextlib
 import dataclasses
+import functools
+import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Protocol
 
 from gan_dist import console
-from gan_dist.data import cache
+from gan_dist.data import cache, loading
+from gan_dist.data.cutting import Cut
 from gan_dist.data.dataset import Dataset
-from gan_dist.data.opening import is_named, open_source, open_subfolder
+from gan_dist.data.index import places, sharing
+from gan_dist.data.loading import Way
+from gan_dist.data.opening import existing, is_named, open_files, open_source, open_subfolder, shards_of
 from gan_dist.data.pairs import Side, open_pairs
 from gan_dist.data.sources import Source
 from gan_dist.data.spec import DataSpec, Domain
+from gan_dist.data.stream import Streamed
 from gan_dist.errors import UsageError
-from gan_dist.runtime.threads import threads_in_use
+from gan_dist.runtime.launcher import detect
+from gan_dist.runtime.threads import thread_share, threads_in_use
 from gan_dist.settings.layers import data_paths
 from gan_dist.settings.training import Settings
 
@@ -53,11 +61,24 @@ def open_domains(model: Asker, settings: Settings, held_out: bool = False) -> li
     return sources
 
 
+def list_together(team: sharing.Team, model: Asker, settings: Settings) -> None:
+    """Share the listing of the training data among the ranks, who all call this."""
+    own = [getattr(settings, f"data_{name}", None) for name in model.domains]
+    for data in [settings.data, *own]:
+        location = None
+        with contextlib.suppress(UsageError):  # opening it says so
+            location = existing(data) if data and not is_named(data) else None
+        if location and data is settings.data and os.path.isdir(location) and not ("" in model.domains or model.paired):
+            location = None  # only some of its folders are read
+        shards = functools.partial(shards_of, settings=settings)
+        sharing.list_together(team, location, open_files, shards, strict=settings.reader >= 3)
+
+
 def check_outside(model: Asker, settings: Settings, out: Path) -> None:
     """Pictures that are written there would be read as data the next time."""
     own = {split + name for split in ("train", "test") for name in model.domains}
     for name, path in data_paths(settings).items():
-        root, place = Path(path).expanduser().resolve(), out.expanduser().resolve()
+        root, place = Path(places.locate(path)).resolve(), out.expanduser().resolve()
         if root.exists() and place.is_relative_to(root):
             parts = [part.lower() for part in place.relative_to(root).parts]
             is_read = "" in model.domains or model.paired or name not in ("data", "test_data") or own & set(parts[:2])
@@ -68,7 +89,7 @@ def check_outside(model: Asker, settings: Settings, out: Path) -> None:
 def warn_of_old_reading(model: Asker, settings: Settings) -> None:
     """For a run that goes on with the first reader."""
     try:
-        probes = dataclasses.replace(settings, reader=2, max_images=_PROBES)
+        probes = dataclasses.replace(settings, reader=3, max_images=_PROBES)
         found = [correction for source in open_domains(model, probes) for correction in source.corrections()]
     except UsageError as error:
         found = [str(error)]
@@ -98,17 +119,28 @@ def held_out_pairs(spec: DataSpec, settings: Settings, most: int, keep: bool = T
     return decode_all(sources, dataclasses.replace(spec, domains=whole), keep), is_held_out
 
 
+def cuts_of(sources: Sequence[Source], domains: Sequence[Domain]) -> list[Cut]:
+    cuts = [Cut(*domain.stored_shape[:2], domain.margin, domain.channels == 4) for domain in domains]
+    return [cut._replace(slack=1.0) if isinstance(sources[0], Side) else cut for cut in cuts]
+
+
 def decode(source: Source, domain: Domain, keep: bool = True) -> Dataset:
+    return decode_all([source], DataSpec((domain,)), keep)[0]
+
+
+def decode_all(sources: Sequence[Source], spec: DataSpec, keep: bool = True, way: Way | None = None) -> list[Dataset]:
     """Without `keep`, a cold cache stays cold."""
-    cut = cache.Cut(*domain.stored_shape[:2], domain.margin, domain.channels == 4)
-    return cache.load(source, cut._replace(slack=1.0) if isinstance(source, Side) else cut, threads_in_use(), keep)
-
-
-def decode_all(sources: Sequence[Source], spec: DataSpec, keep: bool = True) -> list[Dataset]:
-    datasets = [decode(source, domain, keep) for source, domain in zip(sources, spec.domains, strict=True)]
+    cuts = cuts_of(sources, spec.domains)
+    if (way or loading.choose(sources, cuts)).streams:
+        threads = max(2, thread_share(detect().local_size))
+        streams = [Streamed(source, cut, threads) for source, cut in zip(sources, cuts, strict=True)]
+        for stream in streams:
+            stream.sides = streams if spec.paired else [stream]
+        return list(streams)
+    datasets = [cache.load(source, cut, threads_in_use(), keep) for source, cut in zip(sources, cuts, strict=True)]
     if spec.paired and datasets[0].summary.dropped != datasets[1].summary.dropped:
         for source, other in zip(sources, datasets[::-1], strict=True):
             assert isinstance(source, Side)
             source.excluded = other.summary.dropped
-        return decode_all(sources, spec, keep)
-    return datasets
+        return decode_all(sources, spec, keep, Way(False, ""))
+    return list(datasets)

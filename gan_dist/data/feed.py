@@ -1,18 +1,23 @@
 """A process's part of each batch, read ahead of the step that needs it."""
 
 import math
-from collections.abc import Callable, Generator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections import deque
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import NamedTuple
 
 import numpy as np
 
 from gan_dist import hashing
-from gan_dist.data.dataset import Dataset
+from gan_dist.data.dataset import Dataset, Decoded
 from gan_dist.data.sampler import Sampler
 from gan_dist.data.spec import DataSpec
+from gan_dist.data.stream import Streamed
+from gan_dist.errors import Failure
 
 _BYTES_AHEAD, _MOST_STEPS = 2**20, 32
+FORESIGHT = 3
+"""A stream has at least so many steps under way."""
 
 
 class Reals(NamedTuple):
@@ -29,41 +34,92 @@ class Feed:
         """`rows` are this process's positions in the global batch, and a step takes `draws` batches."""
         self.spec, self.datasets, self._seed = spec, datasets, seed
         self.batch_size, self.rows, self.draws = batch_size, rows, draws
+        self.streams = isinstance(datasets[0], Streamed)
         self._samplers = [
-            Sampler(len(dataset), seed, 0 if spec.paired else domain) for domain, dataset in enumerate(datasets)
+            Sampler(len(dataset), seed, domain) for domain, dataset in enumerate(datasets[: 1 if spec.paired else None])
         ]
 
-    def read(self, step: int) -> list[Reals]:
-        return [self._batch(step * self.draws + draw) for draw in range(self.draws)]
+    def read(self, step: int, replaced: list[str] | None = None) -> list[Reals]:
+        """`replaced` gains a line for each picture of a stream that another stood in for."""
+        numbers = range(step * self.draws, (step + 1) * self.draws)
+        return [self._batch(number, [] if replaced is None else replaced) for number in numbers]
 
-    def _batch(self, number: int) -> Reals:
-        indices = [
-            sampler.indices(number * self.batch_size + self.rows.start, len(self.rows)) for sampler in self._samplers
-        ]
-        images = tuple(self._images(number, domain, own) for domain, own in enumerate(indices))
-        return Reals(images, self.datasets[0].labels_of(indices[0]))
+    def ahead(self, step: int, send: Callable[[Reals], Reals]) -> "ReadAhead":
+        return ReadAhead(self, step, send)
 
-    def _images(self, number: int, domain: int, indices: np.ndarray) -> np.ndarray:
-        dataset, shape = self.datasets[domain], self.spec.domains[domain].stored_shape
+    def _batch(self, number: int, replaced: list[str]) -> Reals:
+        found: list[tuple[Decoded, np.ndarray]] = []
+        for dataset, sampler in zip(self.datasets, self._samplers, strict=False):
+            indices = sampler.indices(number * self.batch_size + self.rows.start, len(self.rows))
+            if isinstance(dataset, Streamed):
+                drawn = dataset.draw(indices, salt=number)
+                found += [(side, np.arange(len(indices))) for side in drawn.sides]
+                replaced += drawn.replaced
+            else:
+                found += [side.subset(indices) for side in (self.datasets if self.spec.paired else [dataset])]
+        images = tuple(self._images(number, domain, found) for domain in range(len(found)))
+        return Reals(images, found[0][0].labels_of(found[0][1]))
+
+    def _images(self, number: int, domain: int, found: Sequence[tuple[Decoded, np.ndarray]]) -> np.ndarray:
+        (dataset, indices), shape = found[domain], self.spec.domains[domain].stored_shape
         leader = 0 if self.spec.paired else domain
-        if dataset.wholes is None or (leading := self.datasets[leader].wholes) is None:
+        if dataset.wholes is None or (leading := found[leader][0].wholes) is None:
             return dataset.take(indices, shape[2])
         stream = hashing.key(hashing.Purpose.CROP, self._seed, leader, number)
         draws = hashing.uniform(stream, 2 * self.rows.stop).reshape(-1, 2)[self.rows.start :]
         room = leading.shapes[indices] - self.spec.domains[leader].stored_shape[:2]
         return dataset.wholes.windows(indices, np.floor(draws * (room + 1)) / np.maximum(room, 1), shape)
 
-    def stream(self, step: int, send: Callable[[Reals], Reals]) -> Generator[list[Reals], None, None]:
-        """Another thread reads and sends. Waking it costs as much as a small batch, so it takes several of those."""
-        size = self.draws * len(self.rows) * sum(math.prod(domain.stored_shape) for domain in self.spec.domains)
-        steps = min(_MOST_STEPS, max(1, _BYTES_AHEAD // size))
 
-        def read(first: int) -> list[list[Reals]]:
-            return [[send(reals) for reals in self.read(step)] for step in range(first, first + steps)]
+class _Step(NamedTuple):
+    reals: list[Reals]
+    replaced: list[str]
+    fault: Failure | None = None
 
-        with ThreadPoolExecutor(1, "feed") as pool:
-            coming = pool.submit(read, step)
-            while True:
-                step += steps
-                ready, coming = coming, pool.submit(read, step)
-                yield from ready.result()
+
+class ReadAhead:
+    """The batches of one step after another. Other threads read them and send them to the device."""
+
+    def __init__(self, feed: Feed, step: int, send: Callable[[Reals], Reals]) -> None:
+        self._feed, self._next, self._send = feed, step, send
+        self.replaced: list[str] = []
+        """See `Feed.read`. Only the steps that have been handed out count."""
+        pictures = feed.draws * len(feed.rows)
+        size = pictures * sum(math.prod(domain.stored_shape) for domain in feed.spec.domains)
+        # Waking a thread costs as much as a small cached batch, so one task takes several of those.
+        self._stride, depth = min(_MOST_STEPS, max(1, _BYTES_AHEAD // size)), 1
+        if isinstance(first := feed.datasets[0], Streamed):
+            self._stride, depth = 1, FORESIGHT + math.ceil(2 * first.threads / pictures)
+        self._pool, self._ready = ThreadPoolExecutor(depth, "feed"), deque[_Step]()
+        self._coming = deque(self._submit() for _ in range(depth))
+
+    def __next__(self) -> list[Reals]:
+        if not self._ready:
+            self._coming.append(self._submit())
+            self._ready.extend(self._coming.popleft().result())
+        step = self._ready.popleft()
+        if step.fault:
+            raise step.fault
+        self.replaced += step.replaced
+        return step.reals
+
+    def fault_within(self, steps: int) -> Failure | None:
+        """Wait for a stream's next few steps, and say why one of them cannot be had."""
+        faults = (self._coming[at].result()[0].fault for at in range(steps if self._feed.streams else 0))
+        return next(filter(None, faults), None)
+
+    def close(self) -> None:
+        self._pool.shutdown(cancel_futures=True)
+
+    def _submit(self) -> Future[list[_Step]]:
+        self._next += self._stride
+        return self._pool.submit(
+            lambda steps: list(map(self._read, steps)), range(self._next - self._stride, self._next)
+        )
+
+    def _read(self, step: int) -> _Step:
+        replaced: list[str] = []
+        try:
+            return _Step([self._send(reals) for reals in self._feed.read(step, replaced)], replaced)
+        except Failure as fault:
+            return _Step([], [], fault)

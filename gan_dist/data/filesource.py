@@ -3,35 +3,33 @@
 import contextlib
 import errno
 import functools
-import hashlib
 import io
 import posixpath
 import statistics
 import threading
 import zlib
-from collections.abc import Iterator, Sequence
-from typing import BinaryIO, NamedTuple
+from collections.abc import Iterator
+from typing import Any, BinaryIO
 
 import numpy as np
 from PIL import Image
 
-from gan_dist.data import arrays, classes, decode, deep, splits
-from gan_dist.data.decode import Picture
+from gan_dist import hashing
+from gan_dist.data import classes, decode, deep, splits
+from gan_dist.data.arrays.axes import given_range
+from gan_dist.data.decode import Hint, Picture
+from gan_dist.data.index.listing import Entry
+from gan_dist.data.index.shelf import Shelf
+from gan_dist.data.index.tree import MOST_BYTES, Tree, check_size
+from gan_dist.data.selection import Selection
 from gan_dist.data.sources import Source
-from gan_dist.data.tree import MOST_BYTES, Entry, Tree, check_size
 from gan_dist.errors import Failure
 from gan_dist.settings.reading import ReadingSettings
 
-_PROBES = 64
+_PROBES, _OPEN_STACKS = 64, 16
 _NEVER_DEEP = (".jpg", ".jpeg", ".webp", ".gif", ".bmp")
-_OVERVIEWS = ("grid.png", "interpolation.gif", "mixing.png")
-
-
-class _Item(NamedTuple):
-    entry: Entry
-    page: int | None = None
-    """None for an ordinary picture."""
-    is_deep: bool = False
+_ALONE = -1
+"""The page of a file that has no other."""
 
 
 class FileSource(Source):
@@ -40,146 +38,204 @@ class FileSource(Source):
     ) -> None:
         """Without `wanted`, every picture is taken, whatever its folder. `more` are further suffixes of pictures."""
         super().__init__(settings)
-        self.tree, self.label = tree, tree.label
         self._is_first_reader = settings.reader == 1
-        self._more = more if self._is_first_reader else (*more, ".dcm", ".dicom")
-        self._entries, self._notes = tree.entries, list[str]()
-        self._split_depth: int | None = None
-        self._classes = classes.Classes()
-        self._reading_pages = threading.Lock()
-        self._open: tuple[Entry, BinaryIO, list[deep.Page]] | None = None
-        if wanted is not None and not self._is_first_reader:
-            self._narrow(wanted)
-
-    def _narrow(self, wanted: splits.Wanted) -> None:
-        drawn = {posixpath.dirname(e.name) for e in self._entries if posixpath.basename(e.name).startswith("seed-")}
-        if overviews := {posixpath.join(folder, name) for folder in drawn for name in _OVERVIEWS}:
-            self._entries = [entry for entry in self._entries if entry.name not in overviews]
-            self._notes += ["not the grid and the animation of `generate`"] * (self._entries != self.tree.entries)
-        level = splits.level_of([entry.name for entry in self._named or self._entries])
-        taken = wanted.among(level[1] if level else [], self.label) if level or wanted.name else []
-        if level and len(level[1]) > 1:
-            depth = self._split_depth = level[0]
-            self._entries = [e for e in self._entries if set(e.name.split("/")[:-1][depth : depth + 1]) & set(taken)]
-            self._notes += splits.note(taken, level[1])
-        self.label += f" ({', '.join(sorted(taken))})" * (self._split_depth is not None)
-
-    @property
-    def _named(self) -> list[Entry]:
-        return [entry for entry in self._entries if self._is_named(entry)]
-
-    def _is_named(self, entry: Entry) -> bool:
-        return decode.named_like_image(entry.name) or entry.name.lower().endswith(self._more)
+        self.tree, self.files = tree, Selection(tree, wanted, more, self._is_first_reader)
+        self.label, self.is_remote = self.files.label, tree.is_remote
+        self.remark, self._classes = "\n".join(self._container_remarks()) or None, classes.Classes()
+        self._reading_pages = threading.RLock()
+        self._stacks: dict[Entry, tuple[BinaryIO, list[deep.Page]]] = {}
+        self._stream_shelf: Shelf | None = None
 
     def version(self) -> str:
-        digest = hashlib.sha256(repr(decode.formats()).encode())
-        for entry in self.tree.entries:
-            digest.update(f"{entry.name}\0{entry.stamp}\0".encode(errors="surrogateescape"))
-        return digest.hexdigest()
+        return repr((decode.formats(), self.tree.version))
+
+    def stay_in_place(self, shelf: Shelf) -> None:
+        self._stream_shelf = shelf
 
     @functools.cached_property
-    def _sizes(self) -> list[tuple[int, int]]:
-        """The widths and heights of some."""
-        entries, sizes = self._named or self._images, []
-        for entry in entries[:: max(1, len(entries) // _PROBES)]:
-            with contextlib.suppress(decode.Unreadable, decode.LeftOut, Failure):  # decoding names it
-                with self._opened(entry) as file:
-                    size = decode.header_size(file) if entry.size <= MOST_BYTES else None
-                if size is None and not self._is_first_reader and self._items_of(entry)[0].page == 0:
-                    loaded = self._load(_Item(entry, 0))
-                    size = loaded.size if isinstance(loaded, Image.Image) else loaded.colours.shape[1::-1]
-                sizes += [size] if size else []
-        return sizes
+    def _headers(self) -> list[tuple[int, int, bool]]:
+        """Of some: the width, the height, and whether it is grey."""
+
+        def header_of(entry: Entry) -> tuple[int, int, bool] | None:
+            with contextlib.suppress(decode.Unreadable, decode.LeftOut), self._opened(entry) as file:
+                if header := decode.header_of(file) if entry.size <= MOST_BYTES else None:
+                    return header
+                if pages := self._pages_of(entry, file):
+                    if isinstance(loaded := deep.load(pages[0]), Image.Image):
+                        return loaded.width, loaded.height, False
+                    height, width, channels = loaded.colours.shape
+                    return width, height, channels == 1
+            return None  # decoding names it
+
+        rows = self.files.named if len(self.files.named) else self.files.pictures
+        entries = list(self.tree.entries.at(rows[:: max(1, len(rows) // _PROBES)]))
+        self.tree.expect(entries)
+        return list(filter(None, self.tree.map(header_of, entries)))
+
+    @property
+    def _shapes(self) -> list[tuple[int, int]]:
+        return [header[:2] for header in self._headers]
+
+    def seems_grey(self) -> bool:
+        return all(header[2] for header in self._headers)
 
     def typical_shape(self) -> tuple[int, int]:
-        width, height = statistics.median_low(self._sizes or [(1, 1)])
+        width, height = statistics.median_low(self._shapes or [(1, 1)])
         return height, width
 
     def typical_side(self) -> int:
-        return statistics.median_low([min(size) for size in self._sizes] or [1])
+        return statistics.median_low([min(size) for size in self._shapes] or [1])
 
     @functools.cached_property
-    def _images(self) -> list[Entry]:
-        return [entry for entry in self._entries if self._is_named(entry) or self._sniff(entry)]
+    def _chosen(self) -> tuple[np.ndarray, np.ndarray | None]:
+        """The row of each picture's file, and its page if any file has several."""
+        if not (self.settings.max_images or len(self.files.stacks)):
+            return self.files.pictures, None
+        key = ("chosen", self.files.key, self.settings.reader, self.settings.max_images)
+        found = self.tree.shelf.values(key, self._choose)
+        return found["rows"], found["pages"]
 
-    def _sniff(self, entry: Entry) -> bool:
-        with contextlib.suppress(OSError):
-            check_size(entry)
-            with self.tree.open(entry) as file:
-                is_dicom = deep.is_dicom(file.read(132)) and not self._is_first_reader
-                file.seek(0)
-                return is_dicom or decode.looks_like_image(file)
-        return False
+    def _choose(self) -> dict[str, Any]:
+        rows = self._limited(self.files.pictures, lambda: self._classes_of(self.files.pictures).labels)
+        counts, is_stack = np.ones(len(rows), int), np.isin(rows, self.files.stacks)
+        self.tree.expect(entry for entry in self.tree.entries.at(rows[is_stack]) if self._may_be_deep(entry))
+        counts[is_stack] = list(self.tree.map(self._count_pages, self.tree.entries.at(rows[is_stack])))
+        if not len(rows) or counts.max() == 1:
+            return {"rows": rows, "pages": None}
+        pages = np.arange(counts.sum()) - np.repeat(np.cumsum(counts) - counts, counts)
+        pages[np.repeat(counts == 1, counts)] = _ALONE
+        rows = np.repeat(rows, counts)
+        kept = self._limited(np.arange(len(rows)), lambda: self._classes_of(rows).labels)
+        return {"rows": rows[kept], "pages": pages[kept].astype(np.int32)}
 
-    @functools.cached_property
-    def _chosen(self) -> Sequence[_Item]:
-        return self._limited([item for entry in self._limited(self._images) for item in self._items_of(entry)])
+    def _count_pages(self, entry: Entry) -> int:
+        if self._may_be_deep(entry):
+            with contextlib.suppress(decode.Unreadable), self._opened(entry) as file:  # decoding names it
+                return max(1, len(self._pages_of(entry, file)))
+        return 1
 
-    def _items_of(self, entry: Entry) -> list[_Item]:
-        if not (self._is_first_reader or entry.name.lower().endswith(_NEVER_DEEP)):
-            with contextlib.suppress(decode.Unreadable), self._reading_pages:  # decoding names it
-                if pages := self._pages(entry):
-                    return [_Item(entry, number, page.is_deep) for number, page in enumerate(pages)]
-        return [_Item(entry)]
+    def _may_be_deep(self, entry: Entry) -> bool:
+        return not (self._is_first_reader or entry.hint >= Hint.PLAIN or entry.name.lower().endswith(_NEVER_DEEP))
 
-    def _pages(self, entry: Entry) -> list[deep.Page]:
-        """The last file stays open, since its other pages come next."""
-        if self._open is None or self._open[0] != entry:
-            if self._open:
-                self._open[1].close()
-            self._open = None
-            with self._explained(entry):
+    def _pages_of(self, entry: Entry, file: BinaryIO) -> list[deep.Page]:
+        file.seek(0)
+        return deep.pages_of(file, entry.name, self.settings.reader) if self._may_be_deep(entry) else []
+
+    def _item(self, index: int) -> tuple[Entry, int]:
+        (rows, pages), entries = self._chosen, self.tree.entries
+        entry = entries[row := int(rows[index])]
+        if self.settings.reader < 3 and entry.shard >= 0:  # of an archive's members of one name, they read the last
+            while (row := row + 1) < len(entries) and entries[row].name == entry.name:
+                entry = entries[row]
+        return entry, _ALONE if pages is None else int(pages[index])
+
+    @contextlib.contextmanager
+    def _page(self, entry: Entry, number: int) -> Iterator[tuple[BinaryIO, deep.Page | None]]:
+        """None for an ordinary picture. The last few stacks stay open, since their other pages will come."""
+        if number == _ALONE:
+            with self._opened(entry) as file:
+                yield file, next(iter(self._pages_of(entry, file)), None)
+            return
+        with self._reading_pages, self._explained(entry):
+            if entry not in self._stacks:
+                if len(self._stacks) == _OPEN_STACKS:
+                    self._stacks.pop(next(iter(self._stacks)))[0].close()
                 file = self.tree.open(entry)
-                self._open = entry, file, deep.pages_of(file, entry.name)
-        return self._open[2]
+                self._stacks[entry] = file, self._pages_of(entry, file)
+            elif not self.is_remote:
+                self.tree.file_of(entry).check()
+            yield self._stacks[entry][0], self._stacks[entry][1][number]
 
-    def _load(self, item: _Item) -> deep.Values | Image.Image:
-        with self._reading_pages:
-            return deep.load(self._pages(item.entry)[item.page or 0])
+    def _deep_among(self, indices: np.ndarray) -> np.ndarray:
+        def is_deep(index: int) -> bool:
+            with contextlib.suppress(decode.Unreadable), self._page(*self._item(index)) as (_, page):
+                return bool(page and page.is_deep)
+            return False
+
+        entries = self.tree.entries.at(self._chosen[0][indices])
+        indices = indices[np.fromiter(map(self._may_be_deep, entries), bool)]
+        self.expect(indices)
+        return indices[np.fromiter(self.tree.map(is_deep, indices), bool)]
 
     @functools.cached_property
     def _ranges(self) -> dict[str, deep.Range]:
         """By the name of a type, or under the empty name for all."""
-        items = [item for item in self._chosen if item.is_deep]
-        if items and self.settings.value_range:
-            return {"": arrays.given_range(self.settings.value_range)}
-
-        def pictures() -> Iterator[deep.Values]:
-            for item in items:
-                with contextlib.suppress(decode.Unreadable, decode.LeftOut):
-                    if isinstance(loaded := self._load(item), deep.Values):
-                        yield loaded
-
-        ranges = deep.ranges_of(pictures(), self.label, beside_8_bits=len(items) <= len(self._chosen) / 2)
-        self.value_range = tuple(map(float, *ranges.values())) if len(ranges) == 1 else ()
+        shelf = self._stream_shelf or Shelf()
+        found = shelf.values(
+            ("ranges", self.label, self.settings.max_images, self.settings.value_range), self._find_ranges
+        )
+        ranges: dict[str, deep.Range] = {kind: (low, high) for kind, (low, high) in found.items()}
+        if len(ranges) == 1 and "" not in ranges:
+            self.value_range = tuple(map(float, *ranges.values()))
         return ranges
 
+    def _find_ranges(self) -> dict[str, deep.Range]:
+        """A stream looks at all the files only if some of a sample are deep."""
+        indices = np.arange(len(self))
+        if self._stream_shelf and len(self) > 4 * _PROBES:
+            sample = self._deep_among(np.unique(hashing.words(0, 4 * _PROBES) % np.uint64(len(self))).astype(int))
+            indices = sample if self.settings.value_range or not len(sample) else indices
+        indices = self._deep_among(indices)
+        if len(indices) and self.settings.value_range:
+            return {"": given_range(self.settings.value_range)}
+
+        def load(index: int) -> deep.Values | Image.Image | None:
+            with contextlib.suppress(decode.Unreadable, decode.LeftOut), self._page(*self._item(index)) as (_, page):
+                return page and deep.load(page)
+            return None
+
+        pictures = (loaded for loaded in map(load, map(int, indices)) if isinstance(loaded, deep.Values))
+        return deep.ranges_of(pictures, self.label, beside_8_bits=len(indices) <= len(self) / 2)
+
+    def _range_of(self, kind: str) -> deep.Range:
+        if found := self._ranges.get("") or self._ranges.get(kind):
+            return found
+        # A stream has met one of a few deep files among many of 8 bits.
+        if self.settings.value_range or kind == "uint16":
+            return given_range(self.settings.value_range or (0, 65535))
+        raise decode.Unreadable(f"it holds {kind} values, unlike the others, so white is unknown: give --value-range")
+
     def __len__(self) -> int:
-        return len(self._chosen)
+        return len(self._chosen[0])
 
     def name(self, index: int) -> str:
-        entry, page, _ = self._chosen[index]
-        stem, suffix = posixpath.splitext(entry.name)
-        return f"{stem}-page{page + 1}{suffix}" if page else entry.name
+        entry, page = self._item(index)
+        return _name_of(entry.name, page)
+
+    def names(self) -> Iterator[str]:
+        rows, pages = self._chosen
+        names = (entry.name for entry in self.tree.entries.at(rows))
+        return names if pages is None else map(_name_of, names, pages)
+
+    def sizes(self) -> np.ndarray:
+        return self.tree.entries.column("size", np.uint32)[self._chosen[0]]
+
+    def known_grey(self) -> np.ndarray:
+        return self.tree.entries.column("hint", np.uint8)[self._chosen[0]] == Hint.GREY
+
+    def expect(self, indices: np.ndarray) -> None:
+        self.tree.expect(self._item(index)[0] for index in indices)
 
     def checksum(self, index: int) -> int:
-        if self._chosen[index].page:
+        entry, page = self._item(index)
+        if page > 0:
             return self.read(index).origin
-        with self._opened(self._chosen[index].entry) as file:
+        with self._opened(entry) as file:
             return functools.reduce(lambda crc, block: zlib.crc32(block, crc), iter(lambda: file.read(2**24), b""), 0)
 
     def read(self, index: int, least_side: int | None = None, alpha: bool = False) -> Picture:
-        item = self._chosen[index]
-        if item.page is not None:
-            ranges, loaded = self._ranges, self._load(item)
-            if isinstance(loaded, deep.Values):
-                return loaded.shown(*(ranges.get("") or ranges[loaded.colours.dtype.name]), self.background, alpha)
+        entry, number = self._item(index)
+        with self._page(entry, number) as (file, page):
+            if page is None:
+                check_size(entry)
+                file.seek(0)
+            loaded = deep.load(page) if page else file.read()
+        if isinstance(loaded, deep.Values):
+            return loaded.shown(*self._range_of(loaded.colours.dtype.name), self.background, alpha)
+        if isinstance(loaded, Image.Image):
             return Picture(decode.flatten(loaded, self.background, alpha).image, True, zlib.crc32(loaded.tobytes()))
-        with self._opened(item.entry) as file:
-            check_size(item.entry)
-            data = file.read()
-        picture = decode.decode(io.BytesIO(data), self.background, least_side, alpha)
-        return Picture(picture.image, picture.converted, zlib.crc32(data))
+        picture = decode.decode(io.BytesIO(loaded), self.background, least_side, alpha)
+        return Picture(picture.image, picture.converted, zlib.crc32(loaded))
 
     @contextlib.contextmanager
     def _opened(self, entry: Entry) -> Iterator[BinaryIO]:
@@ -196,40 +252,59 @@ class FileSource(Source):
             # The machine's trouble and not the file's, so the cache must not remember it.
             raise Failure(f"Reading {entry.name} failed: {error.strerror}. Run the command again.") from None
 
-    def labels(self, used: Sequence[int]) -> tuple[np.ndarray | None, list[str]]:
-        paths = [self._chosen[index].entry.name for index in used]
-        found = (
-            classes.of_folders(paths)
-            if self._is_first_reader
-            else classes.of_download(self.tree, paths, self._split_depth)
-        )
-        remarks = [found.remark] if found.remark else []
-        if self.settings.crop == "center" and self._sizes and all(width == 2 * height for width, height in self._sizes):
+    def _classes_of(self, rows: np.ndarray) -> classes.Classes:
+        pictures = functools.partial(self.tree.entries.at, rows)
+        if self._is_first_reader:
+            return classes.of_folders(lambda: (entry.name for entry in pictures()))
+        return classes.of_download(self.tree, pictures, self.files.split_depth)
+
+    def labels(self, used: np.ndarray) -> tuple[np.ndarray | None, list[str]]:
+        found = self._classes_of(self._chosen[0][used])
+        remarks = [found.remark, *self._container_remarks()]
+        shapes = self._shapes if self.settings.crop == "center" else []
+        if shapes and all(width == 2 * height for width, height in shapes):
             remarks.append(
                 f"The pictures of {self.label} look like side-by-side pairs, and a square crop cuts both halves. "
                 "If they are pairs, use --model pix2pix. If not, --image-size takes a width and a height."
             )
-        self._classes, self.remark = found, "\n".join(remarks) or None
+        self._classes, self.remark = found, "\n".join(filter(None, remarks)) or None
         return found.labels, found.names
 
+    def _container_remarks(self) -> list[str]:
+        found = [shard.about["remark"] for shard in self.tree.shards if "remark" in shard.about]
+        found += [
+            f"{shard.about['damage']} Under --reader {self.settings.reader}, it is read up to there."
+            for shard in self.tree.shards
+            if "damage" in shard.about
+        ]
+        return found if len(found) <= 10 else [*found[:10], f"The same holds for {len(found) - 10} more."]
+
     def ignored(self) -> int:
-        return len(self._entries) - len(self._images)
+        return self.files.ignored
 
     def reading(self) -> str | None:
-
         ranges = [f"{kind or 'deep'} values from {low:g} to {high:g}" for kind, (low, high) in self._ranges.items()]
-        pages = ["each page of a stack as a picture"] * any(item.page for item in self._chosen)
-        return "; ".join([*self._notes, *pages, *ranges, *filter(None, [self._classes.note])]) or None
+        pages = ["each page of a stack as a picture"] if self._has_pages else []
+        return "; ".join([*self.files.notes, *pages, *ranges, *filter(None, [self._classes.note])]) or None
+
+    @property
+    def _has_pages(self) -> bool:
+        return (pages := self._chosen[1]) is not None and bool((pages > 0).any())
 
     def corrections(self) -> list[str]:
         if len(self):
-            self.labels(range(len(self)))
-        found = [*self._notes, *["a picture a page"] * any(item.page for item in self._chosen)]
+            self.labels(np.arange(len(self)))
+        found = [*self.files.notes, *(["a picture a page"] if self._has_pages else [])]
         found += [self._classes.note] if self._classes.note not in ("", classes.BY_FOLDER) else []
         with contextlib.suppress(decode.Unreadable, decode.LeftOut):
-            for index in [index for index, item in enumerate(self._chosen) if item.is_deep][:_PROBES]:
-                with self._opened(self._chosen[index].entry) as file:
+            for index in self._deep_among(np.arange(len(self)))[:_PROBES]:
+                with self._opened(self._item(index)[0]) as file:
                     then = decode.to_array(decode.decode(file, self.background).image).astype(int)
                 if then.shape != (now := decode.to_array(self.read(index).image)).shape or np.abs(then - now).max() > 1:
                     return [*found, "black and white of the files with more than 8 bits"]
         return found
+
+
+def _name_of(name: str, page: int) -> str:
+    stem, suffix = posixpath.splitext(name)
+    return f"{stem}-page{page + 1}{suffix}" if page > 0 else name

@@ -1,68 +1,97 @@
 """Which source a `--data` value names."""
 
-import dataclasses
+import contextlib
+import os
+from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 
-from gan_dist.data import decode, named, repack
-from gan_dist.data.arrayfiles import idx_in_folder, is_array_file, open_arrays
-from gan_dist.data.cifar import open_cifar
+from gan_dist import remote
+from gan_dist.data import decode
+from gan_dist.data.arrays import named
+from gan_dist.data.arrays.cifar import open_cifar
+from gan_dist.data.arrays.source import ArraySource
+from gan_dist.data.arrays.stored import idx_in_folder, is_array_file, open_arrays
+from gan_dist.data.arrays.tables import open_table
 from gan_dist.data.filesource import FileSource
-from gan_dist.data.sources import ArraySource, Source
+from gan_dist.data.index import containers, places
+from gan_dist.data.index.shard import Shard
+from gan_dist.data.index.tree import Tree, of_files
+from gan_dist.data.sources import Source
 from gan_dist.data.splits import Wanted
-from gan_dist.data.tables import open_table
-from gan_dist.data.tree import Tree
 from gan_dist.errors import UsageError
 from gan_dist.settings.reading import ReadingSettings
 
-_FEW_PICTURES = 10
-"""So many beside larger shards are the illustrations of a data set's page."""
 _AS_PNG = "Save its pictures as PNG files, for instance with"
 _NOT_READ = {
-    (
-        ".tfrecord",
-        ".tfrecords",
-    ): f"TFRecord. {_AS_PNG} tf.data.TFRecordDataset, or StyleGAN's `dataset_tool.py extract`.",
+    (".tfrec", ".tfrecord", ".tfrecords"): "TFRecord, which is read from --reader 3 on, and not from inside a tar.",
     (".mdb",): f"LMDB. {_AS_PNG} LSUN's `data.py export`.",
     (".arrow",): "Arrow. Convert it with datasets.load_from_disk(PATH).to_parquet(FILE).",
     (".nii", ".nii.gz"): "NIfTI. Load it with nibabel, and save the slices as an .npy file of [count, height, width].",
     (".pkl", ".pickle", ".pt", ".pth"): "a pickle, which could run code. Load it, and save the images with numpy.save.",
     (".mp4", ".mov", ".avi", ".mkv", ".webm"): "video. Save its frames with `ffmpeg -i FILE frames/%06d.png`.",
-    (".7z", ".rar", ".zst", ".zip"): "an archive. Give a zip by itself as the data, and unpack any other.",
+    (".7z", ".rar", ".zst", ".zip"): "an archive. Give a zip by itself, or several as '*.zip', and unpack any other.",
 }
+_remembered: list[dict[str, Tree]] = []
+
+
+@contextlib.contextmanager
+def remembering() -> Iterator[None]:
+    """Inside, each folder is walked only once."""
+    _remembered.append({})
+    try:
+        yield
+    finally:
+        _remembered.pop()
 
 
 def is_named(data: str) -> bool:
     return data in named.KERAS_FILES and not Path(data).exists()
 
 
-def existing(data: str) -> Path:
-    path = Path(data).expanduser()
-    if not data or not path.exists():
-        kinds = f"a folder, an archive, a file of arrays, or one of {', '.join(named.KERAS_FILES)}"
+def existing(data: str) -> str:
+    """As an absolute path or a URL."""
+    location = places.locate(data)
+    if not data or not (remote.is_url(location) or places.is_pattern(location) or os.path.exists(location)):
+        kinds = f"a folder, an archive, a file of arrays, a URL, or one of {', '.join(named.KERAS_FILES)}"
         raise UsageError(f"{data or 'An empty path'} does not exist. Give {kinds}.")
-    return path
+    return location
 
 
-def open_tree(path: Path, settings: ReadingSettings) -> Tree:
-    """With what its tar or parquet files hold in their place, if those are the data."""
-    tree = Tree(path)
-    containers = [entry for entry in tree.entries if repack.is_container(entry.name)]
-    if not containers or (settings.reader == 1 and path.is_dir()):
-        return tree
-    pictures = [entry.size for entry in tree.entries if decode.named_like_image(entry.name)]
-    are_shards = (
-        any(entry.name.endswith((".tar", ".parquet")) for entry in containers) and len(pictures) <= _FEW_PICTURES
-    )
-    is_unpacked = any(entry.name.endswith("/data_batch_1") for entry in tree.entries)
-    if is_unpacked or (
-        pictures and not (are_shards and sum(entry.size for entry in containers) > 4 * sum(pictures) + 2**15)
-    ):
-        return tree
-    return repack.repacked(tree, containers)
+def open_files(location: str, version: str | None = None) -> Tree:
+    """See `of_files`."""
+    known = _remembered[-1] if _remembered else {}
+    if location not in known:
+        files = of_files(location, version)
+        if files.is_remote and not len(files.entries):
+            raise UsageError(f"There is nothing at {location}. Check the bucket's name and the path.")
+        known[location] = files
+    return known[location]
+
+
+def shards_of(files: Tree, settings: ReadingSettings) -> list[Shard]:
+    """Its containers, if they are the data."""
+    is_folder = not (files.is_one_file or files.shards)
+    if settings.reader == 1 and is_folder:
+        return []
+    return containers.shards_among(files, settings.array_key, settings.reader)
+
+
+def open_tree(location: str, settings: ReadingSettings, whole: bool | None = None) -> Tree:
+    """With what its containers hold in their place. `whole` unpacks what needs it at once, not picture by picture."""
+    tree, unpack = open_files(location), settings.max_images is None if whole is None else whole
+    if zips := containers.zip_among(tree):
+        tree = containers.contents(tree, zips, unpack, strict=True)
+    shards = shards_of(tree, settings)
+    return containers.contents(tree, shards, unpack, strict=settings.reader >= 3) if shards else tree
 
 
 def open_source(
-    data: str | None, settings: ReadingSettings, sample_class: str | None = None, held_out: bool = False
+    data: str | None,
+    settings: ReadingSettings,
+    sample_class: str | None = None,
+    held_out: bool = False,
+    whole: bool | None = None,
 ) -> Source:
     """None is the bundled sample, or one class of it. `held_out` takes the test split of data that has one."""
     wanted = Wanted(None if held_out else settings.split, held_out)
@@ -70,32 +99,33 @@ def open_source(
         raise UsageError("--reader 1 knows no --split. Leave out one of them.")
     if data is None:
         label = "the bundled Fashion-MNIST sample" + (f" ({sample_class})" if sample_class else "")
-        reading = ReadingSettings(crop=settings.crop, background=settings.background, max_images=settings.max_images)
-        return ArraySource(open_arrays(named.SAMPLE, None, wanted), label, reading, sample_class)
+        kept = {name: getattr(settings, name) for name in ("crop", "background", "max_images", "reader", "stream")}
+        return ArraySource(open_arrays(named.SAMPLE, None, wanted), label, ReadingSettings(**kept), sample_class)
     split = " (held out)" * held_out
     if is_named(data):
         return ArraySource(named.open_named(data, wanted), data + split, settings)
-    path = existing(data).absolute()
-    path = (path.is_dir() and not settings.split and idx_in_folder(path, held_out)) or path
-    if path.is_file() and is_array_file(path):
-        file = open_arrays(path, settings.array_key, wanted, settings.reader)
-        if path.suffix.lower() != ".npz":
-            wanted.among([path.name], str(path))
-        return ArraySource(file if settings.reader == 1 else file.named(path.name), f"{path}{split}", settings)
-    return _of_tree(open_tree(path, settings), settings, wanted, split)
+    if not remote.is_url(location := existing(data)):
+        path = Path(location)
+        path = (path.is_dir() and not settings.split and idx_in_folder(path, held_out)) or path
+        if path.is_file() and is_array_file(path):
+            file = open_arrays(path, settings.array_key, wanted, settings.reader)
+            if path.suffix.lower() != ".npz":
+                wanted.among([path.name], str(path))
+            return ArraySource(file if settings.reader == 1 else file.named(path.name), f"{path}{split}", settings)
+    return _of_tree(open_tree(location, settings, whole), settings, wanted, split)
 
 
 def _of_tree(tree: Tree, settings: ReadingSettings, wanted: Wanted, suffix: str = "") -> Source:
     """Pictures come first: the tables beside them are likely to be about them."""
-    if any(decode.named_like_image(entry.name) for entry in tree.entries) or settings.reader == 1:
+    if any(map(decode.named_like_image, tree.entries.names())) or settings.reader == 1:
         return FileSource(tree, settings, wanted)
     if file := open_cifar(tree, wanted):
         return ArraySource(file, tree.label + suffix, settings)
-    if len(unnamed := FileSource(tree, dataclasses.replace(settings, max_images=1))):
+    if len((unnamed := FileSource(tree, settings)).files.named) or unnamed.files.has_unnamed():
         return FileSource(tree, settings, wanted)
-    if file := open_table(tree, settings.array_key, wanted, settings.layout):
+    if file := open_table(tree, settings, wanted):
         return ArraySource(file, tree.label + suffix, settings)
-    if any(entry.name.lower().endswith(".npy") for entry in tree.entries):
+    if any(name.lower().endswith(".npy") for name in tree.entries.names()):
         return FileSource(tree, settings, wanted, more=(".npy",))
     for suffixes, advice in _NOT_READ.items():
         for entry in tree.entries:
@@ -106,22 +136,34 @@ def _of_tree(tree: Tree, settings: ReadingSettings, wanted: Wanted, suffix: str 
 
 def open_subfolder(data: str, name: str, settings: ReadingSettings) -> Source | None:
     """The folder of this name, in any letter case, in a folder or an archive, or in the folders that wrap it."""
-    root, settings = existing(data).absolute(), dataclasses.replace(settings, split=None)
-    if root.is_file():
-        whole = open_tree(root, settings)
-        for entry in whole.entries:
-            parts = entry.name.split("/")[:-1]
-            for depth, part in enumerate(parts, start=1):
-                if part.lower() == name.lower():
-                    tree = Tree(whole.path, "/".join(parts[:depth]) + "/")
-                    tree.label = str(root.joinpath(*parts[:depth]))
-                    return _of_tree(tree, settings, Wanted())
-        return None
+    location, settings = existing(data), replace(settings, split=None)
+    if not os.path.isdir(location):
+        return _inside(location, name, settings)
     for pattern in ("*", "*/*"):
-        found = [path for path in root.glob(pattern) if path.name.lower() == name.lower() and path.is_dir()]
+        found = [path for path in Path(location).glob(pattern) if path.name.lower() == name.lower() and path.is_dir()]
         found = [path for path in found if path.parent.name != "__MACOSX"]
         if len(found) > 1:
             raise UsageError(f"{data} holds {name} more than once: {found[0]} and {found[1]}. Give the one you mean.")
         if found:
-            return _of_tree(open_tree(found[0], settings), settings, Wanted())
+            return _of_tree(open_tree(str(found[0]), settings), settings, Wanted())
     return None
+
+
+def _inside(location: str, name: str, settings: ReadingSettings) -> Source | None:
+    whole = open_tree(location, settings)
+
+    def find() -> dict[str, str | None]:
+        for path in whole.entries.names():
+            if (at := f"/{path}".lower().find(f"/{name.lower()}/")) >= 0:
+                return {"folder": "/".join(path.split("/")[: f"/{path}".lower()[:at].count("/") + 1])}
+        return {"folder": None}
+
+    if (folder := whole.shelf.values(("folder", name), find)["folder"]) is None:
+        return None
+    inside = f"{folder}/"
+    tree = whole.derived(
+        inside,
+        f"{location.rstrip('/')}/{folder}",
+        lambda path: path[len(inside) :] if path.startswith(inside) else None,
+    )
+    return _of_tree(tree, settings, Wanted())

@@ -1,6 +1,7 @@
 """Who reads which image when. All of it is a function of the seed and a position in the stream."""
 
 import functools
+import threading
 
 import numpy as np
 
@@ -18,8 +19,13 @@ class Sampler:
     def __init__(self, count: int, seed: int, domain: int = 0) -> None:
         self.count = count
         stream = functools.partial(hashing.key, hashing.Purpose.ORDER, seed, domain)
-        self._epoch = functools.lru_cache(maxsize=2)(lambda epoch: hashing.permutation(stream(epoch), count))
+        self._epoch = functools.lru_cache(maxsize=2)(
+            lambda epoch: hashing.permutation(stream(epoch), count).astype(np.uint32)
+        )
+        self._lock = threading.Lock()
 
     def indices(self, start: int, length: int) -> np.ndarray:
         epochs, places = np.divmod(np.arange(start, start + length), self.count)
-        return np.concatenate([self._epoch(int(epoch))[places[epochs == epoch]] for epoch in np.unique(epochs)])
+        with self._lock:  # or each of a stream's threads would sort a new epoch
+            parts = [self._epoch(int(epoch))[places[epochs == epoch]] for epoch in np.unique(epochs)]
+        return np.concatenate(parts, dtype=np.int64)

@@ -1,21 +1,16 @@
-"""Numbered pictures with labels, and an array as such."""
+"""Numbered pictures with labels."""
 
 import abc
-import functools
 import math
-import zlib
-from collections.abc import Sequence
-from typing import TypeVar
+from collections.abc import Callable, Iterator
 
 import numpy as np
 
-from gan_dist.data import arrays, decode
-from gan_dist.data.arrayfiles import ArrayFile
+from gan_dist.data import decode
 from gan_dist.data.decode import Picture
-from gan_dist.errors import UsageError
+from gan_dist.data.index.shelf import Shelf
 from gan_dist.settings.reading import ReadingSettings
 
-T = TypeVar("T")
 _LARGEST_NATURAL = 256
 
 
@@ -27,6 +22,7 @@ class Source(abc.ABC):
     """Something that the user should know, found while reading."""
     value_range: tuple[float, ...] = ()
     """Black and white, if one pair was found for all files of more than 8 bits."""
+    is_remote = False
 
     def __init__(self, settings: ReadingSettings) -> None:
         self.settings = settings
@@ -39,6 +35,10 @@ class Source(abc.ABC):
     @abc.abstractmethod
     def typical_shape(self) -> tuple[int, int]:
         """The height and width of a typical picture."""
+
+    @abc.abstractmethod
+    def seems_grey(self) -> bool:
+        """By a few headers."""
 
     def variant(self) -> str:
         """Tells apart readings of one source that are cached side by side."""
@@ -53,13 +53,35 @@ class Source(abc.ABC):
     @abc.abstractmethod
     def name(self, index: int) -> str: ...
 
-    @abc.abstractmethod
-    def read(self, index: int, least_side: int | None = None, alpha: bool = False) -> Picture:
-        """Raises `Unreadable` or `LeftOut`."""
+    def names(self) -> Iterator[str]:
+        return map(self.name, range(len(self)))
 
     @abc.abstractmethod
-    def labels(self, used: Sequence[int]) -> tuple[np.ndarray | None, list[str]]:
+    def read(self, index: int, least_side: int | None = None, alpha: bool = False) -> Picture:
+        """Raises `Unreadable` or `LeftOut`. Any thread may call it."""
+
+    @abc.abstractmethod
+    def checksum(self, index: int) -> int:
+        """Of a picture as it is stored. Raises as `read` does."""
+
+    @abc.abstractmethod
+    def labels(self, used: np.ndarray) -> tuple[np.ndarray | None, list[str]]:
         """The class number of each of these pictures, and the names of the classes."""
+
+    def sizes(self) -> np.ndarray:
+        """The bytes that each picture is stored in, if they differ."""
+        return np.zeros(len(self), np.uint32)
+
+    def known_grey(self) -> np.ndarray:
+        """For each picture, whether it is known to be grey without being read."""
+        return np.zeros(len(self), bool)
+
+    def expect(self, indices: np.ndarray) -> None:  # noqa: B027
+        """Say which pictures will be read."""
+
+    @abc.abstractmethod
+    def stay_in_place(self, shelf: Shelf) -> None:
+        """Get ready for reading in any order, without a pass over all the pictures where that can be avoided."""
 
     def natural_size(self) -> int:
         """The image size to use when none is given."""
@@ -88,75 +110,27 @@ class Source(abc.ABC):
         """What of that --reader 1 gets wrong."""
         return []
 
-    def _limited(self, items: Sequence[T]) -> Sequence[T]:
+    def _limited(self, items: np.ndarray, labels: Callable[[], np.ndarray | None] = lambda: None) -> np.ndarray:
+        """--max-images of them, evenly spaced. A class that this would miss gets a place from the largest."""
         limit = self.settings.max_images
-        return [items[i * len(items) // limit] for i in range(limit)] if limit and limit < len(items) else items
+        if not limit or limit >= len(items):
+            return items
+        chosen = spread(len(items), limit)
+        if self.settings.reader >= 3 and (own := labels()) is not None:
+            classes, firsts = np.unique(own, return_index=True)
+            counts = np.bincount(own[chosen], minlength=classes[-1] + 1)
+            for first in firsts[counts[classes] == 0]:
+                if counts[largest := counts.argmax()] > 1:
+                    chosen[np.flatnonzero(own[chosen] == largest)[-1]] = first
+                    counts[largest] -= 1
+        return items[np.sort(chosen)]
 
 
-class ArraySource(Source):
-    def __init__(self, file: ArrayFile, label: str, settings: ReadingSettings, only: str | None = None) -> None:
-        """`only` keeps the class of that name."""
-        super().__init__(settings)
-        self.file, self.label, self._only = file, label, only
-        self._layout = arrays.choose_layout(file.images.shape, settings.layout or file.layout, label)
-        if (
-            math.prod(n for axis, n in zip(self._layout, file.images.shape, strict=True) if axis in "HWP")
-            > decode.MAX_PIXELS
-        ):
-            raise UsageError(f"The images in {label} have more than {decode.MAX_PIXELS:,} pixels each. Cut them up.")
+def spread(count: int, most: int) -> np.ndarray:
+    """Up to `most` of the numbers below `count`, evenly spaced."""
+    most = min(most, count)
+    return np.arange(most) * count // max(1, most)
 
-    def version(self) -> str:
-        return repr([array.stamp for array in (self.file.images, self.file.labels, self.file.classes) if array])
 
-    def typical_shape(self) -> tuple[int, int]:
-        return arrays.height_and_width(self.file.images.shape, self._layout)
-
-    @functools.cached_property
-    def _pixels(self) -> np.ndarray:
-        return arrays.as_nhwc(self.file.images.load(), self._layout)
-
-    @functools.cached_property
-    def _range(self) -> tuple[float, float]:
-        return arrays.choose_range(self._pixels, self.settings.value_range, self.label)
-
-    @functools.cached_property
-    def _labelling(self) -> tuple[np.ndarray | None, list[str]]:
-        if self.file.labels is None:
-            return None, []
-        values = arrays.read_labels(self.file.labels.load(), len(self._pixels), self.label)
-        distinct, labels = np.unique(values, return_inverse=True)
-        names = self.file.classes.load() if self.file.classes else distinct
-        return labels.astype(np.int32), [str(name) for name in (names if len(names) == len(distinct) else distinct)]
-
-    @functools.cached_property
-    def _chosen(self) -> Sequence[int]:
-        if self._only is None:
-            return self._limited(range(len(self._pixels)))
-        labels, classes = self._labelling
-        return self._limited(np.flatnonzero(labels == classes.index(self._only)).tolist())
-
-    def __len__(self) -> int:
-        return len(self._chosen)
-
-    def name(self, index: int) -> str:
-        return f"image {self._chosen[index]}"
-
-    def read(self, index: int, least_side: int | None = None, alpha: bool = False) -> Picture:
-        pixels = arrays.to_uint8(self._pixels[self._chosen[index]], *self._range)
-        image, has_alpha = decode.to_image(pixels), pixels.shape[-1] == 4
-        image = decode.flatten(image, self.background, alpha).image if has_alpha else image
-        return Picture(image, has_alpha, zlib.crc32(pixels.tobytes()))
-
-    def labels(self, used: Sequence[int]) -> tuple[np.ndarray | None, list[str]]:
-        labels, classes = self._labelling
-        if labels is None or self._only or len(classes) < 2:
-            return None, []
-        return labels[np.asarray(self._chosen)[used]], classes
-
-    def reading(self) -> str:
-        black, white = self._range
-        array = f"{self._pixels.dtype.name} {list(self.file.images.shape)} as {self._layout}"
-        return "; ".join([*self.file.notes, f"{array}, from {black:g} to {white:g}"])
-
-    def corrections(self) -> list[str]:
-        return list(self.file.notes[-1:]) if self.file.layout and not self.settings.layout else []
+def batches(count: int, size: int) -> Iterator[np.ndarray]:
+    return (np.arange(start, min(start + size, count)) for start in range(0, count, size))

@@ -1,7 +1,7 @@
 """Which names are those of a download's splits, and which of them is wanted."""
 
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 from typing import NamedTuple
 
 from gan_dist.errors import UsageError
@@ -47,12 +47,12 @@ class Wanted(NamedTuple):
         return found[0]
 
 
-def level_of(paths: Sequence[str]) -> tuple[int, set[str]] | None:
-    """How deep in these paths the folders of splits lie, and their names.
+def level_of(paths: Collection[str]) -> tuple[int, set[str]] | None:
+    """How deep in these folders' paths those of splits lie, and their names.
 
     A class may be called train too, so that takes two kinds of split or nothing else.
     """
-    folders = [folder.split("/") for folder in {path.rpartition("/")[0] for path in paths} if folder]
+    folders = [path.split("/") for path in paths if path]
     levels = [{parts[depth] for parts in folders if len(parts) > depth} for depth in range(_DEEPEST)]
     for depth, names in enumerate(levels):
         kinds = [kind_of(name) for name in names]

@@ -3,6 +3,7 @@
 import contextlib
 import hashlib
 import itertools
+import unicodedata
 from collections import Counter
 from collections.abc import Callable, Sequence
 from pathlib import Path, PurePosixPath
@@ -11,11 +12,10 @@ from typing import NamedTuple
 import numpy as np
 from PIL import Image
 
-from gan_dist import console
+from gan_dist import console, remote
 from gan_dist.data.decode import LeftOut, Unreadable
 from gan_dist.data.filesource import FileSource
-from gan_dist.data.opening import existing, open_tree
-from gan_dist.data.tree import Tree
+from gan_dist.data.opening import existing, open_files, open_tree
 from gan_dist.errors import UsageError
 from gan_dist.files import check_writable
 from gan_dist.output.pictures import save_png
@@ -33,14 +33,17 @@ class _Note(NamedTuple):
 
 
 def open_inputs(given: str, out: Path, reading: ReadingSettings) -> FileSource:
-    path = existing(given).resolve()
+    location = existing(given)
+    path = Path(location).resolve()
+    location = location if remote.is_url(location) else str(path)
     check_writable(out, str(out))
     if out.resolve() == path or (out.resolve() == path.parent and path.suffix.lower() == ".png"):
         raise UsageError(f"--out {out} would write over the input. Give another folder.")
-    tree = open_tree(path, reading) if path.is_file() else Tree(path)
+    tree = open_files(location) if path.is_dir() else open_tree(location, reading)
     if out.resolve().is_relative_to(path):  # what an earlier call wrote is not input
         inside = out.resolve().relative_to(path).as_posix() + "/"
-        tree.entries = [entry for entry in tree.entries if not entry.stored.startswith(inside)]
+        inside = unicodedata.normalize("NFC", inside)
+        tree = tree.derived(f"without {inside}", tree.label, lambda name: None if name.startswith(inside) else name)
     source = FileSource(tree, reading)
     if not len(source):
         raise UsageError(f"No images in {given}. Give a picture, or a folder or a zip of them.")
@@ -67,7 +70,7 @@ def convert_all(
     source: FileSource, out: Path, recipe: str, convert: Callable[[Image.Image], np.ndarray], alpha: bool
 ) -> int:
     """`recipe` identifies the conversion. Returns the exit status: 1 if any file could not be done."""
-    names = [source.name(index) for index in range(len(source))]
+    names = list(source.names())
     counts = Counter[str]()
     if reading := source.reading():
         console.say(f"Read {reading}")

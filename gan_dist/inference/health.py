@@ -47,6 +47,7 @@ def _samples(model: Model, datasets: Sequence[Dataset]) -> tuple[np.ndarray, np.
     """Generated and real images, in [-1, 1]."""
     spec = model.data_spec
     count = int(np.clip(_PIXELS // (spec.shape[0] * spec.shape[1]), 4, 32))
+    datasets = [dataset.forgiving() for dataset in datasets]
     reals = [from_pixels(d.middles(d.spread(count), own.shape)) for d, own in zip(datasets, spec.domains, strict=True)]
     if "generate" in model.abilities:
         fake = model.generate(model.seeded_latents(range(count)), seeded_labels(model, range(count)))

@@ -44,7 +44,7 @@ class PictureOptions(RunOptions):
     def reading(self, run: "Trained") -> ReadingSettings:
         s = run.settings
         value_range = self.value_range or s.value_range
-        reader = 2 if self.value_range else s.reader
+        reader = 2 if self.value_range and s.reader == 1 else s.reader
         return ReadingSettings(background=self.background or s.background, value_range=value_range, reader=reader)
 
 

@@ -23,6 +23,7 @@ from gan_dist.protocol.model import Model
 from gan_dist.settings.files import read_config
 
 _SHOWN, _NEIGHBOURS, _MOST_SEARCHED, _MOST_PAIRS = 8, 4, 50_000, 200
+_MOST_STREAMED = 2_000
 
 
 def view(path: str) -> RunView:
@@ -50,12 +51,14 @@ def describe(folder: RunFolder, model: Model | None, datasets: Sequence[Dataset]
     )
     view.protocols = read_protocols(folder.scores)
     if model and datasets and {"generate", "translate"} & set(model.abilities):
+        datasets = [dataset.forgiving() for dataset in datasets]
         view.warnings = diagnose(model, datasets, view.metrics)
         if model.paired:
             view.neighbours, view.caption = _pairs(model)
             return view
         fake = generated_and_real(model, datasets, _SHOWN, seed=0)[0]
-        real = Images.of(datasets[-1], _MOST_SEARCHED, model.data_spec.shape)
+        most = _MOST_STREAMED if datasets[-1].summary.is_streamed else _MOST_SEARCHED
+        real = Images.of(datasets[-1], most, model.data_spec.shape)
         queries = fake.read(range(fake.count))
         found = [
             [real.read(range(index, index + 1))[0] for index in row] for row in nearest(queries, real, _NEIGHBOURS)

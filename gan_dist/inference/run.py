@@ -8,7 +8,7 @@ import keras
 import numpy as np
 from PIL import Image
 
-from gan_dist.data import inline
+from gan_dist.data.arrays import inline
 from gan_dist.data.decode import to_image
 from gan_dist.inference.scoring import evaluate_run
 from gan_dist.inference.trained import Trained

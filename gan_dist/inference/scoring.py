@@ -8,7 +8,8 @@ from gan_dist import console
 from gan_dist.agreement.inputs import check_same_data
 from gan_dist.cluster import join
 from gan_dist.cluster.base import Cluster
-from gan_dist.data import cache
+from gan_dist.data import loading
+from gan_dist.data.cutting import Cut
 from gan_dist.data.dataset import Dataset
 from gan_dist.data.opening import open_source
 from gan_dist.errors import UsageError
@@ -52,7 +53,10 @@ def _score(sides: Sides, extractor: Extractor, cluster: Cluster) -> Score:
     check_same_data(cluster, datasets)
     for warning in (warning for dataset in datasets for warning in dataset.summary.warnings()):
         console.warn(warning)
-    return Scorer(extractor, cluster).score(fake, real, paired)
+    score = Scorer(extractor, cluster).score(fake, real, paired)
+    for warning in (warning for dataset in datasets for warning in dataset.warnings()):
+        console.warn(warning)
+    return score
 
 
 def _opened(options: Any) -> Trained:
@@ -85,13 +89,13 @@ def _of_run(run: Trained, options: ScoreOptions, given: Mapping[str, Any]) -> Si
 
 
 def _of_folder(options: Any) -> Sides:
-    plain = ReadingSettings(background=options.background, skip_bad=options.skip_bad)
+    plain = ReadingSettings(background=options.background, skip_bad=options.skip_bad, stream=options.stream)
     subject = open_source(options.subject, plain)
     if options.data is None:
         raise UsageError(f"{options.subject} is not a run, so give the real images as --data.")
     sources = [subject, open_source(options.data, options)]
     shape = sides_of(options.image_size or min(source.natural_size() for source in sources))
-    datasets = [cache.load(source, cache.Cut(*shape), threads_in_use()) for source in sources]
+    datasets = [loading.load(source, Cut(*shape), threads_in_use()) for source in sources]
     channels = max(dataset.channels for dataset in datasets)
     fake, real = (Images.of(dataset, options.count, (*shape, channels)) for dataset in datasets)
     return fake, real, datasets, False

@@ -4,8 +4,9 @@ import contextlib
 import threading
 from pathlib import Path
 
-from gan_dist import console
+from gan_dist import console, remote
 from gan_dist.agreement.votes import Vote
+from gan_dist.data.opening import remembering
 from gan_dist.errors import Failure
 from gan_dist.job import loop
 from gan_dist.job.callbacks.base import Callbacks
@@ -28,9 +29,9 @@ def train(request: Request, stop: threading.Event, audience: Audience) -> Path:
     given = request.general()
     cluster = connect(request)
     folder = RunFolder(given["out"])
-    watchdog = Watchdog(cluster, given.get("timeout", Settings.timeout))
+    watchdog = Watchdog(cluster, timeout := given.get("timeout", Settings.timeout))
     try:
-        with devices.placement(), stock_keras():
+        with devices.placement(), stock_keras(), remembering(), remote.patience(timeout):
             reason = _train(prepare(request, folder, cluster), watchdog, stop, audience)
     except BaseException as error:
         # After a failure of this rank alone, it beats on until it has said why.

@@ -1,10 +1,12 @@
 """The training loop: step, and call the callbacks."""
 
 import contextlib
+from collections.abc import Mapping
 
 from gan_dist.agreement.votes import Vote
 from gan_dist.errors import Failure
 from gan_dist.job.callbacks.base import Callbacks, Moment
+from gan_dist.job.mishaps import Mishaps
 from gan_dist.job.pace import pace_for
 from gan_dist.job.prepare import Job
 from gan_dist.job.timetable import Due, Timetable
@@ -15,25 +17,34 @@ from gan_dist.supervision.watchdog import Watchdog
 def run(job: Job, callbacks: Callbacks, timetable: Timetable, watchdog: Watchdog) -> Vote:
     """Train to the end, or until the ranks agree to stop early. Returns their reason."""
     state = job.state
-    with contextlib.closing(pace_for(job, watchdog)) as pace:
+    with contextlib.closing(pace_for(job, watchdog, timetable.end)) as pace:
+        mishaps = Mishaps(job, pace)
+        pace.foresee(first=True)
+        if fault := mishaps.fault():
+            if job.resumed:  # so that it takes these pictures once they are repaired
+                record(job, callbacks, Due(log=False, sample=False, score=False, save=True))
+            raise fault
         while True:
             meeting = timetable.next_meeting(state.step)
-            votes = pace.advance(timetable.vote(), meeting)
+            votes = pace.advance(timetable.vote() | pace.foresee(), meeting)
             due = timetable.due(state.step, votes, meeting)
             callbacks.on_step(state.step, pace.reports(wait=any(due)))
+            fault = mishaps.fault(saved_at=state.step) if Vote.STOP in votes else None
             if any(due):
-                record(job, callbacks, due)
+                record(job, callbacks, due, mishaps.count(due))
                 timetable.done(state.step, due)
+            if fault:
+                raise fault
             if timetable.is_last(state.step, votes):
                 return votes if state.step < job.settings.steps else Vote.NONE
 
 
-def record(job: Job, callbacks: Callbacks, due: Due) -> None:
+def record(job: Job, callbacks: Callbacks, due: Due, values: Mapping[str, float] | None = None) -> None:
     """Gather what is due from all ranks, and hand it to the chief's callbacks."""
     scheme, step = job.trainer.scheme, job.state.step
     tensors, drift = replicas.collect(job.state, scheme, job.trainer.shares.groups) if due.needs_state else ({}, None)
     faulty = drift is not None and not drift.is_rounding
-    moment = Moment(step, due._replace(save=due.save or faulty), tensors, drift)
+    moment = Moment(step, due._replace(save=due.save or faulty), tensors, drift, dict(values or {}))
     if due.log and (scheme.lockstep or job.cluster.is_chief) and (distance := scheme.distance()) is not None:
         moment.values["replica_distance"] = distance
     if due.needs_state or scheme.lockstep:

@@ -21,6 +21,11 @@ _COPIES_A_RANK = 5
 _COPIES_TO_SAVE = 6
 
 
+def planned_ranks(settings: Settings, cluster: Cluster) -> int:
+    """Above 1 in a dry run of --workers, where this process stands for all."""
+    return settings.workers or 1 if cluster.size == 1 else 1
+
+
 def check_memory(model_class: type[Model], draft: Settings, cluster: Cluster, planned: int) -> None:
     """Refuse what cannot fit on this host. `planned` is how many ranks this process stands for."""
     assert draft.group_size

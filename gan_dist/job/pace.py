@@ -1,9 +1,11 @@
 """How the step number advances: in lockstep, or with each worker at its own speed."""
 
+import sys
 import time
 from collections import deque
 
 from gan_dist.agreement.votes import VOTES, Vote
+from gan_dist.errors import Failure
 from gan_dist.job.prepare import Job
 from gan_dist.step.report import Outcome, StepReport
 from gan_dist.step.state import Kind
@@ -14,13 +16,30 @@ _SKIPPED = 1 + len(VOTES)
 
 
 class Lockstep:
-    def __init__(self, job: Job, watchdog: Watchdog) -> None:
-        self.job, self._watchdog = job, watchdog
+    def __init__(self, job: Job, watchdog: Watchdog, end: int) -> None:
+        self.job, self._watchdog, self._end = job, watchdog, end
         self._count = self._first = job.state.step
-        self._stream = job.feed.stream(job.state.step, job.trainer.to_device)
+        self._stream = job.feed.ahead(job.state.step, job.trainer.to_device)
         self._reports: list[StepReport] = []
         self._waits = deque[float]()
-        self._heard = Vote.NONE
+        self._heard, self._foreseeing = Vote.NONE, 0.0
+        self.fault: Failure | None = None
+        """Why this rank's data for one of the next steps cannot be had."""
+
+    def foresee(self, first: bool = False) -> Vote:
+        """A vote to stop, in time for all ranks to hear it before a step whose data cannot be had.
+
+        The `first` steps come too soon for a vote, so their `fault` has to be asked for.
+        """
+        began, steps = time.perf_counter(), self.job.trainer.shares.lag + (1 if first else 2)
+        self.fault = self.fault or self._stream.fault_within(min(steps, self._end - self._count))
+        self._foreseeing += time.perf_counter() - began
+        return Vote.STOP if self.fault else Vote.NONE
+
+    def replaced(self) -> list[str]:
+        """The pictures that others have stood in for, since the last call."""
+        found, self._stream.replaced = self._stream.replaced, []
+        return found
 
     def advance(self, vote: Vote, meeting: int) -> Vote:
         """Take a step, and return the votes that have come. The ranks next have to be together at step `meeting`."""
@@ -46,7 +65,8 @@ class Lockstep:
         with self._watchdog.expecting(self.job.trainer.is_warm(self._count)):
             began = time.perf_counter()
             reals = next(self._stream)
-            self._waits.append(time.perf_counter() - began)
+            self._waits.append(time.perf_counter() - began + self._foreseeing)
+            self._foreseeing = 0.0
             self.job.trainer.take_step(reals, vote, self._count)
             self._listen(wait=False)
         self._count += 1
@@ -61,10 +81,10 @@ class Lockstep:
 class FreeRunning(Lockstep):
     """The chief's window counts the groups that all workers have begun; a batch of them is a step."""
 
-    def __init__(self, job: Job, watchdog: Watchdog) -> None:
+    def __init__(self, job: Job, watchdog: Watchdog, end: int) -> None:
         from gan_dist.cluster.windows import Counters
 
-        super().__init__(job, watchdog)
+        super().__init__(job, watchdog, sys.maxsize)  # a fast worker's own count passes the end
         self._counters = Counters(_SKIPPED + 1)
         self._per_step = job.settings.batch_size // job.settings.group_size
         self._done = job.state.step * self._per_step
@@ -116,5 +136,5 @@ class FreeRunning(Lockstep):
         return votes
 
 
-def pace_for(job: Job, watchdog: Watchdog) -> Lockstep:
-    return (Lockstep if job.trainer.scheme.lockstep else FreeRunning)(job, watchdog)
+def pace_for(job: Job, watchdog: Watchdog, end: int) -> Lockstep:
+    return (Lockstep if job.trainer.scheme.lockstep else FreeRunning)(job, watchdog, end)

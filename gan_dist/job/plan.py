@@ -5,8 +5,10 @@ from collections import Counter
 
 from gan_dist import console
 from gan_dist.cluster import join
+from gan_dist.data.dataset import Decoded
+from gan_dist.data.loading import amount
+from gan_dist.job.memory import planned_ranks
 from gan_dist.job.prepare import Job
-from gan_dist.job.resolve import planned_ranks
 from gan_dist.protocol.registry import is_built_in, short_name
 from gan_dist.runtime import devices, hardware
 from gan_dist.runtime.threads import thread_count
@@ -38,6 +40,7 @@ def show_plan(job: Job) -> None:
             lines.append(("", f"read {summary.reading}"))
         if summary.converted or summary.ignored or summary.rejected or summary.left_out:
             lines.append(("", f"files: {summary.counts()}"))
+    lines.append(("loading", _loading(job)))
     replicas = f" of {cluster.replicas} devices" * (cluster.replicas > 1)
     lines += [
         ("ranks", f"{len(ranks)}{replicas} on {hosts} host{'s' * (hosts > 1)}, {s.sync} over {library}"),
@@ -62,8 +65,16 @@ def show_plan(job: Job) -> None:
             console.warn(warning)
 
 
+def _loading(job: Job) -> str:
+    cached = [dataset for dataset in job.datasets if isinstance(dataset, Decoded)]
+    if not cached:
+        return f"streamed, {job.way.reason}"
+    size = amount(sum(dataset.pixels.nbytes + (dataset.wholes.nbytes if dataset.wholes else 0) for dataset in cached))
+    return f"cached, {job.way.reason} ({size})" if job.way.reason else f"cached, as the decoded pictures take {size}"
+
+
 def _projected_would_do_better(job: Job) -> bool:
     model, dataset = job.state.model, job.datasets[0]
     is_rival = is_built_in(job.model_class) and "generate" in model.abilities and not model.frozen_networks
-    fits = dataset.channels == 3 and len(dataset) <= _SMALL_SET and model.data_spec.shape[0] >= 32
+    fits = len(dataset) <= _SMALL_SET and model.data_spec.shape[0] >= 32 and dataset.channels == 3
     return is_rival and fits and not (job.resumed or job.settings.init_from)

@@ -12,22 +12,22 @@ from gan_dist.agreement.inputs import check_same_data
 from gan_dist.cluster.base import Cluster
 from gan_dist.data import domains
 from gan_dist.data.dataset import Dataset
-from gan_dist.data.opening import is_named
+from gan_dist.data.loading import Way
 from gan_dist.errors import UsageError
-from gan_dist.job.memory import check_memory
+from gan_dist.job.inputs import check_resumed_data, open_data
+from gan_dist.job.memory import planned_ranks
 from gan_dist.job.request import Request
 from gan_dist.output.checkpoint import Checkpoint, Record
 from gan_dist.output.folder import RunFolder
 from gan_dist.protocol import registry, user_code
 from gan_dist.protocol.building import build_model, completed
-from gan_dist.protocol.model import Model, data_spec_of, draws_of
-from gan_dist.protocol.sizes import check_size, nearest
+from gan_dist.protocol.model import Model, draws_of
 from gan_dist.published.suffixes import has_suffix
 from gan_dist.runtime import devices
 from gan_dist.settings import batching
-from gan_dist.settings.layers import Layers, check_resume, data_paths, heritage, merge
+from gan_dist.settings.layers import Layers, check_resume, heritage, merge
 from gan_dist.settings.schema import annotations, as_stored
-from gan_dist.settings.training import PairedSettings, Resolved, Settings
+from gan_dist.settings.training import Resolved, Settings
 from gan_dist.sync import SCHEMES
 
 DEFAULT_STEPS = 10_000
@@ -38,6 +38,7 @@ class Resolution:
     model_class: type[Model]
     settings: Resolved
     datasets: list[Dataset]
+    way: Way
     remark: str
     """How the batch and its groups came about, if that needs saying."""
 
@@ -56,19 +57,14 @@ def resolve(
     name, model_class = cluster.together(lambda: _find_model(request, record, source, folder))
     draft, remark = cluster.together(lambda: _as_asked(request, name, model_class, record, source, cluster))
     draft = dataclasses.replace(draft, precision=_precision(draft, cluster))  # type: ignore[arg-type]
-    draft, datasets = cluster.together(lambda: _fitted_to_data(model_class, draft, source, cluster))
+    draft, datasets, way = open_data(model_class, draft, record, source, cluster)
     check_same_data(cluster, datasets)
-    _check_data(record, datasets, folder)
+    cluster.on_chief(lambda: check_resumed_data(record, datasets, folder))
     if draft.reader == 1 and cluster.is_chief:
         domains.warn_of_old_reading(model_class, draft)
     accelerated = all(cluster.gather(cluster.accelerated))
     settings = cluster.together(lambda: _completed(model_class, draft, datasets, accelerated))
-    return Resolution(model_class, settings, datasets, remark)
-
-
-def planned_ranks(settings: Settings, cluster: Cluster) -> int:
-    """Above 1 in a dry run of --workers, where this process stands for all."""
-    return settings.workers or 1 if cluster.size == 1 else 1
+    return Resolution(model_class, settings, datasets, way, remark)
 
 
 def check_model(name: str | None, record: Record, folder: RunFolder) -> None:
@@ -116,7 +112,7 @@ def _as_asked(
     if record and record.data_fingerprint:
         check_resume(schema, file | flags | {"model": stored["model"]}, stored, out)
     elif record:  # imported weights fix the networks, which loading them checks, and nothing else
-        del stored["batch_size"], stored["group_size"], stored["reader"]
+        del stored["batch_size"], stored["group_size"], stored["reader"], stored["stream"]
     layers = Layers(stored, file, flags | {"model": name, "out": out})
     if source and registry.short_name(name) in (registry.short_name(source.record.settings["model"]), "model"):
         known = {key: value for key, value in source.record.settings.items() if key in annotations(schema)}
@@ -135,43 +131,6 @@ def _as_asked(
     if stored.get("group_size", draft.group_size) != draft.group_size:
         return draft, f"from here on, {batching.regrouping(stored['group_size'], draft.group_size)}"
     return draft, ""
-
-
-def _fitted_to_data(
-    model_class: type[Model], draft: Settings, source: Checkpoint | None, cluster: Cluster
-) -> tuple[Settings, list[Dataset]]:
-    """With the image size, the channels, the range of values and absolute paths filled in."""
-    paths = {name: str(Path(v).expanduser().absolute()) for name, v in data_paths(draft).items() if not is_named(v)}
-    domains.check_outside(model_class, draft, Path(str(draft.out)))
-    sources = domains.open_domains(model_class, draft)
-    if (size := draft.image_size) is None and model_class.paired:
-        size = next(nearest(model_class, *sources[-1].natural_shape()))
-    elif size is None:
-        natural = min(each.natural_size() for each in sources)
-        size = min(model_class.image_sizes, key=lambda size: abs(math.log(size / natural)))
-    check_size(model_class, size)
-    draft = dataclasses.replace(draft, image_size=size, **paths)  # type: ignore[arg-type]
-    least = source.record.settings["channels"] if source else 1  # colour data stays colour, whatever the source
-    draft = draft.with_defaults(channels=4) if least == 4 else draft
-    check_memory(model_class, draft, cluster, planned_ranks(draft, cluster))
-    datasets = domains.decode_all(sources, data_spec_of(model_class, draft), keep=not draft.dry_run)
-    ranges = {tuple(dataset.summary.value_range) for dataset in datasets} - {()}
-    if len(ranges) == 1 and not draft.value_range:
-        draft = dataclasses.replace(draft, value_range=ranges.pop())
-    channels = [dataset.channels for dataset in datasets]
-    if isinstance(draft, PairedSettings):
-        theirs = source.record.settings.get("input_channels") if source else None
-        draft = draft.with_defaults(input_channels=max(channels.pop(0), min(theirs or 1, 3)))
-    return draft.with_defaults(channels=max(least, *channels)), datasets
-
-
-def _check_data(record: Record | None, datasets: Sequence[Dataset], folder: RunFolder) -> None:
-    if record and record.data_fingerprint and not record.is_of(datasets):
-        was = record.settings.get("data") or record.settings.get("data_a") or "the bundled sample"
-        raise UsageError(
-            f"{folder.path} holds a run on other data: {was}, as it was then. To train on this data, use a new --out, "
-            f"with --init-from {folder.path} to keep the weights."
-        ).agreed()
 
 
 def _precision(settings: Settings, cluster: Cluster) -> str:

@@ -66,7 +66,7 @@ def _difference_from_cpu(found: np.ndarray, settings: dict[str, Any]) -> float:
 
 def _time(job: Job, watchdog: Watchdog) -> None:
     s = job.settings
-    with contextlib.closing(Lockstep(job, watchdog)) as pace:
+    with contextlib.closing(Lockstep(job, watchdog, job.settings.steps)) as pace:
         for _ in range(_WARM_UP):
             pace.advance(Vote.NONE, s.steps)
         pace.reports(wait=True)

@@ -12,7 +12,8 @@ import numpy as np
 import safetensors
 import safetensors.numpy
 
-from gan_dist.data.dataset import Dataset, fingerprint, origin
+from gan_dist.data.dataset import STREAMED, Dataset, fingerprint, origin, outline
+from gan_dist.data.outline import matches
 from gan_dist.errors import Failure, UsageError
 from gan_dist.files import replacing
 
@@ -40,9 +41,12 @@ class Record:
     """The evaluation at this step, with its protocol."""
     frozen: str = ""
     """A hash of the frozen weights, which are not stored."""
+    data_outline: str = ""
 
     def is_of(self, datasets: Sequence[Dataset]) -> bool:
         """The same pictures in other files will do, and so will the same files under a newer decoder."""
+        if self.data_fingerprint.startswith(STREAMED) or datasets[0].summary.is_streamed:
+            return matches(self.data_outline, outline(datasets))
         return self.data_fingerprint == fingerprint(datasets) or self.data_origin == origin(datasets)
 
 

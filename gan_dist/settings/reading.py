@@ -31,12 +31,15 @@ class ReadingSettings(CuttingSettings):
     max_images: Count | None = None
     """Use this many images, spread evenly over the source."""
     skip_bad: bool = declare(False, Resume.FREE)
-    """Leave out files that cannot be decoded, instead of refusing to start."""
+    """Leave out files that cannot be decoded, instead of stopping. A stream draws another picture in their place."""
+    stream: bool | None = declare(None, Resume.FREE, before=None)
+    """Read the pictures where they lie and decode them as they are needed, without the cache of decoded pictures.
+    Default: when that cache would be too large."""
     array_key: str | None = None
-    """Which array of an .npz, HDF5 or MATLAB file holds the images."""
+    """Which array of an .npz, HDF5 or MATLAB file, or which feature of a TFRecord, holds the images."""
     layout: str | None = None
     """The order of an array's axes, such as NHWC, NCHW or NHW, where its shape leaves doubt."""
     value_range: ValueRange = ()
     """The values of black and white, such as -1,1 or 0,4095, in an array or in files of more than 8 bits."""
-    reader: Literal[1, 2] = declare(2, before=1)
-    """1 reads as the first release did, for the runs that it began: no splits, pages or range for a whole set."""
+    reader: Literal[1, 2, 3] = declare(3, before=1)
+    """1 and 2 read as the first and the second release did, for the runs that they began."""

@@ -33,7 +33,8 @@ class RunSettings:
     config: str | None = declare(None, UNSTORED)
     """A TOML file of settings. Flags beat the file, which beats the preset."""
     data: str | None = declare(None, FREE, names_data=True, common=True)
-    """A folder, an archive or a file of arrays, or mnist, fashion-mnist or cifar10. Default: the bundled sample."""
+    """A folder, an archive, shards or a file of arrays, as a path, a pattern or a URL; or mnist, fashion-mnist or
+    cifar10. Default: the bundled sample."""
     out: str | None = declare(None, UNSTORED, common=True)
     """The run folder, by default runs/MODEL, or runs/ffhq for --init-from ffhq.pkl. The same command resumes it."""
     init_from: str | None = declare(None, FREE, common=True)

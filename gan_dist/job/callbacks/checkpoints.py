@@ -2,7 +2,7 @@
 
 import dataclasses
 
-from gan_dist.data.dataset import fingerprint, origin
+from gan_dist.data.dataset import fingerprint, origin, outline
 from gan_dist.job.callbacks.base import Callback, Moment
 from gan_dist.job.callbacks.meter import Meter
 from gan_dist.job.prepare import Job
@@ -29,6 +29,7 @@ class Checkpoints(Callback):
             settings=storable(job.settings),
             data_fingerprint=fingerprint(job.datasets),
             data_origin=origin(job.datasets),
+            data_outline=outline(job.datasets),
             classes=job.classes,
             schedule=dataclasses.asdict(job.state.schedule),
             progress=job.state.progress_of_weights,

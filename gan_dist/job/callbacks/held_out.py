@@ -5,7 +5,7 @@ from collections import defaultdict
 
 from gan_dist import hashing
 from gan_dist.data import domains
-from gan_dist.data.dataset import fingerprint
+from gan_dist.data.dataset import fingerprint, outline
 from gan_dist.data.feed import Feed
 from gan_dist.errors import UsageError
 from gan_dist.job.callbacks.base import Callback, Moment
@@ -21,7 +21,9 @@ class HeldOut(Callback):
         self._trainer, model, s = job.trainer, job.state.model, job.settings
         sources = domains.open_domains(model, dataclasses.replace(s, max_images=None), held_out=True)
         datasets = domains.decode_all(sources, model.data_spec, keep=not s.dry_run)
-        if fingerprint(datasets) == fingerprint(job.datasets):
+        is_streamed = datasets[0].summary.is_streamed or job.feed.streams
+        identity = outline if is_streamed else fingerprint
+        if identity(datasets) == identity(job.datasets):
             raise UsageError(f"--test-data {s.test_data} is the training data. Give images that are held out.")
         if model.conditional and datasets[0].summary.classes != job.classes:
             raise UsageError(f"--test-data {s.test_data} needs the same classes as the training data.")

@@ -49,5 +49,5 @@ def fixed_reals(job: Job) -> list[np.ndarray]:
         if domain.name and s.data and (source := open_subfolder(s.data, f"test{domain.name}", few)):
             with contextlib.suppress(UsageError):
                 dataset = domains.decode(source, dataclasses.replace(domain, margin=0), keep=not s.dry_run)
-        images.append(pictures.from_pixels(dataset.middles(dataset.spread(_PREVIEWED), domain.shape)))
+        images.append(pictures.from_pixels(dataset.forgiving().middles(dataset.spread(_PREVIEWED), domain.shape)))
     return images

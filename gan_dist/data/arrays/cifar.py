@@ -10,11 +10,14 @@ from typing import IO, Any
 import numpy as np
 
 from gan_dist.data import splits
-from gan_dist.data.arrayfiles import ArrayFile, StoredArray, spooled
-from gan_dist.data.tree import Entry, Tree
+from gan_dist.data.arrays.stored import ArrayFile, StoredArray, spooled
+from gan_dist.data.index.listing import Entry
+from gan_dist.data.index.tree import Tree
 from gan_dist.errors import UsageError
 
 _BATCH = re.compile(r"(?:^|/)(?:(?:data_batch_\d|test_batch)|cifar-100-\w+/(?:train|test))(?:\.bin)?$")
+_OF_100 = {"meta": ("train", "test"), "fine_label_names.txt": ("train.bin", "test.bin")}
+"""In a folder of any name, CIFAR-100's files are known by the one that lies beside them."""
 _PIXELS = 3 * 32 * 32
 _ALLOWED = {
     **{f"numpy.{core}.multiarray": ("_reconstruct", "scalar") for core in ("core", "_core")},
@@ -32,10 +35,12 @@ class _ArraysOnly(pickle.Unpickler):
 
 
 def open_cifar(tree: Tree, wanted: splits.Wanted, with_names: bool = True) -> ArrayFile | None:
+    paths = map(posixpath.split, tree.entries.names())
+    of_100 = {posixpath.join(folder, own) for folder, name in paths for own in _OF_100.get(name, ())}
     batches = {
         entry: "test" if "test" in posixpath.basename(entry.name) else "train"
         for entry in tree.entries
-        if _BATCH.search(entry.name)
+        if _BATCH.search(entry.name) or entry.name in of_100
     }
     if not batches:
         return None
@@ -43,8 +48,9 @@ def open_cifar(tree: Tree, wanted: splits.Wanted, with_names: bool = True) -> Ar
         raise UsageError(f"{tree.label} holds several sets: {', '.join(sorted(folders))}. Give the one that you mean.")
     taken = wanted.among(set(batches.values()), tree.label)
     chosen = [entry for entry, split in batches.items() if split in taken]
+    tree.expect(chosen)
     labels = np.concatenate([_batch(tree, entry)[1] for entry in chosen])
-    shape, stamp = (len(labels), 3, 32, 32), hash(tuple(entry.stamp for entry in chosen))
+    shape, stamp = (len(labels), 3, 32, 32), hash(tuple(tree.stamp_of(entry) for entry in chosen))
     names = _names(tree, folders.pop()) if with_names else ()
     return ArrayFile(
         StoredArray(

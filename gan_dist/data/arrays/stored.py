@@ -16,8 +16,9 @@ from typing import IO, Any, NamedTuple
 
 import numpy as np
 
+from gan_dist.data.formats.zip import read_header
+from gan_dist.data.index.storage import File, stamp_of
 from gan_dist.data.splits import Wanted, kind_of, note
-from gan_dist.data.tree import file_stamp
 from gan_dist.errors import UsageError, suggest
 from gan_dist.files import cache_root, check_room, writing
 
@@ -36,6 +37,15 @@ _IN_MEMORY = 32 * 2**20
 Header = tuple[tuple[int, ...], bool, np.dtype]
 
 
+class Rows(NamedTuple):
+    """How to read a stretch of an array where it lies."""
+
+    axis: int
+    """Along which: 0 or -1."""
+    dtype: np.dtype
+    read: Callable[[int, int], np.ndarray]
+
+
 class StoredArray(NamedTuple):
     """An array whose header has been read, and whose values have not."""
 
@@ -43,6 +53,14 @@ class StoredArray(NamedTuple):
     """Changes when the values do."""
     shape: tuple[int, ...]
     load: Callable[[], np.ndarray]
+    rows: Rows | None = None
+    remark: str | None = None
+
+    def transposed(self) -> "StoredArray":
+        """With its axes in reverse order."""
+        rows = self.rows
+        turned = rows and Rows(-1 - rows.axis, rows.dtype, lambda start, stop: rows.read(start, stop).T)
+        return self._replace(shape=self.shape[::-1], load=lambda: self.load().T, rows=turned)
 
     @staticmethod
     def of(values: np.ndarray) -> "StoredArray":
@@ -57,6 +75,7 @@ class ArrayFile(NamedTuple):
     """The choices that were made in opening it."""
     layout: str | None = None
     """If its name says more than its shape."""
+    is_remote: bool = False
 
     def named(self, name: str) -> "ArrayFile":
         if not re.search(r"(^|/)emnist-[^/]*idx3", name.lower()):
@@ -85,23 +104,31 @@ def idx_in_folder(folder: Path, held_out: bool = False) -> Path | None:
 
 
 def open_arrays(path: Path, key: str | None, wanted: Wanted | None = None, reader: int = 2) -> ArrayFile:
+    def place(path: Path) -> File:
+        return File(str(path), stamp_of(path.stat()), path.stat().st_size)
+
     def plain(path: Path) -> StoredArray:
-        return stored(str(path), file_stamp(path), lambda: unzipped(path.open("rb")))
+        return stored(str(path), place(path).stamp, lambda: unzipped(path.open("rb")), place(path))
 
     with explained(str(path)):
         if path.suffix.lower() == ".npz":
-            return choose(npz_members(str(path), file_stamp(path), path), key, wanted or Wanted(), str(path), reader)
+            members = npz_members(str(path), place(path).stamp, path, place(path))
+            return choose(members, key, wanted or Wanted(), str(path), reader)
         sibling = path.with_name(re.sub(r"images([-.])idx\d", r"labels\1idx1", path.name))
         return ArrayFile(plain(path), plain(sibling) if sibling != path and sibling.exists() else None)
 
 
-def npz_members(label: str, stamp: int, file: Path | IO[bytes]) -> Members:
+def npz_members(label: str, stamp: int, file: Path | IO[bytes], place: File | None) -> Members:
     archive = zipfile.ZipFile(file)
-    return {
-        name.removesuffix(".npy"): functools.partial(stored, label, stamp, functools.partial(archive.open, name))
-        for name in archive.namelist()
-        if name.endswith(".npy")
-    }
+
+    def member(name: str) -> StoredArray:
+        about, own = archive.getinfo(name), None
+        if place and about.compress_type == zipfile.ZIP_STORED:
+            with explained(label), place.part(about.header_offset, 64).open() as header:
+                own = place.part(about.header_offset + read_header(header)[1], about.file_size)
+        return stored(label, stamp, functools.partial(archive.open, name), own)
+
+    return {name[:-4]: functools.partial(member, name) for name in archive.namelist() if name.endswith(".npy")}
 
 
 def names_images(name: str) -> bool:
@@ -156,7 +183,9 @@ def _header(file: IO[bytes]) -> Header:
     return np.lib.format.read_array_header_1_0(file) if first_version else np.lib.format.read_array_header_2_0(file)
 
 
-def stored(label: str, stamp: int, opener: Callable[[], IO[bytes]]) -> StoredArray:
+def stored(label: str, stamp: int, opener: Callable[[], IO[bytes]], place: File | None = None) -> StoredArray:
+    """`place` is where the file lies, if that can be read by offset."""
+
     def blocks(file: IO[bytes], left: int) -> Iterator[bytes]:
         with explained(label):
             while left > 0 and (block := file.read(min(left, 2**24))):
@@ -170,20 +199,46 @@ def stored(label: str, stamp: int, opener: Callable[[], IO[bytes]]) -> StoredArr
             if dtype.hasobject:
                 raise ValueError("it holds pickled objects; save one numeric array of equal-sized images")
             count = math.prod(shape)
-            if count * dtype.itemsize > _IN_MEMORY and isinstance(file, io.BufferedReader):
+            if not fits_in_memory(count * dtype.itemsize) and isinstance(getattr(file, "raw", None), io.FileIO):
                 values: np.ndarray = np.memmap(file, dtype, "r", offset=file.tell(), shape=(count,))
             else:
                 values = spooled((count,), dtype, blocks(file, count * dtype.itemsize))
             return values.reshape(shape, order="F" if fortran else "C")
 
     with explained(label), opener() as file:
-        return StoredArray(stamp, _header(file)[0], load)
+        (shape, fortran, dtype), rows = _header(file), None
+        if place and shape and dtype.kind in "buif" and not isinstance(file, gzip.GzipFile):
+            if place.size < file.tell() + math.prod(shape) * dtype.itemsize:
+                raise EOFError("its last values are missing")
+            rows = rows_at(place.part(file.tell(), place.size), shape[::-1] if fortran else shape, dtype)
+            rows = StoredArray(stamp, shape, load, rows).transposed().rows if fortran else rows
+        return StoredArray(stamp, shape, load, rows)
+
+
+def rows_at(place: File, shape: tuple[int, ...], dtype: np.dtype) -> Rows:
+    """Of an array that lies there in C order."""
+    size = math.prod(shape[1:]) * dtype.itemsize
+
+    def read(start: int, stop: int) -> np.ndarray:
+        data = place.part(int(start) * size, int(stop - start) * size).read()
+        return np.frombuffer(data, dtype).reshape(stop - start, *shape[1:])
+
+    return Rows(0, dtype, read)
+
+
+def blocks_of(array: Any) -> Iterator[bytes]:
+    rows = max(1, 2**24 // max(1, array.dtype.itemsize * math.prod(array.shape[1:])))
+    return (array[start : start + rows].tobytes() for start in range(0, len(array), rows))
+
+
+def fits_in_memory(size: int) -> bool:
+    return size <= _IN_MEMORY
 
 
 def spooled(shape: tuple[int, ...], dtype: np.dtype, blocks: Iterable[bytes]) -> np.ndarray:
     """These bytes as an array: in memory if they are few, or else mapped from a nameless file in the cache."""
     size = math.prod(shape) * dtype.itemsize
-    if size <= _IN_MEMORY:
+    if fits_in_memory(size):
         return np.frombuffer(b"".join(blocks), dtype, math.prod(shape)).reshape(shape)
     with writing(cache_root()):
         cache_root().mkdir(parents=True, exist_ok=True)

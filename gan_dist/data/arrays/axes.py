@@ -1,6 +1,7 @@
 """What the axes and the values of an array of images mean."""
 
 import math
+from collections.abc import Iterable
 
 import numpy as np
 
@@ -83,6 +84,18 @@ def choose_range(array: np.ndarray, given: tuple[float, ...], name: str) -> tupl
         f"The values of {name} run from {low:g} to {high:g}, which leaves black and white in doubt. "
         f"Give them, as in --value-range {low:g},{high:g}."
     )
+
+
+def range_of_blocks(blocks: Iterable[np.ndarray], given: tuple[float, ...], name: str) -> tuple[float, float]:
+    """`choose_range` for an array that comes in blocks. It takes only as many as can change the answer."""
+    ends: list[np.ndarray] = []
+    for block in blocks:
+        if block.dtype.kind not in "buif":
+            return choose_range(block, given, name)
+        ends += [block.min(), block.max()]
+        if block.dtype.kind == "b" or (block.dtype.kind != "f" and given) or (block.dtype == np.uint8 and ends[-1] > 1):
+            break
+    return choose_range(np.array(ends), given, name)
 
 
 def given_range(given: tuple[float, ...]) -> tuple[float, float]:

@@ -5,13 +5,13 @@ import io
 import os
 from pathlib import Path
 
-from gan_dist.data.arrayfiles import ArrayFile, open_arrays
-from gan_dist.data.cifar import open_cifar
+from gan_dist.data.arrays.cifar import open_cifar
+from gan_dist.data.arrays.stored import ArrayFile, open_arrays
+from gan_dist.data.index.tree import of_files
 from gan_dist.data.splits import Wanted
-from gan_dist.data.tree import Tree
 from gan_dist.errors import UsageError
 
-SAMPLE = Path(__file__).parent / "sample" / "fashion-mnist.npz"
+SAMPLE = Path(__file__).parent.parent / "sample" / "fashion-mnist.npz"
 KERAS_FILES = {
     "mnist": "mnist.npz",
     "fashion-mnist": "fashion-mnist/train-images-idx3-ubyte.gz",
@@ -34,7 +34,7 @@ def open_named(name: str, wanted: Wanted) -> ArrayFile:
                 f"Connect to the internet, or copy {path} and the files beside it from a machine that has them."
             ) from None
     if name == "cifar10":
-        found = open_cifar(Tree(path.parent), wanted, with_names=False)
+        found = open_cifar(of_files(str(path.parent.absolute())), wanted, with_names=False)
         assert found
         return found
     if name == "mnist":

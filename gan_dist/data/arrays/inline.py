@@ -1,6 +1,7 @@
 """An array that a program passes as data becomes a file in the cache, where ranks and later commands find it."""
 
 import hashlib
+import zipfile
 from pathlib import Path
 from typing import Any
 
@@ -29,7 +30,7 @@ def stored(value: Any) -> Path:
         for block in np.array_split(np.atleast_1d(array), 1 + array.nbytes // 2**26):
             digest.update(block.tobytes())
     path = cache_root() / "arrays" / f"{digest.hexdigest()[:24]}.npz"
-    if not path.exists():
+    if not zipfile.is_zipfile(path):  # absent, or cut short
         with replacing(path) as scratch, scratch.open("wb") as file:
             np.savez(file, allow_pickle=False, **arrays)
     return path

@@ -1,0 +1,1 @@
+"""Sets that are arrays of numbers, a file a format."""

@@ -1,0 +1,71 @@
+"""One picture of a source as training gets it. The cache and the stream both go through here, and so agree."""
+
+import dataclasses
+from typing import NamedTuple
+
+import numpy as np
+import PIL
+
+from gan_dist.data import crop, decode
+from gan_dist.data.sources import Source, spread
+from gan_dist.settings.reading import ReadingSettings
+from gan_dist.settings.schema import Resume, declarations
+
+_PROBES = 16
+
+
+class Cut(NamedTuple):
+    """What is made of each picture."""
+
+    height: int
+    width: int
+    margin: int = 0
+    """So much of both is there for a model to crop, and a picture that lacks it does not count as upscaled."""
+    alpha: bool = False
+    slack: float = 9 / 8
+    """See `crop.covering`."""
+
+
+class Cutting(NamedTuple):
+    pixels: np.ndarray
+    """uint8 [height, width, 1, 3 or 4]"""
+    converted: bool
+    upscaled: bool
+    origin: int
+    whole: np.ndarray | None
+    """What --crop random draws from."""
+
+
+def cut_out(source: Source, cut: Cut, index: int) -> Cutting | decode.Unreadable | decode.LeftOut:
+    rule, shape, background = source.settings.crop, cut[:2], source.background
+    try:
+        picture = source.read(index, None if rule == "face" or rule.isdecimal() else 2 * max(shape), cut.alpha)
+        image, height = crop.fit(picture.image, rule, shape, background, cut.alpha)
+    except (decode.Unreadable, decode.LeftOut) as problem:
+        return type(problem)(str(problem))  # without the traceback, which holds the picture
+    whole = decode.to_array(crop.covering(picture.image, shape, background, cut.slack)) if rule == "random" else None
+    return Cutting(decode.to_array(image), picture.converted, height < cut.height - cut.margin, picture.origin, whole)
+
+
+def probes(source: Source, cut: Cut) -> list[Cutting]:
+    """A few pictures from all over the source, without those that cannot be used."""
+    source.expect(indices := spread(len(source), _PROBES))
+    return [found for index in indices if isinstance(found := cut_out(source, cut, index), Cutting)]
+
+
+def decoded_bytes(source: Source, cut: Cut) -> int:
+    """About how many all its pictures take. Only some headers are read."""
+    is_grey = source.seems_grey() and len(set(source.background)) == 1
+    pixels = float(cut.height * cut.width)
+    if source.settings.crop == "random":
+        height, width = source.typical_shape()
+        cover = max(cut.height / height, cut.width / width)
+        pixels += height * width * max(cover, min(1, cover * cut.slack)) ** 2
+    return round(len(source) * pixels * (4 if cut.alpha else 1 if is_grey else 3))
+
+
+def recipe(source: Source, cut: Cut, **changes: tuple[float, ...]) -> list[object]:
+    """All that decides the pixels, but for the files."""
+    names = [name for name, declared in declarations(ReadingSettings).items() if declared.resume is Resume.FIXED]
+    settings = dataclasses.replace(source.settings, **changes)  # type: ignore[arg-type]
+    return [PIL.__version__, cut, *(getattr(settings, name) for name in names)]

@@ -1,0 +1,13 @@
+"""Containers of pictures, a file a format. The cache and the stream read all of them through `Format`."""
+
+from gan_dist.data.formats.base import Format
+from gan_dist.data.formats.parquet import Parquet
+from gan_dist.data.formats.tar import Tar
+from gan_dist.data.formats.tfrecord import TFRecord
+from gan_dist.data.formats.zip import Zip
+
+FORMATS: dict[str, Format] = {format.name: format for format in (Tar(), Parquet(), TFRecord(), Zip())}
+
+
+def named(name: str) -> Format | None:
+    return next((format for format in FORMATS.values() if format.suffix.search(name)), None)

@@ -1,0 +1,200 @@
+"""What containers hold, as one tree. Any processes that see the same cache share the work of listing them."""
+
+import contextlib
+import functools
+import itertools
+import math
+import posixpath
+import re
+import shutil
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import numpy as np
+
+from gan_dist.data import decode, formats, splits
+from gan_dist.data.index import listing, places, storage, tree
+from gan_dist.data.index.listing import About, Entry, Listing
+from gan_dist.data.index.shard import Shard
+from gan_dist.data.index.shelf import Shelf, key_of, may_remove, remove_abandoned, share
+from gan_dist.data.index.tree import Tree
+from gan_dist.files import cache_root, locked, writing
+
+_TFRECORD, _ZIP = formats.FORMATS["TFRecord"], formats.FORMATS["zip"]
+_FEW_PICTURES = 10
+"""So many beside larger shards are the illustrations of a data set's page."""
+_LEVEL = re.compile(r"(.*)-r(\d\d)\.tfrecords$")
+_SMALL_ZIP = 2**28
+"""Its directory is quick to read, so it needs no cache."""
+_REMOTE_SHARDS, _SNIFFED, _MOST_FAMILIES, _MOST_UNNAMED = 8, 3, 256, 20_000
+_FOR_THE_TREE = ("classes", "from", "host", "location", "stamp")
+
+
+def zip_among(files: Tree) -> list[Shard]:
+    """The zip that was given by itself, if one was."""
+    if not files.is_one_file:
+        return []
+    entry = files.entries[0]
+    if not _ZIP.suffix.search(entry.name):
+        with files.stream(entry, 4) as file:
+            if not _ZIP.recognises(file) or entry.name.lower().endswith(".npz"):
+                return []
+    return [Shard(_ZIP, files.label, files.file_of(entry), _home(files))]
+
+
+def shards_among(files: Tree, key: str | None, reader: int) -> list[Shard]:
+    """Its containers, if they are the data. Each gets a folder of its name, unless it is a shard."""
+    found = files.shelf.values(("containers", files.view, reader), lambda: _survey(files, reader))
+    entries, kinds = list(files.entries.at(found["rows"])), [formats.FORMATS[name] for name in found["formats"]]
+    stems = [kind.suffix.sub("", entry.name) for entry, kind in zip(entries, kinds, strict=True)]
+    are_shards, home, shards = splits.are_shards(stems), _home(files), []
+    for entry, kind, stem in zip(entries, kinds, stems, strict=True):
+        folder, name = posixpath.split(entry.name if kind is _TFRECORD else stem)
+        if are_shards or not kind.has_paths:
+            folder, prefix = posixpath.join(folder, splits.kind_of(name) or ""), f"{name}-"
+        else:
+            folder, prefix = stem, ""
+        unzip = functools.partial(files.stream, entry) if entry.shard >= 0 else None
+        own_key = key if kind is _TFRECORD else None
+        shards.append(Shard(kind, files.describe(entry), files.file_of(entry), home, unzip, folder, prefix, own_key))
+    return shards
+
+
+def _survey(files: Tree, reader: int, most: float = _MOST_UNNAMED) -> About:
+    """Of files without a known suffix, it looks at more than `most` only if those are containers."""
+    pictures, weight, is_unpacked, others = 0, 0, False, list[tuple[int, Entry]]()
+    for row, entry in enumerate(files.entries):
+        if decode.named_like_image(entry.name):
+            pictures, weight = pictures + 1, weight + entry.size
+        elif len(others) < most or formats.named(entry.name):
+            others.append((row, entry))
+            is_unpacked |= entry.name.endswith("/data_batch_1")
+        if pictures > _FEW_PICTURES or is_unpacked:
+            return {"rows": np.zeros(0, int), "formats": []}
+    kinds = {row: kind for row, entry in others if (kind := formats.named(entry.name))}
+    takes_zips = places.is_pattern(files.label) and not files.shards  # in a folder, a zip is a download's leftover
+    kinds = {row: kind for row, kind in kinds.items() if (takes_zips or kind is not _ZIP)}
+    if reader < 3:
+        kinds = {row: kind for row, kind in kinds.items() if kind is not _TFRECORD}
+    elif not kinds:
+        kinds = dict.fromkeys(_records_by_content(files, others), _TFRECORD)
+        if kinds and len(others) >= most:
+            return _survey(files, reader, math.inf)
+    chosen = _largest_level([(row, entry) for row, entry in others if row in kinds])
+    is_sharded = any(entry.name.endswith(".tar") or not kinds[row].has_paths for row, entry in chosen)
+    if pictures and not (is_sharded and sum(entry.size for _, entry in chosen) > 4 * weight + 2**15):
+        chosen = []
+    return {"rows": np.array([row for row, _ in chosen], int), "formats": [kinds[row].name for row, _ in chosen]}
+
+
+def _records_by_content(files: Tree, others: Sequence[tuple[int, Entry]]) -> list[int]:
+    """Files whose names differ only in their digits are of one format, so a damaged one is not passed over."""
+    families = defaultdict(list)
+    for row, entry in others:
+        families[re.sub(r"\d+", "0", entry.name)].append((row, entry))
+
+    def holds_records(family: list[tuple[int, Entry]]) -> bool:
+        for _, entry in [member for member in family if member[1].size][:_SNIFFED]:
+            with contextlib.suppress(OSError), files.stream(entry, 1024) as file:
+                if _TFRECORD.recognises(file):
+                    return True
+        return False
+
+    largest = sorted(families.values(), key=lambda family: -max(entry.size for _, entry in family))
+    if not any(files.map(holds_records, largest[:_MOST_FAMILIES])):
+        return []
+    verdicts = files.map(holds_records, largest)
+    return [row for family, verdict in zip(largest, verdicts, strict=True) if verdict for row, _ in family]
+
+
+def _largest_level(entries: Sequence[tuple[int, Entry]]) -> list[tuple[int, Entry]]:
+    """StyleGAN stores one set at every power of two, in files whose names end in its exponent."""
+    levels = [_LEVEL.match(entry.name) for _, entry in entries]
+    last = {level[1]: level[2] for level in levels if level}
+    return [pair for pair, level in zip(entries, levels, strict=True) if not level or last[level[1]] == level[2]]
+
+
+def _home(files: Tree) -> Path:
+    return cache_root() / "shards" / key_of(files.root)
+
+
+def index(shards: Sequence[Shard], unpack: bool, strict: bool) -> None:
+    """List those that are not listed yet. With `unpack`, copy those that cannot be read by offset."""
+    home = shards[0].home
+    with contextlib.ExitStack() as stack:
+        with writing(home):
+            home.mkdir(parents=True, exist_ok=True)
+            remove_abandoned(home)
+            stack.enter_context(locked(home / "lock", shared=True))
+        threads = _REMOTE_SHARDS if shards[0].file.is_remote else 1
+        share(
+            "indexing", home, [shard.content for shard in shards], lambda at: shards[at].index(unpack, strict), threads
+        )
+
+
+def _remove_outdated(shards: Sequence[Shard]) -> None:
+    """The listings and copies of containers that have changed or gone."""
+    home, current = shards[0].home, {shard.content for shard in shards}
+    stamp_now = functools.cache(lambda location: (found := storage.find(location)) and found.stamp)
+    for path in list(home.glob("*.members")):
+        content = path.name.partition(".")[0]
+        if content in current or (listed := Listing.load(path, mapped=False)) is None:
+            continue
+        with contextlib.suppress(OSError):  # another process is at it
+            if may_remove(path, listed.about["host"]) and stamp_now(listed.about["location"]) != listed.about["stamp"]:
+                shutil.rmtree(home / f"{content}.picked", ignore_errors=True)
+                for own in (home / f"{content}.unpacked", home / "locks" / content, path):
+                    own.unlink(missing_ok=True)
+
+
+def contents(files: Tree, shards: Sequence[Shard], unpack: bool, strict: bool) -> Tree:
+    """Without `unpack`, only the members that are opened are unpacked. Without `strict`, damage is a warning."""
+    shelf = Shelf.of(("contents", files.label, files.shards != (), shards[0].key), [shard.name for shard in shards])
+    entries = shelf.existing_listing(())
+    if entries is None:
+        parts = _parts(shards, unpack, strict)
+        if sum(map(len, parts)) < tree.MANY and not files.is_remote:
+            shelf = Shelf()
+        entries = shelf.listing((), lambda: (_merged(parts), _about(parts)))
+    for shard, about in zip(shards, entries.about["shards"], strict=True):
+        shard.about = about
+        if strict:
+            shard.check(about)
+    if unpack and (lacking := [shard for shard in shards if shard.lacks_copy(shard.about)]):
+        index(lacking, unpack, strict)
+    labels = [(e.name, e.stamp) for e in files.entries if e.name.endswith((".labels", ".labels.txt"))]
+    version = key_of(labels, [(shard.name[24:], shard.about.get("version", shard.content)) for shard in shards])
+    return Tree(files.label, files.root, entries, version, shelf, shards, holder=files)
+
+
+def _parts(shards: Sequence[Shard], unpack: bool, strict: bool) -> list[Listing]:
+    first = shards[0]
+    if len(shards) == 1 and first.format is _ZIP and first.file.size < _SMALL_ZIP and not first.file.is_remote:
+        about: About = {}
+        return [Listing.of(listing.in_order(first.members(about)), about)]
+    _remove_outdated(shards)
+    parts = [shard.listed() for shard in shards]
+    if missing := [shard for shard, part in zip(shards, parts, strict=True) if part is None]:
+        index(missing, unpack, strict)
+    found = [shard.listed() if part is None else part for shard, part in zip(shards, parts, strict=True)]
+    if None in found:  # another job has found it outdated
+        raise shards[found.index(None)].file.changed()
+    return [part for part in found if part is not None]
+
+
+def _merged(parts: Sequence[Listing]) -> Iterator[Entry]:
+    ends = [(part[0].name, part[len(part) - 1].name) for part in parts if len(part)]
+    numbered = [part.in_shard(number) for number, part in enumerate(parts)]
+    if all(before[1] < after[0] for before, after in itertools.pairwise(ends)):  # as shards usually are
+        return (entry for part in numbered for entry in part)
+    return listing.merged(numbered)
+
+
+def _about(parts: Sequence[Listing]) -> About:
+    abouts = [part.about for part in parts]
+    return {
+        "shards": [{key: value for key, value in about.items() if key not in _FOR_THE_TREE} for about in abouts],
+        "classes": {label: name for about in abouts for label, name in about.get("classes", {}).items()},
+        "from": max((about["from"] for about in abouts if "from" in about), default=None),
+    }

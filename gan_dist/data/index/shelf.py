@@ -1,0 +1,127 @@
+"""What takes long to find out about a source is kept in the cache, and worked out once by whoever needs it first."""
+
+import contextlib
+import hashlib
+import json
+import shutil
+import socket
+import time
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any, TypeVar
+
+import numpy as np
+
+from gan_dist import console
+from gan_dist.data.index import listing
+from gan_dist.data.index.listing import About, Entry, Listing
+from gan_dist.files import cache_root, locked, remove_scratch, replacing, write_text, writing
+
+T = TypeVar("T")
+LAYOUT_VERSION = 1
+_OTHERS_STAY_SECONDS = 30 * 24 * 3600
+
+
+def key_of(*parts: object) -> str:
+    return hashlib.sha256(ascii((LAYOUT_VERSION, *parts)).encode()).hexdigest()[:24]
+
+
+def may_remove(path: Path, host: str) -> bool:
+    """For what `host` made of another version of a source. Hosts that share a cache may each have their own copy."""
+    return host == socket.gethostname() or time.time() - path.stat().st_mtime > _OTHERS_STAY_SECONDS
+
+
+class Shelf:
+    """Holds results about one version of one source. Without a folder, it works them out each time."""
+
+    def __init__(self, folder: Path | None = None) -> None:
+        self.folder = folder
+
+    @classmethod
+    def of(cls, source: object, version: object) -> "Shelf":
+        return cls(cache_root() / "index" / key_of(source) / key_of(version))
+
+    def values(self, key: object, work: Callable[[], dict[str, Any]]) -> dict[str, Any]:
+        """Arrays come back mapped from their files, and the rest through JSON."""
+        return self._kept(key, _load_values, lambda path: _save_values(path, work())) if self.folder else work()
+
+    def listing(self, key: object, work: Callable[[], tuple[Iterable[Entry], About]]) -> Listing:
+        if self.folder is None:
+            return Listing.of(*work())
+        return self._kept(key, Listing.load, lambda path: listing.save(path, *work()))
+
+    def existing_listing(self, key: object) -> Listing | None:
+        return Listing.load(self.folder / key_of(key)) if self.folder else None
+
+    def prepare(self) -> Path:
+        """Make the folder, and remove those of the source as it used to be."""
+        assert self.folder
+        if not (self.folder / "host").exists():
+            write_text(self.folder / "host", socket.gethostname())
+            for other in set(self.folder.parent.iterdir()) - {self.folder}:
+                with contextlib.suppress(OSError):  # it is being made or removed
+                    if may_remove(other / "host", (other / "host").read_text()):
+                        shutil.rmtree(other)
+        return self.folder
+
+    def _kept(self, key: object, load: Callable[[Path], T | None], save: Callable[[Path], None]) -> T:
+        assert self.folder
+        path = self.folder / key_of(key)
+        if (found := load(path)) is None:
+            with contextlib.ExitStack() as stack:
+                with writing(path):
+                    stack.enter_context(locked(self.prepare() / f"{path.name}.lock"))
+                if (found := load(path)) is None:
+                    save(path)
+                    found = load(path)
+        assert found is not None
+        return found
+
+
+def _save_values(path: Path, values: dict[str, Any]) -> None:
+    arrays = [name for name, value in values.items() if isinstance(value, np.ndarray)]
+    for name in arrays:
+        with replacing(path.with_suffix(f".{name}.npy"), durable=True) as scratch, scratch.open("wb") as file:
+            np.save(file, values[name])
+    write_text(path, json.dumps([arrays, {name: value for name, value in values.items() if name not in arrays}]))
+
+
+def _load_values(path: Path) -> dict[str, Any] | None:
+    try:
+        arrays, values = json.loads(path.read_text())
+        return values | {name: np.asarray(np.load(path.with_suffix(f".{name}.npy"), mmap_mode="r")) for name in arrays}
+    except (OSError, ValueError, EOFError):  # absent or damaged
+        return None
+
+
+def share(title: str, folder: Path, names: Sequence[str], do: Callable[[int], None], threads: int = 1) -> None:
+    """Call `do` on each job's number while no other process does. It is to return at once if the job is done.
+
+    So any processes that want the same work share it out without knowing of each other.
+    """
+
+    def claim(job: int, wait: bool = False) -> bool:
+        with contextlib.ExitStack() as stack:
+            with writing(folder):
+                held = stack.enter_context(locked(folder / "locks" / names[job], wait))
+            if held:
+                do(job)
+            return held
+
+    with writing(folder):
+        (folder / "locks").mkdir(parents=True, exist_ok=True)
+    with console.progress(title, len(names), brief=True) as report, ThreadPoolExecutor(threads) as pool:
+        busy = []
+        for job, held in enumerate((pool.map if threads > 1 else map)(claim, range(len(names)))):
+            busy += [] if held else [job]
+            report(job + 1, "")
+        for job in busy:  # its owner may have died
+            claim(job, wait=True)
+
+
+def remove_abandoned(folder: Path) -> None:
+    """The scratch files of killed processes, unless one is at work in the folder."""
+    with writing(folder), locked(folder / "lock", wait=False) as alone:
+        if alone:
+            remove_scratch(folder)

@@ -1,0 +1,128 @@
+"""Ranges of a file, on a disk or behind a URL, that are read only while the file is what it was."""
+
+import hashlib
+import io
+import os
+from collections.abc import Callable
+from typing import BinaryIO, NamedTuple
+
+from gan_dist import remote
+from gan_dist.errors import UsageError
+
+_LOCAL_BUFFER, _REMOTE_BUFFER = 2**13, 2**23
+
+
+class Changed(UsageError):
+    """A file is not what was indexed."""
+
+
+class File(NamedTuple):
+    """A file, or a part of one."""
+
+    location: str
+    """A path or a URL."""
+    stamp: int
+    """Changes when the content does. 0 for a link that leads nowhere."""
+    size: int
+    start: int = 0
+
+    @property
+    def is_remote(self) -> bool:
+        return remote.is_url(self.location)
+
+    def part(self, offset: int, size: int) -> "File":
+        return File(self.location, self.stamp, max(0, min(size, self.size - offset)), self.start + offset)
+
+    def read(self) -> bytes:
+        try:
+            data, stamp = self._read_remote() if self.is_remote else self._read_local()
+        except FileNotFoundError:
+            if not self.stamp:
+                raise
+            data, stamp = b"", 0
+        if stamp != self.stamp or len(data) != self.size:
+            raise self.changed()
+        return data
+
+    def open(self, buffer: int | None = None) -> BinaryIO:
+        size = buffer or (_REMOTE_BUFFER if self.is_remote else _LOCAL_BUFFER)
+        ranges = _Ranges(lambda offset, length: self.part(offset, length).read(), self.size)
+        return io.BufferedReader(ranges, max(1, min(size, self.size)))
+
+    def open_local(self) -> BinaryIO:
+        """The whole file, for the libraries that want a descriptor. It is checked only now."""
+        if self.stamp and not os.path.exists(self.location):
+            raise self.changed()
+        file = open(self.location, "rb")  # noqa: SIM115
+        if stamp_of(os.fstat(file.fileno())) != self.stamp:
+            file.close()
+            raise self.changed()
+        return file
+
+    def check(self) -> None:
+        if (found := find(self.location)) is None or found.stamp != self.stamp:
+            raise self.changed()
+
+    def _read_local(self) -> tuple[bytes, int]:
+        descriptor = os.open(self.location, os.O_RDONLY)
+        try:
+            return os.pread(descriptor, self.size, self.start), stamp_of(os.fstat(descriptor))
+        finally:
+            os.close(descriptor)
+
+    def _read_remote(self) -> tuple[bytes, int]:
+        if not self.size:
+            return b"", self.stamp
+        data, version = remote.store_of(self.location).read(self.location, self.start, self.start + self.size)
+        return data, stamp_of_version(version)
+
+    def changed(self) -> Changed:
+        return Changed(
+            f"{self.location} was changed or removed while it was in use. "
+            "If it holds the same pictures as before, run the same command again."
+        )
+
+
+def find(location: str) -> File | None:
+    """None for a folder, and for nothing."""
+    if remote.is_url(location):
+        listed = remote.store_of(location).find(location)
+        return listed and File(location, stamp_of_version(listed.version), listed.size)
+    if not os.path.isfile(location):
+        return None
+    return File(location, stamp_of(stat := os.stat(location)), stat.st_size)
+
+
+def stamp_of(stat: os.stat_result) -> int:
+    return hash((stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns))
+
+
+def stamp_of_version(version: str) -> int:
+    return int.from_bytes(hashlib.blake2b(version.strip('"').encode(), digest_size=8).digest(), signed=True)
+
+
+class _Ranges(io.RawIOBase):
+    def __init__(self, read: Callable[[int, int], bytes], size: int) -> None:
+        self._read, self._size, self._position = read, size, 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        position = offset + (0, self._position, self._size)[whence]
+        if position < 0:
+            raise OSError("it points before its own start")
+        self._position = position
+        return position
+
+    def readinto(self, buffer: memoryview) -> int:  # type: ignore[override]
+        data = self._read(self._position, min(len(buffer), 2**30))
+        buffer[: len(data)] = data
+        self._position += len(data)
+        return len(data)
+
+    def readall(self) -> bytes:
+        return b"".join(iter(lambda: self.read(max(1, self._size - self._position)), b""))

@@ -1,0 +1,160 @@
+"""Files in one order and under one spelling, wherever they lie: in a folder, in a bucket or in containers."""
+
+import dataclasses
+import hashlib
+import io
+import itertools
+import lzma
+import os
+import posixpath
+import zipfile
+import zlib
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import IO, BinaryIO, TypeVar
+
+from gan_dist import remote
+from gan_dist.data.index import listing, places, storage
+from gan_dist.data.index.listing import Entry, Listing
+from gan_dist.data.index.shard import Shard
+from gan_dist.data.index.shelf import Shelf
+from gan_dist.data.index.storage import File
+from gan_dist.errors import UsageError
+from gan_dist.remote.store import IN_FLIGHT
+
+T = TypeVar("T")
+R = TypeVar("R")
+MOST_BYTES = 2**29
+"""Of one picture's file, which is read whole."""
+MANY = 20_000
+"""From so many files on, what is found out about a tree is kept in the cache."""
+
+
+@dataclass(frozen=True)
+class Tree:
+    """Files in order of relative path, without hidden ones and what file managers leave behind."""
+
+    label: str
+    root: str
+    """The folder that its own files, or its containers, are named from."""
+    entries: Listing
+    version: str
+    """Changes when any file does."""
+    shelf: Shelf
+    shards: Sequence[Shard] = ()
+    is_one_file: bool = False
+    holder: "Tree | None" = None
+    """The files that its containers are among."""
+    view: tuple[str, ...] = ()
+    """How it was derived from the tree that owns the shelf."""
+
+    @property
+    def is_remote(self) -> bool:
+        return remote.is_url(self.root)
+
+    def open(self, entry: Entry) -> BinaryIO:
+        """For a picture. Raises `OSError` if it cannot be read."""
+        if entry.shard < 0 and not self.is_remote:
+            return self.file_of(entry).open_local()
+        check_size(entry)
+        if entry.shard < 0:
+            return io.BytesIO(self.file_of(entry).read())
+        shard = self.shards[entry.shard]
+        try:
+            with shard.format.open(io.BytesIO(shard.span(entry).read()), entry, shard.about) as member:
+                return io.BytesIO(member.read())
+        except (zipfile.BadZipFile, zlib.error, lzma.LZMAError, EOFError) as error:
+            raise OSError(f"cannot be unpacked ({error})") from None
+
+    def stream(self, entry: Entry, buffer: int | None = None) -> IO[bytes]:
+        """For a file of any size."""
+        try:
+            if entry.shard < 0:
+                return self.file_of(entry).open(buffer) if self.is_remote else self.open(entry)
+            shard = self.shards[entry.shard]
+            return shard.format.open(shard.span(entry).open(buffer), entry, shard.about)
+        except OSError as error:
+            raise UsageError(f"Cannot read {self.describe(entry)}: {error}.") from None
+
+    def file_of(self, entry: Entry) -> File:
+        """The file that it is, or that holds it."""
+        if entry.shard >= 0:
+            return self.shards[entry.shard].file
+        return File(f"{self.root.rstrip('/')}/{entry.stored or entry.name}", entry.stamp, entry.size)
+
+    def in_place(self, entry: Entry) -> File | None:
+        """Where its content lies, if that can be read by offset."""
+        if entry.shard < 0:
+            return self.file_of(entry)
+        shard = self.shards[entry.shard]
+        return shard.span(entry) if shard.format.is_verbatim(entry) else None
+
+    def stamp_of(self, entry: Entry) -> int:
+        """Changes when its content does."""
+        return entry.stamp if entry.shard < 0 else zlib.crc32(f"{self.version} {entry.name}".encode(errors="replace"))
+
+    def expect(self, entries: Iterable[Entry]) -> None:
+        """Say which will be opened, so that a shard that is not unpacked whole is gone through once."""
+        if any(shard.lacks_copy(shard.about) for shard in self.shards):
+            by_shard = defaultdict(list)
+            for entry in entries:
+                by_shard[entry.shard].append(entry)
+            for number, own in by_shard.items():
+                self.shards[number].pick(own)
+
+    def map(self, function: Callable[[T], R], items: Iterable[T]) -> Iterator[R]:
+        """For a function that opens files. Behind a URL, many calls are under way at once."""
+        if not self.is_remote:
+            yield from map(function, items)
+            return
+        with ThreadPoolExecutor(IN_FLIGHT) as pool:
+            rest = iter(items)
+            while batch := list(itertools.islice(rest, 16 * IN_FLIGHT)):
+                yield from pool.map(function, batch)
+
+    def describe(self, entry: Entry) -> str:
+        return self.label if self.is_one_file else os.path.join(self.label, entry.name)
+
+    def derived(self, view: str, label: str, rename: Callable[[str], str | None]) -> "Tree":
+        """The files that `rename` gives a name, under that name. `view` identifies the function."""
+
+        def renamed() -> Iterator[Entry]:
+            for entry in self.entries:
+                if (name := rename(entry.name)) is not None:
+                    yield Entry(name, entry.stored or entry.name if entry.shard < 0 else "", *entry[2:])
+
+        views = (*self.view, view)
+        entries = self.shelf.listing(views, lambda: (listing.in_order(renamed()), self.entries.about))
+        return dataclasses.replace(self, label=label, entries=entries, view=views)
+
+
+def check_size(entry: Entry) -> None:
+    if entry.size > MOST_BYTES:
+        raise OSError(f"it has {entry.size / 2**20:,.0f} MiB, and a picture may have {MOST_BYTES // 2**20}")
+
+
+def of_files(location: str, version: str | None = None) -> Tree:
+    """The files of a folder, a pattern or a single path. With the `version` of a kept listing, it is not walked."""
+    is_pattern = places.is_pattern(location)
+    if not is_pattern and (file := storage.find(location)):
+        root, name = posixpath.split(location)
+        entry = places.entry_of(name, file.size, file.stamp)
+        return Tree(location, root, Listing.of([entry]), ascii(entry), Shelf(), is_one_file=True)
+    root = places.root_of(location) if is_pattern else location
+    if version and (kept := (shelf := Shelf.of(("files", location), version)).existing_listing(())) is not None:
+        return Tree(location, root, kept, version, shelf)
+    total = 0
+
+    def summed(entries: Iterable[Entry]) -> Iterator[Entry]:
+        nonlocal total
+        for entry in entries:
+            text = f"{entry.name}\0{entry.stamp}".encode(errors="surrogateescape")
+            total += int.from_bytes(hashlib.blake2b(text, digest_size=16).digest())  # whatever their order
+            yield entry
+
+    runs = listing.runs(summed(places.matches(location) if is_pattern else places.walk(location)))
+    is_kept = sum(map(len, runs)) >= MANY or (remote.is_url(location) and runs)
+    shelf = Shelf.of(("files", location), hex(total)) if is_kept else Shelf()
+    return Tree(location, root, shelf.listing((), lambda: (listing.merged(runs), {})), hex(total), shelf)

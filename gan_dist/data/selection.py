@@ -1,0 +1,132 @@
+"""Which files of a tree are the pictures of the wanted split. It goes by names, and opens only what they leave open."""
+
+import contextlib
+import functools
+import posixpath
+from array import array
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from gan_dist.data import decode, deep, splits
+from gan_dist.data.index.listing import Entry
+from gan_dist.data.index.tree import Tree, check_size
+
+_OVERVIEWS = ("grid.png", "interpolation.gif", "mixing.png")
+_STACKS = (".tif", ".tiff", ".dcm", ".dicom")
+_SIDECARS = (".cls", ".json", ".txt", ".csv", ".xml", ".md")
+"""Behind a URL, where a look costs a request, these are taken for what they are named."""
+
+
+class Selection:
+    """Files are given as their rows in the tree's listing, in ascending order."""
+
+    def __init__(self, tree: Tree, wanted: splits.Wanted | None, more: tuple[str, ...], is_first_reader: bool) -> None:
+        """Without `wanted`, every picture is taken, whatever its folder. `more` are further suffixes of pictures."""
+        self.tree, self.label, self.notes = tree, tree.label, list[str]()
+        self._is_first_reader = is_first_reader
+        self._more = more if is_first_reader else (*more, ".dcm", ".dicom")
+        self.split_depth: int | None = None
+        self._taken, self._overviews = set[str](), set[str]()
+        if wanted is not None and not is_first_reader:
+            self._narrow(wanted)
+        self.key = (tree.view, self._more, sorted(self._taken), sorted(self._overviews), decode.formats())
+
+    @property
+    def named(self) -> np.ndarray:
+        """Those with a picture's suffix."""
+        return self._listed["named"]
+
+    @functools.cached_property
+    def pictures(self) -> np.ndarray:
+        return np.sort(np.concatenate([self.named, self._unnamed])) if len(self._unnamed) else self.named
+
+    @property
+    def stacks(self) -> np.ndarray:
+        """The pictures that may have several pages."""
+        return np.union1d(self._listed["stacks"], self._unnamed) if not self._is_first_reader else self.named[:0]
+
+    @property
+    def ignored(self) -> int:
+        return self._listed["count"] - len(self.pictures)
+
+    def has_unnamed(self) -> bool:
+        return any(self.tree.map(self._sniff, self.tree.entries.at(self._listed["others"])))
+
+    def _narrow(self, wanted: splits.Wanted) -> None:
+        found = self.tree.shelf.values(("folders", self.tree.view, self._more), self._folders)
+        self._overviews, level = set(found["overviews"]), found["level"]
+        if self._overviews:
+            self.notes.append("not the grid and the animation of `generate`")
+        taken = wanted.among(level[1] if level else [], self.label) if level or wanted.name else []
+        if level and len(level[1]) > 1:
+            self.split_depth, self._taken = level[0], set(taken)
+            self.notes += splits.note(taken, level[1])
+            self.label += f" ({', '.join(sorted(taken))})"
+
+    def _folders(self) -> dict[str, Any]:
+        folders: dict[bool, set[str]] = {True: set(), False: set()}
+        drawn, overviews = set(), []
+        for name in self.tree.entries.names():
+            folder, _, base = name.rpartition("/")
+            if base.startswith("seed-"):
+                drawn.add(folder)
+            elif base in _OVERVIEWS:
+                overviews.append(name)
+            folders[self._is_named(name)].add(folder)
+        level = splits.level_of(folders[True] or folders[False])
+        return {
+            "overviews": [name for name in overviews if posixpath.dirname(name) in drawn],
+            "level": level and (level[0], sorted(level[1])),
+        }
+
+    def _is_named(self, name: str) -> bool:
+        return decode.named_like_image(name) or name.lower().endswith(self._more)
+
+    def _wanted(self) -> Iterator[tuple[int, str]]:
+        depth = self.split_depth
+        for row, name in enumerate(self.tree.entries.names()):
+            is_in_split = depth is None or (len(parts := name.split("/")) > depth + 1 and parts[depth] in self._taken)
+            if is_in_split and name not in self._overviews:
+                yield row, name
+
+    @functools.cached_property
+    def _listed(self) -> dict[str, Any]:
+        def sort() -> dict[str, Any]:
+            named, stacks, others, count = array("I"), array("I"), array("I"), 0
+            hints, is_remote = self.tree.entries.column("hint", np.uint8).tobytes(), self.tree.is_remote
+            for row, name in self._wanted():
+                count += 1
+                if self._is_named(name):
+                    named.append(row)
+                    if name.lower().endswith(_STACKS):
+                        stacks.append(row)
+                elif hints[row] != decode.Hint.FOREIGN and not (is_remote and name.lower().endswith(_SIDECARS)):
+                    others.append(row)
+            return dict(named=np.asarray(named), stacks=np.asarray(stacks), others=np.asarray(others), count=count)
+
+        return self.tree.shelf.values(("listed", self.key), sort)
+
+    @functools.cached_property
+    def _unnamed(self) -> np.ndarray:
+        def sniff() -> dict[str, Any]:
+            rows, entries = self._listed["others"], self.tree.entries
+            self.tree.expect(entry for entry in entries.at(rows) if entry.hint == decode.Hint.UNKNOWN)
+            return {"rows": rows[np.fromiter(self.tree.map(self._sniff, entries.at(rows)), bool)]}
+
+        return self.tree.shelf.values(("unnamed", self.key), sniff)["rows"]
+
+    def _sniff(self, entry: Entry) -> bool:
+        with contextlib.suppress(OSError):
+            check_size(entry)
+            if entry.hint >= decode.Hint.PLAIN:
+                return True
+            file = self.tree.in_place(entry) if self.tree.is_remote else None
+            if file and decode.hint_of(file.part(0, decode.HEAD).read()) == decode.Hint.FOREIGN:
+                return False
+            with self.tree.open(entry) as opened:
+                is_dicom = deep.is_dicom(opened.read(132)) and not self._is_first_reader
+                opened.seek(0)
+                return is_dicom or decode.looks_like_image(opened)
+        return False

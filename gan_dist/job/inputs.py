@@ -1,0 +1,95 @@
+"""A run's training data: open it, fit the settings to it, and check that a resumed run gets the same."""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from pathlib import Path
+
+from gan_dist.cluster.base import Cluster
+from gan_dist.data import domains, loading
+from gan_dist.data.dataset import STREAMED, Dataset
+from gan_dist.data.index.places import locate
+from gan_dist.data.loading import Way
+from gan_dist.data.opening import is_named
+from gan_dist.data.sources import Source
+from gan_dist.data.stream import Streamed
+from gan_dist.errors import UsageError
+from gan_dist.job.memory import check_memory, planned_ranks
+from gan_dist.output.checkpoint import Checkpoint, Record
+from gan_dist.output.folder import RunFolder
+from gan_dist.protocol.model import Model, data_spec_of
+from gan_dist.protocol.sizes import check_size, nearest
+from gan_dist.settings.layers import data_paths
+from gan_dist.settings.training import PairedSettings, Settings
+
+
+def open_data(
+    model_class: type[Model], draft: Settings, record: Record | None, source: Checkpoint | None, cluster: Cluster
+) -> tuple[Settings, list[Dataset], Way]:
+    """All ranks call this together. It fills in the size, the channels, the range of values and absolute paths."""
+    cluster.together(lambda: domains.check_outside(model_class, draft, Path(str(draft.out))))
+    if cluster.size > 1:
+        domains.list_together(cluster, model_class, draft)
+    sources = cluster.together(lambda: domains.open_domains(model_class, draft))
+    sized = cluster.together(lambda: _sized(model_class, draft, sources, source, cluster))
+    spec = data_spec_of(model_class, sized)
+    if record and record.data_fingerprint and not record.data_outline and draft.stream is None:
+        way = Way(False, "as the run began")  # it is older than streams, and may have left out bad pictures
+    else:
+        own = cluster.together(lambda: loading.choose(sources, domains.cuts_of(sources, spec.domains)))
+        way = max(cluster.gather(own))
+    datasets = cluster.together(lambda: domains.decode_all(sources, spec, not draft.dry_run, way))
+    return cluster.together(lambda: _fitted(sized, datasets, source)), datasets, way
+
+
+def _sized(
+    model_class: type[Model], draft: Settings, sources: Sequence[Source], source: Checkpoint | None, cluster: Cluster
+) -> Settings:
+    paths = {name: locate(path) for name, path in data_paths(draft).items() if not is_named(path)}
+    if (size := draft.image_size) is None and model_class.paired:
+        size = next(nearest(model_class, *sources[-1].natural_shape()))
+    elif size is None:
+        natural = min(each.natural_size() for each in sources)
+        size = min(model_class.image_sizes, key=lambda size: abs(math.log(size / natural)))
+    check_size(model_class, size)
+    draft = dataclasses.replace(draft, image_size=size, **paths)  # type: ignore[arg-type]
+    draft = draft.with_defaults(channels=4) if source and source.record.settings["channels"] == 4 else draft
+    check_memory(model_class, draft, cluster, planned_ranks(draft, cluster))
+    return draft
+
+
+def _fitted(draft: Settings, datasets: Sequence[Dataset], source: Checkpoint | None) -> Settings:
+    """A stream may have to look at every picture to tell its channels, so it is asked only if they are not given."""
+    ranges = {tuple(dataset.summary.value_range) for dataset in datasets} - {()}
+    if len(ranges) == 1 and not draft.value_range:
+        draft = dataclasses.replace(draft, value_range=ranges.pop())
+    if datasets[0].summary.is_streamed or any(dataset.summary.dropped for dataset in datasets):
+        draft = dataclasses.replace(draft, stream=datasets[0].summary.is_streamed)  # the two treat bad pictures unalike
+    theirs = source.record.settings if source else {}  # colour data stays colour, whatever the source
+    if isinstance(draft, PairedSettings):
+        if draft.input_channels is None:
+            least = min(theirs.get("input_channels") or 1, 3)
+            draft = draft.with_defaults(input_channels=max(datasets[0].channels, least))
+        datasets = datasets[1:]
+    if draft.channels is None:
+        return draft.with_defaults(channels=max(theirs.get("channels", 1), *(dataset.channels for dataset in datasets)))
+    return draft
+
+
+def check_resumed_data(record: Record | None, datasets: Sequence[Dataset], folder: RunFolder) -> None:
+    if not (record and record.data_fingerprint) or record.is_of(datasets):
+        return
+    streams = [dataset for dataset in datasets if isinstance(dataset, Streamed)]
+    if streams and not record.data_outline and "+".join(s.origin_in_full() for s in streams) == record.data_origin:
+        return
+    was = record.settings.get("data") or record.settings.get("data_a") or "the bundled sample"
+    message = (
+        f"{folder.path} holds a run on other data: {was}, as it was then. To train on this data, use a new --out, "
+        f"with --init-from {folder.path} to keep the weights."
+    )
+    if record.data_fingerprint.startswith(STREAMED) != bool(streams):
+        message += (
+            " If it is the same data, some of its pictures cannot be used, which the cache leaves out and a stream "
+            f"replaces: resume with --{'no-' if streams else ''}stream."
+        )
+    raise UsageError(message)

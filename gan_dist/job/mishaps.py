@@ -1,0 +1,45 @@
+"""What the ranks' streams meet in mid-run, brought together. All ranks make the same calls."""
+
+from gan_dist import console
+from gan_dist.data import outline
+from gan_dist.data.dataset import listing
+from gan_dist.data.stream import BadPicture
+from gan_dist.errors import Failure
+from gan_dist.job.pace import Lockstep
+from gan_dist.job.prepare import Job
+from gan_dist.job.timetable import Due
+
+_MOST_NAMED = 1000
+
+
+class Mishaps:
+    def __init__(self, job: Job, pace: Lockstep) -> None:
+        self._job, self._pace, self._named, self._count = job, pace, set[str](), 0
+
+    def fault(self, saved_at: int | None = None) -> Failure | None:
+        """Why some rank cannot go on. From here on, checkpoints allow for a repair of the pictures that it names."""
+        faults = list(filter(None, self._job.cluster.gather(self._pace.fault))) if self._job.feed.streams else []
+        if not faults:
+            return None
+        places = [place for fault in faults if isinstance(fault, BadPicture) for place in fault.places]
+        for summary in (dataset.summary for dataset in self._job.datasets):
+            summary.outline = outline.excusing(summary.outline, (at for label, at in places if label == summary.label))
+        lines = dict.fromkeys(str(fault) for fault in faults if type(fault) is type(faults[0]))
+        text = "\n".join(lines if isinstance(faults[0], BadPicture) else list(lines)[:1])
+        return type(faults[0])(text + ("" if saved_at is None else f"\nThe run is saved at step {saved_at}.")).agreed()
+
+    def count(self, due: Due) -> dict[str, float]:
+        """For a line of the log: how many pictures were replaced since the last. Each is named once."""
+        are_together = due.needs_state or (due.log and self._job.trainer.scheme.lockstep)
+        if self._job.feed.streams and are_together:
+            self._add([line for lines in self._job.cluster.gather(self._pace.replaced()) for line in lines])
+        if not (due.log and self._count):
+            return {}
+        count, self._count = self._count, 0
+        return {"replaced_pictures": count}
+
+    def _add(self, replaced: list[str]) -> None:
+        self._count += len(replaced)
+        if len(self._named) < _MOST_NAMED and (new := sorted(set(replaced) - self._named)):
+            self._named.update(new)
+            console.warn(f"Others were drawn in the place of {len(new)} pictures that cannot be used:{listing(new)}")

@@ -1,0 +1,72 @@
+"""S3, through the client of s3fs. Its own methods hold a whole listing in memory, and drop the ETag of a range."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from gan_dist.errors import UsageError
+from gan_dist.remote.store import IN_FLIGHT, Listed, Store
+
+_KEYS = "Set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or AWS_PROFILE; for a public bucket, FSSPEC_S3_ANON=true."
+
+
+class S3Store(Store):
+    def __init__(self, root: str) -> None:
+        options = dict(max_pool_connections=2 * IN_FLIGHT, retries={"total_max_attempts": 1})
+        super().__init__(root, config_kwargs=options)
+        self._bucket = root.partition("://")[2]
+
+    def find(self, url: str) -> Listed | None:
+        try:
+            found = self._call(url, "head_object", Key=_key(url)) if _key(url).strip("/") else None
+        except FileNotFoundError:
+            return None
+        return Listed(found["ContentLength"], found["ETag"]) if found and not url.endswith("/") else None
+
+    def walk(self, folder: str, prefix: str = "") -> Iterator[tuple[str, Listed]]:
+        above, more = f"{_key(folder).rstrip('/')}/".lstrip("/"), dict[str, str]()
+        while True:
+            try:
+                page = self._call(folder, "list_objects_v2", Prefix=above + prefix, **more)
+            except FileNotFoundError:
+                return
+            for item in page.get("Contents", ()):
+                if not item["Key"].endswith("/"):
+                    yield item["Key"].removeprefix(above), Listed(item["Size"], item["ETag"])
+            if not page.get("IsTruncated"):
+                return
+            more = {"ContinuationToken": page["NextContinuationToken"]}
+
+    def read(self, url: str, start: int, end: int) -> tuple[bytes, str]:
+        found = self._call(url, "get_object", Key=_key(url), Range=f"bytes={start}-{end - 1}")
+        return found["Body"], found["ETag"]
+
+    def raise_if_final(self, url: str, error: Exception) -> None:
+        from botocore import exceptions
+
+        if isinstance(error, exceptions.ClientError):
+            status, code = error.response["ResponseMetadata"]["HTTPStatusCode"], error.response["Error"].get("Code")
+            if status in (404, 416):  # a range past the end is in a file that is no longer there
+                raise FileNotFoundError(url) from None
+            if status < 500 and status not in (408, 429) and code != "RequestTimeout":
+                raise UsageError(f"Access to {url} is denied ({error}). {_KEYS}") from None
+        elif isinstance(error, exceptions.NoCredentialsError | exceptions.PartialCredentialsError):
+            raise UsageError(f"There are no keys for {url}. {_KEYS}") from None
+        elif isinstance(error, exceptions.ParamValidationError | exceptions.ProfileNotFound | ValueError):
+            raise UsageError(f"Cannot open {url}: {error}") from None
+
+    def _call(self, url: str, method: str, **arguments: Any) -> dict[str, Any]:
+        from fsspec.asyn import sync
+
+        async def request() -> dict[str, Any]:
+            client = await self.fs.set_session()
+            response = await getattr(client, method)(Bucket=self._bucket, **self.fs.req_kw, **arguments)
+            if "Body" in response:
+                async with response["Body"]:
+                    response["Body"] = await response["Body"].read()
+            return response
+
+        return self.retried(url, lambda: sync(self.fs.loop, request))
+
+
+def _key(url: str) -> str:
+    return url.partition("://")[2].partition("/")[2]

@@ -1,0 +1,129 @@
+"""Any file system of fsspec, with bounded retries. A file is a size and a version, such as its ETag."""
+
+import datetime
+import math
+import random
+import threading
+import time
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple, TypeVar
+
+from gan_dist import console
+from gan_dist.errors import Failure, UsageError
+
+T = TypeVar("T")
+IN_FLIGHT = 32
+"""Requests that a process has under way at once."""
+PATIENCE = 120.0
+"""Seconds for which a store that has stopped answering is tried again."""
+_FIRST_PATIENCE = 10.0
+"""The same for one that has never answered, whose address is probably wrong."""
+_LONGEST_PAUSE, _TRUSTED_SECONDS = 2.0, 60.0
+_VERSION_KEYS = ("ETag", "etag", "generation", "blob_id", "mtime", "last_modified", "LastModified", "created")
+
+
+class Listed(NamedTuple):
+    size: int
+    version: str
+
+
+class Store:
+    patience = PATIENCE
+    """For the stores that are made from now on."""
+
+    def __init__(self, root: str, **options: Any) -> None:
+        import fsspec
+
+        self.root, self._lock = root, threading.Lock()
+        self._patience, self._has_answered, self._down_since, self._warned = self.patience, False, 0.0, -math.inf
+        self._seen: dict[str, tuple[float, str]] = {}
+        scheme = root.partition(":")[0]
+        try:
+            self.fs = fsspec.core.url_to_fs(root, use_listings_cache=False, skip_instance_cache=True, **options)[0]
+        except ImportError as error:
+            remedy = "pip install s3fs" if scheme.startswith("s3") else str(error)
+            raise UsageError(f"Reading {scheme}:// needs the cloud extra: {remedy}") from None
+        except ValueError as error:
+            raise UsageError(f"Cannot open {root}: {error}.") from None
+
+    def find(self, url: str) -> Listed | None:
+        """None for a folder, and for nothing."""
+        try:
+            info = self.retried(url, lambda: self.fs.info(self._path(url)))
+        except FileNotFoundError:
+            return None
+        if info["type"] != "directory" and info["size"] is None:
+            raise UsageError(f"The server does not tell the size of {url}, so it cannot be read in place. Download it.")
+        return None if info["type"] == "directory" else _listed(info)
+
+    def walk(self, folder: str, prefix: str = "") -> Iterator[tuple[str, Listed]]:
+        """The files under a folder whose relative paths start with `prefix`."""
+        path = self._path(folder).rstrip("/")
+        try:
+            found = self.retried(folder, lambda: self.fs.find(path, detail=True))
+        except FileNotFoundError:
+            return
+        for name, info in found.items():
+            if (inside := name.removeprefix(path).lstrip("/")) and inside.startswith(prefix):
+                yield inside, _listed(info) if info["size"] is not None else self.find(name) or Listed(0, "")
+
+    def read(self, url: str, start: int, end: int) -> tuple[bytes, str]:
+        """These bytes, and the file's version, which is up to a minute old. Raises `FileNotFoundError`."""
+        data = self.retried(url, lambda: self.fs.cat_file(self._path(url), start, end))
+        if len(data) > end - start:
+            raise UsageError(f"The server of {url} does not serve ranges, so it cannot be read in place. Download it.")
+        when, version = self._seen.get(url, (-_TRUSTED_SECONDS, ""))
+        if time.monotonic() - when >= _TRUSTED_SECONDS:
+            version = found.version if (found := self.find(url)) else ""
+            if len(self._seen) > 100_000:
+                self._seen.clear()
+            self._seen[url] = time.monotonic(), version
+        return data, version
+
+    def retried(self, url: str, request: Callable[[], T]) -> T:
+        began, pause = time.monotonic(), 0.1
+        while True:
+            try:
+                result = request()
+            except Exception as error:  # each client has errors of its own
+                self.raise_if_final(url, error)
+                self._wait_or_give_up(url, error, began, pause)
+                pause = min(_LONGEST_PAUSE, 2 * pause)
+            else:
+                self._has_answered, self._down_since = True, 0.0
+                return result
+
+    def raise_if_final(self, url: str, error: Exception) -> None:
+        """Return if another try may succeed."""
+        status = getattr(error, "status", None) or getattr(error.__cause__, "status", None)
+        if isinstance(error, PermissionError) or status in (401, 403):
+            raise UsageError(f"Access to {url} is denied ({error}). Check the credentials.") from None
+        # fsspec's HTTP client calls a file missing when its server cannot be reached.
+        if isinstance(error, FileNotFoundError) and (status in (404, 410) or not self.root.startswith("http")):
+            raise error
+
+    def _wait_or_give_up(self, url: str, error: Exception, began: float, pause: float) -> None:
+        """The time counts from the store's first failure, so that queued requests do not each wait it out."""
+        patience = self._patience if self._has_answered else min(self._patience, _FIRST_PATIENCE)
+        with self._lock:
+            now, self._down_since = time.monotonic(), self._down_since or began
+            waited = now - min(began, self._down_since)
+            if is_news := waited >= 1 and now - self._warned >= patience:
+                self._warned = now
+        if waited >= patience:
+            raise Failure(
+                f"{url} could not be read for {waited:.0f} s ({error.__cause__ or error}). "
+                "Check the address and the network, and run the same command again."
+            ) from None
+        if is_news and self._has_answered:
+            console.warn(f"{self.root} does not answer ({error}). Trying again for up to {patience:g} s.")
+        time.sleep(random.uniform(pause / 2, pause))
+
+    def _path(self, url: str) -> str:
+        return self.fs._strip_protocol(url)
+
+
+def _listed(info: dict[str, Any]) -> Listed:
+    version = next((info[key] for key in _VERSION_KEYS if info.get(key)), info["size"])
+    # A file system may give a time as a date for one file, and as a number in a listing.
+    return Listed(info["size"], str(version.timestamp() if isinstance(version, datetime.datetime) else version))
