@@ -84,7 +84,7 @@ class Minio:
 
         endpoint, region = self.env["AWS_ENDPOINT_URL"], {"region_name": "us-east-1"}
         fs = s3fs.S3FileSystem(
-            key=KEY, secret=SECRET, endpoint_url=endpoint, client_kwargs=region, skip_instance_cache=True
+            key=KEY, secret=SECRET, endpoint_url=endpoint, client_kwargs=region, use_listings_cache=False
         )
         fs.makedirs(key.partition("/")[0], exist_ok=True)
         files = [path] if path.is_file() else [file for file in path.rglob("*") if file.is_file()]

@@ -5,9 +5,11 @@ import zlib
 import numpy as np
 import pytest
 from helpers import noise
+from hypothesis import given
+from hypothesis import strategies as st
 from PIL import Image, ImageCms
 
-from gan_dist.data import crop, decode
+from gan_dist.data import crop, decode, jpeg
 
 WHITE, RED = (255, 255, 255), (255, 0, 0)
 
@@ -173,3 +175,19 @@ def test_the_face_crop_finds_a_face_and_leaves_out_the_rest():
     assert 200 < side < 450 and red > green + 30  # skin, where the centre crop would have green
     with pytest.raises(decode.LeftOut, match="no face"):
         crop.fit(scene.crop((0, 0, 600, 600)), "face", (32, 32), WHITE, False)
+
+
+@given(st.integers(1, 70), st.integers(1, 70), st.sampled_from([None, 0, 1, 2]), st.integers(1, 100), st.booleans())
+def test_the_short_way_for_plain_jpegs_gives_pillows_pixels(height, width, subsampling, quality, progressive):
+    def saved(**more):
+        image.save(file := io.BytesIO(), "JPEG", quality=quality, progressive=progressive, **options, **more)
+        return file.getvalue()
+
+    image = Image.fromarray(noise(quality, height, width, 3)).convert("L" if subsampling is None else "RGB")
+    options = {} if subsampling is None else {"subsampling": subsampling}
+    expected = decode.to_array(decode.decode(io.BytesIO(data := saved()), (0, 0, 0)).image)
+    np.testing.assert_array_equal(jpeg.decode_plain(data, None), expected)
+    (exif := Image.Exif())[0x0112] = 6
+    for other in (saved(exif=exif), saved(icc_profile=b"x"), data[:-9], data[: quality % 30]):
+        assert jpeg.decode_plain(other, None) is None
+    assert (jpeg.decode_plain(data, 10) is None) == (min(height, width) >= 20)

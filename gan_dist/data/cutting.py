@@ -40,6 +40,8 @@ def cut_out(source: Source, cut: Cut, index: int) -> Cutting | decode.Unreadable
     rule, shape, background = source.settings.crop, cut[:2], source.background
     try:
         picture = source.read(index, None if rule == "face" or rule.isdecimal() else 2 * max(shape), cut.alpha)
+        if isinstance(pixels := picture.content, np.ndarray) and pixels.shape[:2] == shape and rule == "center":
+            return Cutting(pixels, picture.converted, False, picture.origin, None)
         image, height = crop.fit(picture.image, rule, shape, background, cut.alpha)
     except (decode.Unreadable, decode.LeftOut) as problem:
         return type(problem)(str(problem))  # without the traceback, which holds the picture

@@ -189,6 +189,10 @@ class Decoded(Dataset):
     def subset(self, indices: np.ndarray) -> "tuple[Decoded, np.ndarray]":
         return self, indices
 
+    def take(self, indices: np.ndarray, channels: int) -> np.ndarray:
+        is_all = len(indices) == len(self) and (indices == np.arange(len(self))).all()  # as in a stream's batch
+        return with_channels(self.pixels if is_all else self.pixels[indices], channels)
+
     def labels_of(self, indices: np.ndarray) -> np.ndarray:
         return np.zeros(len(indices), np.int32) if self.labels is None else self.labels[indices]
 

@@ -10,6 +10,7 @@ from typing import BinaryIO
 import numpy as np
 from PIL import Image, ImageCms, ImageColor, ImageOps
 
+from gan_dist.data import jpeg
 from gan_dist.data.arrays.axes import choose_range, to_uint8
 from gan_dist.errors import UsageError
 
@@ -22,7 +23,6 @@ _SUFFIXES = set(
 )
 _HEIC_BRANDS = (b"heic", b"heix", b"hevc", b"hevx", b"heim", b"heis", b"mif1", b"msf1")
 _GREY_MODES = {"1", "L", "LA", "La", "I", "F", "I;16", "I;16B", "I;16L", "I;16N"}
-_JPEG_FRAMES = b"\xc0\xc1\xc2"
 HEAD = 1024
 Colour = tuple[int, int, int]
 
@@ -51,12 +51,16 @@ class LeftOut(Exception):
 
 @dataclass(frozen=True)
 class Picture:
-    image: Image.Image
-    """Upright and in sRGB, of mode L or RGB, or RGBA if transparency was asked for and there is any."""
+    content: Image.Image | np.ndarray
+    """Upright and in sRGB: grey or RGB, or RGBA if transparency was asked for and there is any."""
     converted: bool = False
     """Whether the file held anything else."""
     origin: int = 0
     """A checksum of what was stored, which no decoder's version can change."""
+
+    @functools.cached_property
+    def image(self) -> Image.Image:
+        return to_image(self.content) if isinstance(self.content, np.ndarray) else self.content
 
 
 def parse_colour(text: str) -> Colour:
@@ -87,7 +91,7 @@ def hint_of(head: bytes) -> Hint:
     """From the first `HEAD` bytes of a file."""
     if head.startswith(b"\xff\xd8\xff"):
         at = 2
-        while at + 9 < len(head) and head[at] == 0xFF and head[at + 1] not in _JPEG_FRAMES:
+        while at + 9 < len(head) and head[at] == 0xFF and head[at + 1] not in jpeg.FRAMES:
             at += 2 + int.from_bytes(head[at + 2 : at + 4])
         return Hint.GREY if at + 9 < len(head) and head[at] == 0xFF and head[at + 9] == 1 else Hint.PLAIN
     if head.startswith(b"\x89PNG") and len(head) > 25 and head[24] < 16:

@@ -15,7 +15,7 @@ import numpy as np
 from PIL import Image
 
 from gan_dist import hashing
-from gan_dist.data import classes, decode, deep, splits
+from gan_dist.data import classes, decode, deep, jpeg, splits
 from gan_dist.data.arrays.axes import given_range
 from gan_dist.data.decode import Hint, Picture
 from gan_dist.data.index.listing import Entry
@@ -225,15 +225,22 @@ class FileSource(Source):
 
     def read(self, index: int, least_side: int | None = None, alpha: bool = False) -> Picture:
         entry, number = self._item(index)
-        with self._page(entry, number) as (file, page):
-            if page is None:
-                check_size(entry)
-                file.seek(0)
-            loaded = deep.load(page) if page else file.read()
+        loaded: deep.Values | Image.Image | bytes
+        if self._may_be_deep(entry):
+            with self._page(entry, number) as (file, page):
+                if page is None:
+                    check_size(entry)
+                    file.seek(0)
+                loaded = deep.load(page) if page else file.read()
+        else:
+            with self._explained(entry):
+                loaded = self.tree.read(entry)
         if isinstance(loaded, deep.Values):
             return loaded.shown(*self._range_of(loaded.colours.dtype.name), self.background, alpha)
         if isinstance(loaded, Image.Image):
             return Picture(decode.flatten(loaded, self.background, alpha).image, True, zlib.crc32(loaded.tobytes()))
+        if (pixels := jpeg.decode_plain(loaded, least_side)) is not None:
+            return Picture(pixels, False, zlib.crc32(loaded))
         picture = decode.decode(io.BytesIO(loaded), self.background, least_side, alpha)
         return Picture(picture.image, picture.converted, zlib.crc32(loaded))
 

@@ -107,7 +107,7 @@ class Side(Source):
         picture = self._whole.read(self._chosen[index], least_side and 2 * least_side, alpha)
         if index in self.excluded:
             raise decode.LeftOut("its partner cannot be used")
-        return dataclasses.replace(picture, image=self._part(picture.image)) if self._part else picture
+        return dataclasses.replace(picture, content=self._part(picture.image)) if self._part else picture
 
     def seems_grey(self) -> bool:
         return self._whole.seems_grey()

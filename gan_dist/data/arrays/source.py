@@ -107,9 +107,9 @@ class ArraySource(Source):
 
     def read(self, index: int, least_side: int | None = None, alpha: bool = False) -> Picture:
         pixels = self._picture(index)
-        image, has_alpha = decode.to_image(pixels), pixels.shape[-1] == 4
-        image = decode.flatten(image, self.background, alpha).image if has_alpha else image
-        return Picture(image, has_alpha, zlib.crc32(pixels.tobytes()))
+        has_alpha = pixels.shape[-1] == 4
+        content = decode.flatten(decode.to_image(pixels), self.background, alpha).image if has_alpha else pixels
+        return Picture(content, has_alpha, zlib.crc32(pixels.tobytes()))
 
     def labels(self, used: np.ndarray) -> tuple[np.ndarray | None, list[str]]:
         labels, classes = self._labelling

@@ -54,19 +54,25 @@ class Tree:
     def is_remote(self) -> bool:
         return remote.is_url(self.root)
 
-    def open(self, entry: Entry) -> BinaryIO:
+    def read(self, entry: Entry) -> bytes:
         """For a picture. Raises `OSError` if it cannot be read."""
-        if entry.shard < 0 and not self.is_remote:
-            return self.file_of(entry).open_local()
         check_size(entry)
         if entry.shard < 0:
-            return io.BytesIO(self.file_of(entry).read())
+            return self.file_of(entry).read()
         shard = self.shards[entry.shard]
+        span = shard.span(entry).read()
+        if shard.format.is_verbatim(entry):
+            return span
         try:
-            with shard.format.open(io.BytesIO(shard.span(entry).read()), entry, shard.about) as member:
-                return io.BytesIO(member.read())
+            with shard.format.open(io.BytesIO(span), entry, shard.about) as member:
+                return member.read()
         except (zipfile.BadZipFile, zlib.error, lzma.LZMAError, EOFError) as error:
             raise OSError(f"cannot be unpacked ({error})") from None
+
+    def open(self, entry: Entry) -> BinaryIO:
+        """The same, for a picture of which only a part may be needed."""
+        is_on_disk = entry.shard < 0 and not self.is_remote
+        return self.file_of(entry).open_local() if is_on_disk else io.BytesIO(self.read(entry))
 
     def stream(self, entry: Entry, buffer: int | None = None) -> IO[bytes]:
         """For a file of any size."""
