@@ -46,7 +46,7 @@ def test_a_passing_read_error_is_not_remembered(tmp_path, monkeypatch):
         raise OSError(errno.EIO, "Input/output error")
 
     with monkeypatch.context() as patch, pytest.raises(Failure, match="again"):
-        patch.setattr("gan_dist.data.index.tree.Tree.read", failing)
+        patch.setattr("gan_dist.data.index.tree.Tree.open", failing)
         load(write_images(tmp_path, ["a.png"]), skip_bad=True)
     assert len(load(tmp_path)) == 1
 
