@@ -80,7 +80,28 @@ def test_a_pattern_takes_pictures_and_folders_and_a_name_with_brackets_is_itself
     check(tmp_path / "set [2]", COLOUR, [0, 0, 0, 1, 1, 1])
     check(tmp_path / "set [2]/{b,a,a}", COLOUR, [0, 0, 0, 1, 1, 1])
     check(tmp_path / "set [2]/**/[1-3].png", COLOUR[1:4], [0, 0, 1])
+    for pattern in ("**", "**/[ab0]*"):
+        check(tmp_path / "set [2]" / pattern, COLOUR, [0, 0, 0, 1, 1, 1])
     check(f"file://{tmp_path}/set [2]/a", COLOUR[:3])
+
+
+def test_a_run_folder_that_a_pattern_would_match_is_refused(tmp_path, refused):
+    write(tmp_path, MANY)
+    assert "inside the data" in refused("train", "--data", tmp_path / "*", "--out", tmp_path / "run")
+
+
+def test_files_beside_shards_are_counted_and_img2datasets_tables_are_not_shards(tmp_path):
+    write_shards(tmp_path, FILES, LABELS, "tar")
+    write(tmp_path, {"000.parquet": b"about the tar", "003.tar.part": b"half a download"})
+    assert check(tmp_path, COLOUR, LABELS).ignored == 6 + 2
+
+
+def test_many_small_arrays_in_a_compressed_tar_take_a_few_passes(tmp_path, monkeypatch):
+    np.save(tmp_path / "one.npy", COLOUR[0])
+    path = write_tar(tmp_path / "a.tar.gz", {f"{row}.npy": (tmp_path / "one.npy").read_bytes() for row in range(99)})
+    passes, unpacked = [], Tar.unpacked
+    monkeypatch.setattr(Tar, "unpacked", lambda *arguments: passes.append(1) or unpacked(*arguments))
+    assert len(load(path, max_images=50)) == 50 and len(passes) < 10
 
 
 @pytest.mark.parametrize("format", ["gnu", "posix", "ustar"])
@@ -138,6 +159,7 @@ def test_members_of_one_name_each_keep_their_picture(tmp_path):
     path = write_tar(tmp_path / "a.tar", [("same.png", file) for file in FILES[:2]])
     check(path, COLOUR[:2])
     check(path, COLOUR[[1, 1]], reader=2)
+    check(write_tar(tmp_path / "b.tar", {"same.png": FILES[1], "./same.png": FILES[0]}), COLOUR[:2], reader=2)
 
 
 @pytest.mark.parametrize("method", [zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED, zipfile.ZIP_BZIP2, zipfile.ZIP_LZMA])

@@ -4,6 +4,7 @@ import os
 import shutil
 
 import h5py
+import imagecodecs
 import numpy as np
 import pytest
 from containers import check, png, streamed, write, write_shards, write_tar, write_zip
@@ -113,6 +114,8 @@ def test_one_colour_or_deep_picture_among_many_is_read_as_the_cache_reads_it(tmp
     files["02.png"] = png(images[2, ..., 0].astype(np.uint16) * 257)
     writer = write if kind == "folder" else write_tar
     assert streamed(writer(tmp_path / "grey.tar", files), 16).channels == 1
+    floats = {"59.tif": imagecodecs.tiff_encode(np.float32(images[59, ..., 0] / 255))}
+    check(writer(tmp_path / "floats.tar", dict(list(files.items())[:59]) | floats), images[..., :1])
     images[1], files["01.png"] = IMAGES[1], FILES[1]
     dataset = streamed(writer(tmp_path / "colour.tar", files), 16)
     np.testing.assert_array_equal(dataset.take(np.arange(60), dataset.channels), images)
@@ -216,12 +219,13 @@ def with_bad_picture(folder, step):
 @pytest.mark.slow
 def test_a_bad_picture_saves_and_stops_all_ranks_and_its_repair_leaves_no_trace(tmp_path):
     data, name = with_bad_picture(tmp_path / "data", 5)
+    (data / list(NAMED)[Sampler(60, 0).indices(50, 1)[0]]).write_bytes(b"not yet met")
     settings = SMALL | dict(steps=7, bitwise=True, data=data, stream=True, out=tmp_path / "run")
     text = finish(on_ranks(2, "-m", "gan_dist.train", *flags(**settings)), tmp_path, status=2)
     assert text.count(f"{name}: ") == 1 and "saved at step 5" in text and "Traceback" not in text
     with pytest.raises(gan_dist.UsageError, match=name):
         gan_dist.fit(**settings)
-    write(data, {name: NAMED[name]})
+    write(data, NAMED)
     cached = gan_dist.fit(**settings | dict(stream=False, out=tmp_path / "cached"))
     assert not differing(tensors(gan_dist.fit(**settings)), tensors(cached))
 
@@ -236,6 +240,11 @@ def test_bad_pictures_are_counted_and_one_past_the_end_stops_nothing(tmp_path, c
     assert sum(line.get("replaced_pictures", 0) for line in metrics(run)) == 2
     assert capfd.readouterr().err.count(name) == 1
     assert "resume with --stream" in refused("train", "--no-stream", "--out", run)
+    shifted = write(tmp_path / "other", dict(zip(NAMED, FILES[1:] + FILES[:1], strict=True)))
+    assert "other data" in refused("train", "--data", shifted, "--out", run)
+    write(data, NAMED)
+    gan_dist.fit(**settings, steps=16)
+    assert "taken as repaired" in capfd.readouterr().err
 
 
 @pytest.mark.slow

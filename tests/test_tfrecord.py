@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from containers import check, png, write, write_records, write_shards, write_zip
+from containers import check, png, write, write_records, write_shards, write_tar, write_zip
 from helpers import noise
 
 COLOUR = noise(0, 6, 8, 8, 3)
@@ -42,7 +42,8 @@ def test_imagenets_converter_counts_from_one(tmp_path):
     ]
     write_records(tmp_path / "train-00000-of-01024", rows)
     write_records(tmp_path / "validation-00000-of-00128", rows[:1])
-    check(tmp_path, COLOUR, LABELS, ["n00", "n01", "n02"])
+    write_tar(tmp_path / "devkit.tar.gz", {"readme.txt": b"hello"})
+    assert "Only 1 of the 1024 shards" in check(tmp_path, COLOUR, LABELS, ["n00", "n01", "n02"]).warnings()[0]
 
 
 @pytest.mark.parametrize(("key", "classes"), [("class", [4, 5, 6]), ("target", [b"cat", b"dog", b"elk"])])
@@ -102,3 +103,10 @@ def test_a_shard_without_a_suffix_is_not_passed_over_for_being_damaged_or_empty(
     assert "train-00000-of-00003 is not a whole TFRecord" in refusal(tmp_path)
     first.write_bytes(b"")
     assert "train-00000-of-00003 holds no records" in check(tmp_path, COLOUR[2:], LABELS[2:]).warnings()[0]
+
+
+def test_a_bad_first_picture_does_not_turn_a_shard_to_its_masks(tmp_path, refusal):
+    rows = [{"image": file, "mask": FILES[0]} for file in [b"<html>404", *FILES[1:]]]
+    assert "000000000.png: " in refusal(write_records(tmp_path / "a.tfrec", rows))
+    write_records(tmp_path / "b.tfrec", [{"mask": FILES[0]}])
+    assert "hold pictures as image and mask" in refusal(tmp_path)

@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Protocol
 
-from gan_dist import console
+from gan_dist import console, remote
 from gan_dist.data import cache, loading
 from gan_dist.data.cutting import Cut
 from gan_dist.data.dataset import Dataset
@@ -78,7 +78,10 @@ def check_outside(model: Asker, settings: Settings, out: Path) -> None:
     """Pictures that are written there would be read as data the next time."""
     own = {split + name for split in ("train", "test") for name in model.domains}
     for name, path in data_paths(settings).items():
-        root, place = Path(places.locate(path)).resolve(), out.expanduser().resolve()
+        root, place = Path(location := places.locate(path)).resolve(), out.expanduser().resolve()
+        is_pattern = not remote.is_url(location) and places.is_pattern(location)
+        if is_pattern and places.would_match(location, str(place / "samples" / "step-00000000.png")):
+            raise UsageError(f"--out {out} is inside the data {path}. Give an --out elsewhere.")
         if root.exists() and place.is_relative_to(root):
             parts = [part.lower() for part in place.relative_to(root).parts]
             is_read = "" in model.domains or model.paired or name not in ("data", "test_data") or own & set(parts[:2])

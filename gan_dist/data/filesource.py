@@ -26,7 +26,8 @@ from gan_dist.data.sources import Source
 from gan_dist.errors import Failure
 from gan_dist.settings.reading import ReadingSettings
 
-_PROBES, _OPEN_STACKS = 64, 16
+_PROBES = 64
+_OPEN_STACKS, _STACKS_IN_MEMORY = 128, 16
 _NEVER_DEEP = (".jpg", ".jpeg", ".webp", ".gif", ".bmp")
 _ALONE = -1
 """The page of a file that has no other."""
@@ -41,7 +42,7 @@ class FileSource(Source):
         self._is_first_reader = settings.reader == 1
         self.tree, self.files = tree, Selection(tree, wanted, more, self._is_first_reader)
         self.label, self.is_remote = self.files.label, tree.is_remote
-        self.remark, self._classes = "\n".join(self._container_remarks()) or None, classes.Classes()
+        self.remark, self._classes = "\n".join(self.tree.remarks) or None, classes.Classes()
         self._reading_pages = threading.RLock()
         self._stacks: dict[Entry, tuple[BinaryIO, list[deep.Page]]] = {}
         self._stream_shelf: Shelf | None = None
@@ -125,7 +126,7 @@ class FileSource(Source):
         (rows, pages), entries = self._chosen, self.tree.entries
         entry = entries[row := int(rows[index])]
         if self.settings.reader < 3 and entry.shard >= 0:  # of an archive's members of one name, they read the last
-            while (row := row + 1) < len(entries) and entries[row].name == entry.name:
+            while (row := row + 1) < len(entries) and entries[row][:2] == entry[:2]:
                 entry = entries[row]
         return entry, _ALONE if pages is None else int(pages[index])
 
@@ -138,7 +139,7 @@ class FileSource(Source):
             return
         with self._reading_pages, self._explained(entry):
             if entry not in self._stacks:
-                if len(self._stacks) == _OPEN_STACKS:
+                if len(self._stacks) >= (_STACKS_IN_MEMORY if self.is_remote or self.tree.shards else _OPEN_STACKS):
                     self._stacks.pop(next(iter(self._stacks)))[0].close()
                 file = self.tree.open(entry)
                 self._stacks[entry] = file, self._pages_of(entry, file)
@@ -170,10 +171,12 @@ class FileSource(Source):
         return ranges
 
     def _find_ranges(self) -> dict[str, deep.Range]:
-        """A stream looks at all the files only if some of a sample are deep."""
+        """A stream looks at all the files only if some of a sample, or of the TIFF and DICOM files, are deep."""
         indices = np.arange(len(self))
         if self._stream_shelf and len(self) > 4 * _PROBES:
             sample = self._deep_among(np.unique(hashing.words(0, 4 * _PROBES) % np.uint64(len(self))).astype(int))
+            if not len(sample):
+                sample = self._deep_among(np.flatnonzero(np.isin(self._chosen[0], self.files.stacks)))
             indices = sample if self.settings.value_range or not len(sample) else indices
         indices = self._deep_among(indices)
         if len(indices) and self.settings.value_range:
@@ -267,7 +270,7 @@ class FileSource(Source):
 
     def labels(self, used: np.ndarray) -> tuple[np.ndarray | None, list[str]]:
         found = self._classes_of(self._chosen[0][used])
-        remarks = [found.remark, *self._container_remarks()]
+        remarks = [found.remark, *self.tree.remarks]
         shapes = self._shapes if self.settings.crop == "center" else []
         if shapes and all(width == 2 * height for width, height in shapes):
             remarks.append(
@@ -277,17 +280,8 @@ class FileSource(Source):
         self._classes, self.remark = found, "\n".join(filter(None, remarks)) or None
         return found.labels, found.names
 
-    def _container_remarks(self) -> list[str]:
-        found = [shard.about["remark"] for shard in self.tree.shards if "remark" in shard.about]
-        found += [
-            f"{shard.about['damage']} Under --reader {self.settings.reader}, it is read up to there."
-            for shard in self.tree.shards
-            if "damage" in shard.about
-        ]
-        return found if len(found) <= 10 else [*found[:10], f"The same holds for {len(found) - 10} more."]
-
     def ignored(self) -> int:
-        return self.files.ignored
+        return self.files.ignored + (len(self.tree.holder.entries) - len(self.tree.shards) if self.tree.holder else 0)
 
     def reading(self) -> str | None:
         ranges = [f"{kind or 'deep'} values from {low:g} to {high:g}" for kind, (low, high) in self._ranges.items()]

@@ -1,11 +1,10 @@
-"""What identifies a data set without reading all of it: its count, its labels, its files' sizes, and some of its bytes.
+"""What identifies a data set without reading all of it.
 
-An outline is a hash of the count and the labels, and then one for each of 64 interleaved parts of the pictures.
+An outline is its count, a hash of its labels and its files' sizes, and the checksums of up to 64 of its pictures.
 """
 
 import contextlib
-import zlib
-from collections.abc import Iterable
+import hashlib
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -14,35 +13,35 @@ from gan_dist import hashing
 from gan_dist.data import decode
 from gan_dist.data.sources import Source
 
-_PARTS = 64
-_ANY = "*"
+_PROBES = 64
+FLAWED = "*"
+"""It follows the outline of a set in which a stream has met bad pictures, which the user may then repair."""
 
 
 def outline_of(source: Source, used: np.ndarray, labels: np.ndarray | None) -> str:
-    sizes, parts = source.sizes()[used].astype("<u4"), range(min(_PARTS, len(used)))
-    probes = np.array([(own := used[part::_PARTS])[hashing.key(part) % len(own)] for part in parts])
+    parts = (used[start::_PROBES] for start in range(min(_PROBES, len(used))))
+    probes = np.array([part[hashing.key(number) % len(part)] for number, part in enumerate(parts)])
 
-    def checksum(index: int) -> int:
+    def checksum(index: int) -> str:
         with contextlib.suppress(decode.Unreadable, decode.LeftOut):
-            return source.checksum(index)
-        return 0
+            return f"{source.checksum(index):x}"
+        return "0"
 
+    digest = hashlib.sha256(source.sizes()[used].astype("<u4").tobytes())
+    digest.update(b"" if labels is None else labels.astype("<i4").tobytes())
     source.expect(probes)
     with ThreadPoolExecutor(16 if source.is_remote else 1) as pool:
-        hashes = [zlib.crc32(sizes[part::_PARTS].tobytes(), crc) for part, crc in enumerate(pool.map(checksum, probes))]
-    whole = zlib.crc32(b"" if labels is None else labels.astype("<i4").tobytes())
-    return ".".join([f"{len(used)}:{whole:x}", *(f"{value:x}" for value in hashes)])
-
-
-def excusing(outline: str, indices: Iterable[int]) -> str:
-    """One that still matches once these pictures have been repaired."""
-    head, *parts = outline.split(".")
-    for index in indices:
-        parts[index % _PARTS] = _ANY
-    return ".".join([head, *parts])
+        return ".".join([str(len(used)), digest.hexdigest()[:16], *pool.map(checksum, probes)])
 
 
 def matches(stored: str, now: str) -> bool:
-    """Of one or several sets, joined by +."""
-    one, other = (text.replace("+", ".").split(".") for text in (stored, now))
-    return bool(stored) and len(one) == len(other) and all(a in (b, _ANY) for a, b in zip(one, other, strict=True))
+    """Of one or several sets, joined by +. A flawed set keeps its count, and most of the pictures that were probed."""
+    ours, theirs = stored.split("+"), now.replace(FLAWED, "").split("+")
+    return len(ours) == len(theirs) and all(map(_matches, ours, theirs))
+
+
+def _matches(stored: str, now: str) -> bool:
+    if not stored.endswith(FLAWED):
+        return stored == now
+    (count, _, *probes), (count_now, _, *probes_now) = stored.removesuffix(FLAWED).split("."), now.split(".")
+    return count == count_now and sum(map(str.__eq__, probes, probes_now)) >= len(probes) // 2

@@ -31,9 +31,6 @@ _SURVEYED = 4096
 class BadPicture(UsageError):
     """A stream has met pictures that cannot be read."""
 
-    places: Sequence[tuple[str, int]] = ()
-    """The label of each one's source, and its number there."""
-
 
 class Drawn(NamedTuple):
     sides: list[Decoded]
@@ -140,7 +137,7 @@ class Streamed(Dataset):
             if len(sides := [one for one in found if isinstance(one, Cutting)]) == len(found):
                 return _Found(own, sides, first and first.text)
             side, problem = next(pair for pair in zip(self.sides, found, strict=True) if isinstance(pair[1], Exception))
-            fault = _Fault([side.source.label for side in self.sides], own, side.source, str(problem))
+            fault = _Fault(own, side.source, str(problem))
             if isinstance(problem, decode.Unreadable) and not skips_bad:
                 return fault
             first = first or fault
@@ -186,7 +183,6 @@ class _Found(NamedTuple):
 
 
 class _Fault(NamedTuple):
-    labels: list[str]
     index: int  # type: ignore[assignment]
     source: Source
     cause: str
@@ -198,9 +194,7 @@ class _Fault(NamedTuple):
 
 def _bad(faults: Sequence[_Fault]) -> BadPicture:
     lines = listing(list(dict.fromkeys(fault.text for fault in faults)))
-    error = BadPicture(
+    return BadPicture(
         f"Pictures of {faults[0].source.label} cannot be read:{lines}\n"
         "Repair them, or pass --skip-bad to draw others in their place."
     )
-    error.places = [(label, fault.index) for fault in faults for label in fault.labels]
-    return error

@@ -1,8 +1,8 @@
 """What the ranks' streams meet in mid-run, brought together. All ranks make the same calls."""
 
 from gan_dist import console
-from gan_dist.data import outline
-from gan_dist.data.dataset import listing
+from gan_dist.data.dataset import listing, outline
+from gan_dist.data.outline import FLAWED
 from gan_dist.data.stream import BadPicture
 from gan_dist.errors import Failure
 from gan_dist.job.pace import Lockstep
@@ -15,15 +15,19 @@ _MOST_NAMED = 1000
 class Mishaps:
     def __init__(self, job: Job, pace: Lockstep) -> None:
         self._job, self._pace, self._named, self._count = job, pace, set[str](), 0
+        stored = job.resumed.data_outline if job.resumed else ""
+        if FLAWED in stored and stored.replace(FLAWED, "") == outline(job.datasets):
+            self._allow_repairs()
+        elif FLAWED in stored:
+            console.warn("Some pictures have changed since this run met bad ones. They are taken as repaired.")
 
     def fault(self, saved_at: int | None = None) -> Failure | None:
-        """Why some rank cannot go on. From here on, checkpoints allow for a repair of the pictures that it names."""
+        """Why some rank cannot go on."""
         faults = list(filter(None, self._job.cluster.gather(self._pace.fault))) if self._job.feed.streams else []
         if not faults:
             return None
-        places = [place for fault in faults if isinstance(fault, BadPicture) for place in fault.places]
-        for summary in (dataset.summary for dataset in self._job.datasets):
-            summary.outline = outline.excusing(summary.outline, (at for label, at in places if label == summary.label))
+        if any(isinstance(fault, BadPicture) for fault in faults):
+            self._allow_repairs()
         lines = dict.fromkeys(str(fault) for fault in faults if type(fault) is type(faults[0]))
         text = "\n".join(lines if isinstance(faults[0], BadPicture) else list(lines)[:1])
         return type(faults[0])(text + ("" if saved_at is None else f"\nThe run is saved at step {saved_at}.")).agreed()
@@ -38,8 +42,15 @@ class Mishaps:
         count, self._count = self._count, 0
         return {"replaced_pictures": count}
 
+    def _allow_repairs(self) -> None:
+        """From here on, checkpoints take the data with its bad pictures repaired."""
+        for summary in (dataset.summary for dataset in self._job.datasets):
+            summary.outline = summary.outline.removesuffix(FLAWED) + FLAWED
+
     def _add(self, replaced: list[str]) -> None:
         self._count += len(replaced)
+        if replaced:
+            self._allow_repairs()
         if len(self._named) < _MOST_NAMED and (new := sorted(set(replaced) - self._named)):
             self._named.update(new)
             console.warn(f"Others were drawn in the place of {len(new)} pictures that cannot be used:{listing(new)}")

@@ -100,7 +100,8 @@ def _picture_key(features: Features, key: str | None, label: str) -> str:
             raise UsageError(f"The records of {label} have no feature {key!r} of bytes. {suggest(key, texts)}")
         return key
     pictures = [name for name in texts if decode.hint_of(_picture(features, name)[0]) != decode.Hint.FOREIGN]
-    if usual := [name for name in _PICTURES if name in pictures]:
+    # The name counts for more than the content, since this record's picture may be a bad one.
+    if usual := [name for name in _PICTURES if name in (pictures if name == "data" else texts)]:
         return usual[0]
     if len(pictures) == 1:
         return pictures[0]

@@ -2,12 +2,13 @@
 
 import contextlib
 import functools
+import hashlib
 import itertools
 import math
 import posixpath
 import re
 import shutil
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -19,12 +20,14 @@ from gan_dist.data.index.listing import About, Entry, Listing
 from gan_dist.data.index.shard import Shard
 from gan_dist.data.index.shelf import Shelf, key_of, may_remove, remove_abandoned, share
 from gan_dist.data.index.tree import Tree
+from gan_dist.errors import UsageError
 from gan_dist.files import cache_root, locked, writing
 
 _TFRECORD, _ZIP = formats.FORMATS["TFRecord"], formats.FORMATS["zip"]
 _FEW_PICTURES = 10
 """So many beside larger shards are the illustrations of a data set's page."""
 _LEVEL = re.compile(r"(.*)-r(\d\d)\.tfrecords$")
+_ONE_OF = re.compile(r"(.*)-\d+-of-(\d+)[^/]*$")
 _SMALL_ZIP = 2**28
 """Its directory is quick to read, so it needs no cache."""
 _REMOTE_SHARDS, _SNIFFED, _MOST_FAMILIES, _MOST_UNNAMED = 8, 3, 256, 20_000
@@ -77,10 +80,14 @@ def _survey(files: Tree, reader: int, most: float = _MOST_UNNAMED) -> About:
     kinds = {row: kind for row, kind in kinds.items() if (takes_zips or kind is not _ZIP)}
     if reader < 3:
         kinds = {row: kind for row, kind in kinds.items() if kind is not _TFRECORD}
-    elif not kinds:
-        kinds = dict.fromkeys(_records_by_content(files, others), _TFRECORD)
-        if kinds and len(others) >= most:
+    else:
+        records = _records_by_content(files, [(row, entry) for row, entry in others if row not in kinds])
+        if records and len(others) >= most:
             return _survey(files, reader, math.inf)
+        # Beside each tar, img2dataset writes a parquet file that only describes it.
+        described = {f"{entry.name[:-4]}.parquet" for _, entry in others if entry.name.endswith(".tar")}
+        kinds |= dict.fromkeys(records, _TFRECORD)
+        others = [(row, entry) for row, entry in others if entry.name not in described]
     chosen = _largest_level([(row, entry) for row, entry in others if row in kinds])
     is_sharded = any(entry.name.endswith(".tar") or not kinds[row].has_paths for row, entry in chosen)
     if pictures and not (is_sharded and sum(entry.size for _, entry in chosen) > 4 * weight + 2**15):
@@ -154,6 +161,8 @@ def contents(files: Tree, shards: Sequence[Shard], unpack: bool, strict: bool) -
     entries = shelf.existing_listing(())
     if entries is None:
         parts = _parts(shards, unpack, strict)
+        # Earlier releases copied all containers into one zip.
+        shutil.rmtree(cache_root() / "repacked" / hashlib.sha256(ascii(files.label).encode()).hexdigest()[:24], True)
         if sum(map(len, parts)) < tree.MANY and not files.is_remote:
             shelf = Shelf()
         entries = shelf.listing((), lambda: (_merged(parts), _about(parts)))
@@ -161,11 +170,30 @@ def contents(files: Tree, shards: Sequence[Shard], unpack: bool, strict: bool) -
         shard.about = about
         if strict:
             shard.check(about)
+    if len(features := {shard.about["feature"] for shard in shards if "feature" in shard.about}) > 1:
+        names = " and ".join(sorted(features))
+        raise UsageError(
+            f"The shards of {files.label} hold pictures as {names}. Name the one to read with --array-key."
+        )
     if unpack and (lacking := [shard for shard in shards if shard.lacks_copy(shard.about)]):
         index(lacking, unpack, strict)
     labels = [(e.name, e.stamp) for e in files.entries if e.name.endswith((".labels", ".labels.txt"))]
-    version = key_of(labels, [(shard.name[24:], shard.about.get("version", shard.content)) for shard in shards])
-    return Tree(files.label, files.root, entries, version, shelf, shards, holder=files)
+    version = key_of(
+        labels, len(files.entries), [(shard.name[24:], shard.about.get("version", shard.content)) for shard in shards]
+    )
+    return Tree(files.label, files.root, entries, version, shelf, shards, holder=files, remarks=_remarks(files, shards))
+
+
+def _remarks(files: Tree, shards: Sequence[Shard]) -> list[str]:
+    found = [shard.about["remark"] for shard in shards if "remark" in shard.about]
+    found += [
+        f"{shard.about['damage']} As before, this run reads up to there." for shard in shards if "damage" in shard.about
+    ]
+    sets = Counter((named[1], int(named[2])) for shard in shards if (named := _ONE_OF.match(shard.label)))
+    for (stem, total), count in sets.items():
+        if count < total and not (files.is_one_file or places.is_pattern(files.label)):
+            found.append(f"Only {count} of the {total} shards of {stem} are there.")
+    return found if len(found) <= 10 else [*found[:10], f"The like holds for {len(found) - 10} more."]
 
 
 def _parts(shards: Sequence[Shard], unpack: bool, strict: bool) -> list[Listing]:

@@ -1,14 +1,18 @@
 """The files that a `--data` value names: a file, a folder, a pattern of braces or a glob, on a disk or behind a URL."""
 
 import contextlib
+import functools
 import glob
 import os
 import re
 import unicodedata
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from itertools import islice
+from itertools import accumulate, islice
 from pathlib import Path
+
+from braceexpand import braceexpand
+from fsspec.utils import glob_translate
 
 from gan_dist import remote
 from gan_dist.data.index import storage
@@ -54,15 +58,8 @@ def walk(folder: str, prefix: str = "") -> Iterator[Entry]:
 
 def matches(pattern: str) -> Iterator[Entry]:
     """Each once, named from the pattern's root. A folder stands for its files."""
-    from braceexpand import braceexpand
-
     root = root_of(pattern).rstrip("/")
-    try:
-        names = list(dict.fromkeys(islice(braceexpand(pattern[len(root) + 1 :]), _MOST_NAMES + 1)))
-    except ValueError:
-        raise UsageError(f"{pattern} does not exist, and as a pattern its braces do not match.") from None
-    if len(names) > _MOST_NAMES:
-        raise UsageError(f"{pattern} names more than {_MOST_NAMES:,} files. Give their folder, or a glob.")
+    names = _names(pattern, root)
 
     def expand(name: str) -> Iterable[Entry]:
         if _magic(root).search(name):
@@ -83,6 +80,39 @@ def matches(pattern: str) -> Iterator[Entry]:
                 raise UsageError(f"Nothing matches {root}/{name}" + (f", of {pattern}." if len(names) > 1 else "."))
 
 
+def would_match(pattern: str, path: str) -> bool:
+    """Whether a file at this absolute path would be among the matches."""
+    root = root_of(pattern).rstrip("/")
+    inside = os.path.relpath(os.path.realpath(path), os.path.realpath(root or "/"))
+    return not any(map(is_clutter, inside.split("/"))) and any(_fits(name, inside) for name in _names(pattern, root))
+
+
+def _names(pattern: str, root: str) -> list[str]:
+    """What its braces give, from the root on."""
+    try:
+        names = list(dict.fromkeys(islice(braceexpand(pattern[len(root) + 1 :]), _MOST_NAMES + 1)))
+    except ValueError:
+        raise UsageError(f"{pattern} does not exist, and as a pattern its braces do not match.") from None
+    if len(names) > _MOST_NAMES:
+        raise UsageError(f"{pattern} names more than {_MOST_NAMES:,} files. Give their folder, or a glob.")
+    return names
+
+
+def _fits(pattern: str, name: str) -> bool:
+    """Whether the glob names this file, or a folder that holds it."""
+    return any(map(_translated(pattern).match, _folders_to(name)))
+
+
+@functools.lru_cache(maxsize=1)
+def _translated(pattern: str) -> re.Pattern[str]:
+    return re.compile(glob_translate(pattern.rstrip("/")))
+
+
+def _folders_to(name: str) -> Iterator[str]:
+    """And the name itself."""
+    return accumulate(name.rstrip("/").split("/"), lambda above, part: f"{above}/{part}")
+
+
 def _magic(location: str) -> re.Pattern[str]:
     return re.compile(r"[{]" if location.startswith("http") else r"[{*?[]")  # the web has no listings
 
@@ -94,22 +124,19 @@ def _under(root: str, name: str) -> Iterator[Entry]:
 
 def _glob(root: str, pattern: str) -> Iterator[Entry]:
     if remote.is_url(root):
-        from fsspec.utils import glob_translate
-
-        fits = re.compile(glob_translate(pattern.rstrip("/"))).match
-        for entry in _walk_remote(root, "", re.split(r"[*?[]", pattern)[0]):
-            parts = (entry.stored or entry.name).split("/")
-            if any(fits("/".join(parts[:depth])) for depth in range(len(parts), 0, -1)):
-                yield entry
+        entries = _walk_remote(root, "", re.split(r"[*?[]", pattern)[0])
+        yield from (entry for entry in entries if _fits(pattern, entry.stored or entry.name))
         return
+    walked: set[str] = set()
     for name in glob.iglob(pattern, root_dir=root or "/", recursive=True):
-        if any(map(is_clutter, name.split("/"))):
+        if any(map(is_clutter, name.split("/"))) or walked.intersection(_folders_to(name)):
             continue
         if file := storage.find(f"{root}/{name}"):
             yield entry_of(name, file.size, file.stamp)
         elif os.path.islink(f"{root}/{name}") and not os.path.exists(f"{root}/{name}"):
             yield entry_of(name, 0, 0)
-        elif "**" not in pattern:  # which names the files inside too
+        else:
+            walked.add(name.rstrip("/"))
             yield from _under(root, name)
 
 

@@ -19,9 +19,9 @@ from gan_dist.data.index.listing import About, Entry, Listing
 from gan_dist.data.index.shelf import key_of
 from gan_dist.data.index.storage import File
 from gan_dist.errors import Failure, UsageError
-from gan_dist.files import check_room, replacing, writing
+from gan_dist.files import check_room, locked, replacing, writing
 
-_SCAN_BUFFER = 2**14
+_SCAN_BUFFER, _MOST_UNEXPECTED = 2**14, 4
 _FAULTS = (Damaged, OSError, EOFError, zlib.error, lzma.LZMAError, zipfile.BadZipFile)
 
 
@@ -42,6 +42,7 @@ class Shard:
 
     def __post_init__(self) -> None:
         self.about: About = {}
+        self._unexpected = 0
         self.content = key_of(self.file.location, self.file.stamp, self.unzip and self.label)
         self.name = f"{self.content}.{key_of(self.format.name, self.folder, self.prefix, self.key)[:8]}.members"
 
@@ -85,8 +86,8 @@ class Shard:
         try:
             with self._explained(), self._scan(about, copy) as file:
                 for entry in self.format.members(file, self.label, self.key, about):
-                    if name := self._name_of(entry.name):
-                        yield Entry(name, *entry[1:])
+                    if name := _tidied(stored := self._path_of(entry.name)):
+                        yield Entry(name, "" if stored == name else stored, *entry[2:])
         except Damaged as error:
             about["damage"] = (
                 f"{self.label} is not a whole {self.format.name} file ({error}). Download or pack it again."
@@ -98,7 +99,14 @@ class Shard:
             return self.file.part(entry.offset, entry.length)
         if (whole := storage.find(str(self._copy))) and whole.size == self.about["unpacked"]:
             return whole.part(entry.offset, entry.length)
-        self.pick([entry])
+        if _size(self._picked(entry)) != entry.length:
+            self._unexpected += 1
+            if self._unexpected > _MOST_UNEXPECTED:  # each takes a pass over the container
+                with writing(self.home), locked(self.home / "locks" / self.content):
+                    self.index(unpack=True, strict=False)
+                if whole := storage.find(str(self._copy)):
+                    return whole.part(entry.offset, entry.length)
+            self.pick([entry])
         picked = storage.find(str(self._picked(entry)))
         assert picked
         return picked
@@ -166,14 +174,18 @@ class Shard:
                 raise Failure(f"Reading {self.label} failed: {error}. Run the command again.") from None
             raise Damaged(error) from None
 
-    def _name_of(self, inside: str) -> str | None:
-        """None for folders and clutter."""
-        head, _, tail = inside.lstrip("/").rpartition("/")
-        name = "/".join([self.folder, head, tail if tail.startswith(".") or not tail else self.prefix + tail])
-        name = unicodedata.normalize("NFC", name).replace("\\", "/")
-        # Dropping .. keeps whatever is written under such a name inside its output folder.
-        parts = [part for part in name.split("/") if part not in ("", ".", "..")]
-        return None if name.endswith("/") or any(map(places.is_clutter, parts)) else "/".join(parts)
+    def _path_of(self, inside: str) -> str:
+        head, slash, tail = inside.lstrip("/").rpartition("/")
+        inside = head + slash + (tail if tail.startswith(".") or not tail else self.prefix + tail)
+        return f"{self.folder.rstrip('/')}/{inside}" if self.folder else inside
+
+
+def _tidied(path: str) -> str | None:
+    """None for folders and clutter."""
+    path = unicodedata.normalize("NFC", path).replace("\\", "/")
+    # Dropping .. keeps whatever is written under such a name inside its output folder.
+    parts = [part for part in path.split("/") if part not in ("", ".", "..")]
+    return None if path.endswith("/") or any(map(places.is_clutter, parts)) else "/".join(parts)
 
 
 def _size(path: Path) -> int | None:

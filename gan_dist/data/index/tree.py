@@ -19,7 +19,7 @@ from gan_dist import remote
 from gan_dist.data.index import listing, places, storage
 from gan_dist.data.index.listing import Entry, Listing
 from gan_dist.data.index.shard import Shard
-from gan_dist.data.index.shelf import Shelf
+from gan_dist.data.index.shelf import Shelf, share
 from gan_dist.data.index.storage import File
 from gan_dist.errors import UsageError
 from gan_dist.remote.store import IN_FLIGHT
@@ -47,6 +47,8 @@ class Tree:
     is_one_file: bool = False
     holder: "Tree | None" = None
     """The files that its containers are among."""
+    remarks: Sequence[str] = ()
+    """Warnings about its containers."""
     view: tuple[str, ...] = ()
     """How it was derived from the tree that owns the shelf."""
 
@@ -107,8 +109,9 @@ class Tree:
             by_shard = defaultdict(list)
             for entry in entries:
                 by_shard[entry.shard].append(entry)
-            for number, own in by_shard.items():
-                self.shards[number].pick(own)
+            jobs = [(self.shards[number], own) for number, own in by_shard.items()]
+            names = [shard.content for shard, _ in jobs]
+            share("unpacking", self.shards[0].home, names, lambda job: jobs[job][0].pick(jobs[job][1]))
 
     def map(self, function: Callable[[T], R], items: Iterable[T]) -> Iterator[R]:
         """For a function that opens files. Behind a URL, many calls are under way at once."""
@@ -129,7 +132,7 @@ class Tree:
         def renamed() -> Iterator[Entry]:
             for entry in self.entries:
                 if (name := rename(entry.name)) is not None:
-                    yield Entry(name, entry.stored or entry.name if entry.shard < 0 else "", *entry[2:])
+                    yield Entry(name, entry.stored or entry.name if entry.shard < 0 else entry.stored, *entry[2:])
 
         views = (*self.view, view)
         entries = self.shelf.listing(views, lambda: (listing.in_order(renamed()), self.entries.about))
