@@ -6,7 +6,7 @@ import tempfile
 from pathlib import Path
 
 import numpy as np
-from common import HERE, TRAIN, call, rate, train
+from common import HERE, call, train
 
 sys.path.insert(0, str(HERE.parent / "tests"))
 from namespaces import two_hosts
@@ -26,25 +26,6 @@ ACROSS = (
 RADFORD_BYTES = 4 * 6.34e6
 BATCH, GPU_IMAGES_PER_SECOND = 8192, 6400
 """Assumed for the projection. The batch is the least that gives each of 256 GPUs a group of radford's."""
-
-
-def hidden_share(radford: str) -> float:
-    """Of the exchange, on a link on which it takes as long as the arithmetic. `radford` is that model's flags."""
-    with tempfile.TemporaryDirectory() as work, two_hosts(Path(work)) as hosts:
-
-        def seconds_a_step(*change: str) -> float:
-            program, out = [HERE / "altered.py", *change] if change else TRAIN, Path(work, "-".join(["run", *change]))
-            lines = train(hosts[0].command(*ACROSS), f"{radford} --steps 13 --log-every 3", out, program)
-            return lines[0]["images"] / 3 / rate(lines)
-
-        alone = seconds_a_step("no-exchange")
-        for host in hosts:
-            host.shape(f"{round(8 * RADFORD_BYTES / alone / 1e6)}mbit")
-        in_turn, overlapped = seconds_a_step("no-overlap"), seconds_a_step()
-    print(
-        f"a step: {alone:.2f} s with no exchange, {in_turn:.2f} s with one after the other, {overlapped:.2f} s as it is"
-    )
-    return (in_turn - overlapped) / (in_turn - alone)
 
 
 def measure(work: Path) -> np.ndarray:

@@ -1,115 +1,176 @@
-"""gan_dist against its peers: the same networks, batch and ranks, in turn, for several rounds."""
+"""gan_dist against its peers, against fewer workers, and against earlier commits, in many short interleaved rounds."""
 
 import argparse
+import contextlib
 import os
 import re
 import statistics
+import subprocess
 import sys
 import tempfile
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
+from typing import NamedTuple
 
-from common import HERE, TRAIN, call, horovodrun, rate, train
-from network import hidden_share
+from common import HERE, TRAIN, call, horovodrun
+from turns import Ended, Launch, started, take_turn
 
-# The flags of each case, and the steps that are timed.
+
+class Case(NamedTuple):
+    flags: str
+    every: int
+    """Steps between two lines of the log."""
+    intervals: int
+    """Of those, in one turn. Where there are lazy penalties, a turn is a whole number of their periods."""
+    has_peer: bool = True
+
+
+_STYLE = "--model stylegan2 --channels 3 --no-conditional --base 2048 --most-width 128 --batch-size 32"
 CASES = {
-    "mnist": ("--preset mnist --batch-size 128", 45),
-    "radford": ("--preset radford --updates simultaneous --max-images 1000", 9),
-    "cyclegan": ("--model cyclegan --preset paper --image-size 128 --batch-size 2 --max-images 100", 6),
-    "stylegan2": (
-        "--model stylegan2 --channels 3 --no-conditional --base 2048 --most-width 128 --batch-size 32 "
-        "--augment none --r1 0 --lazy-every 1 --path-weight 0",
-        18,
-    ),
-    "default": ("", 300),
+    "mnist": Case("--preset mnist --batch-size 128", 2, 6),
+    "radford": Case("--preset radford --updates simultaneous --max-images 1000", 1, 2),
+    "cyclegan": Case("--model cyclegan --preset paper --image-size 128 --batch-size 2 --max-images 100", 1, 1),
+    "stylegan2": Case(f"{_STYLE} --augment none --r1 0 --lazy-every 1 --path-weight 0", 1, 5),
+    "stylegan2-ada": Case(f"{_STYLE} --path-every 4", 2, 8),
+    "default-dcgan": Case("", 10, 4, has_peer=False),
+    "default-stylegan2": Case("--model stylegan2", 4, 8, has_peer=False),
+    "default-projected": Case("--model projected", 4, 4, has_peer=False),
 }
 CPU = Path("/proc/cpuinfo").read_text()
 PRECISIONS = ["bfloat16", "float32"] if re.search(r"avx512_bf16|amx_bf16", CPU) else ["float32"]
-AVX2 = ["env", "ONEDNN_MAX_CPU_ISA=AVX2", "ATEN_CPU_CAPABILITY=avx2", "MKL_ENABLE_INSTRUCTIONS=AVX2"]
-FASTEST = f"gan_dist {PRECISIONS[0]}"
+CORES = sorted(os.sched_getaffinity(0))[:2]
+FASTEST = f"2 ranks, {PRECISIONS[0]}"
 RATIOS = [
-    ("gan_dist fastest", "PyTorch fastest"),
-    *((f"gan_dist {kind}", f"PyTorch {kind}") for kind in (*PRECISIONS, "float32 AVX2")),
-    ("gan_dist float32", "plain Horovod float32"),
-    ("gan_dist float32", "MultiWorker float32"),
-    ("bitwise", "gan_dist float32"),
-    (FASTEST, "no exchange"),
+    *((f"2 ranks, {precision}", f"PyTorch, {precision}") for precision in PRECISIONS),
+    ("2 ranks, float32", "plain Horovod"),
+    ("2 ranks, float32", "MultiWorker"),
+    ("--bitwise", "2 ranks, float32"),
+    (FASTEST, "2 halves that exchange nothing"),
+    (FASTEST, "1 process"),
+    ("2 independent processes", "1 process"),
     ("4 ranks", FASTEST),
 ]
+Contenders = dict[str, Sequence[Launch]]
 
 
-def contenders(case: str, scale: int) -> dict[str, Callable[[], float]]:
-    """Those that are compared run one after the other."""
-    flags, steps = f"{CASES[case][0]} --device cpu", CASES[case][1] * scale
-    flags += f" --steps {steps + steps // 3 + 1} --log-every {steps // 3}"
+def ours(name: str, code: Path) -> Contenders:
+    """The real `train` command, from the source in this folder."""
+    case = CASES[name]
+    flags = f"{case.flags} --device cpu --steps 1000000 --log-every {case.every} --sample-every 0 --checkpoint-every 0"
 
-    def ours(
-        more: str = "", ranks: int = 2, program: Sequence[object] = TRAIN, env: Sequence[str] = ()
-    ) -> Callable[[], float]:
-        def measure() -> float:
-            with tempfile.TemporaryDirectory() as out:
-                return rate(train([*env, *horovodrun(ranks)], f"{flags} {more}", Path(out), program))
+    def launch(launcher: Sequence[object], more: str = "") -> Launch:
+        return Launch([*launcher, *TRAIN, *f"{flags} --timeout 0 {more}".split(), "--out"], code)
 
-        return measure
+    def alone(cores: Sequence[int], more: str = "") -> list[Launch]:
+        return [launch(["taskset", "-c", core, sys.executable], more) for core in cores]
 
-    def peer(*command: object) -> Callable[[], float]:
-        return lambda: float(re.findall(r"images_per_second (\S+)", call(*command, steps))[0])
-
-    def pytorch(precision: str, env: Sequence[str] = ("env",)) -> Callable[[], float]:
-        launcher = [HERE.parent / ".venv-torch/bin/torchrun", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
-        return peer(*env, "GLOO_SOCKET_IFNAME=lo", *launcher, HERE / "peers/pytorch.py", case, precision, "cpu")
-
-    if case == "default":
-        return {FASTEST: ours(), "4 ranks": ours(ranks=4)}
-    found = {"no exchange": ours(program=[HERE / "altered.py", "no-exchange"])} if case == "mnist" else {}
-    for precision in PRECISIONS:
-        found |= {f"gan_dist {precision}": ours(f"--precision {precision}"), f"PyTorch {precision}": pytorch(precision)}
-    if case == "mnist":
-        found["plain Horovod float32"] = peer(*horovodrun(2), HERE / "peers/stock_keras.py", "horovod")
-        found["MultiWorker float32"] = peer(*horovodrun(2), HERE / "peers/stock_keras.py", "multi-worker")
-        found["bitwise"] = ours("--bitwise")
-    if case in ("mnist", "radford"):
-        found |= {"gan_dist float32 AVX2": ours(env=AVX2), "PyTorch float32 AVX2": pytorch("float32", AVX2)}
+    if not case.has_peer:
+        found: Contenders = {FASTEST: [launch(horovodrun(2))], "1 process": alone(CORES[:1])}
+        return (
+            found
+            | ({"4 ranks": [launch(horovodrun(4))]} if name == "default-dcgan" else {})
+            | ({"2 independent processes": alone(CORES)} if code == HERE.parent else {})
+        )
+    found = {f"2 ranks, {precision}": [launch(horovodrun(2), f"--precision {precision}")] for precision in PRECISIONS}
+    if name == "mnist":
+        found["2 halves that exchange nothing"] = alone(CORES, "--batch-size 64")
+        found["--bitwise"] = [launch(horovodrun(2), "--bitwise")]
     return found
 
 
-def figures(case: str, scale: int) -> dict[str, float]:
-    """Of one round."""
-    if case == "overhead":
-        return {
-            "empty calls a step": float(
-                call("taskset", "-c", min(os.sched_getaffinity(0)), sys.executable, HERE / "overhead.py").split()[-1]
-            )
-        }
-    if case == "overlap":
-        return {"hidden share of the exchange": hidden_share(CASES["radford"][0])} if os.geteuid() == 0 else {}
-    rates = {name: measure() for name, measure in contenders(case, scale).items()}
-    found = {f"{name}, images/s": value for name, value in rates.items()}
-    for who in ("gan_dist", "PyTorch") if case != "default" else ():
-        rates[f"{who} fastest"] = max(rates[f"{who} {precision}"] for precision in PRECISIONS)
-    return found | {
-        f"{top} / {bottom}": rates[top] / rates[bottom] for top, bottom in RATIOS if {top, bottom} <= set(rates)
+def peers(name: str) -> Contenders:
+    every, found = CASES[name].every, Contenders()
+    torchrun = [HERE.parent / ".venv-torch/bin/torchrun", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
+    for number, precision in enumerate(PRECISIONS if CASES[name].has_peer else ()):
+        command = [
+            *torchrun,
+            f"--master-port={29500 + number}",
+            HERE / "peers/pytorch.py",
+            name,
+            precision,
+            "cpu",
+            every,
+        ]
+        found[f"PyTorch, {precision}"] = [Launch(["env", "GLOO_SOCKET_IFNAME=lo", *command])]
+    for title, kind in {"plain Horovod": "horovod", "MultiWorker": "multi-worker"}.items() if name == "mnist" else ():
+        found[title] = [Launch([*horovodrun(2), HERE / "peers/stock_keras.py", kind, every])]
+    return found
+
+
+def checked_out(commit: str, folder: Path) -> Path:
+    """Its source runs on this environment's libraries."""
+    folder.mkdir()
+    archive = subprocess.run(["git", "archive", commit, "gan_dist", "models"], cwd=HERE.parent, capture_output=True)
+    if archive.returncode:
+        sys.exit(archive.stderr.decode())
+    subprocess.run(["tar", "-x"], cwd=folder, input=archive.stdout, check=True)
+    (folder / "models").rename(folder / "gan_dist/models")
+    return folder
+
+
+def speeds(name: str, commits: dict[str, Path], rounds: int, work: Path) -> dict[str, list[float]]:
+    """Images a second in each round. Every other round goes backwards, so that a drift favours nobody."""
+    contenders, intervals, jobs = ours(name, HERE.parent) | peers(name), CASES[name].intervals, {}
+    for commit, code in commits.items():
+        contenders |= {f"{title} at {commit}": launches for title, launches in ours(name, code).items()}
+    rates = defaultdict(list)
+    with contextlib.ExitStack() as stack:
+        for number, (title, launches) in enumerate(sorted(contenders.items())):
+            try:
+                jobs[title] = stack.enter_context(started(launches, work / f"{name}-{number}", intervals))
+            except Ended as error:
+                if " at " not in title:
+                    sys.exit(f"{name}, {title}: {error}")
+                print(f"{name}: {title} does not run: {re.findall('error.*|$', str(error))[0]}")
+        for number in range(rounds):
+            for title in list(jobs)[:: -1 if number % 2 else 1]:
+                rates[title].append(take_turn(jobs[title], intervals))
+    return rates
+
+
+def empty_calls(commits: dict[str, Path], rounds: int) -> dict[str, list[float]]:
+    found = defaultdict(list)
+    for _ in range(rounds):
+        for title, code in ({"": HERE.parent} | {f" at {commit}": code for commit, code in commits.items()}).items():
+            text = call("env", f"PYTHONPATH={code}", "taskset", "-c", CORES[0], sys.executable, HERE / "overhead.py")
+            found[f"empty calls a step{title}"].append(float(text.split()[-1]))
+    return found
+
+
+def with_ratios(rates: dict[str, list[float]], commits: Sequence[str]) -> dict[str, list[float]]:
+    """A ratio is taken within each round."""
+    suffixes = ["", *(f" at {commit}" for commit in commits)]
+    pairs = [(top + suffix, bottom + suffix) for suffix in suffixes for top, bottom in RATIOS]
+    pairs += [(title, title + suffix) for suffix in suffixes[1:] for title in rates]
+    ratios = {
+        f"{top} / {bottom}": [one / other for one, other in zip(rates[top], rates[bottom], strict=True)]
+        for top, bottom in pairs
+        if top in rates and bottom in rates
     }
+    return {f"{title}: images/s": own for title, own in rates.items()} | ratios
 
 
 def main() -> None:
-    cases = [*CASES, "overlap", "overhead"]
+    cases = [*CASES, "overhead"]
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--scale", type=int, default=1, help="time this many times as many steps")
-    parser.add_argument("--cases", nargs="+", default=cases, choices=cases, help="overlap needs root and sshd")
+    parser.add_argument("--rounds", type=int, default=9)
+    parser.add_argument("--cases", nargs="+", default=cases, choices=cases)
+    parser.add_argument("--against", nargs="+", default=[], metavar="COMMIT", help="run these commits' code too")
     options = parser.parse_args()
-    rows: dict[tuple[str, str], list[float]] = defaultdict(list)
-    for number in range(1, options.rounds + 1):
-        for case in options.cases:
-            for name, value in figures(case, options.scale).items():
-                rows[case, name].append(value)
-                print(f"round {number}  {case:<10}{name:<46}{value:8.2f}", flush=True)
-    print("\nMedian (least to most) on", *re.findall(r"model name\s*: (.*)", CPU)[:1], "in", " and ".join(PRECISIONS))
-    for (case, name), values in rows.items():
-        print(f"{case:<10}{name:<46}{statistics.median(values):.2f} ({min(values):.2f} to {max(values):.2f})")
+    os.sched_setaffinity(0, CORES)
+    print(*re.findall(r"model name\s*: (.*)", CPU)[:1], f"in {' and '.join(PRECISIONS)}: median (least to most)")
+    with tempfile.TemporaryDirectory() as scratch:
+        work = Path(scratch)
+        commits = {commit: checked_out(commit, work / f"code-{at}") for at, commit in enumerate(options.against)}
+        for name in options.cases:
+            if name == "overhead":
+                rows = empty_calls(commits, options.rounds)
+            else:
+                rows = with_ratios(speeds(name, commits, options.rounds, work), options.against)
+            for title, values in rows.items():
+                spread = f"{statistics.median(values):.2f} ({min(values):.2f} to {max(values):.2f})"
+                print(f"{name:<19}{title:<76}{spread}", flush=True)
 
 
 if __name__ == "__main__":

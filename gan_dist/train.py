@@ -6,6 +6,7 @@ import threading
 from collections.abc import Sequence
 
 from gan_dist import cli, console
+from gan_dist.job import compile_cache
 from gan_dist.job.request import Request
 from gan_dist.job.watching import EVENTS, Audience, Relay
 from gan_dist.protocol import registry
@@ -30,6 +31,7 @@ def main(argv: Sequence[str]) -> int:
         if workers:
             return train_locally(workers, argv, stop)
         follow_launcher()
+        compile_cache.use_for_gpus()
         import_tensorflow(lean=True)
         from gan_dist.job.launch import train
 

@@ -22,8 +22,7 @@ def like_a_gpu(monkeypatch):
 def overlap(monkeypatch):
     monkeypatch.setattr(Cluster, "overlaps", True)
     monkeypatch.setattr(Cluster, "compiles_steps", False)
-    for name in ("_LEAST_BUCKET_ON_CPUS", "_LEAST_BUCKET_ON_GPUS"):
-        monkeypatch.setattr(division, name, 64)
+    monkeypatch.setattr(division, "_LEAST_BUCKET", 64)
 
 
 def graph_of(job):

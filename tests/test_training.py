@@ -211,14 +211,15 @@ def test_xla_and_eager_give_the_compiled_gradient(monkeypatch, model):
 
 
 @pytest.mark.parametrize("xla", [False, True])
-@pytest.mark.parametrize("bad", [np.nan, np.inf, 1e9])
+@pytest.mark.parametrize("bad", [np.nan, np.inf, 1e9, -1e9])
 def test_fixed_point_never_hides_a_bad_value(xla, bad):
-    fixed = FixedPointSum(parts=4, spared=1)
-    encode = tf.function(fixed.encode, jit_compile=xla)
+    fixed = FixedPointSum(parts=4)
+    encode = tf.function(lambda values: fixed.sealed(fixed.encode([values]))[0], jit_compile=xla)
     good = encode(tf.constant([1e-9, 3.0, 1.0]))
-    np.testing.assert_allclose(fixed.decode(good + good), [2e-9, 6, 2], rtol=1e-2)
-    total = fixed.decode(good + encode(tf.constant([0.0, bad, 1.0]))).numpy()
-    assert np.isnan(total[0]) and total[-1] == 2
+    (total,), finite = fixed.decode([good + good])
+    assert finite and total[:3].numpy() == pytest.approx([2e-9, 6, 2], rel=1e-2)
+    (total,), finite = fixed.decode([good + encode(tf.constant([0.0, bad, 1.0]))])
+    assert not finite and total[2] == 2
 
 
 def test_the_noise_scale_is_that_of_a_known_gradient():

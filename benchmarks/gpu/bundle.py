@@ -1,6 +1,7 @@
-"""Write a folder that replays a DCGAN's step on a machine that has only JAX: bundle.py FOLDER [PRESET] [PRECISION]"""
+"""Write a folder that replays a step on a machine that has only JAX: bundle.py FOLDER [CASE] [PRECISION]"""
 
 import json
+import math
 import shutil
 import sys
 from pathlib import Path
@@ -15,33 +16,42 @@ from gan_dist.step.state import Kind
 HERE = Path(__file__).resolve().parent
 KEPT = 1024
 """Of each tensor after the step, about so many evenly spaced values are kept."""
+CASES: dict[str, dict[str, Any]] = {
+    "radford": dict(preset="radford", batch_size=128, updates="simultaneous"),
+    "stylegan2-ada": dict(model="stylegan2", channels=3, conditional=False, base=2048, most_width=128, latent_size=64)
+    | dict(batch_size=32, path_every=4, r1=0.16, lr_g=2e-4, lr_d=2e-4),
+}
+"""Those of `make bench`, which have a PyTorch peer."""
 
 
-def write_bundle(folder: Path, **settings: Any) -> None:
-    """The expected values are those of the ordinary step on this CPU, which XLA has no part in."""
-    lowered, job = lower(**settings), job_of(**settings)
+def write_bundle(folder: Path, case: str, **settings: Any) -> None:
+    """The expected values are those of the ordinary first step on this CPU, which XLA has no part in."""
+    job = job_of(**settings)
     job.trainer.take_step([job.trainer.to_device(reals) for reals in job.feed.read(0)])
-    (outcome,) = job.trainer.reports(wait=True)[0].outcomes
-    after = read(job.state.variables(Kind.SAVED))
-    strides = [max(1, value.size // KEPT) for value in lowered.state.values()]
+    outcome, after = job.trainer.reports(wait=True)[0].outcomes[0], read(job.state.variables(Kind.SAVED))
+    intervals = [phase.every for phase in job.trainer.phases()]
+    due = [[count % every == 0 for every in intervals] for count in range(math.lcm(*intervals))]
+    cycle = [due.index(own) for own in due]  # each step's program is named after the first step with the same phases
+    programs = {count: lower(count, **settings) for count in dict.fromkeys(cycle)}
     folder.mkdir(parents=True)
-    (folder / "step.stablehlo").write_bytes(lowered.stablehlo())
-    np.savez_compressed(folder / "inputs.npz", *lowered.state.values(), *lowered.batch)
-    kept = [after[name].ravel()[::stride] for name, stride in zip(lowered.state, strides, strict=True)]
-    np.savez_compressed(folder / "outputs.npz", *kept)
-    about = {name: getattr(job.settings, name) for name in ("preset", "precision", "batch_size")}
-    about |= {"names": list(lowered.state), "strides": strides, "losses": list(outcome.losses.values())}
-    (folder / "about.json").write_text(json.dumps(about))
-    for script in (HERE / "replay.py", HERE.parent / "peers/pytorch.py", HERE.parent / "peers/timing.py"):
+    for count, lowered in programs.items():
+        (folder / f"step-{count}.stablehlo").write_bytes(lowered.stablehlo())
+        np.savez_compressed(folder / f"batch-{count}.npz", *lowered.batch)
+    state = programs[0].state
+    strides = [max(1, value.size // KEPT) for value in state.values()]
+    np.savez_compressed(folder / "state.npz", *state.values())
+    np.savez_compressed(folder / "outputs.npz", *(after[n].ravel()[::s] for n, s in zip(state, strides, strict=True)))
+    about = dict(case=case, precision=job.settings.precision, batch_size=job.settings.batch_size, cycle=cycle)
+    about |= dict(names={count: list(lowered.state) for count, lowered in programs.items()}, strides=strides)
+    (folder / "about.json").write_text(json.dumps(about | dict(losses=list(outcome.losses.values()))))
+    for script in (HERE / "replay.py", *HERE.parent.glob("peers/pytorch*.py"), HERE.parent / "peers/timing.py"):
         shutil.copy(script, folder)
 
 
-def main(folder: str, preset: str = "radford", precision: str = "bfloat16") -> None:
-    if Path(folder).exists():
-        sys.exit(f"{folder} exists. Give a new folder.")
-    write_bundle(
-        Path(folder), preset=preset, precision=precision, batch_size=128, updates="simultaneous", max_images=128
-    )
+def main(folder: str, case: str = "radford", precision: str = "bfloat16") -> None:
+    if Path(folder).exists() or case not in CASES:
+        sys.exit(f"Give a new folder, and one of {', '.join(CASES)}.")
+    write_bundle(Path(folder), case, **CASES[case], precision=precision, max_images=128)
     print(f"Copy {folder} to the machine, and run: python {folder}/replay.py")
 
 

@@ -18,7 +18,6 @@ from gan_dist.job.prepare import Job, connect, prepare  # noqa: E402
 from gan_dist.job.request import Request  # noqa: E402
 from gan_dist.output.folder import RunFolder  # noqa: E402
 from gan_dist.runtime.graphs import replay  # noqa: E402
-from gan_dist.step.division import Pieces  # noqa: E402
 from gan_dist.step.state import Kind  # noqa: E402
 
 _READS: dict[str, Any] = {"ReadVariableOp": tf.identity, "ResourceGather": tf.gather}
@@ -48,18 +47,18 @@ def job_of(**settings: Any) -> Job:
     return prepare(request, RunFolder("never-written"), connect(request))
 
 
-def lower(**settings: Any) -> Lowered:
-    """The first step of the last stage, in which every phase is due. The keywords are those of `fit`."""
-    with (
-        mock.patch.object(Cluster, "accelerated", True),
-        mock.patch.object(Pieces, "of", return_value=Pieces(whole_xla=True)),
-    ):
+def lower(count: int = 0, **settings: Any) -> Lowered:
+    """A step of the last stage. `count` decides which phases are due: at 0, all. The keywords are those of `fit`.
+
+    Where a GPU runs several programs a step, as under --bitwise, they are joined.
+    """
+    with mock.patch.object(Cluster, "accelerated", True):
         job = job_of(**settings)
         trainer, state = job.trainer, job.state
         if state.model.stage(1.0) != state.stage:
             state.step = job.settings.steps - 1
-        inputs = (job.feed.read(0), *trainer.controls(Vote.NONE, 0))
-        function = tf.function(lambda *inputs: trainer.program(0).step(*inputs)[0], autograph=False)
+        inputs = (job.feed.read(0), *trainer.controls(Vote.NONE, count))
+        function = tf.function(lambda *inputs: trainer.program(count).step(*inputs)[0], autograph=False)
         trace = function.get_concrete_function(*inputs)
     names = {id(variable.value): name for name, variable in state.variables(Kind.SAVED | Kind.FROZEN).items()}
     variables = {names.get(id(v), f"other/{index}"): v for index, v in enumerate(trace.variables)}
@@ -69,20 +68,28 @@ def lower(**settings: Any) -> Lowered:
 
 def _pure(trace: Any, variables: list[tf.Variable]) -> Any:
     """StableHLO has no variables, so each becomes an argument and a result."""
-    inner = {id(outer): placeholder.name for outer, placeholder in trace.graph.captures}
-    handles = [inner[id(variable.handle)] for variable in variables]
 
     def step(*arguments: tf.Tensor) -> list[tf.Tensor]:
-        values = {placeholder.name: outer for outer, placeholder in trace.graph.captures}
-        values |= zip(handles, arguments, strict=False)
-        values |= zip((x.name for x in trace.inputs), arguments[len(handles) :], strict=False)
-        for op in trace.graph.get_operations():
-            if op.type in _READS:
-                values[op.outputs[0].name] = _READS[op.type](*(values[x.name] for x in op.inputs))
-            elif op.type in _WRITES:
-                values[op.inputs[0].name] = _WRITES[op.type](*(values[x.name] for x in op.inputs))
-            else:
-                replay([op], values)
-        return [values[name] for name in (*handles, trace.outputs[0].name)]
+        cells = {id(variable.handle): [value] for variable, value in zip(variables, arguments, strict=False)}
+        captured = [cells.get(id(outer), outer) for outer in trace.captured_inputs]
+        (report,) = _replay(trace.graph, [*arguments[len(variables) :], *captured])
+        return [*(cell[0] for cell in cells.values()), report]
 
     return step
+
+
+def _replay(graph: Any, arguments: list[Any]) -> list[tf.Tensor]:
+    """A variable is a list that holds its value."""
+    values = {placeholder.name: value for placeholder, value in zip(graph.inputs, arguments, strict=True)}
+    for op in graph.get_operations():
+        inputs = [values[x.name] for x in op.inputs]
+        if op.type in _READS:
+            values[op.outputs[0].name] = _READS[op.type](inputs[0][0], *inputs[1:])
+        elif op.type in _WRITES:
+            inputs[0][0] = _WRITES[op.type](inputs[0][0], *inputs[1:])
+        elif op.type.endswith("PartitionedCall"):
+            results = _replay(graph._get_function(op.get_attr("f").name).graph, inputs)
+            values |= zip((x.name for x in op.outputs), results, strict=True)
+        else:
+            replay([op], values)
+    return [values[x.name] for x in graph.outputs]

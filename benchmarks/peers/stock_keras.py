@@ -3,6 +3,7 @@
 mpirun -np 2 python stock_keras.py horovod|multi-worker STEPS
 """
 
+import functools
 import json
 import os
 import socket
@@ -16,6 +17,7 @@ import keras
 import tensorflow as tf
 from keras import layers
 from mpi4py import MPI
+from tensorflow.python.eager import context
 from timing import BATCHES, SHAPES, report
 
 WORLD = MPI.COMM_WORLD
@@ -51,7 +53,7 @@ def make_step(exchange: Callable[[tf.Tensor], tf.Tensor]) -> Callable[[tf.Tensor
     return step
 
 
-def main(kind: str, steps: int) -> None:
+def main(kind: str, steps: int, out: str | None = None) -> None:
     tf.config.threading.set_intra_op_parallelism_threads(max(1, len(os.sched_getaffinity(0)) // WORLD.size))
     tf.config.threading.set_inter_op_parallelism_threads(1)
     if kind == "horovod":
@@ -65,13 +67,18 @@ def main(kind: str, steps: int) -> None:
         os.environ["TF_CONFIG"] = json.dumps(
             {"cluster": {"worker": workers}, "task": {"type": "worker", "index": WORLD.rank}}
         )
+        # The benchmark suspends a job between its turns, which the workers must not take for a failure.
+        configure = context.Context.configure_coordination_service
+        context.Context.configure_coordination_service = functools.partialmethod(
+            configure, heartbeat_timeout_in_ms=10**8
+        )
         strategy = tf.distribute.MultiWorkerMirroredStrategy()
         with strategy.scope():
             step = make_step(lambda gradient: gradient / WORLD.size)  # the optimizer sums over the replicas
         run = tf.function(lambda images: strategy.run(step, (images,)))
     images = tf.random.uniform([LOCAL, *SHAPES["mnist"]], -1, 1)
-    report(lambda: run(images).numpy(), "mnist", steps, WORLD.rank)
+    report(lambda: run(images).numpy(), "mnist", steps, WORLD.rank, out)
 
 
 if __name__ == "__main__":
-    main(sys.argv[1], int(sys.argv[2]))
+    main(sys.argv[1], int(sys.argv[2]), *sys.argv[3:])

@@ -24,6 +24,8 @@ class Cluster:
     needs_own_gpu = False
     """NCCL cannot connect two ranks on one GPU."""
     on_tpu = False
+    has_plain_variables = True
+    """tf.distribute has its own kind."""
     overlaps = False
     """Whether an all-reduce goes on beside the arithmetic, and leaves the processor to it."""
 

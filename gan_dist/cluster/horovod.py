@@ -15,8 +15,7 @@ class HorovodCluster(Cluster):
         hvd.init()
         self.rank, self.size = hvd.rank(), hvd.size()
         self.needs_own_gpu = self.accelerated and bool(hvd.nccl_built())
-        # Between the CPUs of one host, the exchange is itself work for those cores.
-        self.overlaps = self.size > (1 if self.accelerated else hvd.local_size())
+        self.overlaps = self.size > 1 and self.accelerated  # on CPUs, the all-reduce needs the cores that compute
         carriers = ["MPI" if hvd.mpi_enabled() else "Gloo", *["NCCL"] * self.needs_own_gpu]
         self.name = f"Horovod ({' and '.join(carriers)})"
 

@@ -26,6 +26,8 @@ _DEFAULTS = {
     # Our watchdog tells a dead rank from one that is compiling. Horovod's own timers cannot.
     "HOROVOD_STALL_CHECK_DISABLE": "1",
     "HOROVOD_GLOO_TIMEOUT_SECONDS": "3600",
+    # Otherwise the host waits for the GPU to finish each all-reduce before it queues what follows.
+    "HOROVOD_ENABLE_ASYNC_COMPLETION": "1",
     # We send one fused tensor, so Horovod's own buffer would only be a copy.
     "HOROVOD_FUSION_THRESHOLD": "0",
 }

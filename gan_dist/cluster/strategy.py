@@ -21,6 +21,8 @@ T = TypeVar("T")
 
 
 class StrategyCluster(Cluster):
+    has_plain_variables = False
+
     needs_own_gpu = True
     compiles_steps = False
 

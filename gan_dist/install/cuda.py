@@ -19,17 +19,20 @@ _TOOLKIT = (
     f"and put its nvcc on PATH or set HOROVOD_CUDA_HOME. {WITHOUT_NCCL}"
 )
 _LEAST_DRIVER = {12: 525, 13: 580}
+_FIRST_BY_PTX, _LEAST_DRIVER_FOR_PTX = 90, 555
+"""From the H100 on, most of TensorFlow's kernels come only as PTX 8.5, which the driver has to compile."""
 _USUAL_NVCC = "/usr/local/cuda/bin/nvcc"
 _SYSTEM_NCCL = ("/usr", "/usr/local", "/usr/local/cuda")
 _KERNEL = "#include <cmath>\n#include <cuda_fp16.h>\n#include <stdexcept>\n__global__ void kernel() {}\n"
 
 
 def check_driver(gpus: Sequence[Gpu]) -> None:
-    if gpus and gpus[0].driver < _LEAST_DRIVER[12]:
-        raise UsageError(
-            f"TensorFlow needs NVIDIA's driver {_LEAST_DRIVER[12]} or later, and this machine has {gpus[0].driver}. "
-            "Upgrade it, or stay on the CPU with `make demo GPU=0`."
-        )
+    for gpu in gpus:
+        if gpu.driver < (least := _LEAST_DRIVER_FOR_PTX if gpu.capability >= _FIRST_BY_PTX else _LEAST_DRIVER[12]):
+            raise UsageError(
+                f"On the {gpu.name}, TensorFlow needs NVIDIA's driver {least} or later, and this machine has "
+                f"{gpu.driver}. Upgrade it, or stay on the CPU with `make demo GPU=0`."
+            )
 
 
 def check_nvcc(gpus: Sequence[Gpu]) -> None:

@@ -23,7 +23,9 @@ def prove(kind: str, ranks: int) -> None:
         return tf.nn.conv2d(images, tf.ones((2, 2, 8, 8)) / 32, 1, "VALID")
 
     with tf.device(f"{kind}:0"):
-        total = hvd.mpi_ops._allreduce(convolve(tf.fill((4, 16, 16, 8), hvd.rank() + 1.0)), "proof", hvd.Sum)
+        # Outside XLA, Cast, Mul and AddV2 are kernels of the wheel, which an old driver cannot load for a new card.
+        images = tf.cast(tf.fill((4, 16, 16, 8), tf.constant(hvd.rank() / 2, tf.float16)), tf.float32) * 2 + 1
+        total = hvd.mpi_ops._allreduce(convolve(images), "proof", hvd.Sum)
     if f"device:{kind}" not in total.device:
         sys.exit(f"proof: error: the all-reduce ran on {total.device}.")
     if not abs(total.numpy() - ranks * (ranks + 1) / 2).max() < 0.01:

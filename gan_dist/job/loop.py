@@ -42,7 +42,7 @@ def run(job: Job, callbacks: Callbacks, timetable: Timetable, watchdog: Watchdog
 def record(job: Job, callbacks: Callbacks, due: Due, values: Mapping[str, float] | None = None) -> None:
     """Gather what is due from all ranks, and hand it to the chief's callbacks."""
     scheme, step = job.trainer.scheme, job.state.step
-    tensors, drift = replicas.collect(job.state, scheme, job.trainer.shares.groups) if due.needs_state else ({}, None)
+    tensors, drift = replicas.collect(job.trainer) if due.needs_state else ({}, None)
     faulty = drift is not None and not drift.is_rounding
     moment = Moment(step, due._replace(save=due.save or faulty), tensors, drift, dict(values or {}))
     if due.log and (scheme.lockstep or job.cluster.is_chief) and (distance := scheme.distance()) is not None:

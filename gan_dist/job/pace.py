@@ -46,7 +46,9 @@ class Lockstep:
         self._step(vote)
         if self._count == self._first + 1 and self.job.trainer.scheme.identical:
             # The first step is where state could come into being, and with it a difference between ranks.
-            self.job.cluster.broadcast_variables(self.job.state.variables(Kind.REPLICATED).values())
+            variables = self.job.state.variables(Kind.REPLICATED)
+            spared = self.job.state.averages if self.job.trainer.sharding else {}  # each has one rank that keeps it
+            self.job.cluster.broadcast_variables(v for name, v in variables.items() if name not in spared)
         heard, self._heard = self._heard, Vote.NONE
         return heard
 

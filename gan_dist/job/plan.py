@@ -24,6 +24,7 @@ def show_plan(job: Job) -> None:
     device = f"TPU {s.tpu}" if s.tpu else hardware.describe(thread_count(planned, s.bitwise) if planned > 1 else None)
     ranks = cluster.gather((socket.gethostname(), device, hidden)) * planned
     library = join.library_for(s.comm, planned) if planned > 1 else cluster.name
+    library += " and shared memory" if job.trainer.sharding else ""
     machines = list(dict.fromkeys(cluster.gather(hardware.arithmetic()))) if s.bitwise else []
     kinds = "; ".join(f"{count} x {kind}" for kind, count in Counter(kind for _, kind, _ in ranks).items())
     hosts = len({host for host, _, _ in ranks})

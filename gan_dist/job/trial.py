@@ -16,6 +16,7 @@ from gan_dist.job.prepare import Job, prepare
 from gan_dist.job.request import Request
 from gan_dist.output.folder import RunFolder
 from gan_dist.runtime import devices
+from gan_dist.step import replicas
 from gan_dist.supervision.watchdog import Watchdog
 
 _TOLERANCE = 0.01
@@ -54,8 +55,8 @@ def _job(cluster: Cluster, **settings: Any) -> Job:
 def _first_gradient(job: Job) -> np.ndarray:
     """Times a constant: it is Adam's momentum after one step."""
     job.trainer.take_step([job.trainer.to_device(reals) for reals in job.feed.read(0)])
-    slots = [slot for own in job.state.slots.values() for name, slot in own.items() if name.endswith("/momentum")]
-    return np.concatenate([slot.numpy().ravel() for slot in slots])
+    tensors = sorted(replicas.collect(job.trainer)[0].items())
+    return np.concatenate([[], *(values.ravel() for name, values in tensors if name.endswith("/momentum"))])
 
 
 def _difference_from_cpu(found: np.ndarray, settings: dict[str, Any]) -> float:

@@ -3,26 +3,15 @@
 Images are float32 [samples, height, width, channels]. Every transform passes gradients, to any order.
 """
 
-import functools
 import math
 
 import keras
 import numpy as np
 import tensorflow as tf
 
-from gan_dist.nn import random
+from gan_dist.nn import ops, random, wavelet
 from gan_dist.nn.shared import SharedState
 
-_SYM6 = np.array([
-    0.015404109327027373, 0.0034907120842174702, -0.11799011114819057, -0.048311742585633, 0.4910559419267466,
-    0.787641141030194, 0.3379294217276218, -0.07263752278646252, -0.021060292512300564, 0.04472490177066578,
-    0.0017677118642428036, -0.007800708325034148,
-])  # fmt: skip
-"""The low-pass of the wavelet. It is orthogonal, so halving undoes doubling."""
-_LEAN = np.average(np.arange(12) - 5.5, weights=_SYM6)
-"""It is not quite symmetric: its weight lies so far from its middle."""
-_MARGIN = 5
-"""How far the doubled image reaches beyond each edge."""
 _CROSS = np.array([[0, 1, -1], [-1, 0, 1], [1, -1, 0]], np.float32) / math.sqrt(3)
 """A colour times this is the cross product of the grey axis with it."""
 
@@ -75,21 +64,11 @@ def _rotation(turns: tf.Tensor) -> tf.Tensor:
     return tf.reshape(tf.stack([cos, -sin, sin, cos], axis=1), [-1, 2, 2])
 
 
-@functools.cache
-def _wavelet(side: int) -> tuple[np.ndarray, np.ndarray]:
-    """The matrices that double an axis, mirrored at its ends, and that halve it again."""
-    offsets = np.arange(-_MARGIN, 2 * side + _MARGIN)[:, None] + _MARGIN - 2 * np.arange(-_MARGIN, side + _MARGIN)
-    taps = np.where((offsets >= 0) & (offsets < len(_SYM6)), _SYM6[offsets % len(_SYM6)], 0)
-    mirrored = np.eye(side)[np.pad(np.arange(side), _MARGIN, "reflect")]
-    return (taps @ mirrored).astype(np.float32), taps[:, _MARGIN:-_MARGIN].T.astype(np.float32)
-
-
 def warp(images: tf.Tensor, matrices: tf.Tensor, shifts: tf.Tensor) -> tf.Tensor:
     """Double, sample bilinearly and halve. Beyond its edges an image is mirrored."""
     count, height, width, channels = images.shape
-    (taller, shorter), (wider, narrower) = _wavelet(height), _wavelet(width)
-    doubled = _resampled(tf.transpose(images, [3, 0, 1, 2]), taller, wider)
-    xs, ys = ((np.arange(n) - (n - 1) / 2 - _LEAN).astype(np.float32) for n in (len(wider), len(taller)))
+    doubled = wavelet.doubled(tf.transpose(images, [3, 0, 1, 2]))
+    ys, xs = ((np.arange(n) - (n - 1) / 2 - wavelet.LEAN).astype(np.float32) for n in doubled.shape[2:])
     cells, fractions = [], []
     for axis, (centred, side) in enumerate(((xs, width), (ys, height))):
         factors = matrices[:, axis, :, None, None]
@@ -102,13 +81,9 @@ def warp(images: tf.Tensor, matrices: tf.Tensor, shifts: tf.Tensor) -> tf.Tensor
         fractions.append(place - cell)
     starts = np.arange(channels * count, dtype=np.int32).reshape(channels, count, 1, 1) * len(xs) * len(ys)
     corners = np.array([0, 1, len(xs), len(xs) + 1], np.int32).reshape(4, 1, 1, 1, 1)
-    a, b, c, d = tf.unstack(tf.gather(tf.reshape(doubled, [-1]), cells[1] * len(xs) + cells[0] + (starts + corners)))
+    a, b, c, d = tf.unstack(ops.gather(tf.reshape(doubled, [-1]), cells[1] * len(xs) + cells[0] + (starts + corners)))
     top, bottom = a + (b - a) * fractions[0], c + (d - c) * fractions[0]
-    return tf.transpose(_resampled(top + (bottom - top) * fractions[1], shorter, narrower), [1, 2, 3, 0])
-
-
-def _resampled(planes: tf.Tensor, down: np.ndarray, across: np.ndarray) -> tf.Tensor:
-    return tf.einsum("ij,cnjw->cniw", down, tf.einsum("cnhj,ij->cnhi", planes, across))
+    return tf.transpose(wavelet.halved(top + (bottom - top) * fractions[1]), [1, 2, 3, 0])
 
 
 def recolour(images: tf.Tensor, p: tf.Tensor) -> tf.Tensor:

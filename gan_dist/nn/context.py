@@ -5,11 +5,13 @@ Outside a pass, layers do inference.
 
 import contextlib
 import contextvars
-from collections.abc import Iterator
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
 
 import tensorflow as tf
+
+T = TypeVar("T")
 
 
 @dataclass
@@ -24,6 +26,8 @@ class Pass:
     """What keeps a gradient inside float16's range."""
     cpu_forms: bool = False
     """Whether the forms in `nn.cpu` are used."""
+    integer_scatter: bool = False
+    """Whether `ops.gather` sums its gradient in integers."""
     calls: int = 0
     statistics: dict[int, tuple[Any, list[tf.Tensor]]] = field(default_factory=dict)
     rows: dict[int, tuple[Any, tf.Tensor]] = field(default_factory=dict)
@@ -41,6 +45,7 @@ class Pass:
 
 
 _current: contextvars.ContextVar[Pass | None] = contextvars.ContextVar("pass", default=None)
+_reused: contextvars.ContextVar[dict[Hashable, Any] | None] = contextvars.ContextVar("reused", default=None)
 
 
 @contextlib.contextmanager
@@ -50,6 +55,29 @@ def training(state: Pass) -> Iterator[Pass]:
         yield state
     finally:
         _current.reset(token)
+
+
+@contextlib.contextmanager
+def reusing_weights() -> Iterator[None]:
+    """Inside, a layer that is called again does not repeat its work on its weights, forwards or backwards.
+
+    No tape that is opened inside may take gradients with respect to those weights.
+    """
+    token = _reused.set({})
+    try:
+        yield
+    finally:
+        _reused.reset(token)
+
+
+def once(owner: Any, key: Hashable, work: Callable[[], T]) -> T:
+    """See `reusing_weights`."""
+    if (known := _reused.get()) is None:
+        return work()
+    place = id(owner), key, None if tf.executing_eagerly() else tf.compat.v1.get_default_graph()
+    if place not in known:
+        known[place] = owner, work()  # held, so that its id is not used again
+    return known[place][1]
 
 
 def current() -> Pass | None:

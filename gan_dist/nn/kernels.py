@@ -7,7 +7,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from gan_dist.nn import ops
+from gan_dist.nn import context, ops
 from gan_dist.nn.base import Layer, Shape, with_weights
 
 
@@ -44,7 +44,7 @@ class KernelLayer(Layer):
             self.vector = self._weight("vector", (1, self.units), keras.initializers.RandomNormal(), trainable=False)
 
     def call(self, x: tf.Tensor) -> tf.Tensor:
-        kernel, *bias = (tf.cast(weight, x.dtype) for weight in self.effective_weights())
+        kernel, *bias = context.once(self, x.dtype, lambda: [tf.cast(w, x.dtype) for w in self.effective_weights()])
         y = self._multiply(x, kernel)
         return tf.nn.bias_add(y, bias[0]) if bias else y
 

@@ -49,6 +49,25 @@ def conv_transpose(x: tf.Tensor, kernel: tf.Tensor, stride: int, padding: str) -
     return y
 
 
+def gather(flat: tf.Tensor, indices: tf.Tensor) -> tf.Tensor:
+    """`tf.gather` of a float32 vector.
+
+    Its gradient is a scatter. Where that has to be repeatable on a GPU, XLA makes one of floats a serial loop, and
+    leaves one of integers parallel.
+    """
+    state = context.current()
+    return _gather(flat, indices) if state and state.integer_scatter else tf.gather(flat, indices)
+
+
+def _gather(flat: tf.Tensor, indices: tf.Tensor) -> tf.Tensor:
+    def scatter(values: tf.Tensor) -> tuple[tf.Tensor, Callable[[tf.Tensor], tf.Tensor]]:
+        unit = (tf.reduce_sum(tf.abs(values)) + 1e-18) / 2.0**61  # so no sum overflows
+        sums = tf.math.unsorted_segment_sum(tf.cast(values / unit, tf.int64), indices, flat.shape[0])
+        return tf.cast(sums, tf.float32) * unit, lambda upstream: _gather(upstream, indices)
+
+    return tf.custom_gradient(lambda x: (tf.gather(x, indices), tf.custom_gradient(scatter)))(flat)
+
+
 def normalise(
     x: tf.Tensor, group_size: int, gamma: tf.Tensor, beta: tf.Tensor, epsilon: float
 ) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:

@@ -11,6 +11,7 @@ import tensorflow as tf
 from gan_dist import hashing
 from gan_dist.nn import context, ops, resnet
 from gan_dist.nn.base import Layer
+from gan_dist.nn.cpu.convolution import frozen_conv
 
 _MEAN, _DEVIATION = np.array([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]], np.float32)
 
@@ -66,6 +67,9 @@ class ProjectedFeatures(Layer):
 
         def apply(x: tf.Tensor) -> tf.Tensor:
             state = context.current()
+            if state and state.cpu_forms and folded.stride == 1:
+                bias = tf.constant(folded.bias.astype(x.dtype.as_numpy_dtype))
+                return tf.nn.bias_add(frozen_conv(x, folded.kernel), bias)
             if state and state.cpu_forms:
                 kernel, bias = (tf.constant(value.astype(x.dtype.as_numpy_dtype)) for value in folded[:2])
             else:

@@ -9,6 +9,7 @@ import tensorflow as tf
 from gan_dist.errors import UsageError
 from gan_dist.nn.ada import AdaptiveAugment
 from gan_dist.nn.augment import augment
+from gan_dist.nn.context import reusing_weights
 from gan_dist.nn.losses import LOSSES, Critic, gradient_squared
 from gan_dist.protocol.model import Batch, Losses, Model, Optimizer, Phase
 from gan_dist.settings.training import AdversarialSettings
@@ -91,11 +92,12 @@ class AdversarialModel(Model):
     def _both_losses(self, batch: Batch) -> Losses:
         s, loss, critic, fakes = self.settings, LOSSES[self.settings.loss], self._critic(batch), self._fakes(batch)
         eager_penalties = s.lazy_every == 1
-        real, r1 = _judge(critic, batch.images, s.r1 * eager_penalties)
-        fake, r2 = _judge(critic, fakes, s.r2 * eager_penalties)
-        penalties = {name: value for name, value in (("r1", r1), ("r2", r2)) if value is not None}
-        if loss.penalty:
-            penalties["penalty"] = s.penalty_weight * loss.penalty(critic, batch.images, fakes)
+        with reusing_weights():
+            real, r1 = _judge(critic, batch.images, s.r1 * eager_penalties)
+            fake, r2 = _judge(critic, fakes, s.r2 * eager_penalties)
+            penalties = {name: value for name, value in (("r1", r1), ("r2", r2)) if value is not None}
+            if loss.penalty:
+                penalties["penalty"] = s.penalty_weight * loss.penalty(critic, batch.images, fakes)
         losses = {"d": sum(penalties.values(), _each(loss.d(real, fake))), "g": _each(loss.g(real, fake)), **penalties}
         if "ada" in s.augment:
             losses |= self._ada.steer(real - (fake if loss.boundary is None else loss.boundary))

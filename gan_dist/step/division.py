@@ -11,7 +11,7 @@ from gan_dist.settings.training import Resolved
 from gan_dist.sync import SyncScheme
 
 T = TypeVar("T")
-_LEAST_BUCKET_ON_CPUS, _LEAST_BUCKET_ON_GPUS = 2**14, 2**20
+_LEAST_BUCKET = 2**20
 """In elements. Below that, an all-reduce of its own costs more than it hides."""
 
 
@@ -39,12 +39,11 @@ class Shares:
         if s.noise_scale and cluster.workers == 1:  # it compares parts of the batch with the whole
             most = min(most, max(size, s.batch_size // 2))
         accelerated, overlaps = map(any, zip(*cluster.gather((cluster.accelerated, cluster.overlaps)), strict=True))
-        least = _LEAST_BUCKET_ON_GPUS if accelerated else _LEAST_BUCKET_ON_CPUS
         return Shares(
             [range(own.start * size, own.stop * size) for own in groups],
             size,
             most // size * size,
-            least if overlaps and scheme.identical and not s.bitwise else None,
+            _LEAST_BUCKET if overlaps and scheme.identical and not s.bitwise else None,
             int(accelerated),  # on a CPU a step has ended when its call returns, and reading costs nothing
         )
 
@@ -79,9 +78,10 @@ class Pieces:
             return Pieces()
         cluster = scheme.cluster
         # Under --bitwise, a pass has to be compiled alike however many of them a worker takes.
-        reused = s.bitwise or not shares.is_one_pass or any(phase.repeat * phase.every > 1 for phase in phases)
-        if cluster.compiles_steps and not (reused or s.profile):
-            return Pieces(whole_xla=True)
+        repeats = s.bitwise or not shares.is_one_pass or any(phase.repeat > 1 for phase in phases)
+        reused = repeats or any(phase.every > 1 for phase in phases)
+        if cluster.compiles_steps and not (repeats or s.profile):  # a program for each set of phases that are due
+            return Pieces(whole_xla=True, reused=reused)
         staged = shares.least_bucket is not None and shares.is_one_pass
         return Pieces(False, cluster.accelerated, cluster.compiles_updates, reused, staged)
 

@@ -2,7 +2,7 @@
 
 import tensorflow as tf
 
-from gan_dist.protocol.variables import live_name
+from gan_dist.protocol.variables import Variables, live_name
 from gan_dist.settings.training import Settings
 from gan_dist.step.state import TrainState
 
@@ -20,7 +20,8 @@ def decay(settings: Settings, step: int) -> float:
     return min(settled, 0.5 ** (1 / (WARM_UP * step)))
 
 
-def move(state: TrainState, rate: tf.Tensor) -> None:
+def move(state: TrainState, averages: Variables, rate: tf.Tensor) -> None:
     """`rate` is 1 less the decay."""
-    for name, average in state.averages.items():
-        average.value.assign_add(rate * (tf.convert_to_tensor(state.weights[live_name(name)]) - average.value))
+    for name, average in averages.items():
+        change = rate * (tf.convert_to_tensor(state.weights[live_name(name)]) - average.value)
+        average.value.assign_add(change, read_value=False)

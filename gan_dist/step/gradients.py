@@ -11,17 +11,20 @@ from gan_dist.nn import context
 from gan_dist.nn.augment import flip_together
 from gan_dist.protocol.model import Batch, Losses, Phase
 from gan_dist.step.message import Contents, Inputs, Layout
+from gan_dist.step.sharding import Sharding
 from gan_dist.step.state import TrainState
 
 
 class Objective:
-    def __init__(self, phase: Phase, state: TrainState, cpu_forms: bool, least_bucket: int | None) -> None:
+    def __init__(
+        self, phase: Phase, state: TrainState, cpu_forms: bool, least_bucket: int | None, sharding: Sharding | None
+    ) -> None:
         if unknown := set(phase.trains.values()) - set(state.trained):
             raise UsageError(f"A phase trains {unknown.pop()!r}; the optimizers are {', '.join(state.trained)}.")
         if len(set(phase.trains.values())) != len(phase.trains) or not phase.trains:
             raise UsageError("A phase trains one or more optimizers, each by one loss. Add up losses that share one.")
         self.phase, self.settings, self._trained, self._cpu_forms = phase, state.settings, state.trained, cpu_forms
-        self._least_bucket, self._paired = least_bucket, state.model.paired
+        self._least_bucket, self._sharding, self._paired = least_bucket, sharding, state.model.paired
 
     def mean_losses(self, inputs: Inputs) -> Losses:
         """The forward pass alone."""
@@ -55,6 +58,7 @@ class Objective:
             len(noise),
             [holder for holder, _ in report.rows.values()],
             self._least_bucket,
+            self._sharding,
         )
         weighted = [values * share for _, values in statistics]
         buckets = layout.pack([*tf.nest.flatten(gradients), *weighted, pack([*losses.values(), *noise, inputs.votes])])
@@ -66,7 +70,8 @@ class Objective:
         size = inputs.labels.shape[0]
         key = tf.convert_to_tensor(inputs.key)
         key = tf.bitcast(key, tf.uint64) if key.dtype == tf.int64 else key
-        return context.training(context.Pass(key, inputs.first, size, s.group_size, scale, self._cpu_forms))
+        integers = s.bitwise and not self._cpu_forms
+        return context.training(context.Pass(key, inputs.first, size, s.group_size, scale, self._cpu_forms, integers))
 
     def _losses(self, inputs: Inputs) -> Losses:
         domains = [tf.cast(images, tf.float32) / 127.5 - 1 for images in inputs.images]

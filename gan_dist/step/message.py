@@ -11,8 +11,10 @@ import tensorflow as tf
 from gan_dist import nn
 from gan_dist.agreement.votes import VOTES
 from gan_dist.cluster.base import pack, sizes
+from gan_dist.step.sharding import Sharding
 
-_MOST_BUCKETS = 8
+_MOST_BUCKETS = 3
+"""Each ends an XLA program, which every rank has to compile."""
 
 
 class Inputs(NamedTuple):
@@ -54,6 +56,8 @@ class Layout:
     holders: list[nn.GroupState]
     least_bucket: int | None
     """In elements. None puts everything into one bucket."""
+    sharding: Sharding | None = None
+    """With it, each optimizer has a bucket, and the extras another."""
 
     @functools.cached_property
     def gradients(self) -> list[int]:
@@ -74,9 +78,11 @@ class Layout:
     @functools.cached_property
     def _buckets(self) -> list[list[int]]:
         """The pieces in each. Gradients go in the order in which a backward pass gives them, and the extras last."""
+        if self.sharding:
+            return [list(range(len(self._sizes) - len(self.statistics) - 1, len(self._sizes)))]
         if self.least_bucket is None:
             return [list(range(len(self._sizes)))]
-        full = max(self.least_bucket, sum(self.gradients) // _MOST_BUCKETS)
+        full = max(self.least_bucket, -(-sum(self.gradients) // _MOST_BUCKETS))
         buckets: list[list[int]] = []
         start = 0
         for variables in self.variables.values():
@@ -91,13 +97,17 @@ class Layout:
         return buckets
 
     def pack(self, pieces: Sequence[tf.Tensor]) -> list[tf.Tensor]:
-        return [pack(pieces[index] for index in bucket) for bucket in self._buckets]
+        flats, rest = [], iter(pieces)
+        for name, variables in self.variables.items() if self.sharding else ():
+            assert self.sharding
+            flats.append(self.sharding.optimizers[name].pack(variables, [next(rest) for _ in variables]))
+        return [*flats, *(pack(pieces[index] for index in bucket) for bucket in self._buckets)]
 
     def unpack(self, buckets: Sequence[tf.Tensor]) -> list[tf.Tensor]:
-        """The pieces, flat."""
+        """The pieces, flat; with sharding, only the extras. What a bucket has gained at its end is dropped."""
         pieces: dict[int, tf.Tensor] = {}
-        for flat, bucket in zip(buckets, self._buckets, strict=True):
-            pieces |= zip(bucket, tf.split(flat, [self._sizes[index] for index in bucket]), strict=True)
+        for flat, bucket in zip(buckets[-len(self._buckets) :], self._buckets, strict=True):
+            pieces |= zip(bucket, tf.split(flat, [*(self._sizes[index] for index in bucket), -1]), strict=False)
         return [pieces[index] for index in sorted(pieces)]
 
 

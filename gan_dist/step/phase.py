@@ -7,7 +7,6 @@ from typing import Any
 
 import tensorflow as tf
 
-from gan_dist.agreement.votes import VOTES
 from gan_dist.cluster.base import pack
 from gan_dist.protocol.model import Phase
 from gan_dist.protocol.variables import spectral_layers
@@ -16,8 +15,9 @@ from gan_dist.runtime.graphs import Staged
 from gan_dist.step.division import Pieces, Shares
 from gan_dist.step.gradients import Objective
 from gan_dist.step.message import Contents, Inputs, Layout
+from gan_dist.step.sharding import Sharding
 from gan_dist.step.state import TrainState
-from gan_dist.step.summing import FixedPointSum, FloatSum
+from gan_dist.step.summing import FixedPointSum, FloatSum, ShardedFloatSum
 from gan_dist.step.updates import Update
 from gan_dist.sync.scheme import SyncScheme
 
@@ -34,18 +34,24 @@ class CompiledPhase:
         updates: Mapping[str, Update],
         shares: Shares,
         pieces: Pieces,
+        sharding: Sharding | None,
     ) -> None:
         cluster, s = scheme.cluster, state.settings
         self.every, self.repeat = phase.every, phase.repeat
         self._state, self._scheme, self._updates, self._shares = state, scheme, updates, shares
-        self._objective = Objective(phase, state, not cluster.accelerated, shares.least_bucket)
-        self._sum = FixedPointSum(s.batch_size // s.group_size, len(VOTES)) if s.bitwise else FloatSum()
+        least_bucket = shares.least_bucket if phase.every == 1 else None  # a lazy phase is not worth more programs
+        self._sharding, self._objective = (
+            sharding,
+            Objective(phase, state, not cluster.accelerated, least_bucket, sharding),
+        )
+        in_floats = ShardedFloatSum() if sharding else FloatSum()
+        self._sum = FixedPointSum(s.batch_size // s.group_size) if s.bitwise else in_floats
         self._selects = pieces.whole_xla or pieces.updates_xla
 
         losses = self._objective.mean_losses
         self.mean_losses = losses if s.eager else Compiled(losses, cluster.compiles_updates)
         self._of_chunk = pieces.piece(self._chunk_gradients, pieces.gradients_xla)
-        if pieces.staged:
+        if pieces.staged and least_bucket:
             trained = [state.trained[name].values() for name in previous.trains.values()] if previous else []
             pending = [variable.value for variable in itertools.chain(*trained)]
             self._of_chunk = Staged(self._chunk_gradients, pieces.gradients_xla, pending)
@@ -58,10 +64,15 @@ class CompiledPhase:
         first = self._shares.rows.start
         parts = [inputs.part(rows.start - first, rows.stop - first) for rows in self._shares.replicas]
         buckets, contents = self._scheme.cluster.across_replicas(self._worker_gradients, parts)
-        return buckets, Contents.joined(contents)
+        return self._sum.sealed(buckets), Contents.joined(contents)
 
-    def exchange(self, buckets: Sequence[tf.Tensor], layout: Layout) -> tuple[list[tf.Tensor], tf.Tensor | None]:
-        """The buckets to apply, and perhaps weights to move towards first."""
+    def exchange(
+        self, buckets: Sequence[tf.Tensor], layout: Layout, earlier: Sequence[tf.Tensor]
+    ) -> tuple[list[tf.Tensor], tf.Tensor | None]:
+        """The buckets to apply, and perhaps weights to move towards first. `earlier` is what `apply` last gave."""
+        if self._sharding:
+            flats = dict(zip(layout.variables, buckets, strict=False))
+            return self._sharding.exchange(flats, buckets[-1], earlier), None
         share = len(self._shares.rows) / self._state.settings.batch_size
         exchanged = [
             self._scheme.exchange(layout.variables, bucket, layout.extras * (bucket is buckets[-1]), share)
@@ -87,36 +98,45 @@ class CompiledPhase:
 
     def _chunk_gradients(self, inputs: Inputs) -> Message:
         buckets, contents = self._objective.gradients(inputs)
-        return [self._sum.encode(bucket) for bucket in buckets], contents
+        return self._sum.encode(buckets), contents
 
     def _apply(
-        self, layout: Layout, buckets: list[tf.Tensor], others: tf.Tensor | None, rows: list[tf.Tensor]
+        self, layout: Layout, totals: list[tf.Tensor], others: tf.Tensor | None, rows: list[tf.Tensor]
     ) -> tf.Tensor:
-        buckets = [self._sum.decode(bucket) for bucket in buckets]
-        # Squares, so that it also overflows where Adam's would.
-        finite = tf.math.is_finite(2 * tf.add_n([tf.nn.l2_loss(bucket) for bucket in buckets]))
-        update = functools.partial(self._update, layout, buckets, others, rows)
+        buckets, finite = self._sum.decode(totals)
+        pieces = layout.unpack(buckets)
+        if sharding := self._sharding:
+
+            def update_shard() -> tf.Tensor:
+                done = sharding.update(buckets[:-1], layout.variables)
+                self._follow_update(layout, pieces, rows)
+                return done
+
+            with tf.control_dependencies([tf.cond(finite, update_shard, lambda: sharding.host.after_all([]))]):
+                return pack([tf.cast(finite, tf.float32), pieces[-1]])
+        update = functools.partial(self._update, layout, pieces, others, rows)
         if self._selects:
             _select(finite, update, self._written(layout))
         else:
             tf.cond(finite, update, lambda: None)
-        norms = []
+        norms, rest = [], iter(pieces)
         if layout.noise:
-            pieces = iter(layout.unpack(buckets))
-            norms = [tf.add_n([2 * tf.nn.l2_loss(next(pieces)) for _ in own]) for own in layout.variables.values()]
-        return pack([tf.cast(finite, tf.float32), *norms, buckets[-1][-layout.scalars :]])
+            norms = [tf.add_n([2 * tf.nn.l2_loss(next(rest)) for _ in own]) for own in layout.variables.values()]
+        return pack([tf.cast(finite, tf.float32), *norms, pieces[-1]])
 
-    def _update(
-        self, layout: Layout, buckets: list[tf.Tensor], others: tf.Tensor | None, rows: list[tf.Tensor]
-    ) -> None:
-        pieces, count = iter(layout.unpack(buckets)), len(layout.variables)
-        parts = [None] * count if others is None else tf.split(others, layout.gradients)
+    def _update(self, layout: Layout, pieces: list[tf.Tensor], others: tf.Tensor | None, rows: list[tf.Tensor]) -> None:
+        rest = iter(pieces)
+        parts = [None] * len(layout.variables) if others is None else tf.split(others, layout.gradients)
         for (name, variables), other in zip(layout.variables.items(), parts, strict=True):
             self._scheme.move(variables, other)
-            self._updates[name]([tf.reshape(next(pieces), v.shape) for v in variables], variables)
+            self._updates[name]([tf.reshape(next(rest), v.shape) for v in variables], variables)
+        self._follow_update(layout, list(rest), rows)
+
+    def _follow_update(self, layout: Layout, extras: list[tf.Tensor], rows: list[tf.Tensor]) -> None:
+        for name in layout.variables:
             for layer in self._spectral_layers(name):
                 layer.refresh()
-        for reporter, statistics in zip(layout.reporters, pieces, strict=False):
+        for reporter, statistics in zip(layout.reporters, extras, strict=False):
             if reporter not in self._state.held:
                 reporter.commit(statistics)
         for holder, values in zip(layout.holders, rows, strict=True):

@@ -9,6 +9,7 @@ from gan_dist.agreement.votes import VOTES
 from gan_dist.cluster.base import pack
 from gan_dist.data.feed import Reals
 from gan_dist.nn import pairs
+from gan_dist.protocol.variables import Variables
 from gan_dist.step import ema
 from gan_dist.step.division import Pieces
 from gan_dist.step.message import Inputs, Layout
@@ -26,8 +27,9 @@ def to_words(values: Sequence[int], on_tpu: bool) -> np.ndarray:
 
 
 class Program:
-    def __init__(self, state: TrainState, phases: Sequence[CompiledPhase], pieces: Pieces) -> None:
-        self._state, self._phases = state, phases
+    def __init__(self, state: TrainState, phases: Sequence[CompiledPhase], pieces: Pieces, averages: Variables) -> None:
+        """`averages` are those that this rank moves."""
+        self._state, self._phases, self._averages = state, phases, averages
         self._finish = pieces.piece(self._average_and_scale, True) if pieces.updates_xla else self._average_and_scale
 
     def step(self, reals: Sequence[Reals], words: tf.Tensor, numbers: tf.Tensor) -> tuple[tf.Tensor, list[Layout]]:
@@ -46,12 +48,12 @@ class Program:
         scale = tf.convert_to_tensor(state.loss_scale.value if state.loss_scale else 1.0)
 
         updates = [(phase, batch) for phase in self._phases for batch in reals[: phase.repeat]]
-        summaries, layouts, buckets = [], [], list[tf.Tensor]()
+        summaries, layouts, buckets = list[tf.Tensor](), [], list[tf.Tensor]()
         for (phase, batch), key in zip(updates, keys, strict=True):
             # A phase begins once the one before has sent its last bucket, and waits only where it needs that update.
             buckets, contents = phase.gradients(Inputs(*batch, first, key, progress, scale, votes).after(buckets[-1:]))
             clock.end("compute", buckets)
-            totals, others = phase.exchange(buckets, contents.layout)
+            totals, others = phase.exchange(buckets, contents.layout, summaries[-1:])
             clock.end("exchange", totals)
             summaries.append(phase.apply(totals, others, contents))
             clock.end("apply", summaries[-1:])
@@ -60,7 +62,7 @@ class Program:
         return pack([*summaries, scale, *clock.seconds()]), layouts
 
     def _average_and_scale(self, average_rate: tf.Tensor, summaries: Sequence[tf.Tensor]) -> None:
-        ema.move(self._state, average_rate)
+        ema.move(self._state, self._averages, average_rate)
         if self._state.loss_scale:
             self._state.loss_scale.update(tf.reduce_all([summary[0] > 0 for summary in summaries]))
 

@@ -8,7 +8,7 @@ from gan_dist.agreement.inputs import check_same
 from gan_dist.cluster.base import Cluster
 from gan_dist.protocol.variables import Tensors, read
 from gan_dist.step.state import Kind, TrainState
-from gan_dist.sync import SyncScheme
+from gan_dist.step.trainer import Trainer
 
 
 def broadcast(state: TrainState, cluster: Cluster) -> None:
@@ -19,8 +19,10 @@ def broadcast(state: TrainState, cluster: Cluster) -> None:
     state.step, state.schedule, state.stage = cluster.broadcast((state.step, state.schedule, state.stage))
 
 
-def collect(state: TrainState, scheme: SyncScheme, groups: range) -> tuple[Tensors, Drift | None]:
-    """The whole state, on the chief. `groups` are this rank's. Ranks that have drifted take the chief's state."""
+def collect(trainer: Trainer) -> tuple[Tensors, Drift | None]:
+    """The whole state, on the chief. Ranks that have drifted take the chief's state."""
+    state, scheme, groups = trainer.state, trainer.scheme, trainer.shares.groups
+    sharded = trainer.sharding.gather() if trainer.sharding else {}
     cluster, replicated = scheme.cluster, state.variables(Kind.REPLICATED)
     tensors, found = read(replicated), None
     if cluster.size > 1:
@@ -35,4 +37,4 @@ def collect(state: TrainState, scheme: SyncScheme, groups: range) -> tuple[Tenso
             found = drift.repair(cluster, drifted)
     for name, rows in read(state.variables(Kind.PER_GROUP)).items():
         tensors[name] = np.concatenate(cluster.gather(rows[groups.start : groups.stop]))
-    return tensors | state.counters(), found
+    return tensors | sharded | state.counters(), found

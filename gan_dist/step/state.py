@@ -5,6 +5,7 @@ import hashlib
 
 import keras
 import numpy as np
+import tensorflow as tf
 
 from gan_dist import nn
 from gan_dist.errors import UsageError
@@ -43,6 +44,8 @@ class Kind(enum.Flag):
     """A row for each group, which only the group's rank keeps up to date."""
     FROZEN = enum.auto()
     """Never changed, sent, averaged or saved."""
+    SHARDED = enum.auto()
+    """Slots whose values the ranks hold in shards of their own. The variables are empty."""
     REPLICATED = TRAINED | SHARED | LOCAL
     SAVED = REPLICATED | PER_GROUP
 
@@ -92,6 +95,12 @@ class TrainState:
         """Under their names in a checkpoint."""
         return {name: variable for name, (kind, variable) in self._table.items() if kind in kinds}
 
+    def release(self, names: list[str]) -> None:
+        """Free the memory of slots that have been sharded."""
+        for name in names:
+            self._table[name] = Kind.SHARDED, (variable := self._table[name][1])
+            tf.raw_ops.AssignVariableOp(resource=variable.value.handle, value=tf.zeros(0), validate_shape=False)
+
     @property
     def held_weights(self) -> list[str]:
         held = {id(variable) for layer in self.held for variable in layer.weights}
@@ -108,8 +117,9 @@ class TrainState:
 
     def begin_stage(self, stage: int) -> None:
         self.stage = stage
+        sharded = set(map(id, self.variables(Kind.SHARDED).values()))
         for name, slots in self.slots.items():
-            assign(slots, self._fresh_slots[name])
+            assign({key: slot for key, slot in slots.items() if id(slot) not in sharded}, self._fresh_slots[name])
 
     def counters(self) -> Tensors:
         """The tensors of a checkpoint that are not in the table: a run may change its precision."""

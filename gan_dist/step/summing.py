@@ -1,14 +1,34 @@
 """Two ways to add up the parts of a gradient: in floats, and in fixed point, where the order cannot matter."""
 
+from collections.abc import Sequence
+
 import tensorflow as tf
 
 
 class FloatSum:
-    def encode(self, flat: tf.Tensor) -> tf.Tensor:
-        return flat
+    def encode(self, buckets: Sequence[tf.Tensor]) -> list[tf.Tensor]:
+        """What is added up over a worker's parts."""
+        return list(buckets)
 
-    def decode(self, total: tf.Tensor) -> tf.Tensor:
-        return total
+    def sealed(self, encoded: Sequence[tf.Tensor]) -> list[tf.Tensor]:
+        """What is added up over the workers."""
+        return list(encoded)
+
+    def decode(self, totals: Sequence[tf.Tensor]) -> tuple[list[tf.Tensor], tf.Tensor]:
+        """The buckets, and whether they are finite. The last may have grown at its end."""
+        # Squares, so that it also overflows where Adam's would.
+        return list(totals), tf.math.is_finite(2 * tf.add_n([tf.nn.l2_loss(total) for total in totals]))
+
+
+class ShardedFloatSum(FloatSum):
+    """For ranks that each see a part of the sum. The sum of the workers' norms bounds the norm of their sum."""
+
+    def sealed(self, encoded: Sequence[tf.Tensor]) -> list[tf.Tensor]:
+        norm = tf.sqrt(2 * tf.add_n([tf.nn.l2_loss(bucket) for bucket in encoded]))
+        return [*encoded[:-1], tf.concat([encoded[-1], [norm]], axis=0)]
+
+    def decode(self, totals: Sequence[tf.Tensor]) -> tuple[list[tf.Tensor], tf.Tensor]:
+        return list(totals), tf.math.is_finite(tf.square(totals[-1][-1]))
 
 
 class FixedPointSum(FloatSum):
@@ -16,18 +36,23 @@ class FixedPointSum(FloatSum):
 
     UNIT = 2.0**-40
 
-    def __init__(self, parts: int, spared: int) -> None:
-        """`parts` are added up. The last `spared` values stay readable when a part is spoilt."""
+    def __init__(self, parts: int) -> None:
+        """`parts` are added up."""
         self.limit = 2.0**62 * self.UNIT / parts
-        self._spared = spared
 
-    def encode(self, flat: tf.Tensor) -> tf.Tensor:
-        body = flat[: flat.shape[0] - self._spared]
-        # The maximum may miss a NaN and the sum does not. What a NaN casts to differs by compiler, and is never used.
-        sound = (tf.reduce_max(tf.abs(body)) < self.limit) & tf.math.is_finite(tf.reduce_sum(body))
-        return tf.cast(tf.concat([flat / self.UNIT, [1 - tf.cast(sound, tf.float32)]], axis=0), tf.int64)
+    def encode(self, buckets: Sequence[tf.Tensor]) -> list[tf.Tensor]:
+        # The extremes may miss a NaN and the sum does not. What a NaN casts to differs by compiler, and is never used.
+        sound = [
+            (tf.reduce_max(flat) < self.limit)
+            & (tf.reduce_min(flat) > -self.limit)
+            & tf.math.is_finite(tf.reduce_sum(flat))
+            for flat in buckets
+        ]
+        spoilt = tf.cast([~tf.reduce_all(sound)], tf.int64)
+        return [*(tf.cast(flat * (1 / self.UNIT), tf.int64) for flat in buckets), spoilt]
 
-    def decode(self, total: tf.Tensor) -> tf.Tensor:
-        values = tf.cast(total[:-1], tf.float32) * self.UNIT
-        poison = tf.where(total[-1] > 0, float("nan"), 0.0)
-        return tf.concat([values[:1] + poison, values[1:]], axis=0)
+    def sealed(self, encoded: Sequence[tf.Tensor]) -> list[tf.Tensor]:
+        return [*encoded[:-2], tf.concat(encoded[-2:], axis=0)]
+
+    def decode(self, totals: Sequence[tf.Tensor]) -> tuple[list[tf.Tensor], tf.Tensor]:
+        return [tf.cast(total, tf.float32) * self.UNIT for total in totals], tf.equal(totals[-1][-1], 0)

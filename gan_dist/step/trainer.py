@@ -23,6 +23,7 @@ from gan_dist.step.message import Inputs, Layout
 from gan_dist.step.phase import CompiledPhase
 from gan_dist.step.program import UNCHANGED, Program, to_words
 from gan_dist.step.report import StepReport
+from gan_dist.step.sharding import Sharding
 from gan_dist.step.state import TrainState
 from gan_dist.step.updates import update_for
 from gan_dist.sync import SyncScheme
@@ -47,6 +48,7 @@ class Trainer:
         for name, spec in state.model.optimizers.items():
             self._updates[name] = update_for(spec.optimizer, state.trained[name], state.slots[name], cluster)
             scheme.attach(name, list(state.trained[name].values()))
+        self.sharding = Sharding.of(state, scheme)
         self._phases: list[CompiledPhase] = []
         self._programs: dict[tuple[int, ...], Step] = {}
         self._reader = ThreadPoolExecutor(1, "reports")
@@ -81,7 +83,8 @@ class Trainer:
 
     def program(self, count: int) -> Program:
         phases = self.phases()
-        return Program(self.state, [phases[index] for index in self._due(count)], self._pieces)
+        averages = self.sharding.averages if self.sharding else self.state.averages
+        return Program(self.state, [phases[index] for index in self._due(count)], self._pieces, averages)
 
     def controls(self, vote: Vote, count: int) -> tuple[np.ndarray, np.ndarray]:
         """The words and the numbers that `Program.step` takes."""
@@ -119,7 +122,9 @@ class Trainer:
                 )
             self._pieces = Pieces.of(self.settings, self.scheme, self.shares, phases)
             self._phases = [
-                CompiledPhase(phase, previous, self.state, self.scheme, self._updates, self.shares, self._pieces)
+                CompiledPhase(
+                    phase, previous, self.state, self.scheme, self._updates, self.shares, self._pieces, self.sharding
+                )
                 for phase, previous in zip(phases, [None, *phases], strict=False)
             ]
         return self._phases
@@ -137,6 +142,8 @@ class Trainer:
         state = self.state
         if (stage := state.model.stage(state.progress)) != state.stage:
             state.begin_stage(stage)
+            for flat in self.sharding.optimizers.values() if self.sharding else ():
+                flat.reset()
             self._phases, self._programs, self._rate = [], {}, None
         before, self._rate = self._rate, state.model.rate(state.schedule.position(state.step))
         return [UNCHANGED if self._rate == before else rate * self._rate for rate in state.first_learning_rates]

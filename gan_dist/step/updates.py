@@ -10,18 +10,17 @@ from gan_dist.cluster.base import Cluster
 from gan_dist.protocol.variables import Variables
 
 Update = Callable[[Sequence[tf.Tensor], Sequence[keras.Variable]], None]
+MOMENTS = ("momentum", "velocity")
 
 
 def update_for(optimizer: keras.optimizers.Optimizer, trained: Variables, slots: Variables, cluster: Cluster) -> Update:
     if cluster.compiles_updates or not _is_plain_adam(optimizer, trained):  # XLA fuses by itself
         return optimizer.apply
-    moments = {
-        id(variable): [slots[f"{name.removeprefix('network/')}/{role}"] for role in ("momentum", "velocity")]
-        for name, variable in trained.items()
-    }
+    names = zip(*(moment_names(trained, role) for role in MOMENTS), strict=True)
+    moments = {id(v): [slots[name] for name in own] for v, own in zip(trained.values(), names, strict=True)}
 
     def update(gradients: Sequence[tf.Tensor], variables: Sequence[keras.Variable]) -> None:
-        numbers = _adam_numbers(optimizer)
+        numbers = adam_numbers(optimizer)
         for gradient, variable in zip(_clipped(optimizer, gradients), variables, strict=True):
             copies = (cluster.copies(x.value) for x in (variable, *moments[id(variable)]))
             for var, m, v in zip(*copies, strict=True):
@@ -34,6 +33,16 @@ def update_for(optimizer: keras.optimizers.Optimizer, trained: Variables, slots:
     return update
 
 
+def moment_names(trained: Variables, role: str) -> list[str]:
+    return [f"{name.removeprefix('network/')}/{role}" for name in trained]
+
+
+def is_elementwise_adam(adam: Any, trained: Variables) -> bool:
+    """Whether it can update any stretch of its weights alone."""
+    clips = adam.clipnorm or adam.global_clipnorm or adam.clipvalue
+    return _is_plain_adam(adam, trained) and not clips and all(v.dtype == "float32" for v in trained.values())
+
+
 def _is_plain_adam(adam: Any, trained: Variables) -> bool:
     if type(adam) is not keras.optimizers.Adam or any(v.overwrite_with_gradient for v in trained.values()):
         return False
@@ -42,7 +51,7 @@ def _is_plain_adam(adam: Any, trained: Variables) -> bool:
     )
 
 
-def _adam_numbers(adam: keras.optimizers.Adam) -> dict[str, tf.Tensor]:
+def adam_numbers(adam: keras.optimizers.Adam) -> dict[str, tf.Tensor]:
     step = tf.cast(adam.iterations + 1, tf.float32)
     numbers = {
         "beta1": adam.beta_1,

@@ -21,7 +21,7 @@ for settings in json.loads(sys.argv[1]):
         Cluster.accelerated = StrategyCluster.accelerated = True
     if settings.pop("overlap", False):  # likewise, and in buckets of a tiny model's size
         join.current().overlaps = True
-        division._LEAST_BUCKET_ON_CPUS = division._LEAST_BUCKET_ON_GPUS = 64
+        division._LEAST_BUCKET = 64
     if settings.pop("refused", False):
         try:
             gan_dist.fit(**settings)

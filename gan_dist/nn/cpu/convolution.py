@@ -32,6 +32,19 @@ def conv2d(x: tf.Tensor, kernel: tf.Tensor, stride: int, padding: str) -> tf.Ten
     return tf.nn.conv2d(x, kernel, stride, padding)
 
 
+def frozen_conv(x: tf.Tensor, kernel: np.ndarray) -> tf.Tensor:
+    """With stride 1, same padding and a constant kernel of odd size.
+
+    Its gradient is a forward convolution too, since only there does oneDNN keep a constant kernel in its own layout.
+    """
+
+    def forward(x: tf.Tensor) -> tuple[tf.Tensor, Callable[[tf.Tensor], tf.Tensor]]:
+        y = conv2d(x, tf.constant(kernel.astype(x.dtype.as_numpy_dtype)), 1, "SAME")
+        return y, lambda dy: frozen_conv(dy, kernel[::-1, ::-1].transpose(0, 1, 3, 2))
+
+    return tf.custom_gradient(forward)(x)
+
+
 @dataclass(frozen=True)
 class Convolution:
     x_shape: tuple[int, ...]

@@ -11,6 +11,8 @@ import itertools
 import numpy as np
 import tensorflow as tf
 
+from gan_dist.nn import context
+
 
 def pays(fine_shape: tuple[int, ...], kernel_shape: tuple[int, ...], stride: int, padding: str) -> bool:
     """Large maps make the transforms dear, and few samples or channels do not repay them."""
@@ -42,9 +44,12 @@ def conv_transpose(y: tf.Tensor, kernel: tf.Tensor, stride: int) -> tf.Tensor:
 
 
 def _operands(kernel: tf.Tensor, side: int, stride: int) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
-    size, _, _, outputs = kernel.shape
-    fine, of_kernel, coarse = (tf.constant(matrix, kernel.dtype) for matrix in _transforms(side, size, stride))
-    return fine, tf.reshape(of_kernel @ tf.reshape(kernel, [size**2, -1]), [fine.shape[0], -1, outputs]), coarse
+    def transform() -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
+        size, _, _, outputs = kernel.shape
+        fine, of_kernel, coarse = (tf.constant(matrix, kernel.dtype) for matrix in _transforms(side, size, stride))
+        return fine, tf.reshape(of_kernel @ tf.reshape(kernel, [size**2, -1]), [fine.shape[0], -1, outputs]), coarse
+
+    return context.once(kernel, (side, stride), transform)
 
 
 @functools.cache

@@ -1,0 +1,67 @@
+"""Keep what XLA compiles and autotunes for a GPU, so that other ranks and later starts need not do it again."""
+
+import contextlib
+import hashlib
+import importlib.metadata
+import os
+import shlex
+import time
+from pathlib import Path
+
+from google.protobuf.empty_pb2 import Empty
+from google.protobuf.message import DecodeError
+
+from gan_dist.files import cache_root
+from gan_dist.install.gpus import visible_gpus
+
+_PROGRAMS, _TUNING = "--tf_xla_persistent_cache_directory", "--xla_gpu_per_fusion_autotune_cache_dir"
+_KEPT_SECONDS = 30 * 24 * 3600
+
+
+def use_for_gpus() -> None:
+    """Before TensorFlow is imported, which is when XLA reads its flags."""
+    if cards := sorted({(gpu.name, gpu.driver) for gpu in visible_gpus(say=lambda message: None)}):
+        use("GPU", cards)
+
+
+def use(device: str, cards: object) -> None:
+    """XLA's own keys do not cover the card, the libraries or its flags. A folder that the user has named stands."""
+    packages = sorted(f"{one.name} {one.version}" for one in importlib.metadata.distributions())
+    libraries = [name for name in packages if name.startswith(("tensorflow", "nvidia"))]
+    flags = {name: os.environ.get(name, "") for name in ("TF_XLA_FLAGS", "XLA_FLAGS")}
+    if _PROGRAMS in flags["TF_XLA_FLAGS"] or _TUNING in flags["XLA_FLAGS"]:
+        return
+    folder = (
+        cache_root().absolute() / "xla" / hashlib.sha256(ascii((cards, libraries, flags)).encode()).hexdigest()[:16]
+    )
+    with contextlib.suppress(OSError):  # XLA would fail where it cannot write
+        programs, tuning = (_writable(folder / name) for name in ("programs", "tuning"))
+        _remove_spoilt(folder)
+        ours = f"{_PROGRAMS}={programs} --tf_xla_persistent_cache_device_types={device}"
+        os.environ["TF_XLA_FLAGS"] = f"{flags['TF_XLA_FLAGS']} {ours}".strip()
+        os.environ["XLA_FLAGS"] = f"{flags['XLA_FLAGS']} {_TUNING}={tuning}".strip()
+
+
+def _remove_spoilt(folder: Path) -> None:
+    """XLA fails on a file that a crash has cut short, and never removes an old one."""
+    for path in [*folder.glob("programs/*.pb"), *folder.glob("tuning/*.textproto")]:
+        with contextlib.suppress(FileNotFoundError):  # another rank is at it too
+            if not _is_whole(path) or time.time() - path.stat().st_mtime > _KEPT_SECONDS:
+                path.unlink()
+
+
+def _is_whole(path: Path) -> bool:
+    data = path.read_bytes()
+    if path.suffix == ".textproto":
+        return data.count(b"{") == data.count(b"}") > 0
+    try:
+        return Empty.FromString(data).ByteSize() > 0
+    except DecodeError:
+        return False
+
+
+def _writable(folder: Path) -> str:
+    folder.mkdir(parents=True, exist_ok=True)
+    if not os.access(folder, os.W_OK):
+        raise PermissionError(folder)
+    return shlex.quote(str(folder))

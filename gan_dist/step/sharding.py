@@ -1,0 +1,222 @@
+"""The update on the CPUs of one host, where each rank takes a shard of it (ZeRO stage 1, through shared memory).
+
+A rank writes the gradients of the others' shards into shared memory, sums its own shard over the ranks, and runs Adam
+on it. It then shares the change to the weights, which every rank adds to its own copy. So the sum, Adam and its moments
+cost a rank 1/n. Each weight's EMA is kept by one rank. The bits are those of the same Adam on whole tensors.
+"""
+
+import itertools
+import math
+import platform
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from gan_dist.cluster import host
+from gan_dist.cluster.base import Cluster, sizes
+from gan_dist.cluster.host import Host
+from gan_dist.protocol.variables import Tensors, Variables
+from gan_dist.step import updates
+from gan_dist.step.state import Kind, TrainState
+from gan_dist.sync import SyncScheme
+
+_LANE = host.ALIGNMENT // 4
+_MOST_SCALARS = 2**16
+
+
+class FlatAdam:
+    """One optimizer's weights laid end to end, and this rank's row of that."""
+
+    def __init__(self, adam: Any, trained: Variables, slots: Variables, shared: Host, dtype: type) -> None:
+        self._adam, self._host, self._variables = adam, shared, list(trained.values())
+        self._lengths, self._width = _lengths(trained, shared.size)
+        self._starts = [0, *itertools.accumulate(self._lengths)]
+        self._gradients = host.as_tensor(shared.allocate((shared.size**2, self._width), dtype))
+        """A row for each rank and shard."""
+        self._changes = shared.allocate((shared.size, self._width), np.float32)
+        self._changes_tensor = host.as_tensor(self._changes)
+        self.slots = {role: updates.moment_names(trained, role) for role in updates.MOMENTS}
+        self._moments = {
+            role: tf.Variable(self._shard([slots[n] for n in names])) for role, names in self.slots.items()
+        }
+        self._change = tf.Variable(tf.zeros(self._width))
+
+    def _shard(self, variables: Sequence[Any]) -> np.ndarray:
+        shard, first = np.zeros(self._width, np.float32), self._host.rank * self._width
+        for variable, start, size in zip(variables, self._starts, sizes(variables), strict=False):
+            if (low := max(start, first)) < (high := min(start + size, first + self._width)):
+                shard[low - first : high - first] = variable.numpy().ravel()[low - start : high - start]
+        return shard
+
+    def pack(self, variables: Sequence[Any], gradients: Sequence[tf.Tensor]) -> tf.Tensor:
+        """With zeros for the weights that are not among `variables`."""
+        given, parts, end = dict(zip(map(id, variables), gradients, strict=True)), [], 0
+        for variable, start in zip(self._variables, self._starts, strict=False):
+            if id(variable) in given:
+                parts += [tf.zeros(start - end)] if start > end else []
+                parts.append(tf.reshape(given[id(variable)], [-1]))
+                end = start + parts[-1].shape[0]
+        return tf.concat([*parts, tf.zeros(self._host.size * self._width - end)], axis=0)
+
+    def send(self, flat: tf.Tensor) -> list[tf.Tensor]:
+        rank, size = self._host.rank, self._host.size
+        rows = tf.reshape(flat, [size, self._width])
+        spans = [span for span in (range(rank), range(rank + 1, size)) if span]
+        return [host.write(self._gradients, rank * size + span.start, rows[span.start : span.stop]) for span in spans]
+
+    def total(self, flat: tf.Tensor) -> tf.Tensor:
+        """Of this rank's shard, once all have sent."""
+        rank, size = self._host.rank, self._host.size
+        own = tf.reshape(flat, [size, self._width])[rank]
+        return tf.add_n([own if other == rank else self._gradients[other * size + rank] for other in range(size)])
+
+    def step(self, gradient: tf.Tensor, variables: Sequence[Any]) -> tf.Tensor:
+        """Adam on this rank's shard. The moments of weights that are not among `variables` stay as they are."""
+        m, v = self._moments.values()
+        kept = [(moment, moment.read_value()) for moment in (m, v)] if len(variables) < len(self._variables) else []
+        self._change.assign(tf.fill([self._width], -0.0))  # less a step, it is exactly minus that step
+        numbers = updates.adam_numbers(self._adam)
+        tf.raw_ops.ResourceApplyAdam(var=self._change.handle, m=m.handle, v=v.handle, grad=gradient, **numbers)
+        for moment, before in kept:
+            moment.assign(tf.where(self._is_among(variables), moment, before))
+        return host.write(self._changes_tensor, self._host.rank, self._change.read_value()[None])
+
+    def _is_among(self, variables: Sequence[Any]) -> np.ndarray:
+        given = set(map(id, variables))
+        whole = np.repeat([*(id(variable) in given for variable in self._variables), False], self._all_lengths)
+        return whole.reshape(self._host.size, -1)[self._host.rank]
+
+    @property
+    def _all_lengths(self) -> list[int]:
+        return [*self._lengths, self._host.size * self._width - self._starts[-1]]
+
+    def finish(self, variables: Sequence[Any]) -> None:
+        """Once all have taken their step."""
+        given, changes = set(map(id, variables)), tf.split(tf.reshape(self._changes_tensor, [-1]), self._all_lengths)
+        for variable, change, size in zip(self._variables, changes, sizes(self._variables), strict=False):
+            if id(variable) in given:
+                change = change if size == change.shape[0] else tf.slice(change, [0], [size])
+                variable.value.assign_add(tf.reshape(change, variable.shape), read_value=False)
+                if variable.constraint is not None:
+                    variable.assign(variable.constraint(variable))
+        self._adam.iterations.assign_add(1)
+
+    def reset(self) -> None:
+        for moment in self._moments.values():
+            moment.assign(tf.zeros_like(moment))
+
+    def gather(self) -> Tensors:
+        """The moments by their slots' names, on the chief. All ranks call this together."""
+        found = {}
+        for role, moment in self._moments.items():
+            self._host.wait()
+            self._changes[self._host.rank] = moment.numpy()
+            self._host.wait()
+            for name, variable, start in zip(self.slots[role], self._variables, self._starts, strict=False):
+                if self._host.rank == 0:
+                    values = self._changes.ravel()[start : start + math.prod(variable.shape)]
+                    found[name] = values.reshape(variable.shape).copy()
+        self._host.wait()
+        return found
+
+
+class Sharding:
+    def __init__(self, state: TrainState, cluster: Cluster, shared: Host) -> None:
+        self._state, self._cluster, self.host = state, cluster, shared
+        dtype = np.int64 if state.settings.bitwise else np.float32
+        self.optimizers = {
+            name: FlatAdam(spec.optimizer, state.trained[name], state.slots[name], shared, dtype)
+            for name, spec in state.model.optimizers.items()
+        }
+        self._extras = shared.allocate((shared.size * _most_extras(state),), dtype)
+        owners = _owners(state.averages, shared.size)
+        self._averages = [
+            {name: average for name, average in state.averages.items() if owners[name] == rank}
+            for rank in range(shared.size)
+        ]
+        self.averages = self._averages[shared.rank]
+        """Those that this rank keeps up to date."""
+        for name, flat in self.optimizers.items():
+            state.release([f"optimizer/{name}/{slot}" for slots in flat.slots.values() for slot in slots])
+
+    @staticmethod
+    def of(state: TrainState, scheme: SyncScheme) -> "Sharding | None":
+        """All ranks call this together. None where the update needs whole gradients, or --comm names a library."""
+        s, cluster = state.settings, scheme.cluster
+        is_elementwise = not s.noise_scale and all(
+            state.trained[name] and updates.is_elementwise_adam(spec.optimizer, state.trained[name])
+            for name, spec in state.model.optimizers.items()
+        )
+        is_plain_sum = scheme.identical and s.compress == "none" and s.comm == "auto" and cluster.has_plain_variables
+        # Elsewhere, Adam's vector and scalar code may round unalike, and shards move the border between them.
+        is_exact = not s.bitwise or platform.machine() == "x86_64"
+        fits = cluster.size > 1 and is_elementwise and is_plain_sum and is_exact and not cluster.accelerated
+        if not all(cluster.gather(fits)):
+            return None
+        widths = sum(_lengths(trained, cluster.size)[1] for trained in state.trained.values())
+        shared = Host.of(cluster, 8 * cluster.size * ((cluster.size + 1) * widths + _most_extras(state)))
+        return Sharding(state, cluster, shared) if shared else None
+
+    def exchange(
+        self, flats: Mapping[str, tf.Tensor], extras: tf.Tensor, earlier: Sequence[tf.Tensor]
+    ) -> list[tf.Tensor]:
+        """The sums over the ranks: of this rank's shard of each optimizer's gradients, and then of all the extras."""
+        count = extras.shape[0]
+        row = tf.pad(extras, [[0, -count % _LANE]])[None]
+        rows = self._extras_of(row.shape[1])
+        with tf.control_dependencies(earlier):
+            sent = [done for name, flat in flats.items() for done in self.optimizers[name].send(flat)]
+            sent.append(host.write(rows, self.host.rank, row))
+        with tf.control_dependencies([self.host.after_all(sent)]):
+            totals = [self.optimizers[name].total(flat) for name, flat in flats.items()]
+            return [*totals, tf.add_n([rows[rank] for rank in range(self.host.size)])[:count]]
+
+    def _extras_of(self, width: int) -> tf.Tensor:
+        height = max(self.host.size, -(-host.LEAST_ELEMENTS // width))
+        return host.as_tensor(self._extras[: height * width].reshape(height, width))
+
+    def update(self, gradients: Sequence[tf.Tensor], variables: Mapping[str, Sequence[Any]]) -> tf.Tensor:
+        """With what `exchange` gave. Returns once no rank reads the gradients any more."""
+        steps = [
+            self.optimizers[name].step(own, variables[name]) for name, own in zip(variables, gradients, strict=True)
+        ]
+        done = self.host.after_all(steps)
+        with tf.control_dependencies([done]):
+            for name, own in variables.items():
+                self.optimizers[name].finish(own)
+        return done
+
+    def gather(self) -> Tensors:
+        """Bring every rank's EMA up to date, and give the chief Adam's moments. All ranks call this together."""
+        for rank, averages in enumerate(self._averages):
+            self._cluster.broadcast_variables(averages.values(), rank)
+        return {
+            f"optimizer/{name}/{slot}": values
+            for name, flat in self.optimizers.items()
+            for slot, values in flat.gather().items()
+        }
+
+
+def _lengths(trained: Variables, ranks: int) -> tuple[list[int], int]:
+    """Of each weight, so that all begin aligned, and of a rank's shard."""
+    lengths = [size + -size % _LANE for size in sizes(trained.values())]
+    return lengths, max(host.LEAST_ELEMENTS, -(-sum(lengths) // (ranks * _LANE)) * _LANE)
+
+
+def _most_extras(state: TrainState) -> int:
+    """A layer reports at most as many values as it holds."""
+    held = [
+        variable for name, variable in state.variables(Kind.SHARED).items() if name.startswith(("network", "state"))
+    ]
+    return _MOST_SCALARS + sum(sizes(held)) // _LANE * _LANE
+
+
+def _owners(averages: Variables, ranks: int) -> dict[str, int]:
+    """The largest first, each to the rank that has least."""
+    loads, owners = [0] * ranks, {}
+    for size, name in sorted(zip(sizes(averages.values()), averages, strict=True), reverse=True):
+        owners[name] = rank = loads.index(min(loads))
+        loads[rank] += size + 4096  # an operation costs as much as that many elements
+    return owners
