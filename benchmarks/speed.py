@@ -28,14 +28,14 @@ class Case(NamedTuple):
 
 _STYLE = "--model stylegan2 --channels 3 --no-conditional --base 2048 --most-width 128 --batch-size 32"
 CASES = {
-    "mnist": Case("--preset mnist --batch-size 128", 2, 6),
+    "mnist": Case("--preset mnist --batch-size 128", 6, 2),
     "radford": Case("--preset radford --updates simultaneous --max-images 1000", 1, 2),
     "cyclegan": Case("--model cyclegan --preset paper --image-size 128 --batch-size 2 --max-images 100", 1, 1),
     "stylegan2": Case(f"{_STYLE} --augment none --r1 0 --lazy-every 1 --path-weight 0", 1, 5),
-    "stylegan2-ada": Case(f"{_STYLE} --path-every 4", 2, 8),
-    "default-dcgan": Case("", 10, 4, has_peer=False),
-    "default-stylegan2": Case("--model stylegan2", 4, 8, has_peer=False),
-    "default-projected": Case("--model projected", 4, 4, has_peer=False),
+    "stylegan2-ada": Case(f"{_STYLE} --path-every 4", 4, 4),
+    "default-dcgan": Case("", 40, 1, has_peer=False),
+    "default-stylegan2": Case("--model stylegan2", 16, 2, has_peer=False),
+    "default-projected": Case("--model projected", 16, 1, has_peer=False),
 }
 CPU = Path("/proc/cpuinfo").read_text()
 PRECISIONS = ["bfloat16", "float32"] if re.search(r"avx512_bf16|amx_bf16", CPU) else ["float32"]

@@ -66,7 +66,8 @@ def runs(tmp_path_factory):
         (4, "horovodrun"): [run("float-4", FLOAT), run("bitwise-resumed", BITWISE, stop_at=7)],
         (3, "horovodrun"): [
             run("float-3", FLOAT),
-            run("bitwise-horovod", BITWISE),
+            run("bitwise-horovod", BITWISE, comm="horovod"),
+            run("bitwise-sharded", BITWISE),
             run("unbroken", FLOAT, steps=20, precision="bfloat16", log_every=1),
             run("paused", FLOAT, steps=20, precision="bfloat16", log_every=1, stop_at=10),
             run("paused", FLOAT, steps=20, precision="bfloat16", log_every=1),
@@ -83,12 +84,12 @@ def runs(tmp_path_factory):
             *resumed(stop=True),
         ],
         (2, "gloo"): [
-            run("float-2", FLOAT),
+            run("float-2", FLOAT, comm="horovod"),
             run("float-compressed", FLOAT, compress="float16"),
             run("bitwise-resumed", BITWISE),
             run("no-mpi", TINY, sync="async-sgd", refused=True),
             *others("2", UNPAUSED),
-            run("float-overlapped", FLOAT, overlap=True),
+            run("float-overlapped", FLOAT, comm="horovod", overlap=True),
             run("float-overlapped-xla", FLOAT, xla=True),
         ],
         (2, "mpirun"): [run("float-tf", FLOAT, comm="tf"), run("bitwise-tf", BITWISE, comm="tf")],
@@ -138,7 +139,9 @@ def test_compression_rounds_the_gradient_and_no_more(runs, name):
     assert 1e-5 < np.linalg.norm(other - one) / np.linalg.norm(one) < 2e-3
 
 
-@pytest.mark.parametrize("name", ["bitwise-horovod", "bitwise-mpi", "bitwise-tf", "bitwise-resumed", "hidden-0"])
+@pytest.mark.parametrize(
+    "name", ["bitwise-horovod", "bitwise-sharded", "bitwise-mpi", "bitwise-tf", "bitwise-resumed", "hidden-0"]
+)
 def test_bitwise_is_identical(runs, name):
     assert not differing(tensors(runs[0] / name), tensors(runs[0] / "bitwise-1"))
 
@@ -162,7 +165,8 @@ def test_a_pause_changes_no_bit_on_the_same_ranks(runs):
 
 def test_each_launcher_gets_its_library_and_the_chief_alone_speaks(runs):
     root, logs = runs
-    assert "over Horovod (MPI)" in logs[4, "horovodrun"] and "over Horovod (Gloo)" in logs[2, "gloo"]
+    assert "over Horovod (MPI) and shared memory" in logs[4, "horovodrun"]
+    assert "over Horovod (Gloo)\n" in logs[2, "gloo"] and "over Horovod (Gloo) and shared memory" in logs[2, "gloo"]
     assert "over MPI" in logs[3, "horovodrun"] and "MultiWorkerMirroredStrategy" in logs[2, "mpirun"]
     assert "1 of 2 devices" in logs["mirrored"]
     assert all(line.startswith("[1,0]<stdout>") for line in logs[4, "horovodrun"].splitlines())

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import namespaces
 import pytest
+from helpers import finish
 from packaging.requirements import Requirement
 
 from gan_dist.errors import Failure, UsageError
@@ -216,8 +217,9 @@ def test_gpus_without_nvcc_are_told_what_to_install_and_what_works_without(machi
     ("gpus", "nvcc", "env", "cause"),
     [
         (dict(card=V100), dict(release="13.0", oldest=75), {}, "no longer compiles for the Tesla V100"),
-        (dict(driver="550.54.15"), dict(release="13.0"), {}, "needs driver 580"),
-        (dict(driver="515.65.01"), {}, {}, "driver 525 or later"),
+        (dict(driver="570.86.15"), dict(release="13.0"), {}, "needs driver 580"),
+        (dict(card=V100, driver="515.65.01"), {}, {}, "driver 525 or later"),
+        (dict(driver="550.54.15"), {}, {}, "H100 80GB HBM3, TensorFlow needs NVIDIA's driver 555 or later"),
         ({}, dict(release="11.5"), {}, "neither CUDA 12"),
         ({}, dict(compiling="echo 'host_config.h:143:2: error: unsupported GNU version'; exit 1"), {}, "GNU version"),
         ({}, {}, dict(HOROVOD_NCCL_HOME="/nowhere"), "holds no NCCL"),
@@ -227,6 +229,16 @@ def test_a_toolkit_that_does_not_fit_is_refused_before_any_download(machine, gpu
     machine.gpus(2, **gpus)
     machine.nvcc(**nvcc)
     assert cause in machine.refusal(**env)
+
+
+@pytest.mark.slow
+def test_the_proof_runs_the_kernels_that_an_old_driver_cannot_load(tmp_path):
+    program = (
+        "import tensorflow as tf; tf.debugging.set_log_device_placement(True);"
+        "from gan_dist.install.proof import prove; prove('CPU', 1)"
+    )
+    text = finish([sys.executable, "-c", program], tmp_path, env={"TF_CPP_MIN_LOG_LEVEL": "0"})
+    assert all(f"Executing op {name} " in text for name in ("Cast", "Mul", "AddV2"))
 
 
 def test_without_a_compiler_the_installer_says_what_still_works(monkeypatch, refused):

@@ -1,5 +1,7 @@
 """The shape of a step: one call, no waiting, and buckets that leave while the rest is computed."""
 
+import os
+
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -103,6 +105,23 @@ def test_there_is_work_that_need_not_wait_for_an_exchange(monkeypatch, updates):
     stages = [op for op in operations if op.type.endswith("PartitionedCall")]
     alone = [op for op in exchanges if all(op in before[stage] or stage in before[op] for stage in stages)]
     assert len(exchanges) >= 4 and alone == exchanges[-1:]
+
+
+def test_the_discriminators_weights_are_prepared_once_for_real_and_generated_images():
+    job = job_for(**TINY, spectral_norm=True)
+    kernel = job.state.weights["network/discriminator/down0/kernel"].value.handle
+    graph = graph_of(job)
+    (inner,) = (inner for outer, inner in graph.captures if outer is kernel)
+    assert [op.type for op in inner.consumers()].count("ReadVariableOp") == 1
+
+
+def test_with_profile_no_pass_begins_before_the_clock_is_read():
+    first, *_ = (op for op in graph_of(job_for(**TINY, profile=True)).get_operations() if op.type == "Timestamp")
+    assert "Identity" in {op.type for op in first._control_outputs}
+
+
+def test_the_host_does_not_wait_for_a_gpus_all_reduce():
+    assert os.environ["HOROVOD_ENABLE_ASYNC_COMPLETION"] == "1"
 
 
 def test_a_function_with_a_side_effect_is_not_cut():

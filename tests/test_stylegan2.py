@@ -12,7 +12,7 @@ from PIL import Image
 
 import gan_dist
 from gan_dist import nn
-from gan_dist.nn import ada
+from gan_dist.nn import ada, wavelet
 from gan_dist.protocol import registry
 from gan_dist.protocol.building import build_model, completed
 
@@ -161,6 +161,43 @@ def test_the_warp_samples_where_it_is_told_and_mirrors_at_the_edges():
     np.testing.assert_allclose(
         ada.warp(images, tf.constant(matrix[None]), tf.constant(shift[None]))[0], expected, atol=0.02
     )
+
+
+def warp_and_derivatives(images, **options):
+    matrix, shift = tf.constant([[[0.6, -0.5], [0.4, 0.9]]]), tf.constant([[7.0, -30.0]])
+    with in_pass(1, **options), tf.GradientTape() as outer:
+        outer.watch(images)
+        with tf.GradientTape() as inner:
+            inner.watch(images)
+            loss = tf.reduce_sum(tf.sin(warped := ada.warp(images, matrix, shift)))
+        penalty = tf.reduce_sum((first := inner.gradient(loss, images)) ** 2)
+    return [warped, first, outer.gradient(penalty, images)]
+
+
+@pytest.mark.parametrize("form", ["blocks", "integers"])
+def test_the_other_forms_of_the_warp_match_to_the_second_derivative(monkeypatch, form):
+    images = draw(0, 1, 27, 70, 2)
+    expected = warp_and_derivatives(images)
+    if form == "blocks":
+        monkeypatch.setattr(wavelet, "_LONGEST_DENSE", 0)
+    for found, plain in zip(warp_and_derivatives(images, integer_scatter=form == "integers"), expected, strict=True):
+        np.testing.assert_allclose(found, plain, atol=1e-5 * np.abs(plain).max())
+
+
+def test_the_integer_scatter_hides_no_nan():
+    assert np.isnan(warp_and_derivatives(tf.fill([1, 8, 8, 1], np.nan), integer_scatter=True)[1]).all()
+
+
+def test_the_arithmetic_of_resampling_grows_with_the_pixels():
+    def products(side):
+        function = tf.function(lambda planes: wavelet.halved(wavelet.doubled(planes)), autograph=False)
+        graph = function.get_concrete_function(tf.TensorSpec([3, 1, side, side])).graph
+        einsums = [op for op in graph.get_operations() if op.type == "Einsum"]
+        return sum(
+            op.outputs[0].shape.num_elements() * min(op.inputs, key=lambda x: x.shape.rank).shape[1] for op in einsums
+        )
+
+    assert products(1024) < 16 * products(256) and 2 * products(1024) < 3e9
 
 
 def test_each_transform_comes_with_its_probability():

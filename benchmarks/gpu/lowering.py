@@ -36,6 +36,8 @@ class Lowered(NamedTuple):
     state: dict[str, np.ndarray]
     """Under the names of a checkpoint."""
     batch: list[np.ndarray]
+    is_one_program: bool
+    """Whether training on one GPU compiles it whole too."""
 
     def stablehlo(self, stage: str = "stablehlo_serialized") -> Any:
         specs = [tf.TensorSpec(x.shape, x.dtype) for x in (*self.state.values(), *self.batch)]
@@ -63,7 +65,9 @@ def lower(count: int = 0, **settings: Any) -> Lowered:
     names = {id(variable.value): name for name, variable in state.variables(Kind.SAVED | Kind.FROZEN).items()}
     variables = {names.get(id(v), f"other/{index}"): v for index, v in enumerate(trace.variables)}
     step = tf.function(_pure(trace, list(variables.values())), jit_compile=True, autograph=False)
-    return Lowered(step, {name: np.asarray(v) for name, v in variables.items()}, tf.nest.flatten(inputs))
+    return Lowered(
+        step, {name: np.asarray(v) for name, v in variables.items()}, tf.nest.flatten(inputs), trainer._pieces.whole_xla
+    )
 
 
 def _pure(trace: Any, variables: list[tf.Variable]) -> Any:

@@ -51,7 +51,8 @@ class Program:
         summaries, layouts, buckets = list[tf.Tensor](), [], list[tf.Tensor]()
         for (phase, batch), key in zip(updates, keys, strict=True):
             # A phase begins once the one before has sent its last bucket, and waits only where it needs that update.
-            buckets, contents = phase.gradients(Inputs(*batch, first, key, progress, scale, votes).after(buckets[-1:]))
+            inputs = Inputs(*batch, first, key, progress, scale, votes).after([*buckets[-1:], *clock.readings])
+            buckets, contents = phase.gradients(inputs)
             clock.end("compute", buckets)
             totals, others = phase.exchange(buckets, contents.layout, summaries[-1:])
             clock.end("exchange", totals)
@@ -73,6 +74,11 @@ class _Clock:
     def __init__(self, running: bool) -> None:
         self._last = tf.timestamp() if running else None
         self._seconds = dict.fromkeys(PARTS, 0.0)
+
+    @property
+    def readings(self) -> list[tf.Tensor]:
+        """The last, if any. Work that does not wait for it may run before it is taken."""
+        return [] if self._last is None else [self._last]
 
     def end(self, part: str, results: Sequence[tf.Tensor]) -> None:
         if self._last is not None:

@@ -94,8 +94,11 @@ class Convolution:
 
     @property
     def _skips_pixels(self) -> bool:
-        """On AVX2, oneDNN's kernel gradient of a strided 1x1 convolution of few channels overruns its buffer."""
-        return self._size == 1 and self.stride > 1 and has_only_avx2()
+        """On AVX2, oneDNN's kernel gradient of a strided 1x1 convolution can overrun its buffer.
+
+        That takes input channels that do not fill its blocks of 8.
+        """
+        return self._size == 1 and self.stride > 1 and self.kernel_shape[2] % 8 > 0 and has_only_avx2()
 
     def _forward(self, x: tf.Tensor, kernel: tf.Tensor) -> tf.Tensor:
         if self.stride == 1 and self.kernel_shape[3] <= THIN:
