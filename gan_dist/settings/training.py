@@ -93,7 +93,8 @@ class ClusterSettings:
     )
     """How the workers keep together."""
     comm: Literal["auto", "horovod", "mpi", "tf"] = declare("auto", MACHINE)
-    """The library that carries the exchange. auto follows the launcher and what is installed."""
+    """The library that carries the exchange. auto follows the launcher and what is installed, and between the CPUs
+    of one host uses shared memory."""
     compress: Literal["none", "float16"] = declare("none", MACHINE, bitwise=("none",))
     """float16 halves the traffic."""
     precision: Literal["auto", "float32", "bfloat16", "float16"] = declare("auto", MACHINE, bitwise=("float32", "auto"))
