@@ -25,6 +25,7 @@ def overlap(monkeypatch):
     monkeypatch.setattr(Cluster, "overlaps", True)
     monkeypatch.setattr(Cluster, "compiles_steps", False)
     monkeypatch.setattr(division, "_LEAST_BUCKET", 64)
+    monkeypatch.setattr("gan_dist.step.message._MOST_BUCKETS", 8)  # a tiny network is mostly one kernel
 
 
 def graph_of(job):
