@@ -67,7 +67,8 @@ def export(run: Trained, kind: str, out: Path, direction: str) -> tuple[Path, fl
             path = Path(scratch, "generator.keras" if kind == "keras" else "generator")
             with contextlib.redirect_stdout(io.StringIO()), hushed():
                 _write(stock, kind, path)
-            difference = float(np.abs(_reloaded(kind, path, examples) - expected).max())
+            found = _reloaded(kind, path, examples)
+            difference = float(np.abs(found - expected).max()) if found.shape == expected.shape else math.inf
             if not difference <= TOLERANCE:
                 raise Failure(f"The reloaded {kind} file differs from the run by {difference:.2g}, so it was not kept.")
             places = {file: out / file.relative_to(path) for file in (path, *path.rglob("*")) if file.is_file()}
@@ -148,7 +149,9 @@ def _write(stock: keras.Model, kind: str, path: Path) -> None:
         import tf2onnx
 
         function = tf.function(lambda *inputs: {"output": stock(_unwrapped(list(inputs)))}, autograph=False)
-        tf2onnx.convert.from_function(function, specs, opset=17, output_path=str(path))
+        # Now and then, this optimizer leaves an extra axis on an output of one channel.
+        optimizers = {name: kind for name, kind in tf2onnx.optimizer._optimizers.items() if name != "reshape_optimizer"}
+        tf2onnx.convert.from_function(function, specs, opset=17, output_path=str(path), optimizers=optimizers)
 
 
 def _reloaded(kind: str, path: Path, inputs: dict[str, Any]) -> np.ndarray:
