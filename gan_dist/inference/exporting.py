@@ -146,7 +146,7 @@ def _write(stock: keras.Model, kind: str, path: Path) -> None:
     elif kind == "savedmodel":
         stock.export(path, input_signature=[_unwrapped(specs)], verbose=False)
     else:
-        import tf2onnx
+        import tf2onnx.optimizer
 
         function = tf.function(lambda *inputs: {"output": stock(_unwrapped(list(inputs)))}, autograph=False)
         # Now and then, this optimizer leaves an extra axis on an output of one channel.
