@@ -12,6 +12,7 @@ import sys
 import tempfile
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import keras
 import numpy as np
@@ -150,8 +151,9 @@ def _write(stock: keras.Model, kind: str, path: Path) -> None:
 
         function = tf.function(lambda *inputs: {"output": stock(_unwrapped(list(inputs)))}, autograph=False)
         # Now and then, this optimizer leaves an extra axis on an output of one channel.
-        optimizers = {name: kind for name, kind in tf2onnx.optimizer._optimizers.items() if name != "reshape_optimizer"}
-        tf2onnx.convert.from_function(function, specs, opset=17, output_path=str(path), optimizers=optimizers)
+        with mock.patch.dict(tf2onnx.optimizer._optimizers) as optimizers:
+            optimizers.pop("reshape_optimizer", None)
+            tf2onnx.convert.from_function(function, specs, opset=17, output_path=str(path))
 
 
 def _reloaded(kind: str, path: Path, inputs: dict[str, Any]) -> np.ndarray:
