@@ -41,7 +41,9 @@ class FlatAdam:
         self._moments = {
             role: tf.Variable(self._shard([slots[n] for n in names])) for role, names in self.slots.items()
         }
-        self._change = tf.Variable(tf.zeros(self._width))
+        # Less a step, -0 is exactly minus that step. As a scalar, TensorFlow would take it for 0.
+        self._nothing = tf.constant(np.full(self._width, -0.0, np.float32))
+        self._change = tf.Variable(self._nothing)
 
     def _shard(self, variables: Sequence[Any]) -> np.ndarray:
         shard, first = np.zeros(self._width, np.float32), self._host.rank * self._width
@@ -76,7 +78,7 @@ class FlatAdam:
         """Adam on this rank's shard. The moments of weights that are not among `variables` stay as they are."""
         m, v = self._moments.values()
         kept = [(moment, moment.read_value()) for moment in (m, v)] if len(variables) < len(self._variables) else []
-        self._change.assign(tf.fill([self._width], -0.0))  # less a step, it is exactly minus that step
+        self._change.assign(self._nothing)
         numbers = updates.adam_numbers(self._adam)
         tf.raw_ops.ResourceApplyAdam(var=self._change.handle, m=m.handle, v=v.handle, grad=gradient, **numbers)
         for moment, before in kept:
