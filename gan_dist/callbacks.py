@@ -1,6 +1,6 @@
 """Callbacks for `keras.Model.fit` on many workers, under the names that Horovod gave them."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from statistics import fmean
 from typing import Any
 
@@ -34,11 +34,16 @@ class BroadcastGlobalVariablesCallback(keras.callbacks.Callback):
     def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
         if self._is_first:  # only now do the optimizers' variables exist, and all weights of a model that builds late
             self._is_first = False
-            slots = [variable for optimizer in self._optimizers() for variable in optimizer.variables]
-            broadcast_variables([*self.model.weights, *slots], self.root_rank)
+            slots = {id(variable): variable for optimizer in self._optimizers() for variable in optimizer.variables}
+            if len(set(join.current().gather(len(slots)))) > 1:
+                raise UsageError(
+                    "An optimizer is built on some ranks only, so its state cannot be broadcast. "
+                    "Call its build(variables) on every rank before fit."
+                ).agreed()
+            broadcast_variables([*self.model.weights, *slots.values()], self.root_rank)
 
     def _optimizers(self) -> Iterator[keras.optimizers.Optimizer]:
-        return (value for _, value in sorted(vars(self.model).items()) if isinstance(value, keras.optimizers.Optimizer))
+        return _optimizers_in(self.model, set())
 
     def _prepare(self) -> None:
         if any(isinstance(getattr(one, "inner_optimizer", None), DistributedOptimizer) for one in self._optimizers()):
@@ -49,6 +54,22 @@ class BroadcastGlobalVariablesCallback(keras.callbacks.Callback):
         if self.model.jit_compile:  # Keras's default on a GPU, but XLA cannot hold the exchange
             self.model.jit_compile = False
             self.model.make_train_function(force=True)
+
+
+def _optimizers_in(value: Any, seen: set[int]) -> Iterator[keras.optimizers.Optimizer]:
+    """Through layers, sub-models, lists and dictionaries, in the same order on every rank."""
+    if id(value) in seen:
+        return
+    seen.add(id(value))
+    if isinstance(value, keras.optimizers.Optimizer):
+        yield value
+    elif isinstance(value, keras.Layer | Mapping):
+        members = vars(value) if isinstance(value, keras.Layer) else value
+        for name in sorted(members, key=str):
+            yield from _optimizers_in(members[name], seen)
+    elif isinstance(value, list | tuple):
+        for member in value:
+            yield from _optimizers_in(member, seen)
 
 
 class MetricAverageCallback(keras.callbacks.Callback):

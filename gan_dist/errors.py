@@ -23,6 +23,10 @@ class UsageError(Failure):
     status = 2
 
 
+class Diverged(Failure):
+    """Training has left the finite numbers."""
+
+
 def suggest(word: str, valid: Iterable[str]) -> str:
     """The sentence that follows a complaint about a misspelt name."""
     choices = sorted(valid)

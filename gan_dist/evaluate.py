@@ -23,7 +23,8 @@ class Options(ScoreOptions):
     checkpoint: str = "last"
     """last, best or a step."""
     image_size: Size | None = None
-    """For a folder: the size at which both sides are compared. Default: the smaller of theirs, up to 256."""
+    """For a folder: the size at which both sides are compared. Default: the smaller of theirs, up to 256, and
+    square unless both have the same proportions."""
     device: Literal["auto", "cpu", "gpu"] = "auto"
     """auto takes a GPU if there is one, and only as much of its memory as it needs."""
     json: bool = False

@@ -30,7 +30,8 @@ def main(argv: Sequence[str]) -> None:
     elif options.format == "torch":
         from gan_dist.published.writing import write_state_dict
 
-        network = write_state_dict(run.checkpoint, run.settings, run.direction(options.direction), out)
+        inputs = run.model.data_spec.domains[0].channels
+        network = write_state_dict(run.checkpoint, run.settings, inputs, run.direction(options.direction), out)
         console.say(f"Wrote {out}, of step {run.step}. It is the state dict of {network}")
     else:
         from gan_dist.inference.exporting import export

@@ -11,6 +11,8 @@ from pathlib import Path
 
 from gan_dist.errors import Failure, UsageError
 
+FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+LEASE_SECONDS = 60.0
 _PARTIAL = ".partial"
 
 
@@ -20,7 +22,7 @@ def writing(path: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+        full = error.errno in FULL
         if path.is_relative_to(cache_root()):
             problem = f"Cannot write the cache {cache_root()}: {error.strerror or error}."
             raise UsageError(f"{problem} Set GAN_DIST_CACHE to a folder that has room and can be written.") from None
@@ -78,18 +80,38 @@ def _sync(path: Path) -> None:
 
 
 @contextlib.contextmanager
-def locked(path: Path, wait: bool = True, shared: bool = False) -> Iterator[bool]:
-    """Hold a lock that ends with the process, however that ends. Yields whether it was had."""
-    with path.open("a+") as file:
+def locked(path: Path, wait: bool = True, shared: bool = False, lease: bool = True) -> Iterator[bool]:
+    """Hold a lock that ends with the process, however that ends. Yields whether it was had.
+
+    Some cluster file systems are mounted without locks. There it is a `lease`, which outlives a killed process by
+    a minute, or else no lock at all.
+    """
+    with path.open("a+") as file, contextlib.ExitStack() as stack:
         try:
             fcntl.flock(file, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | (0 if wait else fcntl.LOCK_NB))
             held = True
         except BlockingIOError:
             held = False
-        except OSError as error:  # some cluster file systems are mounted without locks
+        except OSError as error:
             if error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP):
                 raise
+            held = stack.enter_context(_leased(path, wait, shared)) if lease else True
+        yield held
+
+
+@contextlib.contextmanager
+def _leased(path: Path, wait: bool, shared: bool) -> Iterator[bool]:
+    import filelock
+
+    lock = filelock.SoftReadWriteLock(
+        path, is_singleton=False, heartbeat_interval=LEASE_SECONDS / 6, stale_threshold=LEASE_SECONDS
+    )
+    with contextlib.closing(lock):
+        try:
+            (lock.acquire_read if shared else lock.acquire_write)(blocking=wait)
             held = True
+        except filelock.Timeout:
+            held = False
         yield held
 
 

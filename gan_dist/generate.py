@@ -34,6 +34,8 @@ class Options(RunOptions):
     """For a model with styles: also write mixing.png, which crosses the first pictures with the next ones."""
     frames: Samples = 12
     """Frames of that animation from one picture to the next."""
+    native: bool = False
+    """For a run on data of more than 8 bits: write the pictures in that data's type and unit."""
 
 
 def main(argv: Sequence[str]) -> None:
@@ -43,6 +45,8 @@ def main(argv: Sequence[str]) -> None:
     run = options.load()
     import numpy as np
 
+    from gan_dist.data.coding import PLAIN
+    from gan_dist.inference.folders import written_as
     from gan_dist.inference.interpolation import interpolate, mix
     from gan_dist.output import pictures
 
@@ -53,25 +57,29 @@ def main(argv: Sequence[str]) -> None:
             f"A grid or an animation has at most {_MOST_PIXELS:,} pixels. Give a smaller --count or --frames."
         )
     run.check_outside_data(out)
-    files = {f"seed-{seed:06d}.png": seed for seed in seeds}
+    written, mark, kept = written_as(run.coding, options.native), ownership.mark("generate"), list[np.ndarray]()
+    files = {f"seed-{seed:06d}{pictures.native_suffix(written)}": seed for seed in seeds}
 
     def draw(name: str) -> np.ndarray:
-        if name in files:
-            return run.draw(files[name], options.label, options.truncation)
-        return pictures.square_grid(np.array(kept or [draw(file) for file in files]))
+        return run.draw(files[name], options.label, options.truncation)
 
-    kept: list[np.ndarray] = []
-    names, mark = [*files, *["grid.png"] * options.grid], ownership.mark("generate")
+    def show(name: str) -> np.ndarray:
+        return run.shown(draw(name)) if name in files else pictures.square_grid(np.array(kept or [*map(show, files)]))
+
     # Earlier releases left no mark, and nothing is lost with a picture that is about to be drawn again.
-    ownership.claim((out / name for name in names), "generate", lambda path: pictures.shows(path, draw(path.name)))
+    names = [*files, *["grid.png"] * options.grid]
+    ownership.claim((out / name for name in names), "generate", lambda path: pictures.shows(path, show(path.name)))
     ownership.claim([out / "interpolation.gif"] * options.interpolate + [out / "mixing.png"] * options.mix, "generate")
     if options.mix:
         pictures.save_png(out / "mixing.png", mix(run, seeds, options.label, options.truncation), Software=mark)
-    with console.progress("drawing", len(names), brief=True) as report:
-        for done, name in enumerate(names, start=1):
-            pictures.save_png(out / name, image := draw(name), Software=mark)
-            kept += [image] * options.grid
+    with console.progress("drawing", len(files), brief=True) as report:
+        for done, name in enumerate(files, start=1):
+            shown = run.shown(levels := draw(name))
+            pictures.save_native(out / name, shown if written == PLAIN else levels, written, Software=mark)
+            kept += [shown] * options.grid
             report(done, "")
+    if options.grid:
+        pictures.save_png(out / "grid.png", show("grid.png"), Software=mark)
     if options.interpolate:
         frames = interpolate(run, seeds, options.frames, options.label, options.truncation)
         pictures.save_gif(out / "interpolation.gif", frames, 60, mark)

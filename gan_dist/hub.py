@@ -2,6 +2,9 @@
 
 from pathlib import Path
 
+import numpy as np
+import safetensors.numpy
+
 from gan_dist.errors import UsageError
 
 _FILE = "model.safetensors"
@@ -18,3 +21,14 @@ def fetch_weights(repository: str, revision: str | None, otherwise: str) -> Path
             f"The weights of {repository} could not be had ({str(error).strip().splitlines()[0]}). On a connected "
             f"machine, run `hf download {repository} {_FILE} --revision {revision or 'main'}`, and {otherwise}."
         ) from None
+
+
+def read_weights(path: Path) -> dict[str, np.ndarray]:
+    """safetensors has no checksum, and a download that was cut off may have its full length, in zeros."""
+    stored = safetensors.numpy.load_file(path)
+    for name, values in stored.items():
+        is_blank = (values.ndim in (2, 4) or name.endswith("running_var")) and not values.any()
+        if is_blank or not np.isfinite(values).all():
+            problem = "all zeros" if is_blank else "not finite"
+            raise UsageError(f"{path} is damaged: {name} is {problem}. Remove the file, and download it again.")
+    return stored

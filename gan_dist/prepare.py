@@ -33,6 +33,10 @@ class Options(ReadingSettings):
     """A side, or width by height as in 96x64. Default: the data's, up to 256."""
     channels: Literal[1, 3, 4] | None = None
     """1 for grey, 3 for colour, 4 for colour and transparency. Default: 1 or 3, as the data."""
+    masks: Literal["auto", "none", "all"] = "auto"
+    """all: they are masks of classes, whose values are never blended. auto: grey files of small class numbers."""
+    native: bool = False
+    """Write values of more than 8 bits in their own type and unit, and not as uint8."""
 
 
 def main(argv: Sequence[str]) -> None:
@@ -40,6 +44,7 @@ def main(argv: Sequence[str]) -> None:
     from gan_dist.data import loading
     from gan_dist.data.cutting import Cut
     from gan_dist.data.opening import open_source
+    from gan_dist.data.survey import Wishes, find_coding
     from gan_dist.output import pictures
 
     out = Path(options.out).expanduser()
@@ -53,7 +58,12 @@ def main(argv: Sequence[str]) -> None:
         raise UsageError(f"The contact sheet {sheet} would replace the source. Give another --out.")
     ownership.claim([out, sheet], "prepare", lambda path: _belong_together(out, sheet))
     source = open_source(options.path, replace(options, stream=bool(options.stream)))  # it decodes them all anyway
-    cut = Cut(*sides_of(options.image_size or source.natural_size()), alpha=options.channels == 4)
+    is_mask, has_alpha = (
+        {"auto": None if options.reader >= 3 else False, "all": True}.get(options.masks, False),
+        options.channels == 4,
+    )
+    source.coding = find_coding(source, Wishes(is_mask, deep=options.native and not has_alpha, any_range=True))
+    cut = Cut(*sides_of(options.image_size or source.natural_size()), alpha=has_alpha)
     dataset = loading.load(source, cut, len(os.sched_getaffinity(0)))
     channels, summary = options.channels or dataset.channels, dataset.summary
     dataset.save(out, channels, ownership.mark("prepare"))
@@ -70,7 +80,7 @@ def _sheet(dataset: "Dataset", channels: int) -> "np.ndarray":
     from gan_dist.output import pictures
 
     count = max(1, min(100, _SHEET_PIXELS // max(dataset.shape) ** 2))
-    return pictures.square_grid(dataset.take(dataset.spread(count), channels))
+    return pictures.square_grid(dataset.coding.to_picture(dataset.take(dataset.spread(count), channels)))
 
 
 def _belong_together(out: Path, sheet: Path) -> bool:

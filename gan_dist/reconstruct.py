@@ -11,33 +11,33 @@ from gan_dist.settings.flags import parse
 
 if TYPE_CHECKING:
     import numpy as np
-    from PIL import Image
 
 
 @dataclass(frozen=True, kw_only=True)
 class Options(PictureOptions):
     crop: str | None = None
-    """center, pad, face or a number of pixels. Default: as in training."""
+    """center, pad, stretch, face or a number of pixels. Default: as in training."""
 
 
 def main(argv: Sequence[str]) -> int:
     options = parse(Options, "reconstruct", argv, ["run", "input"])
-    from gan_dist.data import crop
-    from gan_dist.data.decode import to_array
-    from gan_dist.inference.folders import convert_all, open_inputs
+    run = options.load()
+    from gan_dist.data import crop, cutting
+    from gan_dist.inference.folders import convert_all, written_as
 
-    run, out = options.load(), Path(options.out).expanduser()
     run.require("reconstruct")
-    rule, size = options.crop or run.settings.crop, run.model.data_spec.shape[:2]
+    rule, domain = options.crop or run.settings.crop, run.model.data_spec.domains[-1]
     crop.check_rule(rule)
-    run.check_outside_data(out)
-    source = open_inputs(options.input, out, options.reading(run))
+    source = options.inputs(run, -1, rule, written := written_as(run.coding, options.native))
+
+    def redraw(index: int) -> "np.ndarray":
+        found = cutting.cut_out(source, cutting.Cut(domain.height, domain.width, alpha=domain.has_alpha), index)
+        if isinstance(found, Exception):
+            raise found
+        return run.reconstruct(found.pixels)
+
     recipe = f"reconstruct {rule} {run.checkpoint.checksum}"
-
-    def redraw(image: "Image.Image") -> "np.ndarray":
-        return run.reconstruct(to_array(crop.fit(image, rule, size, source.background, run.takes_alpha)[0]))
-
-    return convert_all(source, out, recipe, redraw, run.takes_alpha)
+    return convert_all(source, Path(options.out).expanduser(), recipe, redraw, written)
 
 
 if __name__ == "__main__":

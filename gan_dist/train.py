@@ -30,6 +30,7 @@ def main(argv: Sequence[str]) -> int:
 
         if workers:
             return train_locally(workers, argv, stop)
+        signals.announce()
         follow_launcher()
         compile_cache.use_for_gpus()
         import_tensorflow(lean=True)

@@ -1,14 +1,16 @@
-"""Translate pictures with a run that does so: a PNG for each, in the same tree. A rerun skips what is done."""
+"""Translate pictures with a run that does so: a result for each, in the same tree. A rerun skips what is done."""
 
-import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 from gan_dist import cli
 from gan_dist.inference.options import PictureOptions
 from gan_dist.settings.flags import parse
+
+if TYPE_CHECKING:
+    import numpy as np
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -17,22 +19,40 @@ class Options(PictureOptions):
     """From which domain to which. Default: a2b, or what a run has learnt from pairs. Of a .pth: its own."""
     own_statistics: bool = False
     """Batch norm uses each picture's statistics, not the running ones: the official pix2pix without --eval."""
+    halves: bool | None = None
+    """The pictures are pairs side by side: take the input's half. Default: those that are shaped like the run's."""
+    resize: bool = False
+    """First bring each picture to the scale that training would give it. Nothing is cropped."""
 
 
 def main(argv: Sequence[str]) -> int:
     options = parse(Options, "translate", argv, ["run", "input"])
-    from gan_dist.data.decode import to_array
-    from gan_dist.inference.folders import convert_all, open_inputs
+    run = options.load()
+    from gan_dist.inference.folders import convert_all, written_as
+    from gan_dist.inference.inputs import Inputs
 
-    run, out = options.load(), Path(options.out).expanduser()
     run.require("translate")
-    run.check_outside_data(out)
-    source = open_inputs(options.input, out, options.reading(run))
-    recipe = f"translate {run.direction(options.direction)} {run.checkpoint.checksum}"
+    direction = run.direction(options.direction)
+    domain, written = (
+        0 if direction == "a2b" else -1,
+        written_as(run.model.data_spec.sides(direction)[1].coding, options.native),
+    )
+    source = options.inputs(run, domain, run.settings.crop, written)
+    inputs, recipe = (
+        Inputs(source, run, domain, options.halves, options.resize),
+        f"translate {direction} {run.checkpoint.checksum}",
+    )
     if options.own_statistics:
         recipe += " own statistics"
-    translate = functools.partial(run.translate, direction=options.direction, own_statistics=options.own_statistics)
-    return convert_all(source, out, recipe, lambda image: translate(to_array(image)), run.takes_alpha)
+    if options.halves is not None or options.resize:
+        recipe += f" halves {options.halves} resize {options.resize}"
+
+    def translate(index: int) -> "np.ndarray":
+        return run.translate(inputs.read(index), options.direction, options.own_statistics)
+
+    status = convert_all(source, Path(options.out).expanduser(), recipe, translate, written)
+    inputs.tell()
+    return status
 
 
 if __name__ == "__main__":

@@ -45,7 +45,7 @@ class Pix2Pix(Model):
     Settings = Settings
     abilities = ("translate",)
     domains = {"a": None, "b": None}
-    paired = True
+    paired = one_hot_input = True
     image_sizes = range(16, 2049, 8)
     presets = {
         "default": dict(steps=4000, batch_size=4, group_size=1, ema_half_life=400),
@@ -83,6 +83,10 @@ class Pix2Pix(Model):
     def stored_size(cls, settings: Any) -> int:
         return round(min(settings.height_and_width) * settings.jitter)
 
+    @property
+    def input_channels(self) -> int:
+        return self.shape_of(self.settings, "a")[2]
+
     def build(self) -> None:
         s = self.settings
         self.networks = {"generator": self.generator(), "discriminator": self.discriminator()}
@@ -91,9 +95,9 @@ class Pix2Pix(Model):
     def generator(self) -> keras.Model:
         s = self.settings
         if s.design in _official.DESIGNS:
-            return _official.generator(s, s.input_channels, "generator")
+            return _official.generator(s, self.input_channels, "generator")
         options: dict[str, Any] = dict(bias=False, stddev=0.02)
-        x = images = keras.Input([None, None, s.input_channels], name="images")
+        x = images = keras.Input([None, None, self.input_channels], name="images")
         skips = []
         for level in range(s.depth):
             x = nn.Conv(s.width * min(8, 2**level), 4, 2, name=f"down{level}", **options)(x)
@@ -115,8 +119,8 @@ class Pix2Pix(Model):
         """A logit for each patch of an input and an output, which it sees joined."""
         s = self.settings
         if s.design in _official.DESIGNS:
-            return _official.patch_discriminator(s, s.input_channels + s.channels, "discriminator")
-        x = pairs = keras.Input([*s.height_and_width, s.input_channels + s.channels], name="pairs")
+            return _official.patch_discriminator(s, self.input_channels + s.channels, "discriminator")
+        x = pairs = keras.Input([*s.height_and_width, self.input_channels + s.channels], name="pairs")
         for level in range(s.d_depth + 1):
             stride = 2 if level < s.d_depth else 1
             padding: Any = "same" if stride == 2 else 1
@@ -132,7 +136,7 @@ class Pix2Pix(Model):
     def losses(self, batch: Batch) -> dict[str, Any]:
         s, judge = self.settings, self.networks["discriminator"]
         pairs = nn.random_crop(ops.concatenate(batch.domains, axis=-1), s.height_and_width)
-        inputs, targets = pairs[..., : s.input_channels], pairs[..., s.input_channels :]
+        inputs, targets = pairs[..., : self.input_channels], pairs[..., self.input_channels :]
         outputs = self.networks["generator"](inputs)
         real, fake = judge(pairs), judge(ops.concatenate([inputs, outputs], axis=-1))
         l1, fooling, judging = (

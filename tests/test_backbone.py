@@ -1,54 +1,52 @@
 """The frozen ResNet, and where its weights come from."""
 
+import re
 import sys
 
 import numpy as np
 import pytest
-import tensorflow as tf
-from helpers import finish, in_pass, skipped_if_offline, write_resnet
-from safetensors.numpy import load_file
+from helpers import ROOT, finish, in_pass, skipped_if_offline, write_resnet
 
 import gan_dist
 from gan_dist import nn
+from gan_dist.metrics import dinov2
 from gan_dist.nn import projected, resnet
 
 
-def stages_as_pytorch_has_them(stored, images):
-    def layer(x, conv, norm, stride=1):
-        kernel = stored[f"{conv}.weight"].transpose(2, 3, 1, 0)
-        x = tf.nn.conv2d(x, kernel, stride, [[0, 0], *[[len(kernel) // 2] * 2] * 2, [0, 0]]).numpy()
-        x = (x - stored[f"{norm}.running_mean"]) / np.sqrt(stored[f"{norm}.running_var"] + 1e-5)
-        return x * stored[f"{norm}.weight"] + stored[f"{norm}.bias"]
-
-    x = ((images / 2 + 0.5 - [0.485, 0.456, 0.406]) / [0.229, 0.224, 0.225]).astype(np.float32)
-    x = np.pad(layer(x, "conv1", "bn1", 2).clip(0), [(0, 0), (1, 1), (1, 1), (0, 0)], constant_values=-np.inf)
-    x = tf.nn.max_pool2d(x, 3, 2, "VALID").numpy()
-    for stage in (1, 2, 3):
-        for name, stride in ((f"layer{stage}.0", min(stage, 2)), (f"layer{stage}.1", 1)):
-            strides, y = [1, stride, 1] if f"{name}.conv3.weight" in stored else [stride, 1], x
-            for number, step in enumerate(strides, start=1):
-                y = layer(y if number == 1 else y.clip(0), f"{name}.conv{number}", f"{name}.bn{number}", step)
-            if f"{name}.downsample.0.weight" in stored:
-                x = layer(x, f"{name}.downsample.0", f"{name}.downsample.1", stride)
-            x = (x + y).clip(0)
-        yield x
-
-
-@pytest.mark.parametrize("kind", ["basic", "bottleneck", pytest.param("timm/resnet18.a1_in1k", marks=pytest.mark.slow)])
-def test_the_features_are_the_resnets_stages_mixed_from_the_top_down(kind, tmp_path):
-    backbone = kind if "/" in kind else str(write_resnet(tmp_path / "net.safetensors", kind == "bottleneck"))
-    images = np.random.default_rng(0).uniform(-1, 1, (2, 32, 48, 3)).astype(np.float32)
-    with skipped_if_offline():
-        stages = stages_as_pytorch_has_them(load_file(resnet.locate(backbone)), images)
+@pytest.mark.parametrize("kind", ["basic", "bottleneck", pytest.param("pretrained", marks=pytest.mark.slow)])
+def test_the_features_are_timms_stages_mixed_from_the_top_down(kind):
+    """See programs/resnet_reference.py."""
+    recorded = np.load(ROOT / "tests/fixtures/resnet/stages.npz")
+    images, stages = recorded["images"], [recorded[f"{kind}{index}"] for index in range(3)]
+    backbone = (
+        "timm/resnet18.a1_in1k" if kind == "pretrained" else str(ROOT / f"tests/fixtures/resnet/{kind}.safetensors")
+    )
     expected = [x @ projected._mixing(index, x.shape[-1], 8).kernel[0, 0] for index, x in enumerate(stages)]
     for index in (1, 0):
         expected[index] += expected[index + 1].repeat(2, axis=1).repeat(2, axis=2)
-    features = nn.ProjectedFeatures(backbone, width=8)
+    with skipped_if_offline():
+        features = nn.ProjectedFeatures(backbone, width=8)
     for cpu_forms in (False, True):
-        with in_pass(2, cpu_forms=cpu_forms):
+        with in_pass(1, cpu_forms=cpu_forms):
             for found, right in zip(features(images), expected, strict=True):
                 np.testing.assert_allclose(found, right, atol=1e-4 * np.abs(right).max())
     np.testing.assert_allclose(features(images[..., :1])[0], features(images[..., [0, 0, 0]])[0], atol=1e-5)
+
+
+@pytest.mark.parametrize("lost", [0.3, 0.9])
+def test_a_file_whose_tail_is_zeros_is_refused(tmp_path, lost):
+    content = (path := write_resnet(tmp_path / "net.safetensors")).read_bytes()
+    start = 8 + int.from_bytes(content[:8], "little")
+    path.write_bytes(content[: len(content) - round(lost * (len(content) - start))].ljust(len(content), b"\0"))
+    with pytest.raises(gan_dist.UsageError, match=r"net.safetensors is damaged: \S+ is all zeros"):
+        nn.ProjectedFeatures(str(path))
+
+
+def test_every_download_names_its_revision(monkeypatch):
+    asked = []
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", lambda *_, revision: asked.append(revision) or "file")
+    dinov2.download(), *map(resnet.locate, resnet.REVISIONS)
+    assert len(asked) == 3 and all(re.fullmatch("[0-9a-f]{40}", revision) for revision in asked)
 
 
 def test_what_is_no_resnet_is_refused(tmp_path):

@@ -14,6 +14,7 @@ import pytest
 from helpers import (
     MODELS,
     PROGRAMS,
+    ROOT,
     differing,
     finish,
     fit_on_ranks,
@@ -30,7 +31,7 @@ from helpers import (
 import gan_dist
 from gan_dist.output.folder import RunFolder
 from gan_dist.protocol import registry
-from gan_dist.supervision import signals, watchdog
+from gan_dist.supervision import signals, spawning, watchdog
 
 pytestmark = [pytest.mark.slow, pytest.mark.cpu]
 FAULTY = dict(model=PROGRAMS / "faulty_gan.py", precision="float32")
@@ -191,8 +192,8 @@ def test_slow_work_is_no_fault_and_bad_numbers_are_skipped_together(tmp_path):
         run("slow", fault="slow-compile", timeout=3),
         run("nan", fault="nan", fault_steps=2),
         run("inf", fault="inf", fault_steps=4, bitwise=True),  # two groups a rank, so two steps
-        run("diverged", fault="nan", refused=True),
-        run("sound", stop_at=3),
+        run("diverged", fault="nan", fault_from=9, refused=True),
+        run("sound", stop_at=9),
         run("async", fault="nan", fault_from=0, fault_steps=1, sync="async-sgd", steps=200, checkpoint_every=0),
         run("sma", fault="nan-gradient", fault_steps=2, sync="sma"),
     ]
@@ -203,10 +204,10 @@ def test_slow_work_is_no_fault_and_bad_numbers_are_skipped_together(tmp_path):
     assert metrics(tmp_path / "nan")[-1]["skipped_updates"] == 2
     assert [sum(line.get("skipped_updates", 0) for line in metrics(tmp_path / x)) for x in ("async", "sma")] == [1, 2]
     assert text.count("status 1: Training has diverged") == 2
-    # Its updates were sound for 3 steps. What it saved after 3 more that were skipped is what those 3 gave.
-    saved, sound = tensors(tmp_path / "diverged", 6), tensors(tmp_path / "sound")
+    # Its updates were sound for 9 steps. What it saved after 3 more that were skipped is what those 9 gave.
+    saved, sound = tensors(tmp_path / "diverged/checkpoints/step-00000012.diverged"), tensors(tmp_path / "sound")
     assert not [name for name in differing(saved, sound) if not name.startswith("ema/")]
-    assert max(RunFolder(tmp_path / "diverged").checkpoints()) == 6
+    assert max(RunFolder(tmp_path / "diverged").checkpoints()) == 4 and "resumes from step 4" in text
 
 
 def test_a_full_disk_is_a_clear_error_and_spares_earlier_checkpoints(tmp_path):
@@ -219,6 +220,30 @@ def test_a_full_disk_is_a_clear_error_and_spares_earlier_checkpoints(tmp_path):
     text = finish(command, tmp_path, status=1, preexec_fn=limit)
     assert "Cannot write" in text and "Free some disk space" in text and "Traceback" not in text
     assert [path.read_bytes() for path in (run / "checkpoints").iterdir()] == [before]
+
+
+@pytest.mark.parametrize("kind", ["savedmodel", "keras", "onnx"])
+def test_a_full_disk_in_an_export_is_a_clear_error_too(tmp_path, kind):
+    def limit():
+        resource.setrlimit(resource.RLIMIT_FSIZE, (4000, 4000))
+
+    run, out = ROOT / "tests/fixtures/release-1/dcgan/run", tmp_path / "out"
+    command = [sys.executable, "-m", "gan_dist.export", run, "--format", kind, "--out", out / f"g.{kind}"]
+    text = finish(command, tmp_path, status=1, preexec_fn=limit)
+    assert "Free some disk space" in text and "Traceback" not in text and not list(out.iterdir())
+
+
+@pytest.mark.parametrize("delay", [0.0, 0.4])
+def test_ctrl_c_just_as_the_workers_start_saves_and_stops(tmp_path, monkeypatch, delay):
+    def launched(*arguments, **env):
+        threading.Timer(delay, os.kill, [os.getpid(), signal.SIGINT]).start()
+        return plain(*arguments, **env)
+
+    plain = spawning.launched
+    monkeypatch.setattr(spawning, "launched", launched)
+    with pytest.raises(SystemExit) as stopped:
+        gan_dist.fit(**FAULTY, workers=2, steps=10**6, out=tmp_path)
+    assert stopped.value.code == 75 and gan_dist.load(tmp_path).step < 10
 
 
 @pytest.mark.parametrize("part", ["preview", "generate", "scores", "log"])

@@ -12,9 +12,9 @@ from helpers import MODELS, ROOT, model_of, noise, write_images
 from PIL import Image
 
 import gan_dist
+from gan_dist.data.coding import from_pixels, to_pixels
 from gan_dist.inference.folders import output_names
 from gan_dist.inference.tiles import Translator
-from gan_dist.output.pictures import from_pixels, to_pixels
 
 FRESH_PROCESS = """
 import sys

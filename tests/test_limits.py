@@ -91,8 +91,9 @@ def test_a_huge_model_is_refused_without_being_built(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("seed", range(24))
+@pytest.mark.parametrize("seed", range(12))
 def test_any_settings_are_refused_clearly_or_take_a_step(seed, monkeypatch):
+    """It draws until some do."""
     monkeypatch.setattr(hardware, "memory", lambda: 2**28)
     draw, name = random.Random(seed), list(MODELS)[seed % len(MODELS)]
     schema = registry.find(name).Settings
@@ -104,16 +105,19 @@ def test_any_settings_are_refused_clearly_or_take_a_step(seed, monkeypatch):
         options = [x for leaf in leaves(annotations(schema)[field.name]) for x in typing.get_args(leaf)]
         choices |= {field.name: [False, True]} if isinstance(field.default, bool) else {}
         choices |= {field.name: options} if options else {}
-    settings = MODELS[name] | dict(batch_size=4, group_size=2, eager=True)
-    for key in draw.sample(sorted(choices.keys() - {"comm", "device", "workers", "eager"}), 3):
-        settings[key] = draw.choice(choices[key])
-    try:
-        job = job_for(**settings)
-        take_steps(job, 1)
-    except gan_dist.UsageError as error:
-        assert "--" in str(error), settings
-    else:
-        assert job.state.step == 1
+    for _ in range(40):
+        settings = MODELS[name] | dict(batch_size=4, group_size=2, eager=True)
+        for key in draw.sample(sorted(choices.keys() - {"comm", "device", "workers", "eager"}), 3):
+            settings[key] = draw.choice(choices[key])
+        try:
+            job = job_for(**settings)
+            take_steps(job, 1)
+        except gan_dist.UsageError as error:
+            assert "--" in str(error), settings
+        else:
+            assert job.state.step == 1
+            return
+    pytest.fail("every draw was refused")
 
 
 def test_a_file_that_unpacks_to_gigabytes_is_not_unpacked(tmp_path, refused, command):

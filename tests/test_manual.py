@@ -7,6 +7,7 @@ import shlex
 
 import pytest
 from helpers import ROOT, skip_if_offline, write_images
+from scenes import mask, save
 
 from gan_dist.settings.flags import Parser
 from gan_dist.settings.schema import annotations, check
@@ -69,7 +70,9 @@ def test_a_command_of_the_manual(name, words, ranks, data, tmp_path, command, mo
     if "runs/imported" in words:
         words = [*words, "--model", "cyclegan"]
     stand_ins = dict.fromkeys(_DATA_FLAGS, data / "trainA")
-    stand_ins["--data"] = data / "trainA" if "pix2pix" in words else data
+    stand_ins["--data"] = data
+    if "--masks" in words:
+        stand_ins["--data-a"] = save(tmp_path / "masks", "{}.png", [mask(0), mask(1)])
     published = {".pkl": "official/stylegan2-32.pkl", ".pth": "official/resnet_9blocks.pth"}
     source = next((published[word[-4:]] for word in words if word[-4:] in published), "release-1/biggan/run")
     stand_ins["--init-from"] = ROOT / "tests/fixtures" / source

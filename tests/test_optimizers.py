@@ -39,6 +39,25 @@ def test_alone_a_wrapper_is_the_optimizer_that_it_wraps(name):
     np.testing.assert_allclose(train(getattr(optimizers, name)(wrapped)), train(plain), rtol=1e-6)
 
 
+@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize("kind", [keras.Variable, tf.Variable])
+def test_a_variable_that_has_a_gradient_only_at_times_moves_as_in_keras(kind, compiled):
+    def train(optimizer):
+        variables, seen = [kind(1.0), kind(1.0)], []
+
+        def step(has_gradient):
+            optimizer.apply([tf.ones(()), tf.ones(()) if has_gradient else None], variables)
+
+        optimizer.build(variables)
+        for has_gradient in (True, False, False, True):
+            (tf.function(step) if compiled else step)(has_gradient)
+            seen.append([float(variable) for variable in variables])
+        return seen
+
+    plain, wrapped = (keras.optimizers.SGD(0.1, momentum=0.9, weight_decay=0.1) for _ in range(2))
+    np.testing.assert_allclose(train(optimizers.SynchronousSGDOptimizer(wrapped)), train(plain), rtol=1e-6)
+
+
 @pytest.mark.cpu
 @pytest.mark.slow
 @pytest.mark.parametrize(("ranks", "comm"), [(2, "horovod"), (3, "mpi")])

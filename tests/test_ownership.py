@@ -127,7 +127,8 @@ def test_the_best_checkpoint_of_each_protocol_stays(tmp_path):
     folder = RunFolder(tmp_path)
     for step, (distance, count) in enumerate([(5, 10), (3, 10), (4, 10), (9, 20), (8, 20), (10, 20)]):
         score = {"fd": distance, "protocol": {"count": count}}
-        folder.save(checkpoint.Record(step, {}, score=score), {"x": np.zeros(1)}, keep=1)
+        folder.save(checkpoint.Record(step, {}, score=score), {"x": np.zeros(1)})
+        folder.prune(keep=1, before=step)
     assert (list(folder.checkpoints()), folder.best()) == ([1, 4, 5], 4)
     assert [folder.would_be_best({"fd": 4, "protocol": {"count": count}}) for count in (10, 20)] == [False, True]
 

@@ -57,7 +57,7 @@ def test_a_file_without_a_sound_partner_is_named_and_shifts_nothing(tmp_path, co
     assert "no partner in B:\n  0.png" in command(*words, "--skip-bad")[1]
     grey, colour = sides(**own, skip_bad=True)
     assert np.array_equal(grey, A[[1, 3], ..., :1]) and np.array_equal(colour, B[[1, 3]])
-    assert "Name them alike" in refused(*words, "--data-b", write(tmp_path / "c", "other{}.png", B))
+    assert "Name them alike" in refused(*words, "--data-b", write(tmp_path / "c", "other{}9.png", B))
     assert "share a partner" in refused(*words, "--data-b", write(tmp_path / "b", "{}.bmp", B))
 
 

@@ -71,11 +71,11 @@ def test_a_step_with_a_penalty_moves_every_weight(backbone):
     assert kernels <= set(differing(before, read(job.state.weights)))
 
 
-@pytest.mark.parametrize("size", [80, 224, 256])
+@pytest.mark.parametrize("size", [80, *(pytest.param(size, marks=pytest.mark.slow) for size in (224, 256))])
 def test_it_reaches_its_sizes_and_depends_on_no_worker(size, backbone):
     model = job_for(**SMALL | dict(image_size=size, max_images=2, conditional=False), backbone=backbone).state.model
     assert model.generate(model.seeded_latents([0]), None).shape == (1, size, size, 1)
-    assert size > 80 or not find_faults(model)
+    assert not find_faults(model)
 
 
 @pytest.mark.slow

@@ -2,6 +2,7 @@ import codecs
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 from helpers import TINY, flags
 
@@ -9,8 +10,10 @@ from gan_dist import cli
 from gan_dist.job.request import Request
 from gan_dist.protocol import registry
 from gan_dist.settings.files import read_config
-from gan_dist.settings.flags import Parser
+from gan_dist.settings.flags import Parser, as_flags
 from gan_dist.settings.layers import Layers, merge
+from gan_dist.settings.schema import check
+from gan_dist.settings.training import AdversarialSettings
 
 
 def settings_for(*argv, stored=None):
@@ -114,3 +117,12 @@ assert not {{"tensorflow", "keras"}} & set(sys.modules)
     text = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=True).stdout
     assert text.count("usage:") == len(calls)
     assert all(flag in text for flag in ("--updates", "--pool-size", "--class", "--nccl"))
+
+
+def test_numpy_numbers_are_settings_alone_as_with_workers():
+    given = dict(steps=np.int64(3), lr_g=np.float32(0.1), flip=np.True_, channels=np.uint8(3), image_size=np.int32(16))
+    given |= dict(value_range=np.array([0, 255]), minutes=np.int64(1))
+    expected = dict(steps=3, lr_g=0.1, flip=True, channels=3, image_size=16, value_range=(0.0, 255.0), minutes=1.0)
+    through_flags = Parser("train", None, AdversarialSettings).given(as_flags(given))
+    for values in (given, through_flags):
+        assert repr(check(AdversarialSettings, values)) == repr(expected)

@@ -88,7 +88,8 @@ def test_the_stored_settings_repeat_the_run_and_evaluating_changes_nothing(unbro
 def test_the_best_checkpoint_is_not_pruned(tmp_path):
     folder = RunFolder(tmp_path)
     for step, distance in enumerate([5, 1, 4, 3]):
-        folder.save(checkpoint.Record(step, {}, score={"fd": distance, "protocol": {}}), {"x": np.zeros(1)}, keep=1)
+        folder.save(checkpoint.Record(step, {}, score={"fd": distance, "protocol": {}}), {"x": np.zeros(1)})
+        folder.prune(keep=1, before=step)
     assert (list(folder.checkpoints()), folder.best()) == ([1, 3], 1)
 
 

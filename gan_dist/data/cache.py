@@ -20,6 +20,7 @@ from pathlib import Path
 import numpy as np
 
 from gan_dist.data import crop, cutting, decode
+from gan_dist.data.coding import PLAIN
 from gan_dist.data.cutting import Cut, Cutting
 from gan_dist.data.dataset import Decoded, Summary, Wholes, write_pixels_header
 from gan_dist.data.index.shelf import may_remove, share
@@ -28,7 +29,7 @@ from gan_dist.data.sources import Source
 from gan_dist.files import cache_root, check_room, locked, remove_scratch, replacing, write_text, writing
 from gan_dist.remote.store import IN_FLIGHT
 
-LAYOUT_VERSION = 4
+LAYOUT_VERSION = 5
 _PART_BYTES = 16 * 2**20
 _PART_IMAGES = 1024
 _DAMAGE = (OSError, ValueError, EOFError, KeyError, zipfile.BadZipFile)
@@ -78,7 +79,7 @@ def _open(folder: Path) -> Decoded | None:
         pixels, wholes = np.asarray(np.load(folder / "images.npy", mmap_mode="r")), None
         if (folder / "shapes.npy").exists():
             wholes = Wholes(np.asarray(np.load(folder / "wholes.npy", mmap_mode="r")), np.load(folder / "shapes.npy"))
-        return Decoded(pixels, labels, summary, wholes)
+        return Decoded(pixels, labels, summary, wholes, np.load(folder / "proportions.npy", mmap_mode="r"))
     except _DAMAGE:  # absent or damaged: build it
         return None
 
@@ -129,13 +130,14 @@ class _Build:
     def _write_part(self, part: range, found: Iterable[Cutting | Exception]) -> None:
         results = dict(zip(part, found, strict=True))
         good = {index: one for index, one in results.items() if isinstance(one, Cutting)}
-        channels = max((one.pixels.shape[-1] for one in good.values()), default=1)
-        images = np.array([decode.with_channels(one.pixels, channels) for one in good.values()], np.uint8)
+        channels, dtype = max((one.pixels.shape[-1] for one in good.values()), default=1), self.source.coding.level_type
+        images = np.array([decode.with_channels(one.pixels, channels) for one in good.values()], dtype)
         wholes = [decode.with_channels(one.whole, channels) for one in good.values() if one.whole is not None]
-        rows = np.concatenate([np.empty((0, channels), np.uint8), *(whole.reshape(-1, channels) for whole in wholes)])
+        rows = np.concatenate([np.empty((0, channels), dtype), *(whole.reshape(-1, channels) for whole in wholes)])
         notes = {
             "shapes": [whole.shape[:2] for whole in wholes],
             "used": list(good),
+            "proportions": [one.proportion for one in good.values()],
             "channels": channels,
             "converted": sum(one.converted for one in good.values()),
             "upscaled": sum(one.upscaled for one in good.values()),
@@ -156,9 +158,11 @@ class _Build:
     def _join_parts(self) -> None:
         summary = Summary(self.source.label, ignored=self.source.ignored(), left_out=self.source.left_out())
         is_used, shapes, channels, origin = np.zeros(len(self.source), bool), [], 1, hashlib.sha256()
+        summary.coding, summary.typical_shape = str(self.source.coding), list(self.source.typical_shape())
+        proportions = np.zeros(len(self.source), np.float32)
         for part in self.parts:
             notes = json.loads(str(self._read(part, "notes")))
-            is_used[notes["used"]] = True
+            is_used[notes["used"]], proportions[notes["used"]] = True, notes["proportions"]
             shapes += notes["shapes"]
             origin.update(np.array(notes["origins"], "<u4").tobytes())
             channels = max(channels, notes["channels"])
@@ -172,6 +176,9 @@ class _Build:
         shape = (len(used), *self.shape, channels)
         digest = hashlib.sha256(repr(shape).encode())
         self._join("images", shape, digest.update)
+        self._save("proportions", proportions[used])
+        if self.source.coding != PLAIN:  # levels alone do not say what they stand for
+            digest.update(summary.coding.encode())
         if shapes:
             self._join("wholes", (sum(map(math.prod, shapes)), channels), digest.update)
             self._save("shapes", np.array(shapes))
@@ -188,7 +195,7 @@ class _Build:
 
     def _join(self, name: str, shape: tuple[int, ...], digest: Callable[[bytes], None]) -> None:
         with replacing(self.folder / f"{name}.npy", durable=True) as scratch, scratch.open("wb") as file:
-            write_pixels_header(file, shape)
+            write_pixels_header(file, shape, self.source.coding.level_type)
             for part in self.parts:
                 block = decode.with_channels(self._read(part, name), shape[-1]).tobytes()
                 digest(block)

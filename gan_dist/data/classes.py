@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from gan_dist.data import label_tables
 from gan_dist.data.formats.base import UNKNOWN_LABEL
 from gan_dist.data.index.listing import Entry
 from gan_dist.data.index.tree import Tree
@@ -57,18 +58,21 @@ def of_folders(paths: Callable[[], Iterable[str]]) -> Classes:
     return found
 
 
-def of_download(tree: Tree, pictures: Pictures, split_depth: int | None) -> Classes:
-    """`tree` has all the files, and `pictures` are those that are used."""
-    indices, sidecars = array("q"), array("q")
+def of_download(tree: Tree, pictures: Pictures, split_depth: int | None, tables: bool) -> Classes:
+    """`tree` has all the files, and `pictures` are those that are used. Without `tables`, metadata.csv is ignored."""
+    indices, sidecars, sheets = array("q"), array("q"), array("q")
     for row, name in enumerate(tree.entries.names()):
         if name.endswith(".cls"):
             sidecars.append(row)
         elif name.endswith(INDEX) and posixpath.basename(name) == INDEX:
             indices.append(row)
+        elif tables and label_tables.is_table(name):
+            sheets.append(row)
     if listed := (
         _of_records(tree, pictures)
         or _of_index(tree, np.asarray(indices), pictures)
         or _of_sidecars(tree, np.asarray(sidecars), pictures)
+        or _of_tables(tree, np.asarray(sheets), pictures)
     ):
         return listed
 
@@ -142,6 +146,32 @@ def _of_index(tree: Tree, rows: np.ndarray, pictures: Pictures) -> Classes | Non
         return None
     names = {str(number): name for number, name in enumerate(indices[0].get("classes", ()))}
     return _listed(tree, ((entry.name, labels.get(entry.name)) for entry in pictures()), INDEX, names)
+
+
+def _of_tables(tree: Tree, rows: np.ndarray, pictures: Pictures) -> Classes | None:
+    if not len(rows):
+        return None
+    folders = {posixpath.dirname(entry.name) + "/" for entry in pictures()}
+    labels: dict[str, int | str] = {}
+    origin = ""
+    for entry in tree.entries.at(rows):
+        own, _, name = entry.name.rpartition("/")
+        is_above = not own or any(folder.startswith(f"{own}/") for folder in folders)  # and not in another split
+        if is_above and (found := label_tables.read(tree, entry)) is not None:
+            labels, origin = labels | found, name
+    if not origin:
+        return None
+    remarks = []
+    if absent := sorted(labels.keys() - set(tree.entries.names())):
+        remarks.append(f"{len(absent)} rows of {origin} in {tree.label} have no picture, such as {absent[0]}.")
+    if lacking := [entry.name for entry in pictures() if entry.name not in labels]:
+        remarks.append(
+            f"{len(lacking)} pictures of {tree.label} have no label in {origin}, such as {lacking[0]}, so there are "
+            "no classes. Label them, or remove them."
+        )
+        return Classes(note=f"no classes, by {origin}", remark="\n".join(remarks))
+    classes = _numbered((labels[entry.name] for entry in pictures()), f"classes from {origin}")
+    return classes._replace(remark="\n".join(remarks) or None)
 
 
 def _listed(tree: Tree, labels: Iterable[tuple[str, Any]], origin: str, names: Mapping[str, str]) -> Classes:

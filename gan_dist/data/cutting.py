@@ -1,12 +1,15 @@
 """One picture of a source as training gets it. The cache and the stream both go through here, and so agree."""
 
 import dataclasses
+import zlib
 from typing import NamedTuple
 
 import numpy as np
 import PIL
+from PIL import Image
 
 from gan_dist.data import crop, decode
+from gan_dist.data.coding import PLAIN
 from gan_dist.data.sources import Source, spread
 from gan_dist.settings.reading import ReadingSettings
 from gan_dist.settings.schema import Resume, declarations
@@ -28,25 +31,42 @@ class Cut(NamedTuple):
 
 class Cutting(NamedTuple):
     pixels: np.ndarray
-    """uint8 [height, width, 1, 3 or 4]"""
+    """Levels [height, width, 1, 3 or 4]"""
     converted: bool
     upscaled: bool
     origin: int
     whole: np.ndarray | None
     """What --crop random draws from."""
+    proportion: float
+    """The width of what was stored, over its height."""
 
 
 def cut_out(source: Source, cut: Cut, index: int) -> Cutting | decode.Unreadable | decode.LeftOut:
-    rule, shape, background = source.settings.crop, cut[:2], source.background
+    rule, shape = source.settings.crop, cut[:2]
     try:
+        if source.coding != PLAIN:
+            values = source.values(index)
+            levels = crop.Levels(source.coding.of_values(values, source.background))
+            return _cut(levels, source, cut, False, zlib.crc32(values.colours.tobytes()))
         picture = source.read(index, None if rule == "face" or rule.isdecimal() else 2 * max(shape), cut.alpha)
         if isinstance(pixels := picture.content, np.ndarray) and pixels.shape[:2] == shape and rule == "center":
-            return Cutting(pixels, picture.converted, False, picture.origin, None)
-        image, height = crop.fit(picture.image, rule, shape, background, cut.alpha)
+            return Cutting(pixels, picture.converted, False, picture.origin, None, cut.width / cut.height)
+        return _cut(picture.image, source, cut, picture.converted, picture.origin)
     except (decode.Unreadable, decode.LeftOut) as problem:
         return type(problem)(str(problem))  # without the traceback, which holds the picture
-    whole = decode.to_array(crop.covering(picture.image, shape, background, cut.slack)) if rule == "random" else None
-    return Cutting(decode.to_array(image), picture.converted, height < cut.height - cut.margin, picture.origin, whole)
+
+
+def _cut(image: crop.Raster, source: Source, cut: Cut, converted: bool, origin: int) -> Cutting:
+    rule, shape, background = source.settings.crop, cut[:2], source.background
+    part, height = crop.fit(image, rule, shape, background, cut.alpha)
+    whole = as_array(crop.covering(image, shape, background, cut.slack)) if rule == "random" else None
+    return Cutting(
+        as_array(part), converted, height < cut.height - cut.margin, origin, whole, image.width / image.height
+    )
+
+
+def as_array(image: Image.Image | crop.Levels) -> np.ndarray:
+    return image.array if isinstance(image, crop.Levels) else decode.to_array(image)
 
 
 def probes(source: Source, cut: Cut) -> list[Cutting]:
@@ -63,11 +83,14 @@ def decoded_bytes(source: Source, cut: Cut) -> int:
         height, width = source.typical_shape()
         cover = max(cut.height / height, cut.width / width)
         pixels += height * width * max(cover, min(1, cover * cut.slack)) ** 2
-    return round(len(source) * pixels * (4 if cut.alpha else 1 if is_grey else 3))
+    channels = source.coding.kept_channels(4 if cut.alpha else 1 if is_grey else 3)
+    return round(len(source) * pixels * channels * np.dtype(source.coding.level_type).itemsize)
 
 
 def recipe(source: Source, cut: Cut, **changes: tuple[float, ...]) -> list[object]:
     """All that decides the pixels, but for the files."""
     names = [name for name, declared in declarations(ReadingSettings).items() if declared.resume is Resume.FIXED]
     settings = dataclasses.replace(source.settings, **changes)  # type: ignore[arg-type]
-    return [PIL.__version__, cut, *(getattr(settings, name) for name in names)]
+    if source.coding != PLAIN:  # which holds the range
+        settings = dataclasses.replace(settings, value_range=())
+    return [PIL.__version__, cut, str(source.coding), *(getattr(settings, name) for name in names)]

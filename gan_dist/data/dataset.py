@@ -10,7 +10,9 @@ from pathlib import Path
 from typing import IO
 
 import numpy as np
+from numpy.typing import DTypeLike
 
+from gan_dist.data.coding import PLAIN, Coding, Mask, parse
 from gan_dist.data.decode import with_channels
 from gan_dist.data.sources import batches, spread
 from gan_dist.errors import UsageError
@@ -35,6 +37,9 @@ class Summary:
     remark: str | None = None
     value_range: list[float] = field(default_factory=list)
     """If it was found from files of more than 8 bits."""
+    coding: str = str(PLAIN)
+    typical_shape: list[int] = field(default_factory=list)
+    """The height and width of the pictures as they are stored."""
     used: int = 0
     dropped: list[int] = field(default_factory=list)
     """The places in the source of those that were not."""
@@ -85,8 +90,8 @@ class Summary:
         return listing([f"{name}: {reason}" for name, reason in self.rejected])
 
 
-def write_pixels_header(file: IO[bytes], shape: tuple[int, ...]) -> None:
-    np.lib.format.write_array_header_1_0(file, {"descr": "|u1", "fortran_order": False, "shape": shape})
+def write_pixels_header(file: IO[bytes], shape: tuple[int, ...], dtype: DTypeLike) -> None:
+    np.lib.format.write_array_header_1_0(file, {"descr": np.dtype(dtype).str, "fortran_order": False, "shape": shape})
 
 
 def listing(lines: list[str]) -> str:
@@ -131,6 +136,10 @@ class Dataset(abc.ABC):
     def subset(self, indices: np.ndarray) -> "tuple[Decoded, np.ndarray]":
         """A decoded set that has these pictures, and their places in it."""
 
+    @property
+    def coding(self) -> Coding:
+        return parse(self.summary.coding)
+
     def forgiving(self) -> "Dataset":
         """The same, for a use in which another picture may stand in for one that cannot be read."""
         return self
@@ -146,17 +155,23 @@ class Dataset(abc.ABC):
         """Only this much of each, about its centre."""
         (height, width, channels), (decoded, places) = shape, self.subset(indices)
         top, left = (self.shape[0] - height) // 2, (self.shape[1] - width) // 2
-        return with_channels(decoded.pixels[places, top : top + height, left : left + width], channels)
+        levels = decoded.pixels[places, top : top + height, left : left + width]
+        return with_channels(levels, self.coding.kept_channels(channels))
+
+    def floats(self, indices: np.ndarray, shape: tuple[int, int, int]) -> np.ndarray:
+        """The same, as a network takes them."""
+        return self.coding.to_floats(self.middles(indices, shape), shape[2])
 
     def save(self, path: Path, channels: int, comment: str) -> None:
         """As an .npz, written in blocks so that the images need not fit in memory."""
         with replacing(path) as scratch, zipfile.ZipFile(scratch, "w") as archive:
             archive.comment, labels = comment.encode(), []
+            like = self.coding.to_native(np.zeros((1, self.coding.kept_channels(channels)), self.coding.level_type))
             with archive.open("images.npy", "w", force_zip64=True) as file:
-                write_pixels_header(file, (len(self), *self.shape, channels))
+                write_pixels_header(file, (len(self), *self.shape, like.shape[-1]), like.dtype)
                 for indices in batches(len(self), max(1, 2**22 // math.prod(self.shape))):
                     decoded, places = self.subset(indices)
-                    file.write(decoded.take(places, channels).tobytes())
+                    file.write(self.coding.to_native(decoded.take(places, channels)).tobytes())
                     labels.append(decoded.labels_of(places))
             if self.summary.classes:
                 for name, values in {"labels": np.concatenate(labels), "classes": self.summary.classes}.items():
@@ -170,12 +185,18 @@ class Dataset(abc.ABC):
 
 class Decoded(Dataset):
     def __init__(
-        self, pixels: np.ndarray, labels: np.ndarray | None, summary: Summary, wholes: Wholes | None = None
+        self,
+        pixels: np.ndarray,
+        labels: np.ndarray | None,
+        summary: Summary,
+        wholes: Wholes | None = None,
+        proportions: np.ndarray | None = None,
     ) -> None:
-        """`pixels` are uint8 [count, height, width, channels], usually mapped from the cache.
+        """`pixels` are levels [count, height, width, channels], usually mapped from the cache.
 
-        If there are `wholes`, they are the middles of those.
+        If there are `wholes`, they are the middles of those. `proportions` are those of the stored pictures.
         """
+        self.proportions = np.ones(len(pixels)) if proportions is None else proportions
         self.pixels, self.labels, self.summary, self.wholes = pixels, labels, summary, wholes
         self.shape = pixels.shape[1], pixels.shape[2]
 
@@ -184,14 +205,14 @@ class Decoded(Dataset):
 
     @property
     def channels(self) -> int:
-        return self.pixels.shape[-1]
+        return self.coding.channels if isinstance(self.coding, Mask) else self.pixels.shape[-1]
 
     def subset(self, indices: np.ndarray) -> "tuple[Decoded, np.ndarray]":
         return self, indices
 
     def take(self, indices: np.ndarray, channels: int) -> np.ndarray:
         is_all = len(indices) == len(self) and (indices == np.arange(len(self))).all()  # as in a stream's batch
-        return with_channels(self.pixels if is_all else self.pixels[indices], channels)
+        return with_channels(self.pixels if is_all else self.pixels[indices], self.coding.kept_channels(channels))
 
     def labels_of(self, indices: np.ndarray) -> np.ndarray:
         return np.zeros(len(indices), np.int32) if self.labels is None else self.labels[indices]

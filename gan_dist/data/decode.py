@@ -1,16 +1,17 @@
 """One file to the picture that a viewer shows, or to the reason why there is none."""
 
+import contextlib
 import enum
 import functools
-import io
 import warnings
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import BinaryIO
 
 import numpy as np
-from PIL import Image, ImageCms, ImageColor, ImageOps
+from PIL import Image, ImageColor, ImageOps
 
-from gan_dist.data import jpeg
+from gan_dist.data import jpeg, profiles
 from gan_dist.data.arrays.axes import choose_range, to_uint8
 from gan_dist.errors import UsageError
 
@@ -22,7 +23,7 @@ _SUFFIXES = set(
     ".avif .jp2 .j2k .ico .qoi .psd .heic .heif".split()
 )
 _HEIC_BRANDS = (b"heic", b"heix", b"hevc", b"hevx", b"heim", b"heis", b"mif1", b"msf1")
-_GREY_MODES = {"1", "L", "LA", "La", "I", "F", "I;16", "I;16B", "I;16L", "I;16N"}
+GREY_MODES = {"1", "L", "LA", "La", "I", "F", "I;16", "I;16B", "I;16L", "I;16N"}
 HEAD = 1024
 Colour = tuple[int, int, int]
 
@@ -115,12 +116,20 @@ def header_of(file: BinaryIO) -> tuple[int, int, bool] | None:
     """The width, the height, and whether it is grey."""
     try:
         image = Image.open(file, formats=formats())
-        return image.width, image.height, image.mode in _GREY_MODES
+        return image.width, image.height, image.mode in GREY_MODES
     except Exception:  # Pillow's readers raise all kinds
         return None
 
 
-def decode(file: BinaryIO, background: Colour, least_side: int | None = None, alpha: bool = False) -> Picture:
+def decode(
+    file: BinaryIO, background: Colour, least_side: int | None = None, alpha: bool = False, grey_profile: bool = True
+) -> Picture:
+    with loaded(file, least_side) as image:
+        return flatten(image, background, alpha, grey_profile)
+
+
+@contextlib.contextmanager
+def loaded(file: BinaryIO, least_side: int | None = None) -> Iterator[Image.Image]:
     """The first frame of a file. With `least_side`, a JPEG may come at a reduced size that is at least that."""
     head = file.read(16)
     if not head:
@@ -136,7 +145,7 @@ def decode(file: BinaryIO, background: Colour, least_side: int | None = None, al
             image.draft(None, (least_side, least_side))
         _scale_transparent_colour(image)
         image.load()
-        return flatten(image, background, alpha)
+        yield image
     except Image.DecompressionBombError:
         raise Unreadable(f"it has more than {MAX_PIXELS:,} pixels") from None
     except Image.UnidentifiedImageError:
@@ -151,21 +160,23 @@ def decode(file: BinaryIO, background: Colour, least_side: int | None = None, al
         raise Unreadable(f"it is damaged ({error!r})") from None
 
 
-def flatten(image: Image.Image, background: Colour, keep_alpha: bool = False) -> Picture:
+def flatten(image: Image.Image, background: Colour, keep_alpha: bool = False, grey_profile: bool = True) -> Picture:
     """Apply what a viewer applies: orientation, depth, colour profile and transparency."""
     plain = image.mode in ("L", "RGB") and not image.has_transparency_data
     profile = image.info.get("icc_profile")
     palette = np.array(image.getpalette() or []).reshape(-1, 3) if image.mode in ("P", "PA") else None
-    grey = image.mode in _GREY_MODES or (palette is not None and bool((palette == palette[:, :1]).all()))
-    upright = _upright(image)
-    converted = not plain or upright is not image
-    image = _to_8_bits(upright, image.format) if upright.mode[0] in "IF" else upright
+    grey = image.mode in GREY_MODES or (palette is not None and bool((palette == palette[:, :1]).all()))
+    turned = upright(image)
+    converted = not plain or turned is not image
+    image = _from_deep_grey(turned, image.format) if turned.mode[0] in "IF" else turned
     alpha = None
     if image.has_transparency_data:
         image = image.convert("RGBA")
         alpha = image.getchannel("A")
-    if profile and not grey:
-        image = _to_srgb(image if image.mode == "CMYK" else image.convert("RGB"), profile)
+    if profile and (grey_profile or not grey):
+        image = profiles.image_to_srgb(
+            image if image.mode == "CMYK" else image.convert("L" if grey else "RGB"), profile
+        )
     if alpha is not None and alpha.getextrema()[0] != 255:
         if keep_alpha:
             image = image.convert("RGB")
@@ -189,7 +200,7 @@ def _is_heic(head: bytes) -> bool:
     return head[4:8] == b"ftyp" and head[8:12] in _HEIC_BRANDS
 
 
-def _upright(image: Image.Image) -> Image.Image:
+def upright(image: Image.Image) -> Image.Image:
     try:
         turned = image.getexif().get(0x0112, 1) in range(2, 9)
         return ImageOps.exif_transpose(image) if turned else image
@@ -209,7 +220,7 @@ def _scale_transparent_colour(image: Image.Image) -> None:
         image.info["transparency"] = colour * 255 // (levels - 1)
 
 
-def _to_8_bits(image: Image.Image, kind: str | None) -> Image.Image:
+def _from_deep_grey(image: Image.Image, kind: str | None) -> Image.Image:
     """Pillow's own conversion clips deep grey at 255."""
     values = np.asarray(image)
     black, white = 0.0, 65535.0
@@ -224,25 +235,8 @@ def _to_8_bits(image: Image.Image, kind: str | None) -> Image.Image:
     return result
 
 
-def _to_srgb(image: Image.Image, profile: bytes) -> Image.Image:
-    transform = _transform(profile, image.mode)
-    return transform.apply(image) if transform else image
-
-
-@functools.lru_cache(maxsize=16)
-def _transform(profile: bytes, mode: str) -> ImageCms.ImageCmsTransform | None:
-    try:
-        source = ImageCms.ImageCmsProfile(io.BytesIO(profile))
-        # Without its cache of the last pixel, threads can share a transform.
-        return ImageCms.buildTransform(
-            source, ImageCms.createProfile("sRGB"), mode, "RGB", flags=ImageCms.Flags.NOCACHE
-        )
-    except (OSError, ImageCms.PyCMSError):  # a viewer ignores a broken profile too
-        return None
-
-
 def with_channels(images: np.ndarray, channels: int) -> np.ndarray:
-    """uint8 [..., 1, 3 or 4] to [..., channels], with Pillow's weights for grey. Transparency is laid on white."""
+    """[..., 1, 3 or 4] to [..., channels], with Pillow's weights for grey. Transparency is laid on white."""
     if images.shape[-1] == channels:
         return images
     if channels == 4:
@@ -252,7 +246,11 @@ def with_channels(images: np.ndarray, channels: int) -> np.ndarray:
         return with_channels((255 - (ink + 127) // 255).astype(np.uint8), channels)
     if channels == 3:
         return np.repeat(images, 3, axis=-1)
-    return ((images @ np.array([19595, 38470, 7471], np.uint32) + 0x8000) >> 16).astype(np.uint8)[..., None]
+    return ((images @ np.array([19595, 38470, 7471], np.uint32) + 0x8000) >> 16).astype(images.dtype)[..., None]
+
+
+def to_8_bits(pixels: np.ndarray) -> np.ndarray:
+    return pixels if pixels.dtype == np.uint8 else to_uint8(pixels, 0, 65535)
 
 
 def to_array(image: Image.Image) -> np.ndarray:

@@ -3,7 +3,6 @@
 import functools
 import importlib.util
 import struct
-import zlib
 from collections.abc import Callable, Iterable
 from typing import Any, BinaryIO, NamedTuple
 
@@ -13,31 +12,10 @@ from PIL import Image
 from gan_dist.data import decode
 from gan_dist.data.arrays import axes
 from gan_dist.data.decode import LeftOut, Unreadable
+from gan_dist.data.values import ORIENTATION, Values
 from gan_dist.errors import UsageError
 
 Range = tuple[float, float]
-_ORIENTATION = 0x0112
-
-
-class Values(NamedTuple):
-    """A picture as it is stored."""
-
-    colours: np.ndarray
-    """[height, width, 1 or 3]"""
-    alpha: np.ndarray | None = None
-    inverted: bool = False
-    bits: int = 0
-    """If the file says that it uses only so many."""
-    profile: bytes | None = None
-    orientation: int = 1
-
-    def shown(self, black: float, white: float, background: decode.Colour, alpha: bool) -> decode.Picture:
-        image = decode.to_image(axes.to_uint8(self.colours, *((white, black) if self.inverted else (black, white))))
-        if self.alpha is not None:
-            opaque = np.iinfo(self.alpha.dtype).max if self.alpha.dtype.kind in "iu" else 1
-            image.putalpha(Image.fromarray(axes.to_uint8(self.alpha, 0, opaque)))
-        image.info["icc_profile"], image.getexif()[_ORIENTATION] = self.profile, self.orientation
-        return decode.Picture(decode.flatten(image, background, alpha).image, True, zlib.crc32(self.colours.tobytes()))
 
 
 class Page(NamedTuple):
@@ -86,19 +64,20 @@ def ranges_of(pictures: Iterable[Values], label: str, beside_8_bits: bool) -> di
             *[2**picture.bits - 1] * bool(picture.bits),
         ]
         extremes[values.dtype.name] = np.array([min(seen), max(seen)], values.dtype)
-    ranges: dict[str, Range] = {}
-    for kind, ends in extremes.items():
-        if kind != "uint16" or ends[1] <= 1:
-            ranges[kind] = axes.choose_range(ends, (), label)
-            continue
-        white = next(2**bits - 1 for bits in (8, 10, 12, 14, 16) if ends[1] < 2**bits)
-        if beside_8_bits and white < 65535:
-            raise UsageError(
-                f"The 16-bit files of {label} reach only {ends[1]}: they are dark, or have fewer bits. "
-                f"Say which, with --value-range 0,65535 or --value-range 0,{white}."
-            )
-        ranges[kind] = 0, white
-    return ranges
+    return {kind: range_of(ends, label, beside_8_bits) for kind, ends in extremes.items()}
+
+
+def range_of(ends: np.ndarray, label: str, beside_8_bits: bool) -> Range:
+    """Black and white, from a set's least and greatest value."""
+    if ends.dtype.name != "uint16" or ends[1] <= 1:
+        return axes.choose_range(ends, (), label)
+    white = next(2**bits - 1 for bits in (8, 10, 12, 14, 16) if ends[1] < 2**bits)
+    if beside_8_bits and white < 65535:
+        raise UsageError(
+            f"The 16-bit files of {label} reach only {ends[1]}: they are dark, or have fewer bits. "
+            f"Say which, with --value-range 0,65535 or --value-range 0,{white}."
+        )
+    return 0, white
 
 
 def _values(array: np.ndarray, has_alpha: bool, **more: Any) -> Values:
@@ -144,7 +123,7 @@ def _tiff_pages(file: BinaryIO, name: str, reader: int) -> list[Page]:
             inverted=page.photometric == photometric.MINISWHITE,
             bits=page.bitspersample if page.bitspersample in range(9, 16) else 0,
             profile=page.iccprofile,
-            orientation=int(page.tags.valueof(_ORIENTATION, 1)),
+            orientation=int(page.tags.valueof(ORIENTATION, 1)),
         )
 
     def is_deep(page: Any) -> bool:
@@ -197,7 +176,7 @@ def _png(file: BinaryIO, size: tuple[int, ...]) -> Values:
     file.seek(0)
     array = np.atleast_3d(imagecodecs.png_decode(file.read()))
     header = Image.open(file, formats=["PNG"])
-    about = dict(profile=header.info.get("icc_profile"), orientation=header.getexif().get(_ORIENTATION, 1))
+    about = dict(profile=header.info.get("icc_profile"), orientation=header.getexif().get(ORIENTATION, 1))
     return _values(array, array.shape[2] in (2, 4), **about)
 
 

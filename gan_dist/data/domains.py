@@ -10,12 +10,13 @@ from typing import Protocol
 
 from gan_dist import console, remote
 from gan_dist.data import cache, loading
+from gan_dist.data.coding import codings_of, sides_of_domains
 from gan_dist.data.cutting import Cut
 from gan_dist.data.dataset import Dataset
 from gan_dist.data.index import places, sharing
 from gan_dist.data.loading import Way
 from gan_dist.data.opening import existing, is_named, open_files, open_source, open_subfolder, shards_of
-from gan_dist.data.pairs import Side, open_pairs
+from gan_dist.data.pairs import Side, note_unlike_proportions, open_pairs
 from gan_dist.data.sources import Source
 from gan_dist.data.spec import DataSpec, Domain
 from gan_dist.data.stream import Streamed
@@ -40,6 +41,7 @@ class Asker(Protocol):
 
 
 def open_domains(model: Asker, settings: Settings, held_out: bool = False) -> list[Source]:
+    """Each with the coding that the settings record."""
     domains = model.domains
     data, split = (settings.test_data, "test") if held_out else (settings.data, settings.split or "train")
     own = {name: None if held_out else getattr(settings, f"data_{name}", None) for name in domains}
@@ -49,15 +51,27 @@ def open_domains(model: Asker, settings: Settings, held_out: bool = False) -> li
     if model.paired:
         return _open_pairs(settings, data, [path for path in own.values() if path], held_out)
     sources = []
-    for name, sample_class in domains.items():
+    for side, (name, sample_class) in enumerate(domains.items()):
         if own[name] or not name or data is None:
-            sources.append(open_source(own[name] or data, settings, sample_class, held_out))
-        elif not is_named(data) and (source := open_subfolder(data, split + name, settings)):
+            sources.append(open_source(own[name] or data, of_side(settings, side), sample_class, held_out))
+        elif not is_named(data) and (source := open_subfolder(data, split + name, of_side(settings, side))):
             sources.append(source)
         else:
             folders = " and ".join(split + name.upper() for name in domains)
             flags = "" if held_out else f", or give {own_flags}"
             raise UsageError(f"{data} has no folder {split}{name.upper()}. Put the pictures in {folders}{flags}.")
+    return _coded(sources, settings, paired=False)
+
+
+def of_side(settings: Settings, side: int) -> Settings:
+    """With that side's range of values."""
+    own = dict(enumerate((settings.value_range_a, settings.value_range_b))).get(side)
+    return dataclasses.replace(settings, value_range=own or settings.value_range)
+
+
+def _coded(sources: list[Source], settings: Settings, paired: bool) -> list[Source]:
+    for source, coding in zip(sources, codings_of(settings, paired, len(sources)), strict=True):
+        source.coding = coding
     return sources
 
 
@@ -92,7 +106,7 @@ def check_outside(model: Asker, settings: Settings, out: Path) -> None:
 def warn_of_old_reading(model: Asker, settings: Settings) -> None:
     """For a run that goes on with the first reader."""
     try:
-        probes = dataclasses.replace(settings, reader=3, max_images=_PROBES)
+        probes = dataclasses.replace(settings, reader=3, max_images=_PROBES, halves=True)
         found = [correction for source in open_domains(model, probes) for correction in source.corrections()]
     except UsageError as error:
         found = [str(error)]
@@ -105,7 +119,8 @@ def warn_of_old_reading(model: Asker, settings: Settings) -> None:
 
 def _open_pairs(settings: Settings, data: str | None, own: Sequence[str], held_out: bool) -> list[Source]:
     """The input first."""
-    return open_pairs(data, own, settings, held_out)[:: -1 if getattr(settings, "direction", None) == "b2a" else 1]
+    sides = open_pairs(data, own, [of_side(settings, side) for side in range(2)], held_out, settings.halves)
+    return _coded([sides[side] for side in sides_of_domains(settings, True, 2)], settings, paired=True)
 
 
 def held_out_pairs(spec: DataSpec, settings: Settings, most: int, keep: bool = True) -> tuple[list[Dataset], bool]:
@@ -114,25 +129,38 @@ def held_out_pairs(spec: DataSpec, settings: Settings, most: int, keep: bool = T
         settings, max_images=most, crop="center" if settings.crop == "random" else settings.crop
     )
     own = [path for domain in spec.domains if (path := getattr(settings, f"data_{domain.name}", None))]
-    sources = _open_pairs(settings, settings.test_data or settings.data, [] if settings.test_data else own, True)
-    is_held_out = (
-        bool(settings.test_data) or sources[0].label != _open_pairs(settings, settings.data, own, False)[0].label
-    )
+    if settings.test_data:
+        sources, is_held_out = _open_pairs(settings, settings.test_data, [], True), True
+    else:
+        try:
+            sources = _open_pairs(settings, settings.data, own, True)
+            len(sources[0])
+        except UsageError:  # a test split may have no targets
+            sources = _open_pairs(settings, settings.data, own, False)
+        is_held_out = sources[0].label != _open_pairs(settings, settings.data, own, False)[0].label
     whole = tuple(dataclasses.replace(domain, margin=0) for domain in spec.domains)
     return decode_all(sources, dataclasses.replace(spec, domains=whole), keep), is_held_out
 
 
 def cuts_of(sources: Sequence[Source], domains: Sequence[Domain]) -> list[Cut]:
-    cuts = [Cut(*domain.stored_shape[:2], domain.margin, domain.channels == 4) for domain in domains]
+    cuts = [Cut(*domain.stored_shape[:2], domain.margin, domain.has_alpha) for domain in domains]
     return [cut._replace(slack=1.0) if isinstance(sources[0], Side) else cut for cut in cuts]
 
 
 def decode(source: Source, domain: Domain, keep: bool = True) -> Dataset:
+    source.coding = domain.coding
     return decode_all([source], DataSpec((domain,)), keep)[0]
 
 
 def decode_all(sources: Sequence[Source], spec: DataSpec, keep: bool = True, way: Way | None = None) -> list[Dataset]:
     """Without `keep`, a cold cache stays cold."""
+    datasets = _decode_all(sources, spec, keep, way)
+    if spec.paired and isinstance(sources[0], Side) and not sources[0].is_half:
+        note_unlike_proportions(sources[0], datasets)
+    return datasets
+
+
+def _decode_all(sources: Sequence[Source], spec: DataSpec, keep: bool, way: Way | None) -> list[Dataset]:
     cuts = cuts_of(sources, spec.domains)
     if (way or loading.choose(sources, cuts)).streams:
         threads = max(2, thread_share(detect().local_size))
@@ -145,5 +173,5 @@ def decode_all(sources: Sequence[Source], spec: DataSpec, keep: bool = True, way
         for source, other in zip(sources, datasets[::-1], strict=True):
             assert isinstance(source, Side)
             source.excluded = other.summary.dropped
-        return decode_all(sources, spec, keep, Way(False, ""))
+        return _decode_all(sources, spec, keep, Way(False, ""))
     return list(datasets)

@@ -22,7 +22,7 @@ FORESIGHT = 3
 
 class Reals(NamedTuple):
     images: tuple[np.ndarray, ...]
-    """For each domain, uint8 [samples, height, width, channels]."""
+    """For each domain, levels [samples, height, width, channels]."""
     labels: np.ndarray
     """int32 [samples], of the first domain; zeros where it has none."""
 
@@ -43,6 +43,11 @@ class Feed:
         """`replaced` gains a line for each picture of a stream that another stood in for."""
         numbers = range(step * self.draws, (step + 1) * self.draws)
         return [self._batch(number, [] if replaced is None else replaced) for number in numbers]
+
+    def forgiving(self) -> "Feed":
+        """See `Dataset.forgiving`."""
+        datasets = [dataset.forgiving() for dataset in self.datasets]
+        return Feed(self.spec, datasets, self._seed, self.batch_size, self.rows, self.draws)
 
     def ahead(self, step: int, send: Callable[[Reals], Reals]) -> "ReadAhead":
         return ReadAhead(self, step, send)
@@ -68,7 +73,8 @@ class Feed:
         stream = hashing.key(hashing.Purpose.CROP, self._seed, leader, number)
         draws = hashing.uniform(stream, 2 * self.rows.stop).reshape(-1, 2)[self.rows.start :]
         room = leading.shapes[indices] - self.spec.domains[leader].stored_shape[:2]
-        return dataset.wholes.windows(indices, np.floor(draws * (room + 1)) / np.maximum(room, 1), shape)
+        places = np.floor(draws * (room + 1)) / np.maximum(room, 1)
+        return dataset.wholes.windows(indices, places, (*shape[:2], dataset.coding.kept_channels(shape[2])))
 
 
 class _Step(NamedTuple):

@@ -17,12 +17,14 @@ from PIL import Image
 from gan_dist import hashing
 from gan_dist.data import classes, decode, deep, jpeg, splits
 from gan_dist.data.arrays.axes import given_range
+from gan_dist.data.coding import PLAIN
 from gan_dist.data.decode import Hint, Picture
 from gan_dist.data.index.listing import Entry
 from gan_dist.data.index.shelf import Shelf
 from gan_dist.data.index.tree import MOST_BYTES, Tree, check_size
 from gan_dist.data.selection import Selection
 from gan_dist.data.sources import Source
+from gan_dist.data.values import Values
 from gan_dist.errors import Failure
 from gan_dist.settings.reading import ReadingSettings
 
@@ -182,12 +184,12 @@ class FileSource(Source):
         if len(indices) and self.settings.value_range:
             return {"": given_range(self.settings.value_range)}
 
-        def load(index: int) -> deep.Values | Image.Image | None:
+        def load(index: int) -> Values | Image.Image | None:
             with contextlib.suppress(decode.Unreadable, decode.LeftOut), self._page(*self._item(index)) as (_, page):
                 return page and deep.load(page)
             return None
 
-        pictures = (loaded for loaded in map(load, map(int, indices)) if isinstance(loaded, deep.Values))
+        pictures = (loaded for loaded in map(load, map(int, indices)) if isinstance(loaded, Values))
         return deep.ranges_of(pictures, self.label, beside_8_bits=len(indices) <= len(self) / 2)
 
     def _range_of(self, kind: str) -> deep.Range:
@@ -222,30 +224,41 @@ class FileSource(Source):
     def checksum(self, index: int) -> int:
         entry, page = self._item(index)
         if page > 0:
-            return self.read(index).origin
+            return self.read(index).origin if self.coding == PLAIN else zlib.crc32(self.values(index).colours.tobytes())
         with self._opened(entry) as file:
             return functools.reduce(lambda crc, block: zlib.crc32(block, crc), iter(lambda: file.read(2**24), b""), 0)
 
-    def read(self, index: int, least_side: int | None = None, alpha: bool = False) -> Picture:
+    def _load(self, index: int) -> Values | Image.Image | bytes:
+        """An ordinary picture comes as its file."""
         entry, number = self._item(index)
-        loaded: deep.Values | Image.Image | bytes
-        if self._may_be_deep(entry):
-            with self._page(entry, number) as (file, page):
-                if page is None:
-                    check_size(entry)
-                    file.seek(0)
-                loaded = deep.load(page) if page else file.read()
-        else:
+        if not self._may_be_deep(entry):
             with self._explained(entry):
-                loaded = self.tree.read(entry)
-        if isinstance(loaded, deep.Values):
-            return loaded.shown(*self._range_of(loaded.colours.dtype.name), self.background, alpha)
+                return self.tree.read(entry)
+        with self._page(entry, number) as (file, page):
+            if page is None:
+                check_size(entry)
+                file.seek(0)
+            return deep.load(page) if page else file.read()
+
+    def read(self, index: int, least_side: int | None = None, alpha: bool = False) -> Picture:
+        loaded, grey_profile = self._load(index), self.settings.reader >= 3
+        if isinstance(loaded, Values):
+            return loaded.shown(*self._range_of(loaded.colours.dtype.name), self.background, alpha, grey_profile)
         if isinstance(loaded, Image.Image):
-            return Picture(decode.flatten(loaded, self.background, alpha).image, True, zlib.crc32(loaded.tobytes()))
+            image = decode.flatten(loaded, self.background, alpha, grey_profile).image
+            return Picture(image, True, zlib.crc32(loaded.tobytes()))
         if (pixels := jpeg.decode_plain(loaded, least_side)) is not None:
             return Picture(pixels, False, zlib.crc32(loaded))
-        picture = decode.decode(io.BytesIO(loaded), self.background, least_side, alpha)
+        picture = decode.decode(io.BytesIO(loaded), self.background, least_side, alpha, grey_profile)
         return Picture(picture.image, picture.converted, zlib.crc32(loaded))
+
+    def values(self, index: int) -> Values:
+        if isinstance(loaded := self._load(index), Values):
+            return loaded.upright()
+        if isinstance(loaded, Image.Image):
+            return Values.of_image(loaded)
+        with decode.loaded(io.BytesIO(loaded)) as image:
+            return Values.of_image(image)
 
     @contextlib.contextmanager
     def _opened(self, entry: Entry) -> Iterator[BinaryIO]:
@@ -266,7 +279,7 @@ class FileSource(Source):
         pictures = functools.partial(self.tree.entries.at, rows)
         if self._is_first_reader:
             return classes.of_folders(lambda: (entry.name for entry in pictures()))
-        return classes.of_download(self.tree, pictures, self.files.split_depth)
+        return classes.of_download(self.tree, pictures, self.files.split_depth, tables=self.settings.reader >= 3)
 
     def labels(self, used: np.ndarray) -> tuple[np.ndarray | None, list[str]]:
         found = self._classes_of(self._chosen[0][used])
@@ -283,10 +296,12 @@ class FileSource(Source):
     def ignored(self) -> int:
         return self.files.ignored + (len(self.tree.holder.entries) - len(self.tree.shards) if self.tree.holder else 0)
 
-    def reading(self) -> str | None:
-        ranges = [f"{kind or 'deep'} values from {low:g} to {high:g}" for kind, (low, high) in self._ranges.items()]
+    def notes(self) -> list[str]:
+        ranges = [self.coding.describe()]
+        if self.coding == PLAIN:
+            ranges = [f"{kind or 'deep'} values from {low:g} to {high:g}" for kind, (low, high) in self._ranges.items()]
         pages = ["each page of a stack as a picture"] if self._has_pages else []
-        return "; ".join([*self.files.notes, *pages, *ranges, *filter(None, [self._classes.note])]) or None
+        return [*self.files.notes, *pages, *ranges, *filter(None, [self._classes.note])]
 
     @property
     def _has_pages(self) -> bool:
@@ -300,7 +315,7 @@ class FileSource(Source):
         with contextlib.suppress(decode.Unreadable, decode.LeftOut):
             for index in self._deep_among(np.arange(len(self)))[:_PROBES]:
                 with self._opened(self._item(index)[0]) as file:
-                    then = decode.to_array(decode.decode(file, self.background).image).astype(int)
+                    then = decode.to_array(decode.decode(file, self.background, grey_profile=False).image).astype(int)
                 if then.shape != (now := decode.to_array(self.read(index).image)).shape or np.abs(then - now).max() > 1:
                     return [*found, "black and white of the files with more than 8 bits"]
         return found

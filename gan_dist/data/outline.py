@@ -5,11 +5,10 @@ An outline is its count, a hash of its labels and its files' sizes, and the chec
 
 import contextlib
 import hashlib
-from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
-from gan_dist import hashing
+from gan_dist import hashing, remote
 from gan_dist.data import decode
 from gan_dist.data.sources import Source
 
@@ -30,8 +29,7 @@ def outline_of(source: Source, used: np.ndarray, labels: np.ndarray | None) -> s
     digest = hashlib.sha256(source.sizes()[used].astype("<u4").tobytes())
     digest.update(b"" if labels is None else labels.astype("<i4").tobytes())
     source.expect(probes)
-    with ThreadPoolExecutor(16 if source.is_remote else 1) as pool:
-        return ".".join([str(len(used)), digest.hexdigest()[:16], *pool.map(checksum, probes)])
+    return ".".join([str(len(used)), digest.hexdigest()[:16], *remote.in_flight(checksum, probes, source.is_remote)])
 
 
 def matches(stored: str, now: str) -> bool:

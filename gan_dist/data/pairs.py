@@ -1,97 +1,65 @@
-"""Pictures that belong together: the halves of one file, or files of one name in two folders."""
+"""Pictures that belong together: the halves of one file, or two files whose names match."""
 
+import contextlib
 import dataclasses
 import functools
-import itertools
-import posixpath
 import re
-from array import array
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from collections import Counter
+from collections.abc import Sequence
 
 import numpy as np
-from PIL import Image
 
-from gan_dist.data import decode
+from gan_dist.data import decode, halves, naming
+from gan_dist.data.coding import Coding
+from gan_dist.data.dataset import Dataset, listing
 from gan_dist.data.filesource import FileSource
-from gan_dist.data.index import listing
-from gan_dist.data.index.listing import Entry
+from gan_dist.data.halves import Middle
 from gan_dist.data.index.shelf import Shelf
+from gan_dist.data.matching import Matching
 from gan_dist.data.opening import existing, is_named, open_source, open_tree
-from gan_dist.data.sources import Source
+from gan_dist.data.sources import Source, spread
 from gan_dist.data.splits import Wanted
+from gan_dist.data.values import Values
 from gan_dist.errors import UsageError
 from gan_dist.settings.reading import ReadingSettings
 
 _SIDE = re.compile(r"(^|/)(?:(train|val|test)[-_]?)?([ab])/", re.IGNORECASE)
-Part = Callable[[Image.Image], Image.Image]
-
-
-class _Matching:
-    """For each pair its name and its place in either source, and the files that have no partner."""
-
-    def __init__(self, a: Source, b: Source) -> None:
-        self.sources = a, b
-
-    @functools.cached_property
-    def pairs(self) -> np.ndarray:
-        """[pairs, 2]"""
-        a, b = self.sources
-        if a is b or not isinstance(a, FileSource):
-            if len(a) != len(b):
-                raise UsageError(
-                    f"{a.label} has {len(a)} images and {b.label} {len(b)}. Pairs need as many on each side."
-                )
-            return np.broadcast_to(np.arange(len(a), dtype=np.uint32)[:, None], (len(a), 2))
-        theirs = b.files.key if isinstance(b, FileSource) else None
-        key = ("pairs", a.files.key, theirs, b.label, b.version(), a.settings.reader)
-        return a.tree.shelf.values(key, self._by_name)["pairs"]
-
-    def _by_name(self) -> dict[str, Any]:
-        found, examples = array("I"), ["none", "none"]
-        both = listing.merged([_by_stem(source, side) for side, source in enumerate(self.sources)])
-        for stem, group in itertools.groupby(both, lambda entry: entry.name):
-            entries = list(group)
-            if len(entries) == 2:
-                found.extend(entry.offset for entry in entries)
-            elif examples[entries[0].shard] == "none":
-                examples[entries[0].shard] = stem
-        if not found:
-            a, b = self.sources
-            raise UsageError(
-                f"No picture of {a.label} has one of its name in {b.label}, as {' and '.join(examples)} show. "
-                "Name them alike."
-            )
-        return {"pairs": np.asarray(found).reshape(-1, 2)}
-
-    def unmatched(self, side: int) -> list[str]:
-        source = self.sources[side]
-        is_alone = np.ones(len(source), bool)
-        is_alone[self.pairs[:, side]] = False
-        return [source.name(index) for index in np.flatnonzero(is_alone).tolist()]
+_PROBES, _STREAMED_PROBES = 8, 64
+_SAME_PROPORTIONS = 0.02
 
 
 class Side(Source):
     """One side of each pair."""
 
-    def __init__(self, matching: _Matching, side: int, settings: ReadingSettings, part: Part | None = None) -> None:
+    def __init__(
+        self, matching: Matching, side: int, settings: ReadingSettings, is_half: bool, guess: str = ""
+    ) -> None:
+        """`guess` is a warning of how the sides were chosen."""
         super().__init__(settings)
-        self._matching, self._side, self._part = matching, side, part
+        self._matching, self._side, self.is_half, self._guess = matching, side, is_half, guess
         self._whole = matching.sources[side]
         self.label = self._whole.label + f", side {'AB'[side]}"
         self.is_remote = self._whole.is_remote
         self.excluded: Sequence[int] = ()
         """The pairs whose other side cannot be used."""
 
+    @property
+    def coding(self) -> Coding:
+        return self._whole.coding
+
+    @coding.setter
+    def coding(self, coding: Coding) -> None:
+        self._whole.coding = coding
+
     def version(self) -> str:
         return repr([source.version() for source in self._matching.sources])
 
     def variant(self) -> str:
-        return repr([self._matching.sources[1 - self._side].label, sorted(self.excluded)])
+        return repr([self._matching.sources[1 - self._side].label, sorted(self.excluded), self.is_half])
 
     def typical_shape(self) -> tuple[int, int]:
         height, width = self._whole.typical_shape()
-        return height, self._part(Image.new("1", (width, height))).width if self._part else width
+        return height, max(1, width // 2) if self.is_half else width
 
     @functools.cached_property
     def _chosen(self) -> np.ndarray:
@@ -105,9 +73,21 @@ class Side(Source):
 
     def read(self, index: int, least_side: int | None = None, alpha: bool = False) -> decode.Picture:
         picture = self._whole.read(self._chosen[index], least_side and 2 * least_side, alpha)
+        self._check(index)
+        return (
+            dataclasses.replace(picture, content=halves.of_image(picture.image, self._side))
+            if self.is_half
+            else picture
+        )
+
+    def values(self, index: int) -> Values:
+        values = self._whole.values(self._chosen[index])
+        self._check(index)
+        return halves.of_values(values, self._side) if self.is_half else values
+
+    def _check(self, index: int) -> None:
         if index in self.excluded:
             raise decode.LeftOut("its partner cannot be used")
-        return dataclasses.replace(picture, content=self._part(picture.image)) if self._part else picture
 
     def seems_grey(self) -> bool:
         return self._whole.seems_grey()
@@ -136,33 +116,58 @@ class Side(Source):
     def left_out(self) -> list[tuple[str, str]]:
         return [(name, f"it has no partner in {'BA'[self._side]}") for name in self._matching.unmatched(self._side)]
 
-    def reading(self) -> str | None:
-        reading, self.value_range, self.remark = self._whole.reading(), self._whole.value_range, self._whole.remark
-        return reading
+    def notes(self) -> list[str]:
+        notes, self.value_range = self._whole.notes(), self._whole.value_range
+        self.remark = "\n".join(filter(None, [self._whole.remark, "" if self._side else self._guess])) or None
+        own = f"the {('left', 'right')[self._side]} half of each picture" if self.is_half else self._matching.note
+        return [*notes, *filter(None, [own])]
 
 
-def open_pairs(data: str | None, own: Sequence[str], settings: ReadingSettings, held_out: bool) -> list[Source]:
-    """A and B: from their `own` sources if there are any, or else from `data`."""
-    if settings.crop not in ("center", "random", "pad"):
+class _Silhouette(Side):
+    """It makes pairs of the bundled sample."""
+
+    def read(self, index: int, least_side: int | None = None, alpha: bool = False) -> decode.Picture:
+        picture = super().read(index, least_side, alpha)
+        return dataclasses.replace(picture, content=picture.image.point(lambda value: 255 * (value > 20)))
+
+
+def open_pairs(
+    data: str | None, own: Sequence[str], settings: Sequence[ReadingSettings], held_out: bool, as_halves: bool | None
+) -> list[Side]:
+    """A and B, each by its settings: from their `own` sources if there are any, or else from `data`."""
+    if (rule := settings[0].crop) not in ("center", "random", "pad", "stretch"):
         raise UsageError(
-            f"--crop {settings.crop} would not cut both sides of a pair alike. Give center, random or pad."
+            f"--crop {rule} would not cut both sides of a pair alike. Give center, random, pad or stretch."
         )
-    every, whole = dataclasses.replace(settings, max_images=None), settings.max_images is None
-    sources = [open_source(path, every, held_out=held_out, whole=whole) for path in own]
-    sources = sources or _folders(data, every, held_out, whole)
-    parts: Sequence[Part | None] = (None, None)
+    every, whole = [dataclasses.replace(s, max_images=None) for s in settings], settings[0].max_images is None
+    sources = [open_source(path, s, held_out=held_out, whole=whole) for path, s in zip(own, every, strict=False)]
+    sources, is_half, guess = sources or _lettered_folders(data, every, held_out, whole), False, ""
     if not sources:
-        sources = [open_source(data, every, held_out=held_out, whole=whole)] * 2
-        parts = (_left, _right) if data else (_silhouette, None)
-    matching = _Matching(*sources)
-    return [Side(matching, side, settings, part) for side, part in enumerate(parts)]
+        both = open_source(data, every[0], held_out=held_out, whole=whole)
+        if parts := data and _parts(both, as_halves, held_out):
+            assert isinstance(both, FileSource)
+            trees = [both.tree.derived(repr(part), f"{both.tree.label} in {part}", part.rename) for part in parts]
+            wanted = Wanted(None if held_out else settings[0].split, held_out)
+            sources = [FileSource(tree, s, wanted) for tree, s in zip(trees, every, strict=True)]
+            guess = (
+                f"Side A of {both.label} is taken to be {parts[0]}, and side B {parts[1]}. --direction b2a swaps them."
+            )
+        else:
+            sources, is_half = [both, both.with_settings(every[1])], bool(data)
+    matching, first = (
+        Matching(sources[0], sources[1], is_half or not (data or own)),
+        Side if data or own else _Silhouette,
+    )
+    return [first(matching, 0, settings[0], is_half, guess), Side(matching, 1, settings[1], is_half)]
 
 
-def _folders(data: str | None, settings: ReadingSettings, held_out: bool, whole: bool) -> list[Source]:
+def _lettered_folders(
+    data: str | None, settings: Sequence[ReadingSettings], held_out: bool, whole: bool
+) -> list[Source]:
     """Such as A/train, train/A and trainA, each as a tree whose names lack the letter."""
     if data is None or is_named(data):
         return []
-    tree = open_tree(existing(data), settings, whole)
+    tree = open_tree(existing(data), settings[0], whole)
 
     def without(letter: str, name: str) -> str | None:
         if not (match := _SIDE.search(name)) or match[3].lower() != letter:
@@ -170,31 +175,59 @@ def _folders(data: str | None, settings: ReadingSettings, held_out: bool, whole:
         return name[: match.end(1)] + (f"{match[2]}/" if match[2] else "") + name[match.end() :]
 
     sides = [tree.derived(x, f"{tree.label} in {x.upper()}", functools.partial(without, x)) for x in "ab"]
-    wanted = Wanted(None if held_out else settings.split, held_out)
-    return [FileSource(side, settings, wanted) for side in sides] if all(len(side.entries) for side in sides) else []
+    if not all(len(side.entries) for side in sides):
+        return []
+    wanted = Wanted(None if held_out else settings[0].split, held_out)
+    return [FileSource(side, own, wanted) for side, own in zip(sides, settings, strict=True)]
 
 
-def _by_stem(source: Source, side: int) -> Iterator[Entry]:
-    """In order of the relative names without their suffixes, with `side` as their shard and their place as offset."""
-    ends = [source.name(0), source.name(len(source) - 1)] if len(source) else [""]
-    wrapping = posixpath.commonpath([posixpath.dirname(name) for name in ends])
-    stems = (posixpath.splitext(name[len(wrapping) + bool(wrapping) :])[0] for name in source.names())
-    before = None
-    for entry in listing.in_order(Entry(stem, shard=side, offset=index) for index, stem in enumerate(stems)):
-        if before and before.name == entry.name:
-            names = " and ".join(source.name(one.offset) for one in (before, entry))
-            raise UsageError(f"{names} in {source.label} would share a partner. Remove one.")
-        yield (before := entry)
+def _parts(source: Source, as_halves: bool | None, held_out: bool) -> Sequence[naming.Part]:
+    """The files of each side, or nothing if each picture holds both. Held-out data may be laid out in its own way."""
+    if source.settings.reader < 3 or (as_halves and not held_out) or not len(source):
+        return ()
+    middle = None if as_halves is False else _middle(source)
+    if middle is not Middle.SEAM and isinstance(source, FileSource):
+
+        def find() -> dict[str, Sequence[naming.Part]]:
+            return {"parts": naming.find_sides(source.names, source.label) or ()}
+
+        if parts := source.tree.shelf.values(("sides", source.files.key), find)["parts"]:
+            return [naming.Part(*part) for part in parts]
+    middle, (height, width) = middle or (_middle(source) if held_out else None), source.typical_shape()
+    if as_halves or middle is Middle.SEAM or (middle is Middle.UNCLEAR and width >= 2 * height):
+        return ()
+    raise UsageError(
+        f"{source.label} has no two folders or kinds of names that match, and its pictures, such as {source.name(0)}, "
+        "do not look like pairs side by side. Give the sides as --data-a and --data-b, or pass --halves to cut "
+        "each picture in two."
+    )
 
 
-def _left(image: Image.Image) -> Image.Image:
-    return image.crop((0, 0, max(1, image.width // 2), image.height))
+def _middle(source: Source) -> Middle:
+    """That of most of a few pictures."""
+    source.expect(indices := spread(len(source), _PROBES))
+    votes = Counter[Middle]()
+    for index in indices:
+        with contextlib.suppress(decode.Unreadable, decode.LeftOut):  # decoding names it
+            votes[halves.middle_of(source.values(index))] += 1
+    return next((middle for middle in Middle if 2 * votes[middle] > votes.total()), Middle.UNCLEAR)
 
 
-def _right(image: Image.Image) -> Image.Image:
-    return image.crop((image.width - max(1, image.width // 2), 0, image.width, image.height))
-
-
-def _silhouette(image: Image.Image) -> Image.Image:
-    """It makes pairs of the bundled sample."""
-    return image.point(lambda value: 255 * (value > 20))
+def note_unlike_proportions(source: Source, datasets: Sequence[Dataset]) -> None:
+    """Cut alike, the sides of such a pair show different parts of the scene. A stream is judged by a sample."""
+    summary, (a, b) = datasets[0].summary, (dataset.shape for dataset in datasets)
+    if source.settings.crop == "stretch" or a[0] * b[1] != a[1] * b[0]:
+        return
+    indices = datasets[0].spread(_STREAMED_PROBES if summary.is_streamed else len(datasets[0]))
+    subsets = (dataset.forgiving().subset(indices) for dataset in datasets)
+    ours, theirs = (decoded.proportions[places] for decoded, places in subsets)
+    slack = max(_SAME_PROPORTIONS, 1 / min(*a, *b))
+    if len(odd := np.flatnonzero(np.abs(np.log(ours / theirs)) > slack)):
+        places = np.delete(np.arange(len(source)), summary.dropped)[indices]
+        lines = [f"{source.name(places[at])}: {ours[at]:.2f} and {theirs[at]:.2f} times as wide as high" for at in odd]
+        warning = (
+            f"In {len(odd)} of {len(indices)} {'sampled ' if summary.is_streamed else ''}pairs, the sides have "
+            "different proportions, so their crops do not line up. If both show the whole scene, pass --crop stretch."
+            + listing(lines)
+        )
+        summary.remark = "\n".join(filter(None, [summary.remark, warning]))

@@ -15,7 +15,7 @@ from gan_dist.data.index.tree import Tree, check_size
 
 _OVERVIEWS = ("grid.png", "interpolation.gif", "mixing.png")
 _STACKS = (".tif", ".tiff", ".dcm", ".dicom")
-_SIDECARS = (".cls", ".json", ".txt", ".csv", ".xml", ".md")
+_SIDECARS = (".cls", ".json", ".jsonl", ".txt", ".csv", ".xml", ".md")
 """Behind a URL, where a look costs a request, these are taken for what they are named."""
 
 

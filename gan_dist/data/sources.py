@@ -1,14 +1,18 @@
 """Numbered pictures with labels."""
 
 import abc
+import copy
 import math
 from collections.abc import Callable, Iterator
+from typing import Self
 
 import numpy as np
 
 from gan_dist.data import decode
+from gan_dist.data.coding import PLAIN, Coding
 from gan_dist.data.decode import Picture
 from gan_dist.data.index.shelf import Shelf
+from gan_dist.data.values import Values
 from gan_dist.settings.reading import ReadingSettings
 
 _LARGEST_NATURAL = 256
@@ -23,10 +27,18 @@ class Source(abc.ABC):
     value_range: tuple[float, ...] = ()
     """Black and white, if one pair was found for all files of more than 8 bits."""
     is_remote = False
+    coding: Coding = PLAIN
+    """Whoever opens it may set another, before it is read."""
 
     def __init__(self, settings: ReadingSettings) -> None:
         self.settings = settings
         self.background = decode.parse_colour(settings.background)
+
+    def with_settings(self, settings: ReadingSettings) -> Self:
+        """A twin that may have another range of values and another coding. Neither may have been `read` yet."""
+        twin = copy.copy(self)
+        twin.settings = settings
+        return twin
 
     @abc.abstractmethod
     def version(self) -> str:
@@ -59,6 +71,10 @@ class Source(abc.ABC):
     @abc.abstractmethod
     def read(self, index: int, least_side: int | None = None, alpha: bool = False) -> Picture:
         """Raises `Unreadable` or `LeftOut`. Any thread may call it."""
+
+    @abc.abstractmethod
+    def values(self, index: int) -> Values:
+        """The same, upright, with the numbers that are stored."""
 
     @abc.abstractmethod
     def checksum(self, index: int) -> int:
@@ -104,7 +120,10 @@ class Source(abc.ABC):
 
     def reading(self) -> str | None:
         """How the source was interpreted, where there was a choice."""
-        return None
+        return "; ".join(self.notes()) or None
+
+    def notes(self) -> list[str]:
+        return []
 
     def corrections(self) -> list[str]:
         """What of that --reader 1 gets wrong."""

@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from gan_dist.data.coding import PLAIN, Coding
+
 
 @dataclass(frozen=True)
 class Domain:
@@ -14,6 +16,11 @@ class Domain:
     channels: int
     margin: int = 0
     """They arrive this much higher and wider, for a model that crops them itself."""
+    coding: Coding = PLAIN
+
+    @property
+    def has_alpha(self) -> bool:
+        return self.channels == 4 and self.coding == PLAIN
 
     @property
     def shape(self) -> tuple[int, int, int]:
@@ -36,3 +43,7 @@ class DataSpec:
     def shape(self) -> tuple[int, int, int]:
         """Height, width and channels of what the model makes: those of the last domain."""
         return self.domains[-1].shape
+
+    def sides(self, direction: str) -> tuple[Domain, Domain]:
+        """The domain that a translation takes, and the one that it makes."""
+        return (self.domains[0], self.domains[-1]) if direction == "a2b" else (self.domains[-1], self.domains[0])

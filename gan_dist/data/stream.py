@@ -13,6 +13,7 @@ import numpy as np
 
 from gan_dist import console, hashing
 from gan_dist.data import crop, cutting, decode
+from gan_dist.data.coding import Mask
 from gan_dist.data.cutting import Cut, Cutting
 from gan_dist.data.dataset import STREAMED, Dataset, Decoded, Summary, Wholes, listing
 from gan_dist.data.index.shelf import Shelf, key_of, share
@@ -68,6 +69,7 @@ class Streamed(Dataset):
             self._one(0, 0, skips_bad=True)  # which gives up, unless the probes were unlucky
         labels, summary.classes = source.labels(every)
         summary.reading, summary.value_range = source.reading(), list(source.value_range)
+        summary.coding, summary.typical_shape = str(source.coding), list(source.typical_shape())
         remarks = [source.remark]
         if small := sum(one.upscaled for one in probes):
             remarks.append(
@@ -85,6 +87,8 @@ class Streamed(Dataset):
     @functools.cached_property
     def channels(self) -> int:
         """As the cache finds them. Where a sample is all grey, that takes a look at each picture that may not be."""
+        if isinstance(self.coding, Mask):
+            return self.coding.channels
         if self._probed > 1:
             return self._probed
         is_neutral = len(set(self.source.background)) == 1
@@ -146,11 +150,12 @@ class Streamed(Dataset):
 
     def _gathered(self, found: Sequence[Cutting], indices: np.ndarray) -> Decoded:
         channels = max((one.pixels.shape[-1] for one in found), default=1)
-        pixels, wholes = np.array([decode.with_channels(one.pixels, channels) for one in found], np.uint8), None
+        pixels = np.array([decode.with_channels(one.pixels, channels) for one in found], self.coding.level_type)
+        labels, wholes = None if self.labels is None else self.labels[indices], None
         if own := [decode.with_channels(one.whole, channels) for one in found if one.whole is not None]:
             rows = np.concatenate([whole.reshape(-1, channels) for whole in own])
             wholes = Wholes(rows, np.array([whole.shape[:2] for whole in own]))
-        return Decoded(pixels, None if self.labels is None else self.labels[indices], self.summary, wholes)
+        return Decoded(pixels, labels, self.summary, wholes, np.array([one.proportion for one in found]))
 
     def _map(self, function: Callable[[int], T], indices: np.ndarray) -> list[T]:
         """Each thread takes a stretch, since handing over a small picture costs as much as decoding it."""

@@ -10,6 +10,7 @@ import os
 import subprocess
 import sys
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -20,7 +21,7 @@ import tensorflow as tf
 
 from gan_dist import __version__, ownership
 from gan_dist.errors import Failure, UsageError
-from gan_dist.files import check_writable, write_text, writing
+from gan_dist.files import FULL, check_writable, write_text, writing
 from gan_dist.inference.trained import Trained
 from gan_dist.nn.portable import to_stock
 from gan_dist.protocol.model import seeded_labels
@@ -36,11 +37,11 @@ _SAVED_MODEL = (
     "variables/variables.data-00000-of-00001",
 )
 _RELOAD = """
-import sys
+import io, sys
 sys.modules["gan_dist"] = None
 import numpy as np
-kind, path, given, answer = sys.argv[1:]
-inputs = dict(np.load(given))
+kind, path = sys.argv[1:]
+inputs, answer, sys.stdout = dict(np.load(io.BytesIO(sys.stdin.buffer.read()))), sys.stdout.buffer, sys.stderr
 if kind == "onnx":
     import onnxruntime
     result = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"]).run(None, inputs)[0]
@@ -50,7 +51,8 @@ else:
     values = list(inputs.values())
     loaded = keras.saving.load_model(path) if kind == "keras" else tf.saved_model.load(path)
     result = (loaded if kind == "keras" else loaded.serve)(values if len(values) > 1 else values[0])
-np.save(answer, np.asarray(result))
+np.save(file := io.BytesIO(), np.asarray(result))
+answer.write(file.getvalue())
 """
 
 
@@ -66,7 +68,7 @@ def export(run: Trained, kind: str, out: Path, direction: str) -> tuple[Path, fl
         out.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(prefix=".export-", dir=out.parent) as scratch:
             path = Path(scratch, "generator.keras" if kind == "keras" else "generator")
-            with contextlib.redirect_stdout(io.StringIO()), hushed():
+            with contextlib.redirect_stdout(io.StringIO()), hushed(), _as_os_errors():
                 _write(stock, kind, path)
             found = _reloaded(kind, path, examples)
             difference = float(np.abs(found - expected).max()) if found.shape == expected.shape else math.inf
@@ -140,6 +142,17 @@ def _unwrapped(values: list[Any]) -> Any:
     return values if len(values) > 1 else values[0]
 
 
+@contextlib.contextmanager
+def _as_os_errors() -> Iterator[None]:
+    """TensorFlow and HDF5 tell of a full disk only in the text of their own exceptions."""
+    try:
+        yield
+    except (tf.errors.OpError, RuntimeError) as error:
+        if code := next((code for code in FULL if os.strerror(code) in str(error)), None):
+            raise OSError(code, os.strerror(code)) from None
+        raise
+
+
 def _write(stock: keras.Model, kind: str, path: Path) -> None:
     specs = [tf.TensorSpec(x.shape, x.dtype, name=x.name) for x in stock.inputs]
     if kind == "keras":
@@ -157,20 +170,21 @@ def _write(stock: keras.Model, kind: str, path: Path) -> None:
 
 
 def _reloaded(kind: str, path: Path, inputs: dict[str, Any]) -> np.ndarray:
-    given, answer = path.with_name("inputs.npz"), path.with_name("answer.npy")
-    np.savez(given, **inputs)
-    command = [sys.executable, "-c", _RELOAD, kind, str(path), str(given), str(answer)]
-    result = subprocess.run(command, capture_output=True, text=True, check=False)
+    np.savez(given := io.BytesIO(), **inputs)
+    command = [sys.executable, "-c", _RELOAD, kind, str(path)]
+    result = subprocess.run(command, input=given.getvalue(), capture_output=True, check=False)
     if result.returncode:
         raise Failure(
             f"The {kind} file does not load without gan_dist, so it was not kept. Layers of your own need "
-            f"--format savedmodel or onnx. The loader said: {result.stderr.strip()[-400:]}"
+            f"--format savedmodel or onnx. The loader said: {result.stderr.decode(errors='replace').strip()[-400:]}"
         )
-    return np.load(answer)
+    return np.load(io.BytesIO(result.stdout))
 
 
 def _card(run: Trained, network: keras.Model, kind: str, direction: str) -> dict[str, Any]:
     model = run.model
+    given, made = model.data_spec.sides(direction)
+    abouts = {"images": given.coding.about(given.channels)}
     meanings = {
         "z": "standard normal" + (f", truncated at {model.latent_limit:g}" if model.latent_limit else ""),
         "labels": "indices into classes",
@@ -179,9 +193,11 @@ def _card(run: Trained, network: keras.Model, kind: str, direction: str) -> dict
     return {
         "format": kind,
         "inputs": [
-            {"name": x.name, "shape": x.shape, "dtype": x.dtype, "values": meanings[x.name]} for x in network.inputs
+            {"name": x.name, "shape": x.shape, "dtype": x.dtype, "values": meanings[x.name]} | abouts.get(x.name, {})
+            for x in network.inputs
         ],
-        "output": {"shape": network.outputs[0].shape, "dtype": "float32", "range": [-1, 1]},
+        "output": {"shape": network.outputs[0].shape, "dtype": "float32", "range": [-1, 1]}
+        | made.coding.about(made.channels),
         **({"classes": run.classes} if model.conditional else {}),
         **(
             {}

@@ -8,7 +8,6 @@ import numpy as np
 import tensorflow as tf
 
 from gan_dist.data.dataset import Dataset
-from gan_dist.output.pictures import from_pixels
 from gan_dist.protocol import registry
 from gan_dist.protocol.adversarial import AdversarialModel
 from gan_dist.protocol.model import Model, seeded_labels
@@ -48,7 +47,7 @@ def _samples(model: Model, datasets: Sequence[Dataset]) -> tuple[np.ndarray, np.
     spec = model.data_spec
     count = int(np.clip(_PIXELS // (spec.shape[0] * spec.shape[1]), 4, 32))
     datasets = [dataset.forgiving() for dataset in datasets]
-    reals = [from_pixels(d.middles(d.spread(count), own.shape)) for d, own in zip(datasets, spec.domains, strict=True)]
+    reals = [d.floats(d.spread(count), own.shape) for d, own in zip(datasets, spec.domains, strict=True)]
     if "generate" in model.abilities:
         fake = model.generate(model.seeded_latents(range(count)), seeded_labels(model, range(count)))
     elif "translate" in model.abilities and len(reals[0]) > 1:

@@ -1,6 +1,7 @@
 """What the commands that use a trained run have in common."""
 
 from dataclasses import dataclass
+from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
 from gan_dist.runtime.launcher import detect
@@ -9,6 +10,8 @@ from gan_dist.settings.reading import ReadingSettings, ValueRange
 from gan_dist.settings.schema import Samples, Seed
 
 if TYPE_CHECKING:
+    from gan_dist.data.coding import Coding
+    from gan_dist.data.filesource import FileSource
     from gan_dist.inference.trained import Trained
 
 
@@ -40,12 +43,29 @@ class PictureOptions(RunOptions):
     """The colour under transparent pixels. Default: as in training."""
     value_range: ValueRange = ()
     """Black and white in files of more than 8 bits, such as 0,4095. Default: as in training."""
+    native: bool = True
+    """Write results of more than 8 bits in the type and the unit of the training data. --no-native writes 8 bits."""
 
-    def reading(self, run: "Trained") -> ReadingSettings:
-        s = run.settings
-        value_range = self.value_range or s.value_range
-        reader = 2 if self.value_range and s.reader == 1 else s.reader
-        return ReadingSettings(background=self.background or s.background, value_range=value_range, reader=reader)
+    def inputs(self, run: "Trained", domain: int, crop: str, written: "Coding") -> "FileSource":
+        """Read as that domain's pictures were in training."""
+        from gan_dist.data.arrays.axes import given_range
+        from gan_dist.data.coding import Deep, sides_of_domains
+        from gan_dist.data.domains import of_side
+        from gan_dist.inference.folders import open_inputs
+        from gan_dist.output.pictures import native_suffix
+
+        spec, out = run.model.data_spec, Path(self.out).expanduser()
+        s = of_side(run.settings, sides_of_domains(run.settings, spec.paired, len(spec.domains))[domain])
+        reading = ReadingSettings(
+            crop=crop,
+            background=self.background or s.background,
+            value_range=self.value_range or s.value_range,
+            reader=2 if self.value_range and s.reader == 1 else s.reader,
+        )
+        if isinstance(coding := spec.domains[domain].coding, Deep) and self.value_range:
+            coding = Deep("", *given_range(self.value_range))
+        run.check_outside_data(out)
+        return open_inputs(self.input, out, reading, coding, native_suffix(written))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -64,3 +84,5 @@ class ScoreOptions(ReadingSettings):
     """The seed of the first generated image."""
     direction: Literal["a2b", "b2a"] | None = None
     """For a CycleGAN: which translation is scored. Default: a2b."""
+    halves: bool | None = None
+    """For a run on pairs: each picture of --data is a pair, side by side."""

@@ -9,7 +9,11 @@ import numpy as np
 from PIL import Image
 
 from gan_dist.data.arrays import inline
-from gan_dist.data.decode import to_image
+from gan_dist.data.coding import PLAIN, Coding, Mask
+from gan_dist.data.decode import Unreadable, flatten, parse_colour, to_8_bits, to_array, to_image
+from gan_dist.data.spec import Domain
+from gan_dist.data.values import Values
+from gan_dist.errors import UsageError
 from gan_dist.inference.scoring import evaluate_run
 from gan_dist.inference.trained import Trained
 from gan_dist.output.folder import RunFolder
@@ -21,7 +25,11 @@ from gan_dist.settings.schema import Samples, Seed, Truncation
 
 
 class Run:
-    """The averaged weights of a run, in float32. `gan_dist.load` makes one. Images are uint8."""
+    """The averaged weights of a run, in float32. `gan_dist.load` makes one. Images are uint8.
+
+    A run on data of more bits also takes images in that data's unit, and with `native` returns them so. Masks come and
+    go as their class numbers, or their colours if they have none.
+    """
 
     def __init__(self, trained: Trained) -> None:
         self._trained = trained
@@ -31,7 +39,13 @@ class Run:
         self.networks: dict[str, keras.Layer] = trained.networks
 
     def generate(
-        self, count: int = 1, *, seed: int = 0, label: int | str | None = None, truncation: float = 1.0
+        self,
+        count: int = 1,
+        *,
+        seed: int = 0,
+        label: int | str | None = None,
+        truncation: float = 1.0,
+        native: bool = False,
     ) -> np.ndarray:
         """[count, height, width, channels]. Image i has the seed `seed` + i, and depends on nothing else."""
         for name, value, kind in (
@@ -40,24 +54,48 @@ class Run:
             ("truncation", truncation, Truncation),
         ):
             typing.get_args(kind)[1].check(value, name)
-        return np.array([self._trained.draw(one, label, truncation) for one in range(seed, seed + count)])
+        drawn = np.array([self._trained.draw(one, label, truncation) for one in range(seed, seed + count)])
+        return _returned(drawn, self._trained.coding, native)
 
-    def translate(self, image: np.ndarray, direction: str | None = None, *, own_statistics: bool = False) -> np.ndarray:
+    def translate(
+        self, image: np.ndarray, direction: str | None = None, *, own_statistics: bool = False, native: bool = False
+    ) -> np.ndarray:
         """One image [height, width] or [height, width, channels] of any size: a2b, or as learnt from pairs.
 
         With `own_statistics`, batch norm uses the image's statistics in place of the running ones.
         """
-        return self._trained.translate(image, direction, own_statistics)
+        self._trained.require("translate")
+        given, made = self._trained.model.data_spec.sides(self._trained.direction(direction))
+        levels = self._trained.translate(self._levels(image, given), direction, own_statistics)
+        return _returned(levels, made.coding, native)
 
-    def reconstruct(self, image: np.ndarray) -> np.ndarray:
+    def reconstruct(self, image: np.ndarray, *, native: bool = False) -> np.ndarray:
         """One image of the run's size, encoded and drawn again."""
-        return self._trained.reconstruct(image)
+        levels = self._trained.reconstruct(self._levels(image, self._trained.model.data_spec.domains[-1]))
+        return _returned(levels, self._trained.coding, native)
 
     def evaluate(self, data: Any = None, **options: Any) -> dict[str, Any]:
         """What `gan-dist evaluate --json` prints. `data` may be an array too, and the keywords are the flags."""
         options["data"] = inline.stored(data) if inline.is_inline(data) else data
         with stock_keras():
             return evaluate_run(self._trained, {name: x for name, x in options.items() if x is not None}).as_json()
+
+    def _levels(self, image: np.ndarray, domain: Domain) -> np.ndarray:
+        image, background, is_plain = (
+            np.atleast_3d(image),
+            parse_colour(self.settings.background),
+            domain.coding == PLAIN,
+        )
+        has_numbers = image.dtype == np.uint8 if is_plain else image.dtype.kind in "buif" and np.isfinite(image).all()
+        if not has_numbers or image.ndim != 3 or image.shape[2] not in (1, 3, 4) or not image.size:
+            kind = "uint8" if is_plain else "finite numbers"
+            raise UsageError(f"An image is {kind} [height, width, 1, 3 or 4], not {image.dtype} {list(image.shape)}.")
+        if is_plain:
+            return to_array(flatten(to_image(image), background, domain.has_alpha).image)
+        try:
+            return domain.coding.of_values(Values.of_array(image), background)
+        except Unreadable as problem:
+            raise UsageError(f"This image does not fit the run: {problem}.") from None
 
     def __repr__(self) -> str:
         height, width, channels = self._trained.model.data_spec.shape
@@ -69,5 +107,11 @@ class Run:
         if sample.exists():
             picture = embedded(Image.open(sample))
         elif "generate" in self._trained.model.abilities:
-            picture = embedded(to_image(square_grid(self.generate(16))))
+            picture = embedded(
+                to_image(square_grid(np.array([self._trained.shown(self._trained.draw(seed)) for seed in range(16)])))
+            )
         return f"<p>{html.escape(repr(self)[1:-1])}</p>" + f'<img alt="samples" src="{picture}">' * bool(picture)
+
+
+def _returned(levels: np.ndarray, coding: Coding, native: bool) -> np.ndarray:
+    return coding.to_native(levels) if native or isinstance(coding, Mask) else to_8_bits(levels)

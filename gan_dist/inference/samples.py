@@ -9,7 +9,6 @@ from gan_dist import console
 from gan_dist.data import domains
 from gan_dist.data.dataset import Dataset
 from gan_dist.metrics.scorer import Images
-from gan_dist.output import pictures
 from gan_dist.protocol.model import Model, seeded_labels
 from gan_dist.settings.training import Settings
 
@@ -27,16 +26,18 @@ def generated_and_real(
     model: Model, datasets: Sequence[Dataset], count: int, seed: int, direction: str = "a2b"
 ) -> tuple[Images, Images]:
     """Up to `count` of each. A translator's pictures are one domain's, translated; the real ones are the other's."""
-    sets = [Images.of(dataset, count, d.shape) for dataset, d in zip(datasets, model.data_spec.domains, strict=True)]
+    sides = list(zip(datasets, model.data_spec.domains, strict=True))
     if "generate" not in model.abilities:
-        source, target = sets if direction == "a2b" else sets[::-1]
+        (inputs, given), (targets, made) = sides if direction == "a2b" else sides[::-1]
+        chosen = inputs.spread(count)
 
         def translated(rows: range) -> np.ndarray:
-            return pictures.to_pixels(model.translate(tf.constant(pictures.from_pixels(source.read(rows))), direction))
+            images = tf.constant(inputs.floats(chosen[rows.start : rows.stop], given.shape))
+            return made.coding.to_picture(made.coding.of_floats(model.translate(images, direction)))
 
-        return Images(
-            source.count, translated, {"translated": source.origin["fingerprint"], "direction": direction}
-        ), target
+        origin = {"translated": inputs.summary.fingerprint, "direction": direction}
+        return Images(len(chosen), translated, origin), Images.of(targets, count, made.shape)
+    coding = model.data_spec.domains[-1].coding
 
     def generated(rows: range) -> np.ndarray:
         seeds = [seed + row for row in rows]
@@ -45,6 +46,6 @@ def generated_and_real(
             labels = tf.constant(
                 datasets[0].labels[np.array(rows) * len(datasets[0]) // count]
             )  # as frequent as in the data
-        return pictures.to_pixels(model.generate(model.seeded_latents(seeds), labels))
+        return coding.to_picture(coding.of_floats(model.generate(model.seeded_latents(seeds), labels)))
 
-    return Images(count, generated, {"seed": seed}), sets[0]
+    return Images(count, generated, {"seed": seed}), Images.of(datasets[0], count, sides[0][1].shape)

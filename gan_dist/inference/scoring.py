@@ -1,6 +1,7 @@
 """Find the two sides of a score: a run or a folder, and the real images."""
 
 import dataclasses
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -9,8 +10,11 @@ from gan_dist.agreement.inputs import check_same_data
 from gan_dist.cluster import join
 from gan_dist.cluster.base import Cluster
 from gan_dist.data import loading
+from gan_dist.data.coding import Deep, parse
 from gan_dist.data.cutting import Cut
 from gan_dist.data.dataset import Dataset
+from gan_dist.data.filesource import FileSource
+from gan_dist.data.index.places import locate
 from gan_dist.data.opening import open_source
 from gan_dist.errors import UsageError
 from gan_dist.inference.options import ScoreOptions
@@ -75,8 +79,14 @@ def _of_run(run: Trained, options: ScoreOptions, given: Mapping[str, Any]) -> Si
         }
         own_folders = {f"data_{name}": None for name in run.model.domains if hasattr(run.settings, f"data_{name}")}
         changes = fresh | own_folders | changes | {"data": options.data, "test_data": None}
+        changes |= {"value_range_a": (), "value_range_b": ()}  # those of deep sides stay, in `pixel_types`
     elif not run.checkpoint.record.data_fingerprint:
         raise UsageError("These weights were imported, so their data is unknown. Give --data.")
+    if options.value_range:
+        types = ("uint8" if isinstance(parse(text), Deep) else text for text in run.settings.pixel_types)
+        changes |= {"pixel_types": tuple(types), "value_range_a": (), "value_range_b": ()}
+    if options.halves is not None:
+        changes["halves"] = options.halves
     if run.model.paired and options.direction and hasattr(run.settings, "direction"):
         changes["direction"] = options.direction
     direction = run.direction(options.direction)
@@ -89,13 +99,24 @@ def _of_run(run: Trained, options: ScoreOptions, given: Mapping[str, Any]) -> Si
 
 
 def _of_folder(options: Any) -> Sides:
+    """A subject whose pictures are shaped like the real ones is read as those are. Any other is already cut."""
     plain = ReadingSettings(background=options.background, skip_bad=options.skip_bad, stream=options.stream)
-    subject = open_source(options.subject, plain)
+    is_same = options.data is not None and locate(options.subject) == locate(options.data)
+    subject = open_source(options.subject, options if is_same else plain)
     if options.data is None:
         raise UsageError(f"{options.subject} is not a run, so give the real images as --data.")
-    sources = [subject, open_source(options.data, options)]
-    shape = sides_of(options.image_size or min(source.natural_size() for source in sources))
-    datasets = [loading.load(source, Cut(*shape), threads_in_use()) for source in sources]
+    real = open_source(options.data, options)
+    (height, width), (real_height, real_width) = subject.typical_shape(), real.typical_shape()
+    shape = sides_of(options.image_size or min(subject.natural_size(), real.natural_size()))
+    if not options.image_size and math.isclose(height * real_width, width * real_height, rel_tol=0.02):
+        is_whole = not (options.crop.isdecimal() or options.crop == "face")
+        shape = min(subject.natural_shape(), real.natural_shape()) if is_whole else shape
+    datasets = [loading.load(real, Cut(*shape), threads_in_use())]
+    changes: dict[str, Any] = {"crop": options.crop} if (height, width) == (real_height, real_width) else {}
+    if isinstance(subject, FileSource) and isinstance(real, FileSource):
+        changes["value_range"] = options.value_range or tuple(datasets[0].summary.value_range)
+    subject = subject.with_settings(dataclasses.replace(subject.settings, **changes))
+    datasets.insert(0, loading.load(subject, Cut(*shape), threads_in_use()))
     channels = max(dataset.channels for dataset in datasets)
-    fake, real = (Images.of(dataset, options.count, (*shape, channels)) for dataset in datasets)
-    return fake, real, datasets, False
+    generated, reals = (Images.of(dataset, options.count, (*shape, channels)) for dataset in datasets)
+    return generated, reals, datasets, False

@@ -50,7 +50,7 @@ def import_weights(source: Path, out: Path, image_size: int) -> list[str]:
     folder.lock()
     try:
         folder.write_config(storable(settings))
-        folder.save(Record(0, storable(settings)), tensors, keep=1)
+        folder.save(Record(0, storable(settings)), tensors)
     finally:
         folder.unlock()
     return [FILES[name] for name in found]

@@ -11,12 +11,11 @@ import tensorflow as tf
 
 from gan_dist.data import domains
 from gan_dist.data.dataset import Dataset
-from gan_dist.data.decode import flatten, parse_colour, to_array, to_image, with_channels
+from gan_dist.data.decode import to_8_bits
 from gan_dist.errors import UsageError, suggest
 from gan_dist.inference.tiles import Translator
 from gan_dist.output.checkpoint import Checkpoint
 from gan_dist.output.folder import RunFolder
-from gan_dist.output.pictures import from_pixels, to_pixels
 from gan_dist.protocol import registry
 from gan_dist.protocol.building import build_model
 from gan_dist.protocol.model import Model, seeded_labels
@@ -31,7 +30,7 @@ _ABILITIES = {"generate": "draws from z", "translate": "translates", "reconstruc
 
 
 class Trained:
-    """Images are uint8 [height, width, channels], and pass one at a time: in a batch, rounding depends on the place."""
+    """Images are levels [height, width, channels]. They pass one at a time, as rounding varies within a batch."""
 
     def __init__(self, checkpoint: Checkpoint, model_class: type[Model], device: str) -> None:
         self.checkpoint, record, origin = checkpoint, checkpoint.record, str(checkpoint.path)
@@ -52,7 +51,8 @@ class Trained:
         variables = variables_of(self.networks, "ema") | state
         check_fit(variables, checkpoint.tensors, origin)
         assign(variables, checkpoint.tensors)
-        self.takes_alpha = model.data_spec.domains[0].channels == 4
+        self.coding = model.data_spec.domains[-1].coding
+        """Of what it draws."""
         self._drawer = functools.cache(self._make_drawer)
         self._translator = functools.cache(functools.partial(Translator, model))
         self._synthesiser = tf.function(model.from_styles, autograph=False)
@@ -75,7 +75,7 @@ class Trained:
         self.require("generate")
         with tf.device(self._device), stock_keras():
             z = self.model.seeded_latents([seed]) if z is None else z
-            return to_pixels(self._drawer(float(truncation))(z, self._labels(seed, label)))[0]
+            return self.coding.of_floats(self._drawer(float(truncation))(z, self._labels(seed, label)))[0]
 
     def styles(self, seed: int, label: int | str | None, truncation: float) -> np.ndarray:
         """[layers, length]"""
@@ -87,12 +87,16 @@ class Trained:
 
     def draw_styles(self, styles: np.ndarray) -> np.ndarray:
         with tf.device(self._device), stock_keras():
-            return to_pixels(self._synthesiser(styles[None]))[0]
+            return self.coding.of_floats(self._synthesiser(styles[None]))[0]
+
+    def shown(self, levels: np.ndarray) -> np.ndarray:
+        """What it has drawn, as a picture of 8 bits."""
+        return to_8_bits(self.coding.to_picture(levels))
 
     def translate(self, image: np.ndarray, direction: str | None, own_statistics: bool = False) -> np.ndarray:
         self.require("translate")
         with tf.device(self._device), stock_keras():
-            return self._translator(self.direction(direction), own_statistics=own_statistics)(self._checked(image))
+            return self._translator(self.direction(direction), own_statistics=own_statistics)(image)
 
     def direction(self, given: str | None) -> str:
         """As the model is told it. One that has learnt from pairs always goes from its first domain to its second."""
@@ -112,11 +116,11 @@ class Trained:
 
     def reconstruct(self, image: np.ndarray) -> np.ndarray:
         self.require("reconstruct")
-        image, (height, width, _) = self._checked(image), self.model.data_spec.shape
+        height, width, channels = self.model.data_spec.shape
         if image.shape[:2] != (height, width):
             raise UsageError(f"This run reconstructs images of {width}x{height}, not {image.shape[:2]}.")
         with tf.device(self._device), stock_keras():
-            return to_pixels(self._reconstructor(from_pixels(image[None])))[0]
+            return self.coding.of_floats(self._reconstructor(self.coding.to_floats(image[None], channels)))[0]
 
     def check_outside_data(self, out: Path) -> None:
         domains.check_outside(self.model, self.settings, out)
@@ -143,14 +147,6 @@ class Trained:
         if not (str(label).isdecimal() and int(label) < len(self.classes)):
             raise UsageError(f"This run has no class {label!r}. {suggest(str(label), self.classes)}")
         return int(label)
-
-    def _checked(self, image: np.ndarray) -> np.ndarray:
-        image = np.atleast_3d(image)
-        if image.dtype != np.uint8 or image.ndim != 3 or image.shape[2] not in (1, 3, 4) or not image.size:
-            raise UsageError(f"An image is uint8 [height, width, 1, 3 or 4], not {image.dtype} {list(image.shape)}.")
-        if image.shape[2] == 4:
-            image = to_array(flatten(to_image(image), parse_colour(self.settings.background), self.takes_alpha).image)
-        return with_channels(image, self.model.data_spec.domains[0].channels)
 
 
 def open_trained(

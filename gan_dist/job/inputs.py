@@ -7,6 +7,7 @@ from pathlib import Path
 
 from gan_dist.cluster.base import Cluster
 from gan_dist.data import domains, loading
+from gan_dist.data.coding import codings_of
 from gan_dist.data.dataset import STREAMED, Dataset
 from gan_dist.data.index.places import locate
 from gan_dist.data.loading import Way
@@ -14,6 +15,7 @@ from gan_dist.data.opening import is_named
 from gan_dist.data.sources import Source
 from gan_dist.data.stream import Streamed
 from gan_dist.errors import UsageError
+from gan_dist.job import pixels
 from gan_dist.job.memory import check_memory, planned_ranks
 from gan_dist.output.checkpoint import Checkpoint, Record
 from gan_dist.output.folder import RunFolder
@@ -26,11 +28,17 @@ from gan_dist.settings.training import PairedSettings, Settings
 def open_data(
     model_class: type[Model], draft: Settings, record: Record | None, source: Checkpoint | None, cluster: Cluster
 ) -> tuple[Settings, list[Dataset], Way]:
-    """All ranks call this together. It fills in the size, the channels, the range of values and absolute paths."""
+    """All ranks call this together. It fills in the size, the channels, what the pixels hold, and absolute paths."""
     cluster.together(lambda: domains.check_outside(model_class, draft, Path(str(draft.out))))
     if cluster.size > 1:
         domains.list_together(cluster, model_class, draft)
     sources = cluster.together(lambda: domains.open_domains(model_class, draft))
+    if not (record and record.data_fingerprint):
+        draft = dataclasses.replace(
+            draft, **cluster.on_chief(lambda: pixels.survey(draft, sources, model_class.paired, source))
+        )
+        for each, coding in zip(sources, codings_of(draft, model_class.paired, len(sources)), strict=True):
+            each.coding = coding
     sized = cluster.together(lambda: _sized(model_class, draft, sources, source, cluster))
     spec = data_spec_of(model_class, sized)
     if record and record.data_fingerprint and not record.data_outline and draft.stream is None:
@@ -39,7 +47,7 @@ def open_data(
         own = cluster.together(lambda: loading.choose(sources, domains.cuts_of(sources, spec.domains)))
         way = max(cluster.gather(own))
     datasets = cluster.together(lambda: domains.decode_all(sources, spec, not draft.dry_run, way))
-    return cluster.together(lambda: _fitted(sized, datasets, source)), datasets, way
+    return cluster.together(lambda: _fitted(model_class, sized, datasets, source)), datasets, way
 
 
 def _sized(
@@ -58,11 +66,11 @@ def _sized(
     return draft
 
 
-def _fitted(draft: Settings, datasets: Sequence[Dataset], source: Checkpoint | None) -> Settings:
+def _fitted(
+    model_class: type[Model], draft: Settings, datasets: Sequence[Dataset], source: Checkpoint | None
+) -> Settings:
     """A stream may have to look at every picture to tell its channels, so it is asked only if they are not given."""
-    ranges = {tuple(dataset.summary.value_range) for dataset in datasets} - {()}
-    if len(ranges) == 1 and not draft.value_range:
-        draft = dataclasses.replace(draft, value_range=ranges.pop())
+    draft = pixels.with_ranges(draft, datasets, model_class.paired)
     if datasets[0].summary.is_streamed or any(dataset.summary.dropped for dataset in datasets):
         draft = dataclasses.replace(draft, stream=datasets[0].summary.is_streamed)  # the two treat bad pictures unalike
     theirs = source.record.settings if source else {}  # colour data stays colour, whatever the source

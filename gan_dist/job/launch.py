@@ -2,14 +2,16 @@
 
 import contextlib
 import threading
+from collections.abc import Iterator
 from pathlib import Path
 
 from gan_dist import console, remote
 from gan_dist.agreement.votes import Vote
 from gan_dist.data.opening import remembering
-from gan_dist.errors import Failure
+from gan_dist.errors import Diverged, Failure
 from gan_dist.job import loop
 from gan_dist.job.callbacks.base import Callbacks
+from gan_dist.job.callbacks.checkpoints import retreat
 from gan_dist.job.callbacks.standard import standard_callbacks
 from gan_dist.job.plan import show_plan
 from gan_dist.job.prepare import Job, connect, prepare
@@ -60,7 +62,7 @@ def _train(job: Job, watchdog: Watchdog, stop: threading.Event, audience: Audien
         return Vote.NONE
     with signals.deferred(stop, *signals.STOPPING):
         reason = Vote.NONE
-        with contextlib.closing(callbacks):
+        with contextlib.closing(callbacks), _retreating(job):
             cluster.on_chief(callbacks.on_start)
             if state.step < timetable.end:
                 reason = loop.run(job, callbacks, timetable, watchdog)
@@ -71,6 +73,16 @@ def _train(job: Job, watchdog: Watchdog, stop: threading.Event, audience: Audien
             cluster.on_chief(callbacks.on_end)
         cluster.gather(None)  # a launcher ends every rank at the first non-zero status
     return reason
+
+
+@contextlib.contextmanager
+def _retreating(job: Job) -> Iterator[None]:
+    try:
+        yield
+    except Diverged as error:
+        if job.cluster.is_chief:
+            error.args = (f"{error}\n{retreat(job)}",)
+        raise
 
 
 def _say_how_it_ended(job: Job, reason: Vote) -> None:

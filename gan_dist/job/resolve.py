@@ -112,7 +112,8 @@ def _as_asked(
     if record and record.data_fingerprint:
         check_resume(schema, file | flags | {"model": stored["model"]}, stored, out)
     elif record:  # imported weights fix the networks, which loading them checks, and nothing else
-        del stored["batch_size"], stored["group_size"], stored["reader"], stored["stream"]
+        for key in ("batch_size", "group_size", "reader", "stream", "masks", "pixel_types"):
+            del stored[key]
     layers = Layers(stored, file, flags | {"model": name, "out": out})
     if source and registry.short_name(name) in (registry.short_name(source.record.settings["model"]), "model"):
         known = {key: value for key, value in source.record.settings.items() if key in annotations(schema)}

@@ -4,23 +4,23 @@ from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
-import safetensors.numpy
 import tensorflow as tf
 
-from gan_dist.hub import fetch_weights
+from gan_dist.hub import fetch_weights, read_weights
 
 REPOSITORY = "facebook/dinov2-small"
+REVISION = "ed25f3a31f01632728cabb09d1542f84ab7b0056"
 SIZE = 224
 _PATCH, _WIDTH, _HEADS, _DEPTH = 14, 384, 6, 12
 _MEAN, _DEVIATION = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 
 
 def download() -> Path:
-    return fetch_weights(REPOSITORY, None, "copy Hugging Face's cache here, or use --features builtin")
+    return fetch_weights(REPOSITORY, REVISION, "copy Hugging Face's cache here, or use --features builtin")
 
 
 def network(path: Path) -> Callable[[tf.Tensor], tf.Tensor]:
-    stored = safetensors.numpy.load_file(path)
+    stored = read_weights(path)
     side = SIZE // _PATCH
     positions = stored["embeddings.position_embeddings"][0]
     grid = positions[1:].reshape(round((len(positions) - 1) ** 0.5), -1, _WIDTH)

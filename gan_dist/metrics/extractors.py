@@ -14,6 +14,7 @@ import numpy as np
 import tensorflow as tf
 
 from gan_dist import console
+from gan_dist.data.coding import from_pixels
 from gan_dist.data.decode import with_channels
 from gan_dist.errors import UsageError, suggest
 from gan_dist.metrics import builtin, dinov2, fid
@@ -41,7 +42,7 @@ class Extractor:
         return {"features": self.name, "weights": self.weights, "resize": resize}
 
     def __call__(self, pixels: np.ndarray) -> np.ndarray:
-        images = tf.cast(with_channels(pixels, min(self.channels, pixels.shape[-1])), tf.float32) / 127.5 - 1
+        images = tf.constant(from_pixels(with_channels(pixels, min(self.channels, pixels.shape[-1]))))
         if self.size and self.size != pixels.shape[1:3]:
             images = tf.image.resize(images, self.size, "bicubic" if self.smooth else "bilinear", antialias=self.smooth)
             images = tf.clip_by_value(images, -1, 1)

@@ -10,8 +10,14 @@ _WINDOW, _BEST_PSNR = 11, 100.0
 
 
 def measure(outputs: np.ndarray, targets: np.ndarray) -> np.ndarray:
-    """[count, 3], of uint8 images. SSIM has the Gaussian window of Wang et al. (2004). Alpha is laid on white."""
-    x, y = (with_channels(images, min(3, images.shape[-1])).astype(np.float32) / 255 for images in (outputs, targets))
+    """[count, 3], of uint8 or uint16 images. SSIM has the Gaussian window of Wang et al. (2004).
+
+    Alpha is laid on white.
+    """
+    x, y = (
+        with_channels(images, min(3, images.shape[-1])).astype(np.float32) / np.iinfo(images.dtype).max
+        for images in (outputs, targets)
+    )
     ssim = tf.image.ssim(x, y, 1.0, filter_size=min(_WINDOW, *x.shape[1:3]))
     return np.stack([np.abs(x - y).mean(axis=(1, 2, 3)), np.minimum(tf.image.psnr(x, y, 1.0), _BEST_PSNR), ssim], 1)
 

@@ -12,7 +12,7 @@ def nearest(queries: np.ndarray, images: Images, count: int) -> np.ndarray:
     step = max(1, queries.shape[1] // _SIDE)
 
     def vectors(pixels: np.ndarray) -> np.ndarray:
-        return pixels[:, ::step, ::step].reshape(len(pixels), -1).astype(np.float32) / 255
+        return pixels[:, ::step, ::step].reshape(len(pixels), -1).astype(np.float32) / np.iinfo(pixels.dtype).max
 
     wanted, distances = vectors(queries), []
     for start in range(0, images.count, _BLOCK):

@@ -28,14 +28,18 @@ _ROUND = 64
 class Images:
     count: int
     read: Callable[[range], np.ndarray]
-    """These rows, as uint8 [rows, size, size, channels]."""
+    """These rows, as uint8 or uint16 [rows, size, size, channels]."""
     origin: dict[str, Any]
 
     @classmethod
     def of(cls, dataset: Dataset, most: int, shape: tuple[int, int, int]) -> "Images":
         chosen = dataset.spread(most)
         origin = {"fingerprint": dataset.summary.fingerprint, "image_size": size_of(*shape[:2]), "channels": shape[2]}
-        return cls(len(chosen), lambda rows: dataset.middles(chosen[rows.start : rows.stop], shape), origin)
+
+        def read(rows: range) -> np.ndarray:
+            return dataset.coding.to_picture(dataset.middles(chosen[rows.start : rows.stop], shape))
+
+        return cls(len(chosen), read, origin)
 
 
 @dataclass(frozen=True)

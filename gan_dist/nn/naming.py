@@ -28,6 +28,24 @@ def named_variables(root: keras.Layer, prefix: str) -> dict[str, keras.Variable]
     return dict(found.values())
 
 
+def owners_of_slots(optimizer: keras.optimizers.Optimizer, weights: Sequence[Any]) -> list[tuple[int | None, str]]:
+    """For each of a built optimizer's variables: the place of the weight that it serves, if any, and its role.
+
+    Keras calls a slot PATH_SLOT after its weight's path. Where weights share a path, they come in order.
+    """
+    places: dict[str, list[int]] = {}
+    for place, weight in enumerate(weights):
+        path = weight.path if hasattr(weight, "path") else weight.name.replace(":", "_")
+        places.setdefault(path.replace("/", "_") + "_", []).append(place)
+    found: list[tuple[int | None, str]] = []
+    for slot in optimizer.variables:
+        stem = max((stem for stem in places if slot.name.startswith(stem)), key=len, default="")
+        role = slot.name.removeprefix(stem)
+        fitting = (place for place in places.get(stem, ()) if tuple(weights[place].shape) == tuple(slot.shape))
+        found.append((next((place for place in fitting if (place, role) not in found), None), role))
+    return found
+
+
 def _stable(items: Sequence[Any], stems: Sequence[str], where: str) -> list[str]:
     """An automatic name, such as dense_7, is renumbered from its place among its siblings."""
     seen: Counter[str] = Counter()

@@ -6,10 +6,9 @@ from typing import NamedTuple
 
 import numpy as np
 import safetensors
-import safetensors.numpy
 
 from gan_dist.errors import UsageError
-from gan_dist.hub import fetch_weights
+from gan_dist.hub import fetch_weights, read_weights
 
 REVISIONS = {
     "timm/resnet18.a1_in1k": "491b427b45c94c7fb0e78b5474cc919aff584bbf",
@@ -64,7 +63,7 @@ def read(path: Path, stages: int) -> tuple[Folded, list[list[Block]]]:
         return [block(f"layer{number}.0", min(number, 2)), *(block(name, 1) for name in rest)]
 
     try:
-        stored = safetensors.numpy.load_file(path)
+        stored = read_weights(path)
         return folded("conv1", "bn1", 2), [stage(number) for number in range(1, stages + 1)]
     except (safetensors.SafetensorError, KeyError, ValueError, TypeError, OSError) as error:
         raise UsageError(

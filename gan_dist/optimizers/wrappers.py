@@ -1,5 +1,6 @@
 """A Keras optimizer and a `SyncScheme`, for `compile` or a training loop of the user's own."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import Any, Literal
 
@@ -8,6 +9,7 @@ import tensorflow as tf
 
 from gan_dist.cluster import join
 from gan_dist.cluster.base import pack, unpack
+from gan_dist.nn.naming import owners_of_slots
 from gan_dist.supervision.failure import end_job_on_uncaught_errors
 from gan_dist.sync import PairAveraging, SynchronousAveraging, SynchronousSGD, SyncScheme
 
@@ -23,6 +25,7 @@ class DistributedOptimizer:
     optimizer: keras.optimizers.Optimizer
     _scheme: SyncScheme
     _attached: bool
+    _slots: dict[int, list[Any]]
 
     def __init__(self, optimizer: keras.optimizers.Optimizer, scheme: SyncScheme) -> None:
         if not isinstance(optimizer, keras.optimizers.Optimizer):
@@ -68,7 +71,7 @@ class DistributedOptimizer:
             self.optimizer.build(list(variables))
         if not self._attached:
             self._scheme.attach(_ONLY, self._built_for())
-            type(self)._attached = True
+            type(self)._attached, type(self)._slots = True, self._find_slots()
 
     def _built_for(self) -> list[Any]:
         """The user may have built the optimizer, and Keras has no public way to ask for which variables."""
@@ -79,11 +82,21 @@ class DistributedOptimizer:
     ) -> None:
         """A variable for which no rank has a gradient is left alone, as Keras would leave it."""
         variables = [variable for _, variable in pairs]
+        doubtful = [i for i, (gradient, _) in enumerate(pairs) if gradient is None]
+        kept = [(i, own, tf.identity(own)) for i in doubtful for own in (variables[i], *self._slots[id(variables[i])])]
         self._scheme.move(variables, others)
-        doubtful = {i: tf.identity(variables[i]) for i, (gradient, _) in enumerate(pairs) if gradient is None}
         self.optimizer.apply([tf.cast(g, v.dtype) for g, v in zip(gradients, variables, strict=True)], variables)
-        for i, before in doubtful.items():  # momentum and weight decay move a variable even on zeros
-            variables[i].assign(tf.where(present[i], variables[i], before))
+        for i, own, before in kept:  # momentum, weight decay and averaging move a variable even on zeros
+            own.assign(tf.where(present[i], own, before))
+
+    def _find_slots(self) -> dict[int, list[Any]]:
+        """By the id of each variable, the optimizer's state for it."""
+        variables, found = self._built_for(), defaultdict(list)
+        owners = owners_of_slots(self.optimizer, variables)
+        for slot, (owner, role) in zip(self.optimizer.variables, owners, strict=True):
+            if owner is not None and role != "average":  # Keras moves the EMA of every variable
+                found[id(variables[owner])].append(slot)
+        return found
 
 
 class SynchronousSGDOptimizer(DistributedOptimizer):

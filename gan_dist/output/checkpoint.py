@@ -14,7 +14,7 @@ import safetensors.numpy
 
 from gan_dist.data.dataset import STREAMED, Dataset, fingerprint, origin, outline
 from gan_dist.data.outline import matches
-from gan_dist.errors import Failure, UsageError
+from gan_dist.errors import Diverged, UsageError
 from gan_dist.files import replacing
 
 FORMAT_VERSION = 1
@@ -42,6 +42,8 @@ class Record:
     frozen: str = ""
     """A hash of the frozen weights, which are not stored."""
     data_outline: str = ""
+    data_shapes: list[list[int]] = field(default_factory=list)
+    """For each domain, the height and width of a typical picture before it was resized."""
 
     def is_of(self, datasets: Sequence[Dataset]) -> bool:
         """The same pictures in other files will do, and so will the same files under a newer decoder."""
@@ -61,7 +63,7 @@ class Checkpoint:
 def save(path: Path, record: Record, tensors: dict[str, np.ndarray]) -> None:
     for name, value in tensors.items():
         if not np.isfinite(value).all():
-            raise Failure(f"Training has diverged: {name} is not finite at step {record.step}, so it was not saved.")
+            raise Diverged(f"Training has diverged: {name} is not finite at step {record.step}, so it was not saved.")
     tensors = {name: np.asarray(value, order="C") for name, value in tensors.items()}  # or they are scrambled
     fields = {"format_version": FORMAT_VERSION} | dataclasses.asdict(record)
     metadata = {name: value if isinstance(value, str) else json.dumps(value) for name, value in fields.items()}

@@ -19,6 +19,8 @@ from gan_dist.output import checkpoint
 from gan_dist.output.checkpoint import Checkpoint, Damaged, Record
 from gan_dist.settings.files import format_config, is_run_config
 
+_DIVERGED = ".diverged"
+
 
 class RunFolder:
     def __init__(self, path: str | Path) -> None:
@@ -30,7 +32,7 @@ class RunFolder:
         self.modules = self.path / "modules"
         self.animation = self.path / "progress.gif"
         self.report = self.path / "report.html"
-        self._lock = self.path / ".lock"
+        self._lock, self._sound = self.path / ".lock", self.path / ".sound"
         self._held: contextlib.ExitStack | None = None
 
     @classmethod
@@ -108,7 +110,10 @@ class RunFolder:
             # A job that died before its first checkpoint leaves its lock and settings, and nothing that follows a save.
             was_begun = self._lock.is_file() and is_run_config(self.config)
             early = [] if was_begun else [self.config, self.metrics, self.path / "samples"]
-            if taken := [path for path in (*early, self.animation, self.report) if path.exists()]:
+            late = (
+                [] if was_begun and any(self.path.glob(f"checkpoints/*{_DIVERGED}")) else [self.animation, self.report]
+            )
+            if taken := [path for path in (*early, *late) if path.exists()]:
                 raise UsageError(
                     f"{self.path} has no checkpoint to resume, and training would overwrite "
                     f"{taken[0]}. Use a new --out."
@@ -120,7 +125,8 @@ class RunFolder:
             stack = contextlib.ExitStack()
             with writing(self.path):
                 self.path.mkdir(parents=True, exist_ok=True)
-                if not stack.enter_context(locked(self._lock, wait=False)):
+                # The lease of a killed job would turn its restart away.
+                if not stack.enter_context(locked(self._lock, wait=False, lease=False)):
                     stack.close()
                     raise UsageError(f"Another job is training in {self.path}. Wait for it, or use a new --out.")
             self._held = stack
@@ -141,6 +147,8 @@ class RunFolder:
                     path.unlink()
             for folder in (self.path, self.path / "checkpoints", self.path / "samples"):
                 remove_scratch(folder)
+            if (sound := self.sound_step()) is not None and sound > last:
+                self._sound.unlink()
 
     def _examine(self, named: int, path: Path, last: int) -> None:
         try:
@@ -161,11 +169,40 @@ class RunFolder:
     def write_config(self, settings: Mapping[str, Any]) -> None:
         write_text(self.config, format_config(settings))
 
-    def save(self, record: Record, tensors: dict[str, np.ndarray], keep: int) -> None:
-        """The newest `keep` stay, and the best of each protocol."""
+    def save(self, record: Record, tensors: dict[str, np.ndarray]) -> None:
         checkpoint.save(self.checkpoint_path(record.step), record, tensors)
-        for step in set(list(self._own_records())[:-keep]) - {steps[0] for steps in self._ranked()}:
-            self.checkpoint_path(step).unlink()
+
+    def sound_step(self) -> int | None:
+        """That of the newest checkpoint from which training is known to have gone on soundly."""
+        with contextlib.suppress(OSError, ValueError):
+            return int(self._sound.read_text())
+        return None
+
+    def mark_sound(self, step: int) -> None:
+        write_text(self._sound, str(step))
+
+    def surplus(self, keep: int) -> list[int]:
+        """The steps of all but the newest `keep` checkpoints and the best of each protocol."""
+        return sorted(set(list(self._own_records())[:-keep]) - {steps[0] for steps in self._ranked()})
+
+    def prune(self, keep: int, before: int) -> None:
+        for step in self.surplus(keep):
+            if step < before:
+                self.checkpoint_path(step).unlink()
+
+    def retreat(self, began: int | None) -> tuple[int | None, list[int]]:
+        """After a divergence: set aside the checkpoints that may be ruined. Returns the step that is left, and theirs.
+
+        `began` is the step that this job resumed. It stays if nothing is older, sound or not.
+        """
+        steps, sound = list(self._own_records()), self.sound_step()
+        older = [step for step in steps if (step <= sound if sound is not None else step < (began or 0))]
+        left = max(older, default=began if began in steps else None)
+        doubtful = [step for step in steps if left is None or step > left]
+        with writing(self.path):
+            for path in map(self.checkpoint_path, doubtful):
+                path.replace(path.with_suffix(_DIVERGED))
+        return left, doubtful
 
 
 def _set_aside(path: Path, suffix: str, reason: str) -> None:

@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import struct
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -9,32 +10,25 @@ from typing import Any
 import numpy as np
 from PIL import Image, PngImagePlugin
 
-from gan_dist.data.decode import to_array, to_image, with_channels
+from gan_dist.data.coding import Coding, Mask
+from gan_dist.data.decode import to_8_bits, to_array, to_image, with_channels
 from gan_dist.files import replacing
 
 _GAP, _GAP_GREY = 2, 127
 _LEAST_CELL = 48
+_PNG_HEADER = 33
 _MOST_FRAMES, _WIDEST_FRAME = 60, 640
 
 
-def to_pixels(images: Any) -> np.ndarray:
-    """From [-1, 1] to uint8."""
-    return np.rint((np.nan_to_num(np.asarray(images, np.float32)).clip(-1, 1) + 1) * 127.5).astype(np.uint8)
-
-
-def from_pixels(pixels: np.ndarray) -> np.ndarray:
-    return pixels.astype(np.float32) / 127.5 - 1
-
-
 def grid(rows: Sequence[np.ndarray]) -> np.ndarray:
-    """Rows of uint8 images as one. Small ones are enlarged by a whole factor, so that their pixels stay sharp."""
+    """Rows of images as one of 8 bits. Small ones are enlarged by a whole factor, so that their pixels stay sharp."""
     height, width, channels = np.max([row.shape[1:] for row in rows], axis=0)
     zoom = math.ceil(_LEAST_CELL / max(height, width))
     down, across = height * zoom + _GAP, width * zoom + _GAP
     sheet = np.full((len(rows) * down + _GAP, max(map(len, rows)) * across + _GAP, channels), _GAP_GREY, np.uint8)
     for y, row in enumerate(rows):
         for x, image in enumerate(row):
-            cell = to_image(with_channels(image, channels)).resize(
+            cell = to_image(with_channels(to_8_bits(image), channels)).resize(
                 (width * zoom, height * zoom), Image.Resampling.NEAREST
             )
             sheet[y * down + _GAP : (y + 1) * down, x * across + _GAP : (x + 1) * across] = to_array(cell)
@@ -46,12 +40,57 @@ def square_grid(images: np.ndarray) -> np.ndarray:
     return grid([images[start : start + columns] for start in range(0, len(images), columns)])
 
 
-def save_png(path: Path, pixels: np.ndarray, **notes: str) -> None:
+def save_png(path: Path, pixels: np.ndarray, palette: np.ndarray | None = None, **notes: str) -> None:
+    """Of uint8 or uint16."""
     text = PngImagePlugin.PngInfo()
     for name, note in notes.items():
         text.add_text(name, note)
+    with replacing(path) as scratch, scratch.open("wb") as file:
+        if pixels.dtype == np.uint16:  # in colour, Pillow has only 8 bits
+            import imagecodecs
+
+            encoded = bytes(imagecodecs.png_encode(np.ascontiguousarray(pixels)))
+            file.write(encoded[:_PNG_HEADER])
+            for kind, content, _ in text.chunks:
+                PngImagePlugin.putchunk(file, kind, content)
+            file.write(encoded[_PNG_HEADER:])
+            return
+        image = to_image(pixels)
+        if palette is not None:
+            image.putpalette(palette.tobytes())
+        image.save(file, "PNG", pnginfo=text)
+
+
+def native_suffix(coding: Coding) -> str:
+    return ".png" if coding.to_native(np.zeros(1, coding.level_type)).dtype in (np.uint8, np.uint16) else ".tif"
+
+
+def save_native(path: Path, levels: np.ndarray, coding: Coding, **notes: str) -> None:
+    """As the training files were: in their type and unit, or with their classes. `path` has the `native_suffix`."""
+    values = coding.to_native(levels)
+    if path.suffix == ".png":
+        save_png(path, values, coding.palette if isinstance(coding, Mask) else None, **notes)
+        return
+    import tifffile
+
+    is_grey = values.shape[2] == 1
     with replacing(path) as scratch:
-        to_image(pixels).save(scratch, "PNG", pnginfo=text)
+        tifffile.imwrite(
+            scratch, values[..., 0] if is_grey else values, photometric=None if is_grey else "rgb", metadata=notes
+        )
+
+
+def notes_of(path: Path) -> dict[str, Any]:
+    """Those that it was saved with. Empty for a file that cannot be read."""
+    import tifffile
+
+    with contextlib.suppress(OSError, ValueError, struct.error, Image.DecompressionBombError):
+        if path.suffix == ".png":
+            with Image.open(path, formats=["PNG"]) as image:
+                return {str(name): note for name, note in image.info.items()}
+        with tifffile.TiffFile(path) as tiff:
+            return (tiff.shaped_metadata or [{}])[0]
+    return {}
 
 
 def shows(path: Path, pixels: np.ndarray) -> bool:

@@ -10,6 +10,7 @@ import numpy as np
 import tensorflow as tf
 
 from gan_dist import hashing, nn
+from gan_dist.data.coding import Mask, codings_of, from_pixels
 from gan_dist.data.spec import DataSpec, Domain
 from gan_dist.nn.random import to_normal
 from gan_dist.settings.schema import sides_of
@@ -67,6 +68,8 @@ class Model:
     the setting `data_a`, or from the folder trainA in `data`."""
     paired: ClassVar[bool] = False
     """Whether each image of the first of two domains, the input, comes with its target in the second."""
+    one_hot_input: ClassVar[bool] = False
+    """For pairs: whether an input that is a mask of classes gets a channel a class, 1 for its own and -1 elsewhere."""
     image_sizes: ClassVar[Sequence[int]] = range(1, 4097)
     """The squares that the networks can reach. The default is the one nearest to the data's, up to 256."""
     averaged: ClassVar[Sequence[str]] = ("generator",)
@@ -124,6 +127,8 @@ class Model:
         """The height, width and channels of a domain's images."""
         is_input = cls.paired and domain == next(iter(cls.domains))
         channels = getattr(settings, "input_channels", None) if is_input else None
+        if is_input and cls.one_hot_input and isinstance(mask := codings_of(settings, True, 2)[0], Mask):
+            channels = len(mask)
         return *sides_of(settings.image_size), channels or settings.channels
 
     def build(self) -> None:
@@ -197,8 +202,10 @@ class Model:
     def preview(self, reals: Sequence[tf.Tensor]) -> Sequence[tf.Tensor]:
         """The rows of the sample grid, or none. `reals` holds a few fixed images of each domain."""
         if "generate" not in self.abilities:
-            targets = reals[1:] if self.paired else []
-            return [reals[0], self.translate(reals[0], "a2b"), *targets] if "translate" in self.abilities else []
+            inputs, targets, mask = reals[0], reals[1:] if self.paired else [], self.data_spec.domains[0].coding
+            if isinstance(mask, Mask):
+                inputs = tf.constant(from_pixels(mask.to_picture(mask.of_floats(inputs))))
+            return [inputs, self.translate(reals[0], "a2b"), *targets] if "translate" in self.abilities else []
         rows = min(self.classes, 10) if self.conditional else 8
         labels = np.repeat(np.arange(rows, dtype=np.int32), 8) * self.conditional
         return tf.split(self.generate(self.seeded_latents(range(rows * 8)), tf.constant(labels)), rows)
@@ -206,7 +213,11 @@ class Model:
 
 def data_spec_of(model_class: type[Model], settings: Any, classes: int = 0) -> DataSpec:
     margin = model_class.stored_size(settings) - min(sides_of(settings.image_size))
-    domains = tuple(Domain(name, *model_class.shape_of(settings, name), margin) for name in model_class.domains)
+    codings = codings_of(settings, model_class.paired, len(model_class.domains))
+    domains = tuple(
+        Domain(name, *model_class.shape_of(settings, name), margin, coding)
+        for name, coding in zip(model_class.domains, codings, strict=True)
+    )
     return DataSpec(domains, classes, model_class.paired)
 
 

@@ -76,7 +76,9 @@ def _generator(state: Tensors, shape: Generator, network: str) -> Tensors:
     return live | {f"ema/{name}": x for name, x in taken.items()}
 
 
-def state_dict(settings: Any, network: str, tensors: Mapping[str, np.ndarray], step: int) -> tuple[Tensors, str]:
+def state_dict(
+    settings: Any, inputs: int, network: str, tensors: Mapping[str, np.ndarray], step: int
+) -> tuple[Tensors, str]:
     """Of the EMA generator `network`, and the call that makes a network for it."""
     s = settings
     if s.model == "cyclegan" and not s.design.startswith("official"):
@@ -86,7 +88,6 @@ def state_dict(settings: Any, network: str, tensors: Mapping[str, np.ndarray], s
     is_resnet, norm = s.design == "official-resnet", s.norm if s.design.startswith("official") else "batch"
     if not is_resnet and s.depth < 5:
         raise UsageError(f"The official U-Net halves its image at least 5 times, and this run has --depth {s.depth}.")
-    inputs = getattr(s, "input_channels", s.channels)
     shape = Generator(inputs, s.channels, s.width, norm, 0 if is_resnet else s.depth, s.blocks, s.dropout > 0)
     slots, prefix = list(generator_slots(shape)), f"ema/{network}"
     counts = {f"{prefix}/{slot.ours}": np.array(step, np.int64) for slot in slots if slot.ours.endswith(COUNT)}

@@ -14,14 +14,14 @@ from gan_dist.protocol import registry
 from gan_dist.published import stylegan2, translators
 
 
-def write_state_dict(checkpoint: Checkpoint, settings: Any, direction: str, out: Path) -> str:
-    """Returns the call, in the official code, that makes the network for this state dict."""
+def write_state_dict(checkpoint: Checkpoint, settings: Any, inputs: int, direction: str, out: Path) -> str:
+    """Returns the official code's call that makes the network for this state dict. `inputs` counts channels."""
     tensors, record = checkpoint.tensors, checkpoint.record
     if settings.model == "stylegan2":
         state, network = stylegan2.state_dict(settings, len(record.classes), tensors)
     elif settings.model in ("cyclegan", "pix2pix"):
         name = direction if settings.model == "cyclegan" else "generator"
-        state, network = translators.state_dict(settings, name, tensors, record.step)
+        state, network = translators.state_dict(settings, inputs, name, tensors, record.step)
     else:
         raise UsageError(
             f"--format torch is for stylegan2, cyclegan and pix2pix, and this run is a "

@@ -1,13 +1,18 @@
 """Files behind a URL, through fsspec."""
 
 import contextlib
+import itertools
 import re
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
 
 from gan_dist.remote.s3 import S3Store
-from gan_dist.remote.store import PATIENCE, Store
+from gan_dist.remote.store import IN_FLIGHT, PATIENCE, Store
 
+T = TypeVar("T")
+R = TypeVar("R")
 _SCHEME = re.compile(r"([a-zA-Z][a-zA-Z0-9+]+)://")
 _stores: list[dict[str, Store]] = [{}]
 """The last are in use. The others are kept, since s3fs fails noisily when it is collected inside an event loop."""
@@ -25,6 +30,17 @@ def store_of(url: str) -> Store:
         if root not in _stores[-1]:
             _stores[-1][root] = (S3Store if root.startswith(("s3://", "s3a://")) else Store)(root)
         return _stores[-1][root]
+
+
+def in_flight(function: Callable[[T], R], items: Iterable[T], is_remote: bool) -> Iterator[R]:
+    """`map` for a function that opens files. Behind a URL, many calls are under way at once."""
+    if not is_remote:
+        yield from map(function, items)
+        return
+    with ThreadPoolExecutor(IN_FLIGHT) as pool:
+        rest = iter(items)
+        while batch := list(itertools.islice(rest, 16 * IN_FLIGHT)):
+            yield from pool.map(function, batch)
 
 
 @contextlib.contextmanager

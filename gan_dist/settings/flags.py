@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any, NoReturn, TypeVar
 
 from gan_dist.errors import UsageError, suggest
-from gan_dist.settings.schema import Text, annotations, check, declarations, flag
+from gan_dist.settings.schema import Text, annotations, check, declarations, flag, plain
 
 T = TypeVar("T")
 _COMMON = "most used"
@@ -90,7 +90,7 @@ def as_flags(values: Mapping[str, Any]) -> list[str]:
         flag(name if value else f"no_{name}")
         if isinstance(value, bool)
         else f"{flag(name)}={','.join(map(str, value)) if isinstance(value, list | tuple) else value}"
-        for name, value in values.items()
+        for name, value in zip(values, map(plain, values.values()), strict=True)
     ]
 
 

@@ -16,7 +16,7 @@ class CuttingSettings:
 
     crop: str = "center"
     """center: the most that has the right shape. random: such a part, anew at every draw. pad: all of it, on
-    --background. A number: that many pixels, about the centre.
+    --background. stretch: all of it, whatever its proportions. A number: that many pixels, about the centre.
     face: the largest face (needs the mtcnn extra)."""
     background: str = "white"
     """The colour under transparent pixels: a name or #rrggbb."""
@@ -43,3 +43,22 @@ class ReadingSettings(CuttingSettings):
     """The values of black and white, such as -1,1 or 0,4095, in an array or in files of more than 8 bits."""
     reader: Literal[1, 2, 3] = declare(3, before=1)
     """1 and 2 read as the first and the second release did, for the runs that they began."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class SideSettings:
+    """What a run's one set holds, or each of its two."""
+
+    _section = "reading pictures"
+
+    masks: Literal["auto", "none", "a", "b", "all"] = declare("auto", before="none")
+    """Which sides are masks of classes, whose values are never blended. auto: grey files of small class numbers."""
+    value_range_a: ValueRange = declare((), before=())
+    """--value-range for side A alone."""
+    value_range_b: ValueRange = declare((), before=())
+    """--value-range for side B alone."""
+    halves: bool | None = declare(None, before=None)
+    """For a model that learns from pairs: each picture is a pair, side by side. Default: if they look like that."""
+    pixel_types: tuple[str, ...] = declare((), before=("uint8",))
+    """For each side: uint8, a deeper type with its range, or a mask's classes. Default: found from the data.
+    uint8 reads everything as 8-bit pictures."""

@@ -155,7 +155,7 @@ def check(schema: type, values: Mapping[str, Any], origin: str | None = None, bo
         if name not in kinds:
             valid = kinds if origin else map(flag, kinds)
             raise UsageError(f"Unknown setting {label}. {suggest(name if origin else flag(name), valid)}")
-        checked[name] = _convert(value, kinds[name], label)
+        checked[name] = _convert(plain(value), kinds[name], label)
         if bounded and (bounds := declared[name].bounds):
             bounds.check(checked[name], label)
     return checked
@@ -168,6 +168,15 @@ def as_stored(schema: type, values: Mapping[str, Any], origin: str) -> dict[str,
     """
     earlier = {name: d.before for name, d in declarations(schema).items() if d.before is not ALWAYS_STORED}
     return check(schema, earlier | dict(values), origin, bounded=False)
+
+
+def plain(value: Any) -> Any:
+    """NumPy's numbers and vectors as Python's. A float32 is the number that it prints as."""
+    if isinstance(value, list | tuple) or getattr(value, "ndim", 0) == 1:
+        return tuple(map(plain, value))
+    if getattr(value, "ndim", None) != 0 or not hasattr(value, "item"):
+        return value
+    return float(str(value)) if isinstance(value.item(), float) else value.item()
 
 
 def _convert(value: Any, kind: Any, label: str) -> Any:

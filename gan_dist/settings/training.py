@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 from typing import Annotated, Any, Literal, Self
 
-from gan_dist.settings.reading import ReadingSettings
+from gan_dist.settings.reading import ReadingSettings, SideSettings
 from gan_dist.settings.schema import (
     Amount,
     Bounds,
@@ -146,7 +146,9 @@ class OutputSettings:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Settings(OutputSettings, ClusterSettings, StepSettings, LengthSettings, ReadingSettings, RunSettings):
+class Settings(
+    OutputSettings, ClusterSettings, StepSettings, LengthSettings, SideSettings, ReadingSettings, RunSettings
+):
     """Every field is a flag of `train`, a key of a settings file and an argument of `fit`."""
 
     _section = "the model"
@@ -175,7 +177,7 @@ class PairedSettings(Settings):
     """The settings of a model that learns from pairs."""
 
     data_a: str | None = None
-    """Side A of the pairs, in place of --data. Files are matched by their names, without suffix."""
+    """Side A of the pairs, in place of --data. Files are matched by what their names share."""
     data_b: str | None = None
     """Side B."""
     direction: Literal["a2b", "b2a"] = declare("a2b", inherit="always")

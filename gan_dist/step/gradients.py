@@ -2,10 +2,13 @@
 
 import contextlib
 
+import numpy as np
 import tensorflow as tf
 
 from gan_dist import nn
 from gan_dist.cluster.base import pack, sizes
+from gan_dist.data.coding import Mask
+from gan_dist.data.spec import Domain
 from gan_dist.errors import UsageError
 from gan_dist.nn import context
 from gan_dist.nn.augment import flip_together
@@ -25,6 +28,7 @@ class Objective:
             raise UsageError("A phase trains one or more optimizers, each by one loss. Add up losses that share one.")
         self.phase, self.settings, self._trained, self._cpu_forms = phase, state.settings, state.trained, cpu_forms
         self._least_bucket, self._sharding, self._paired = least_bucket, sharding, state.model.paired
+        self._domains = state.model.data_spec.domains
 
     def mean_losses(self, inputs: Inputs) -> Losses:
         """The forward pass alone."""
@@ -74,7 +78,7 @@ class Objective:
         return context.training(context.Pass(key, inputs.first, size, s.group_size, scale, self._cpu_forms, integers))
 
     def _losses(self, inputs: Inputs) -> Losses:
-        domains = [tf.cast(images, tf.float32) / 127.5 - 1 for images in inputs.images]
+        domains = [_to_floats(levels, domain) for levels, domain in zip(inputs.images, self._domains, strict=True)]
         if self.settings.flip:
             domains = flip_together(domains) if self._paired else list(map(nn.random_flip, domains))
         losses = self.phase.losses(
@@ -89,3 +93,10 @@ class Objective:
                     f"The loss {name!r} has shape {loss.shape}. Return one value a sample, here ({size},)."
                 )
         return {name: tf.reshape(tf.cast(loss, tf.float32), [size]) for name, loss in losses.items()}
+
+
+def _to_floats(levels: tf.Tensor, domain: Domain) -> tf.Tensor:
+    """`Coding.to_floats`, on the device."""
+    if isinstance(domain.coding, Mask):
+        return tf.gather(domain.coding.table(domain.channels), tf.cast(levels, tf.int32)[..., 0])
+    return tf.cast(levels, tf.float32) / (np.iinfo(domain.coding.level_type).max / 2) - 1

@@ -38,6 +38,10 @@ class StepReport:
     seconds: dict[str, float] = field(default_factory=dict)
     """With --profile."""
 
+    @property
+    def finite(self) -> bool:
+        return all(outcome.finite for outcome in self.outcomes)
+
     @staticmethod
     def read(layouts: Sequence[Layout], vector: Sequence[float]) -> "StepReport":
         values = iter(vector)

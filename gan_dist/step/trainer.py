@@ -13,7 +13,7 @@ import tensorflow as tf
 from gan_dist import hashing
 from gan_dist.agreement.votes import Vote, to_counts
 from gan_dist.data.feed import Reals
-from gan_dist.errors import Failure, UsageError
+from gan_dist.errors import Diverged, UsageError
 from gan_dist.protocol.model import draws_of
 from gan_dist.runtime import devices
 from gan_dist.runtime.compiling import Compiled
@@ -149,7 +149,7 @@ class Trainer:
         return [UNCHANGED if self._rate == before else rate * self._rate for rate in state.first_learning_rates]
 
     def _judge(self, step: int, report: StepReport) -> None:
-        if all(outcome.finite for outcome in report.outcomes):
+        if report.finite:
             self._skips = 0
             return
         # In float16 an overflow is how the scale finds its level, and is no fault while the scale can still fall.
@@ -157,10 +157,9 @@ class Trainer:
         self._skips += not (report.loss_scale > 1 and all(map(math.isfinite, losses)))
         if self._skips >= MOST_SKIPS:
             what = "not finite, or too large for --bitwise" if self.settings.bitwise else "not finite"
-            failure = Failure(
+            failure = Diverged(
                 f"Training has diverged: {MOST_SKIPS} steps in a row, up to step {step}, had a loss or "
-                f"gradient that was {what}. They were skipped, and nothing of them is saved. "
-                "Try a lower learning rate or --precision float32."
+                f"gradient that was {what}. Try a lower learning rate or --precision float32."
             )
             raise failure.agreed() if self.scheme.identical else failure
 

@@ -1,14 +1,23 @@
 """Turn a signal into a vote to stop, which the ranks then agree on."""
 
 import contextlib
+import os
 import signal
 import threading
 from collections.abc import Iterator
+from pathlib import Path
 from types import FrameType
 
 REQUEUE_STATUS = 75
 """EX_TEMPFAIL: the run was saved on a signal, and the same command goes on with it."""
 STOPPING = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
+LISTENERS = "GAN_DIST_LISTENERS"
+"""In the environment of the ranks that --workers starts: a folder for the id of each that SIGUSR1 no longer kills."""
+
+
+def announce() -> None:
+    if folder := os.environ.get(LISTENERS):
+        Path(folder, str(os.getpid())).touch()
 
 
 @contextlib.contextmanager

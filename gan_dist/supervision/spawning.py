@@ -9,6 +9,7 @@ import signal
 import subprocess
 import sys
 import sysconfig
+import tempfile
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -83,11 +84,14 @@ def train_locally(
     with (
         signals.deferred(stop, *signals.STOPPING),
         output.open("ab") if output else contextlib.nullcontext() as file,
-        launched([launcher, "-np", str(workers)], flags, file, **_LOCAL_RANKS, **env) as job,
+        tempfile.TemporaryDirectory() as listeners,
+        launched(
+            [launcher, "-np", str(workers)], flags, file, **_LOCAL_RANKS, **env, **{signals.LISTENERS: listeners}
+        ) as job,
     ):
         asked = False
         while job.poll() is None:
-            asked = asked or (stop.is_set() and _ask_to_stop(job.pid))
+            asked = asked or (stop.is_set() and _ask_to_stop(job.pid, os.listdir(listeners)))
             with contextlib.suppress(subprocess.TimeoutExpired):
                 job.wait(0.1)
             poll()
@@ -95,11 +99,11 @@ def train_locally(
     return job.returncode
 
 
-def _ask_to_stop(launcher: int) -> bool:
-    """Straight to a rank, since not every launcher passes signals on. False if there is none yet."""
+def _ask_to_stop(launcher: int, listeners: Sequence[str]) -> bool:
+    """Straight to a rank, since not every launcher passes signals on. False if none listens yet."""
     with contextlib.suppress(psutil.Error):
         for process in psutil.Process(launcher).children(recursive=True):
-            if process.cmdline()[1:3] == _TRAIN:
+            if str(process.pid) in listeners:
                 process.send_signal(signal.SIGUSR1)
                 return True
     return False

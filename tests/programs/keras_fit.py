@@ -5,9 +5,11 @@ from pathlib import Path
 
 import keras
 import numpy as np
+import tensorflow as tf
 
 import gan_dist
 from gan_dist import callbacks, optimizers
+from gan_dist.cluster import join
 
 rank = gan_dist.current_rank()
 random = np.random.default_rng(0)
@@ -41,4 +43,34 @@ half.save(Path(sys.argv[1], f"{rank}.keras"))
 for wrapper in (optimizers.SynchronousAveragingOptimizer, optimizers.PairAveragingOptimizer):
     losses = fit(rank, wrapper(keras.optimizers.Adam(0.05)), slice(rank, None, 2), together())[1]["loss"]
     assert losses[-1] < losses[0]
+
+
+class Players(keras.Model):
+    """It keeps an optimizer in each kind of place."""
+
+    def __init__(self):
+        super().__init__()
+        self.nets = [keras.Sequential([keras.Input([5]), keras.layers.Dense(1)]) for _ in range(3)]
+        first, second, third = (optimizers.SynchronousSGDOptimizer(keras.optimizers.Adam(1e-2)) for _ in range(3))
+        self.by_name, self.listed = {"g": first}, [(second,)]
+        self.nets[2].compile(third)
+        self.compile()
+
+    def rules(self):
+        return self.by_name["g"], self.listed[0][0], self.nets[2].optimizer
+
+    def train_step(self, points):
+        for net, rule in zip(self.nets, self.rules(), strict=True):
+            with tf.GradientTape() as tape:
+                loss = tf.reduce_mean((net(points) - points[:, :1]) ** 2)
+            rule.apply(tape.gradient(loss, net.trainable_weights), net.trainable_weights)
+        return {"loss": loss}
+
+
+players = Players()
+for rule in players.rules() if rank == 0 else ():
+    rule.learning_rate = 1e-4
+players.fit(x[rank::2], batch_size=8, callbacks=together(), verbose=0)
+np.testing.assert_allclose([float(rule.learning_rate) for rule in players.rules()], 1e-4)
+np.testing.assert_array_equal(*join.current().gather(np.concatenate([w.ravel() for w in players.get_weights()])))
 print("agrees")

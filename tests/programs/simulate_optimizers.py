@@ -76,6 +76,11 @@ lone = keras.Variable(np.zeros(1, np.float32))
 SynchronousSGDOptimizer(keras.optimizers.SGD(1.0)).apply_gradients([(tf.ones(1) if rank == 0 else None, lone)])
 same(lone, -1 / size)
 
+# A variable for which no rank has a gradient is not averaged either.
+busy, apart = keras.Variable(0.0), keras.Variable(float(rank))
+SynchronousAveragingOptimizer(keras.optimizers.SGD()).apply([tf.ones(()), None], [busy, apart])
+same(apart, rank)
+
 mixed = [keras.Variable(float(rank)), tf.Variable([rank + 2**40], dtype=tf.int64), tf.Variable(rank, dtype=tf.bfloat16)]
 tf.function(lambda: gan_dist.broadcast_variables(mixed, root_rank=1))()
 assert [int(np.ravel(variable.numpy())[0]) for variable in mixed] == [1, 1 + 2**40, 1]

@@ -10,9 +10,11 @@ import numpy as np
 from gan_dist.data import decode
 from gan_dist.data.arrays import axes
 from gan_dist.data.arrays.stored import ArrayFile, Rows, fits_in_memory
+from gan_dist.data.coding import PLAIN
 from gan_dist.data.decode import Picture
 from gan_dist.data.index.shelf import Shelf
 from gan_dist.data.sources import Source
+from gan_dist.data.values import Values
 from gan_dist.errors import UsageError
 from gan_dist.settings.reading import ReadingSettings
 
@@ -46,10 +48,15 @@ class ArraySource(Source):
         """A large array whose pictures cannot be read one by one is unpacked onto the shelf."""
         images = self.file.images
         if not fits_in_memory(math.prod(images.shape)):
-            self._shelf = shelf
-            self._rows = images.rows if images.rows and self._layout[images.rows.axis] == "N" else None
+            self._shelf, self._rows = shelf, self._rows_in_place
         if self._rows is None:
             self._pixels  # noqa: B018 (before several threads want it)
+
+    @property
+    def _rows_in_place(self) -> Rows | None:
+        images = self.file.images
+        is_large = not fits_in_memory(math.prod(images.shape))
+        return images.rows if is_large and images.rows and self._layout[images.rows.axis] == "N" else None
 
     @functools.cached_property
     def _pixels(self) -> np.ndarray:
@@ -102,8 +109,16 @@ class ArraySource(Source):
         row = int(self._chosen[index])
         return axes.to_uint8(self._block(row, row + 1)[0], *self._range)
 
+    def values(self, index: int) -> Values:
+        row, rows = int(self._chosen[index]), self._rows_in_place
+        array = axes.as_nhwc(rows.read(row, row + 1), self._layout)[0] if rows else self._pixels[row]
+        if array.dtype.kind not in "buif" or not np.isfinite(array).all():
+            raise decode.Unreadable("it holds NaN, infinity or no numbers")
+        return Values.of_array(array)
+
     def checksum(self, index: int) -> int:
-        return zlib.crc32(self._picture(index).tobytes())
+        pixels = self._picture(index) if self.coding == PLAIN else self.values(index).colours
+        return zlib.crc32(pixels.tobytes())
 
     def read(self, index: int, least_side: int | None = None, alpha: bool = False) -> Picture:
         pixels = self._picture(index)
@@ -117,10 +132,10 @@ class ArraySource(Source):
             return None, []
         return labels[self._chosen[used]], classes
 
-    def reading(self) -> str:
-        black, white = self._range
+    def notes(self) -> list[str]:
+        values = "from {:g} to {:g}".format(*self._range) if self.coding == PLAIN else self.coding.describe()
         array = f"{self._block(0, 1).dtype.name} {list(self.file.images.shape)} as {self._layout}"
-        return "; ".join([*self.file.notes, f"{array}, from {black:g} to {white:g}"])
+        return [*self.file.notes, f"{array}, {values}"]
 
     def corrections(self) -> list[str]:
         return list(self.file.notes[-1:]) if self.file.layout and not self.settings.layout else []

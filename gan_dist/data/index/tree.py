@@ -3,7 +3,6 @@
 import dataclasses
 import hashlib
 import io
-import itertools
 import lzma
 import os
 import posixpath
@@ -11,7 +10,6 @@ import zipfile
 import zlib
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import IO, BinaryIO, TypeVar
 
@@ -22,7 +20,6 @@ from gan_dist.data.index.shard import Shard
 from gan_dist.data.index.shelf import Shelf, share
 from gan_dist.data.index.storage import File
 from gan_dist.errors import UsageError
-from gan_dist.remote.store import IN_FLIGHT
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -114,14 +111,7 @@ class Tree:
             share("unpacking", self.shards[0].home, names, lambda job: jobs[job][0].pick(jobs[job][1]))
 
     def map(self, function: Callable[[T], R], items: Iterable[T]) -> Iterator[R]:
-        """For a function that opens files. Behind a URL, many calls are under way at once."""
-        if not self.is_remote:
-            yield from map(function, items)
-            return
-        with ThreadPoolExecutor(IN_FLIGHT) as pool:
-            rest = iter(items)
-            while batch := list(itertools.islice(rest, 16 * IN_FLIGHT)):
-                yield from pool.map(function, batch)
+        return remote.in_flight(function, items, self.is_remote)
 
     def describe(self, entry: Entry) -> str:
         return self.label if self.is_one_file else os.path.join(self.label, entry.name)

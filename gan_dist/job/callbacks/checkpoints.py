@@ -1,18 +1,54 @@
-"""Save the state when that is due, and whenever it has the best score so far."""
+"""Save the state when that is due, and whenever it has the best score so far.
+
+Weights can be ruined and still finite. So a checkpoint replaces older ones only once training has gone on from it.
+"""
 
 import dataclasses
+import math
+from collections.abc import Sequence
 
+from gan_dist import console
 from gan_dist.data.dataset import fingerprint, origin, outline
 from gan_dist.job.callbacks.base import Callback, Moment
+from gan_dist.job.callbacks.held_out import mean_losses
 from gan_dist.job.callbacks.meter import Meter
 from gan_dist.job.prepare import Job
 from gan_dist.output.checkpoint import Record
 from gan_dist.settings.layers import storable
+from gan_dist.step.report import StepReport
+
+_PROOF = 5
+"""So many finite steps in a row show that the checkpoints before them are sound."""
 
 
 class Checkpoints(Callback):
     def __init__(self, job: Job, meter: Meter) -> None:
         self._job, self._meter = job, meter
+        self._streaks = {job.resumed.step: 0} if job.resumed else {}
+        """For each checkpoint that is not known to be sound: the finite steps in a row since."""
+
+    def on_step(self, step: int, reports: Sequence[StepReport]) -> None:
+        for report in reports if self._streaks else ():
+            self._streaks = {saved: streak + 1 if report.finite else 0 for saved, streak in self._streaks.items()}
+            if proven := [saved for saved, streak in self._streaks.items() if streak >= _PROOF]:
+                self._streaks = {saved: streak for saved, streak in self._streaks.items() if saved not in proven}
+                self._job.folder.mark_sound(max(proven))
+                self._job.folder.prune(self._job.settings.keep_checkpoints, before=max(proven))
+
+    def on_end(self) -> None:
+        """No step follows the last checkpoint, so a forward pass of the next one stands in."""
+        job, step = self._job, self._job.state.step
+        if not (surplus := job.folder.surplus(job.settings.keep_checkpoints)):
+            return
+        try:
+            losses = mean_losses(job.trainer, job.feed.forgiving(), step)
+        except Exception as error:  # the run is done, and only keeps a checkpoint more
+            console.warn_of("checking the last checkpoint", error)
+            return
+        if all(map(math.isfinite, losses.values())):
+            job.folder.prune(job.settings.keep_checkpoints, before=step)
+        else:
+            console.warn(f"The losses at step {step} are not finite, so the checkpoint of step {surplus[-1]} stays.")
 
     def on_measure(self, moment: Moment) -> None:
         if moment.due.save and moment.due.score:  # scoring takes long, and may run out of memory
@@ -30,6 +66,7 @@ class Checkpoints(Callback):
             data_fingerprint=fingerprint(job.datasets),
             data_origin=origin(job.datasets),
             data_outline=outline(job.datasets),
+            data_shapes=[dataset.summary.typical_shape for dataset in job.datasets],
             classes=job.classes,
             schedule=dataclasses.asdict(job.state.schedule),
             progress=job.state.progress_of_weights,
@@ -37,4 +74,19 @@ class Checkpoints(Callback):
             score=moment.score.as_json() if moment.score else None,
             frozen=job.state.frozen_hash,
         )
-        job.folder.save(record, moment.tensors, job.settings.keep_checkpoints)
+        job.folder.save(record, moment.tensors)
+        self._streaks[moment.step] = 0
+
+
+def retreat(job: Job) -> str:
+    """After a divergence, on the chief. Returns what the user has to know."""
+    left, doubtful = job.folder.retreat(job.resumed.step if job.resumed else None)
+    text = "No checkpoint is known to be sound, so the same command starts again."
+    if left is not None:
+        is_sound = left == job.folder.sound_step() or not job.resumed or left < job.resumed.step
+        which = "last sound" if is_sound else "oldest"
+        path = job.folder.checkpoint_path(left)
+        text = f"The {which} checkpoint is {path}, and the same command resumes from step {left}."
+    if doubtful:
+        text += f" Those that may be ruined (step {', '.join(map(str, doubtful))}) are set aside as .diverged."
+    return text

@@ -12,6 +12,7 @@ from gan_dist.job.callbacks.base import Callback, Moment
 from gan_dist.job.prepare import Job
 from gan_dist.protocol.variables import assign, read
 from gan_dist.step.state import Kind
+from gan_dist.step.trainer import Trainer
 
 
 class HeldOut(Callback):
@@ -31,22 +32,22 @@ class HeldOut(Callback):
 
     def on_measure(self, moment: Moment) -> None:
         if moment.due.log:
-            local = self._trainer.state.variables(Kind.LOCAL)
-            before = read(local)
-            try:
-                moment.values |= self._losses(moment.step)
-            finally:
-                assign(local, before)
+            losses = mean_losses(self._trainer, self._feed, moment.step)
+            moment.values |= {f"test_loss/{name}": loss for name, loss in losses.items()}
 
-    def _losses(self, step: int) -> dict[str, float]:
-        """Of one global batch, another at each step. Nothing is committed, so training does not notice."""
-        trainer, size = self._trainer, self._feed.batch_size
-        chunk, reals = min(trainer.shares.chunk, len(trainer.shares.rows)), self._feed.read(step)[0]
-        totals: dict[str, float] = defaultdict(float)
+
+def mean_losses(trainer: Trainer, feed: Feed, step: int) -> dict[str, float]:
+    """On the feed's batch of that step. Nothing is committed, so training does not notice."""
+    size, chunk, reals = len(feed.rows), min(trainer.shares.chunk, len(trainer.shares.rows)), feed.read(step)[0]
+    totals: dict[str, float] = defaultdict(float)
+    before = read(local := trainer.state.variables(Kind.LOCAL))
+    try:
         for index, phase in enumerate(trainer.phases()):
             whole = trainer.inputs(reals, hashing.key(hashing.Purpose.HELD_OUT, step, index))
             for start in range(0, size, chunk):
                 part = whole.part(start, start + chunk)
                 for name, loss in phase.mean_losses(part).items():
-                    totals[f"test_loss/{name}"] += float(loss) * part.labels.shape[0] / size
-        return totals
+                    totals[name] += float(loss) * part.labels.shape[0] / size
+    finally:
+        assign(local, before)
+    return totals

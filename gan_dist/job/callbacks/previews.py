@@ -7,6 +7,7 @@ import numpy as np
 import tensorflow as tf
 
 from gan_dist.data import domains
+from gan_dist.data.coding import to_pixels
 from gan_dist.data.opening import open_subfolder
 from gan_dist.errors import UsageError
 from gan_dist.job.callbacks.average import Average
@@ -28,7 +29,7 @@ class Previews(Callback):
     def on_state(self, moment: Moment) -> None:
         folder = self._job.folder
         if moment.due.sample and len(rows := self._average.model.preview(list(map(tf.constant, self._reals)))):
-            pictures.save_png(folder.sample_path(moment.step), pictures.grid([pictures.to_pixels(row) for row in rows]))
+            pictures.save_png(folder.sample_path(moment.step), pictures.grid([to_pixels(row) for row in rows]))
             self._logs.log.picture(moment.step, folder.sample_path(moment.step))
         if moment.due.save:
             pictures.save_progress(folder.animation, folder.samples())
@@ -39,15 +40,14 @@ def fixed_reals(job: Job) -> list[np.ndarray]:
     s, images = job.settings, []
     spec = job.state.model.data_spec
     if spec.paired:
-        datasets = domains.held_out_pairs(spec, dataclasses.replace(s, skip_bad=True), _PREVIEWED, not s.dry_run)[0]
-        return [
-            pictures.from_pixels(d.take(d.spread(_PREVIEWED), own.channels))
-            for d, own in zip(datasets, spec.domains, strict=True)
-        ]
-    few = dataclasses.replace(s, max_images=_PREVIEWED, skip_bad=True)
-    for domain, dataset in zip(spec.domains, job.datasets, strict=True):
+        datasets = [dataset.forgiving() for dataset in job.datasets]
+        with contextlib.suppress(UsageError):
+            datasets = domains.held_out_pairs(spec, dataclasses.replace(s, skip_bad=True), _PREVIEWED, not s.dry_run)[0]
+        return [d.floats(d.spread(_PREVIEWED), own.shape) for d, own in zip(datasets, spec.domains, strict=True)]
+    for side, (domain, dataset) in enumerate(zip(spec.domains, job.datasets, strict=True)):
+        few = dataclasses.replace(domains.of_side(s, side), max_images=_PREVIEWED, skip_bad=True)
         if domain.name and s.data and (source := open_subfolder(s.data, f"test{domain.name}", few)):
             with contextlib.suppress(UsageError):
                 dataset = domains.decode(source, dataclasses.replace(domain, margin=0), keep=not s.dry_run)
-        images.append(pictures.from_pixels(dataset.forgiving().middles(dataset.spread(_PREVIEWED), domain.shape)))
+        images.append(dataset.forgiving().floats(dataset.spread(_PREVIEWED), domain.shape))
     return images

@@ -1,0 +1,76 @@
+"""The pictures that `translate` is given, read as training read that side."""
+
+from collections import Counter
+
+import numpy as np
+
+from gan_dist import console
+from gan_dist.data import crop, cutting, halves
+from gan_dist.data.coding import PLAIN, sides_of_domains
+from gan_dist.data.halves import Middle
+from gan_dist.data.sources import Source
+from gan_dist.errors import UsageError
+from gan_dist.inference.trained import Trained
+
+_TWICE_AS_WIDE = 1.5
+_OTHER_SCALE = 1.25
+
+
+class Inputs:
+    def __init__(self, source: Source, run: Trained, domain: int, as_halves: bool | None, resize: bool) -> None:
+        spec, shapes = run.model.data_spec, run.checkpoint.record.data_shapes
+        if as_halves and not spec.paired:
+            raise UsageError("--halves needs a run that has learnt from pairs.")
+        self._source, self._domain, self._resize = source, spec.domains[domain], resize
+        self._side = sides_of_domains(run.settings, spec.paired, len(spec.domains))[domain]
+        self._as_halves, self._learnt_halves = as_halves if spec.paired else False, run.settings.halves
+        self._stored = shapes[domain] if shapes else self._domain.shape[:2]
+        """The height and width of the training files. Of a run that has no record of them, its own."""
+        self._counts, self._scales = Counter[str](), list[float]()
+
+    def read(self, index: int) -> np.ndarray:
+        source = self._source
+        if source.coding == PLAIN:
+            image = source.read(index, alpha=self._domain.has_alpha).image
+            is_pair = self._is_pair(index, image.height, image.width)
+            return self._scaled(halves.of_image(image, self._side) if is_pair else image)
+        values = source.values(index)
+        if self._is_pair(index, *values.colours.shape[:2]):
+            values = halves.of_values(values, self._side)
+        return self._scaled(crop.Levels(source.coding.of_values(values, source.background)))
+
+    def tell(self) -> None:
+        """What the user has to know of those that were read."""
+        half = ("left", "right")[self._side]
+        if count := self._counts["halved"]:
+            console.say(
+                f"{count} pictures are pairs, and their {half} halves were taken. --no-halves takes them whole."
+            )
+        if count := self._counts["whole"]:
+            console.warn(f"{count} pictures look like pairs side by side. --halves translates their {half} halves.")
+        if self._scales:
+            console.warn(
+                f"{len(self._scales)} pictures have {np.median(self._scales):.2g} times the scale of training, which "
+                "resized its own. Pass --resize to bring them to that scale."
+            )
+
+    def _is_pair(self, index: int, height: int, width: int) -> bool:
+        if self._as_halves is not None or width / height < _TWICE_AS_WIDE * self._stored[1] / self._stored[0]:
+            return bool(self._as_halves)
+        middle = halves.middle_of(self._source.values(index))
+        is_pair = bool(self._learnt_halves) and middle is not Middle.CONTINUOUS
+        self._counts["halved" if is_pair else "whole"] += is_pair or bool(self._learnt_halves) or middle is Middle.SEAM
+        return is_pair
+
+    def _scaled(self, image: crop.Raster) -> np.ndarray:
+        rule, shape = self._source.settings.crop, self._domain.shape[:2]
+        if self._resize:
+            image = crop.resized(image, crop.scaled_shape(image, rule, shape), self._source.background)
+        elif not _is_near_one(min(self._stored) / min(shape)):
+            scale = image.height / crop.scaled_shape(image, "center" if rule == "face" else rule, shape)[0]
+            self._scales += [] if _is_near_one(scale) else [scale]
+        return cutting.as_array(image)
+
+
+def _is_near_one(scale: float) -> bool:
+    return 1 / _OTHER_SCALE <= scale <= _OTHER_SCALE

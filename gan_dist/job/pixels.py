@@ -1,0 +1,58 @@
+"""The settings in which a new run records what its data holds: 8-bit pictures, deep values or masks."""
+
+import dataclasses
+from collections.abc import Sequence
+from types import SimpleNamespace
+from typing import Any
+
+from gan_dist.data.coding import Coding, Deep, Mask, codings_of, sides_of_domains
+from gan_dist.data.dataset import Dataset
+from gan_dist.data.pairs import Side
+from gan_dist.data.sources import Source
+from gan_dist.data.survey import Wishes, find_coding
+from gan_dist.errors import UsageError
+from gan_dist.output.checkpoint import Checkpoint
+from gan_dist.settings.layers import data_paths
+from gan_dist.settings.training import Settings
+
+
+def survey(draft: Settings, sources: Sequence[Source], paired: bool, start: Checkpoint | None) -> dict[str, Any]:
+    """The changes to `draft`. `start` is what --init-from names."""
+    count, changes = len(sources), dict[str, Any]()
+    if count == 1 and (draft.masks in ("a", "b") or draft.value_range_a or draft.value_range_b):
+        raise UsageError(
+            "This model has one set of pictures, and no sides A and B. Give --masks all, or --value-range."
+        )
+    if draft.halves is None and draft.reader >= 3 and isinstance(sources[0], Side):
+        changes["halves"] = sources[0].is_half
+    theirs = start.record.settings if start else {}
+    earlier = codings_of(SimpleNamespace(**{"pixel_types": ()} | theirs), paired, count)
+    has_alpha = 4 in (draft.channels, getattr(draft, "input_channels", None), theirs.get("channels"))
+    is_open = draft.reader >= 3 and data_paths(draft) and not draft.pixel_types
+    given, found = codings_of(draft, paired, count), dict[int, Coding]()
+    for at, side in enumerate(sides_of_domains(draft, paired, count)):
+        name = "ab"[side] if count == 2 else "all"
+        is_mask = None if draft.masks == "auto" else draft.masks in ("all", name)
+        wishes = Wishes(is_mask, f"--masks {name}", not start, earlier[at], deep=not has_alpha, any_range=count > 1)
+        is_wanted = is_open or (is_mask and not isinstance(given[at], Mask))
+        found[side] = find_coding(sources[at], wishes) if is_wanted else given[at]
+    if not draft.pixel_types or list(found.values()) != given:
+        changes["pixel_types"] = tuple(str(found[side]) for side in sorted(found))
+    return changes
+
+
+def with_ranges(draft: Settings, datasets: Sequence[Dataset], paired: bool) -> Settings:
+    """Black and white, where they were found from the files."""
+    if draft.value_range:
+        return draft
+    ranges = [
+        (d.coding.black, d.coding.white) if isinstance(d.coding, Deep) else tuple(d.summary.value_range)
+        for d in datasets
+    ]
+    if len(ranges) == 2 and draft.reader >= 3:
+        a, b = (ranges[side] for side in sides_of_domains(draft, paired, 2))
+        return dataclasses.replace(
+            draft, value_range_a=draft.value_range_a or a, value_range_b=draft.value_range_b or b
+        )
+    found = set(ranges) - {()}
+    return dataclasses.replace(draft, value_range=found.pop()) if len(found) == 1 else draft
