@@ -59,6 +59,14 @@ def test_what_may_be_a_picture_gets_a_warning_that_names_the_flag(tmp_path, comm
     assert np.array_equal(found, expected) and "warning" not in text
 
 
+def test_masks_with_fine_detail_are_found_or_pointed_out(tmp_path, command):
+    stripes = np.tile(np.uint8([0, 0, 7, 7, 26, 26]), (96, 16))
+    found, text = prepared(command, tmp_path, save(tmp_path / "one", "{}.png", [*MASKS[1:], stripes]))
+    assert set(np.unique(found)) == {0, 7, 26} and "masks of 3 classes" in text
+    (tmp_path / "again").mkdir()
+    assert "--masks all" in prepared(command, tmp_path / "again", save(tmp_path / "all", "{}.png", [stripes] * 4))[1]
+
+
 def test_what_is_no_mask_is_refused_or_left_alone(tmp_path, command, refusal):
     assert "more than 256 values" in refusal(save(tmp_path / "photos", "{}.png", PHOTOS), "--masks", "all")
     assert "JPEG" in refusal(save(tmp_path / "lossy", "{}.jpg", MASKS), "--masks", "all")

@@ -21,8 +21,9 @@ T = TypeVar("T")
 _PROBES = 16
 _KEPT_FROM = 1000
 """From so many pictures on, the answer is kept in the cache."""
-_FEW_VALUES, _FLAT = 64, 0.7
-"""A mask has at most so many values, and in a mask this share of the pixels is like the next."""
+_FEW_VALUES = 64
+_FLAT, _PERHAPS_FLAT = 0.7, 0.4
+"""The share of pixels that equal their neighbour, from which few values are taken for masks, or get a warning."""
 _VOID = 255
 _LOSSY = (".jpg", ".jpeg")
 
@@ -68,7 +69,7 @@ def _find(source: Source, wishes: Wishes, warnings: list[str]) -> Coding:
 
 def _are_masks(source: Source, probes: list[Values], wishes: Wishes, warnings: list[str]) -> bool:
     repeats = ((one.colours[:, 1:] == one.colours[:, :-1]).all(axis=-1) for one in probes)
-    if any(own.sum() < _FLAT * own.size for own in repeats):
+    if (flat := np.mean([own.mean() if own.size else 1 for own in repeats])) < _PERHAPS_FLAT:
         return False
     try:
         found = [one.classes(source.background) for one in probes]
@@ -80,7 +81,7 @@ def _are_masks(source: Source, probes: list[Values], wishes: Wishes, warnings: l
     are_grey = all(numbers and one.palette is None for (numbers, _, _), one in zip(found, probes, strict=True))
     has_no_white = not source.settings.value_range and all(one.colours.dtype.kind in "iu" for one in probes)
     are_numbers = are_grey and values - {0, _VOID} and all(0 <= value < _FEW_VALUES for value in values - {_VOID})
-    if (are_numbers and has_no_white and wishes.may_guess) or isinstance(wishes.earlier, Mask):
+    if (are_numbers and has_no_white and wishes.may_guess and flat >= _FLAT) or isinstance(wishes.earlier, Mask):
         return True
     if values not in ({0, 1}, {0, _VOID}) or (are_numbers and has_no_white):  # line art is better blended
         warnings.append(
