@@ -46,7 +46,8 @@ demo: setup
 # One CPU process, no launcher and no compiler: a few steps of each model.
 smoke: .venv/.packages
 	out=$$(mktemp -d) && trap 'rm -rf "$$out"' EXIT && \
-	for model in dcgan cyclegan pix2pix biggan 'stylegan2 --image-size 8' 'style-alae --image-size 8'; do \
+	for model in dcgan cyclegan pix2pix biggan 'stylegan2 --image-size 8' 'r3gan --image-size 8' \
+		'style-alae --image-size 8'; do \
 		$(BIN)/python -m gan_dist.train --device cpu --steps 3 --out "$$out/$$model" --model $$model || exit; \
 	done
 

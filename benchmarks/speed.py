@@ -105,6 +105,7 @@ def checked_out(commit: str, folder: Path) -> Path:
     if archive.returncode:
         sys.exit(archive.stderr.decode())
     subprocess.run(["tar", "-x"], cwd=folder, input=archive.stdout, check=True)
+    (folder / "gan_dist/models").unlink(missing_ok=True)
     (folder / "models").rename(folder / "gan_dist/models")
     return folder
 

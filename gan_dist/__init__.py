@@ -1,6 +1,6 @@
 """Train GANs on many workers, with a result that does not depend on the cluster.
 
-The public names are these, and those of `nn`, `optimizers` and `callbacks`; docs/api.md lists them.
+The public names are these, and those of `models`, `nn`, `optimizers` and `callbacks`; docs/api.md lists them.
 They load on first use, so that a command can answer --help without TensorFlow.
 """
 
@@ -15,13 +15,16 @@ if TYPE_CHECKING:
     from gan_dist.inference.run import Run
     from gan_dist.job.watching import Callback
     from gan_dist.protocol.adversarial import AdversarialModel
+    from gan_dist.protocol.augmentation import Augmentation
     from gan_dist.protocol.model import Batch, Model, Optimizer, Phase
     from gan_dist.settings.schema import setting
-    from gan_dist.settings.training import AdversarialSettings, PairedSettings, Settings
+    from gan_dist.settings.training import AdversarialSettings, AugmentSettings, PairedSettings, Settings
 
 __all__ = [
     "AdversarialModel",
     "AdversarialSettings",
+    "AugmentSettings",
+    "Augmentation",
     "Batch",
     "Callback",
     "Model",
@@ -43,6 +46,7 @@ _HOMES = (
     "settings.schema",
     "settings.training",
     "protocol.model",
+    "protocol.augmentation",
     "protocol.adversarial",
     "inference.run",
     "job.watching",
@@ -51,7 +55,7 @@ _HOMES = (
 
 
 def __getattr__(name: str) -> Any:
-    if name in ("callbacks", "nn", "optimizers"):
+    if name in ("callbacks", "models", "nn", "optimizers"):
         return importlib.import_module(f"gan_dist.{name}")
     if name in __all__:
         importlib.import_module("gan_dist.runtime.quiet").import_tensorflow()

@@ -15,9 +15,9 @@ from gan_dist.data.arrays import inline
 from gan_dist.errors import Failure, UsageError
 from gan_dist.inference.run import Run
 from gan_dist.inference.trained import open_trained
-from gan_dist.job import launch
+from gan_dist.job import launch, relay
 from gan_dist.job.request import Request
-from gan_dist.job.watching import EVENTS, Audience, Callback, Follower
+from gan_dist.job.watching import Audience, Callback
 from gan_dist.protocol import registry
 from gan_dist.protocol.model import Model
 from gan_dist.settings.flags import as_flags
@@ -47,7 +47,7 @@ def fit(
     if not all(hasattr(callback, "on_log") for callback in callbacks):
         raise TypeError(f"callbacks must be instances of gan_dist.Callback, not {callbacks!r}")
     try:
-        return _fit(given, model_class, Audience(callbacks))
+        return _fit(given, model_class, Audience(callbacks, model_class))
     except SystemExit:
         if console.in_notebook():
             raise KeyboardInterrupt("The run is saved, and the same call resumes it.") from None
@@ -61,9 +61,8 @@ def _fit(given: dict[str, Any], model_class: type[Model] | None, audience: Audie
         if not (workers := request.ranks_to_start()):
             return launch.train(request, stop, audience)
         with tempfile.TemporaryDirectory() as scratch:
-            follower = Follower(Path(scratch), audience)
-            events = {EVENTS: str(follower.events)}
-            status = spawning.train_locally(workers, as_flags(given), stop, follower.poll, follower.output, **events)
+            listener, env = relay.Listener(Path(scratch), audience), {relay.FOLDER: scratch}
+            status = spawning.train_locally(workers, as_flags(given), stop, listener.poll, listener.output, **env)
     if status == signals.REQUEUE_STATUS:
         raise SystemExit(status)
     if status:

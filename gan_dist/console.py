@@ -3,6 +3,7 @@
 import contextlib
 import contextvars
 import datetime
+import functools
 import os
 import re
 import sys
@@ -27,6 +28,9 @@ def say(message: str) -> None:
 
 def warn(message: str) -> None:
     _print(f"warning: {message}", sys.stderr)
+
+
+warn_once = functools.cache(warn)
 
 
 def warn_of(what: str, error: Exception) -> None:

@@ -28,10 +28,14 @@ def main(argv: Sequence[str]) -> None:
 
         console.say(f"Wrote {', '.join(export_weights(run, out))} of step {run.step} to {out}")
     elif options.format == "torch":
+        from gan_dist.inference.ancestry import as_built_in
         from gan_dist.published.writing import write_state_dict
 
-        inputs = run.model.data_spec.domains[0].channels
-        network = write_state_dict(run.checkpoint, run.settings, inputs, run.direction(options.direction), out)
+        direction = run.direction(options.direction)
+        plain = as_built_in(run, direction)
+        network = write_state_dict(
+            run.checkpoint, plain.settings, run.model.data_spec.domains[0].channels, direction, out
+        )
         console.say(f"Wrote {out}, of step {run.step}. It is the state dict of {network}")
     else:
         from gan_dist.inference.exporting import export

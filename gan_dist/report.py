@@ -17,22 +17,29 @@ class Options:
     """Run folders."""
     out: str | None = None
     """The page. Default: report.html, in the run if there is one, and here if there are several."""
+    table: str | None = None
+    """Also write the table of results to this .csv or .json file, with a row for runs that differ only in --seed."""
 
 
 def main(argv: Sequence[str]) -> None:
     options = parse(Options, "report", argv, ["runs"])
     import_tensorflow(lean=True)
     from gan_dist.inference.reporting import view
+    from gan_dist.output.comparison import Comparison, claim_table, write_table
     from gan_dist.output.report import claim_page, write_report
 
     out = Path(options.out or Path(options.runs[0] if len(options.runs) == 1 else "", "report.html")).expanduser()
     if out.is_dir():
         raise UsageError(f"--out {out} is a folder. Give a file, such as {out / 'report.html'}.")
     claim_page(out)
+    if table := options.table and Path(options.table).expanduser():
+        claim_table(table)
     views = [view(run) for run in options.runs]
     check_writable(out.parent, str(out))
     write_report(out, views)
-    console.say(f"Wrote {out}")
+    if table:
+        write_table(table, Comparison(views))
+    console.say(f"Wrote {out} and {table}" if table else f"Wrote {out}")
 
 
 if __name__ == "__main__":

@@ -4,24 +4,27 @@ import os
 import signal
 import threading
 from collections.abc import Sequence
+from pathlib import Path
 
 from gan_dist import cli, console
-from gan_dist.job import compile_cache
+from gan_dist.job import compile_cache, relay
 from gan_dist.job.request import Request
-from gan_dist.job.watching import EVENTS, Audience, Relay
-from gan_dist.protocol import registry
+from gan_dist.job.watching import Audience
+from gan_dist.protocol import registry, user_code
 from gan_dist.runtime.quiet import import_tensorflow
-from gan_dist.settings.flags import Parser, documented_fields
-from gan_dist.settings.schema import flag
-from gan_dist.settings.training import AdversarialSettings, PairedSettings, Settings
+from gan_dist.settings.flags import Parser
+from gan_dist.settings.layers import preset_values
+from gan_dist.settings.schema import annotations
+from gan_dist.settings.training import AdversarialSettings, Settings
 from gan_dist.supervision import signals
 
 
 def main(argv: Sequence[str]) -> int:
-    if {"-h", "--help"} & set(argv):
-        console.say(_help([word for word in argv if word not in ("-h", "--help")]))
+    words = [word for word in argv if word not in ("-h", "--help")]
+    request = Request(lambda schema, strict: Parser("train", __doc__, schema).given(words, strict))
+    if len(words) < len(argv):
+        console.say(_help(request))
         return 0
-    request = Request(lambda schema, strict: Parser("train", __doc__, schema).given(argv, strict))
     workers = request.ranks_to_start()  # what can be refused without TensorFlow is refused at once
     stop = threading.Event()
     with signals.deferred(stop, signal.SIGUSR1):  # a scheduler's warning may come at any time
@@ -36,25 +39,23 @@ def main(argv: Sequence[str]) -> int:
         import_tensorflow(lean=True)
         from gan_dist.job.launch import train
 
-        train(request, stop, Relay(os.environ[EVENTS]) if EVENTS in os.environ else Audience())
+        train(request, stop, relay.Relay(os.environ[relay.FOLDER]) if relay.FOLDER in os.environ else Audience())
     return 0
 
 
-def _help(argv: Sequence[str]) -> str:
-    """The model's own flags are read from its source, since running that would load TensorFlow."""
-    name = Parser("train", None, Settings).given(argv, strict=False).get("model", Settings.model)
-    source = registry.source_text(registry.canonical(name))
-    parser = Parser(
-        "train",
-        __doc__,
-        AdversarialSettings if "Adversarial" in source else PairedSettings if "PairedSettings" in source else Settings,
-    )
-    parser.conflict_handler = "resolve"
-    group = parser.section(f"settings of {name} (--model NAME --help shows another model's)")
-    for field, (doc, default) in documented_fields(source, "Settings").items():
-        text = f"{doc} (default: {default})" if default not in ("None", "()", "") else doc
-        group.add_argument(flag(field), metavar=field.rpartition("_")[2].upper(), help=text.replace("%", "%%"))
-    return parser.format_help()
+def _help(request: Request) -> str:
+    """Only the help of one model has to load it, and with it TensorFlow."""
+    given = request.given()
+    if not given.keys() & {"model", "preset"}:
+        by_model = annotations(AdversarialSettings).keys() - annotations(Settings).keys()
+        parser = Parser("train", __doc__, AdversarialSettings, defaults=dict.fromkeys(by_model))
+        parser.epilog = "These vary with the model. --model NAME --help shows all of its flags, with its defaults."
+        return parser.format_help()
+    name, preset = given.get("model", Settings.model), given.get("preset", Settings.preset)
+    model = registry.find(name, last=user_code.search_path(Path(name)))
+    defaults = preset_values(model.Settings, model.presets, preset) | {"model": None, "preset": None}
+    about = f"The defaults are those of {name}'s preset {preset}. Its presets: {', '.join(model.presets)}."
+    return Parser("train", f"{__doc__}\n{about}", model.Settings, defaults=defaults).format_help()
 
 
 if __name__ == "__main__":

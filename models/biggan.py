@@ -14,17 +14,18 @@ from gan_dist import AdversarialModel, AdversarialSettings, UsageError, nn, sett
 class Settings(AdversarialSettings):
     width: int = setting(16, least=1, most=65536, inherit="always")
     """Channels at the finest level. They double at each coarser one, up to --most-width."""
-    most_width: int | None = setting(None, least=1, most=65536, inherit="always")
+    most_width: int = setting(None, least=1, most=65536, inherit="always")
     """The most channels at any level. Default: 4 times --width at 32 pixels, and more with the size, up to 16 times."""
-    attention: int | None = setting(None, least=0, most=256, inherit="same-size")
+    attention: int = setting(None, least=0, most=256, inherit="same-size")
     """The size of the maps on which self-attention works; 0 is none. Default: a quarter of the image, at most 64."""
     embedding: int = setting(32, least=1, most=65536, inherit="always")
     """The length of the class embedding that G's blocks share."""
-    conditional: bool | None = None
+    conditional: bool = setting(None)
     """Draw by class. Default: whenever the data has labels."""
 
 
 class BigGAN(AdversarialModel):
+    settings: Settings
     Settings = Settings
     abilities = ("generate",)
     image_sizes = (32, 64, 128, 256, 512)
@@ -50,7 +51,8 @@ class BigGAN(AdversarialModel):
 
     @classmethod
     def complete(cls, settings: Any, classes: int) -> Any:
-        s, size = settings, min(settings.height_and_width)
+        s: Settings = settings
+        size = min(s.height_and_width)
         s = s.with_defaults(
             conditional=classes > 1, attention=min(64, size // 4), most_width=s.width * min(16, size // 8)
         )

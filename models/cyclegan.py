@@ -1,4 +1,4 @@
-"""CycleGAN (Zhu, Park, Isola and Efros, 2017): two translators that undo each other, each with its own critic."""
+"""CycleGAN (Zhu, Park, Isola and Efros, 2017): two translators that undo each other, each with a discriminator."""
 
 import dataclasses
 import functools
@@ -8,26 +8,25 @@ from pathlib import Path
 from typing import Any, Literal
 
 import keras
-from gan_dist.models import _official
 from keras import layers, ops
 
-import gan_dist
-from gan_dist import Batch, Model, Optimizer, Phase, UsageError, nn, setting
+from gan_dist import Augmentation, AugmentSettings, Batch, Model, Optimizer, Phase, UsageError, nn, setting
+from gan_dist.models import _cyclegan_designs, _official
 
 
 @dataclass(frozen=True, kw_only=True)
-class Settings(gan_dist.Settings):
+class Settings(AugmentSettings):
     data_a: str | None = None
     """The pictures of domain A, in place of trainA in --data."""
     data_b: str | None = None
     """The pictures of domain B, in place of trainB in --data."""
-    width: int | None = setting(None, least=1, most=65536, inherit="always")
+    width: int = setting(None, least=1, most=65536, inherit="always")
     """Channels at the generators' finest level. Default: 64 at 256 pixels, down to 16."""
-    blocks: int | None = setting(None, least=0, most=100, inherit="always")
+    blocks: int = setting(None, least=0, most=100, inherit="always")
     """Residual blocks in a generator. Default: 9 at 256 pixels, 6 at 128, and 3 below."""
-    d_width: int | None = setting(None, least=1, most=65536, inherit="always")
+    d_width: int = setting(None, least=1, most=65536, inherit="always")
     """Channels at the discriminators' finest level. Default: as --width."""
-    d_depth: int | None = setting(None, least=1, most=12, inherit="always")
+    d_depth: int = setting(None, least=1, most=12, inherit="always")
     """How many times the discriminators halve the image. Default: 3, and fewer below 128 pixels."""
     design: Literal["paper", "tensorlayer", "smooth", "residual", "official-resnet", "official-unet"] = setting(
         "paper", inherit="always"
@@ -40,11 +39,13 @@ class Settings(gan_dist.Settings):
     """In the official designs: the normalisation of all networks."""
     dropout: float = setting(0.0, least=0, most=0.99, inherit="always", before=0.0)
     """In the official designs: the rate of the generators' dropout."""
-    depth: int | None = setting(None, least=2, most=11, inherit="same-size", before=None)
+    depth: int = setting(None, least=2, most=11, inherit="same-size", before=None)
     """In official-unet: how many times the U-Net halves the image. Default: as its sides allow, up to 8."""
+    dropout_layers: int = setting(None, least=0, most=10, before=None)
+    """In official-unet: how many of the coarsest up-convolutions have dropout. Default: --depth less 5, at least 1."""
     backbone: str | None = setting(None, adjustable=True, inherit="always", before=None)
     """The discriminators look through this frozen ResNet: its name on Hugging Face, or its .safetensors file."""
-    lr: float | None = setting(None, least=0, most=1e30)
+    lr: float = setting(None, least=0, most=1e30)
     """The learning rate for half of the run, after which it falls to 0. Default: 2e-4, more below 256 pixels."""
     beta1: float = setting(0.5, least=0, most=0.999999)
     """Adam's first decay."""
@@ -59,6 +60,7 @@ class Settings(gan_dist.Settings):
 
 
 class CycleGAN(Model):
+    settings: Settings
     Settings = Settings
     abilities = ("translate",)
     domains = {"a": "sneaker", "b": "ankle-boot"}
@@ -85,18 +87,19 @@ class CycleGAN(Model):
     def complete(cls, settings: Any, classes: int) -> Any:
         size = min(settings.height_and_width)
         width = settings.width or (64 if size >= 256 else 32 if size >= 128 else 16)
-        s = settings.with_defaults(
+        s: Settings = settings.with_defaults(
             width=width,
             blocks=9 if size >= 256 else 6 if size >= 128 else 3,
             d_width=width,
             d_depth=3 if size >= 128 else 2,
             lr=2e-4 if size >= 256 else 5e-4 if size >= 128 else 1e-3,
         )
-        if size < (least := (4 if s.design == "tensorlayer" else 3) * 2**s.d_depth):
+        design = _cyclegan_designs.DESIGNS[s.design]
+        if size < (least := design.least_maps * 2**s.d_depth):
             raise UsageError(f"Discriminators of --d-depth {s.d_depth} need --image-size {least} or more, not {size}.")
-        if s.design in _official.DESIGNS:
-            s = _official.with_depth(s) if s.design == "official-unet" else s
-        elif (s.norm != "instance" or s.dropout) and not s.init_from:  # which may have brought them
+        if design.is_unet:
+            s = _official.with_depth(s)
+        if (s.norm != "instance" or s.dropout) and not (design.is_official or s.init_from):  # a source may bring them
             raise UsageError("--norm and --dropout need --design official-resnet or official-unet.")
         if s.backbone and any(side % 8 for side in s.height_and_width):
             raise UsageError(f"--backbone needs an --image-size whose sides are multiples of 8, not {s.image_size}.")
@@ -111,9 +114,7 @@ class CycleGAN(Model):
     def build(self) -> None:
         s = self.settings
         self.networks = {name: self.generator(name) for name in ("a2b", "b2a")}
-        self.networks |= {
-            name: (self.head if s.backbone else self.discriminator)(name) for name in ("critic_a", "critic_b")
-        }
+        self.networks |= {name: self.discriminator(name) for name in ("critic_a", "critic_b")}
         self.optimizers = {
             "generators": Optimizer(keras.optimizers.Adam(s.lr, s.beta1), ["a2b", "b2a"]),
             "discriminators": Optimizer(keras.optimizers.Adam(s.lr, s.beta1), ["critic_a", "critic_b"]),
@@ -121,59 +122,27 @@ class CycleGAN(Model):
         if s.pool_size:
             shape, groups = self.data_spec.shape, s.batch_size // s.group_size
             self.state = {f"pool_{domain}": nn.ImagePool(s.pool_size, groups, shape) for domain in "ab"}
+        self._augmentations = {domain: Augmentation(self, f"ada_{domain}") for domain in "ab"}
+        for augmentation in self._augmentations.values():
+            augmentation.build()
 
-    def norm(self, x: Any, name: str) -> Any:
-        return nn.InstanceNorm(affine=self.settings.design == "tensorlayer", name=f"{name}_norm")(x)
+    @property
+    def _design(self) -> _cyclegan_designs.Design:
+        return _cyclegan_designs.DESIGNS[self.settings.design]
 
     def generator(self, name: str) -> keras.Model:
-        s = self.settings
-        if s.design in _official.DESIGNS:
-            return _official.generator(s, s.channels, name)
-        padding: Any = "reflect" if s.design != "tensorlayer" else "same"
-        halving: Any = 1 if s.design != "tensorlayer" else "same"
-
-        def activate(x: Any, name: str) -> Any:
-            return layers.ReLU(name=f"{name}_relu")(self.norm(x, name))
-
-        images = keras.Input([None, None, s.channels], name="images")
-        x = activate(nn.Conv(s.width, 7, padding=padding, stddev=0.02, name="first")(images), "first")
-        for level in (1, 2):
-            x = activate(
-                nn.Conv(s.width * 2**level, 3, 2, halving, stddev=0.02, name=f"down{level}")(x), f"down{level}"
-            )
-        for block in (f"block{number}" for number in range(s.blocks)):
-            y = activate(nn.Conv(4 * s.width, 3, padding=padding, stddev=0.02, name=f"{block}a")(x), f"{block}a")
-            x = x + self.norm(nn.Conv(4 * s.width, 3, padding=padding, stddev=0.02, name=f"{block}b")(y), f"{block}b")
-        for level in (1, 0):
-            doubling = (
-                nn.UpConv
-                if s.design in ("smooth", "residual")
-                else functools.partial(nn.ConvTranspose, size=3, stride=2)
-            )
-            x = activate(doubling(s.width * 2**level, stddev=0.02, name=f"up{level}")(x), f"up{level}")
-        if s.design == "residual":
-            x = nn.Conv(s.channels, 3, padding=padding, stddev=0.002, name="change")(x)
-            return keras.Model(images, layers.Add(dtype="float32", name="sum")([images, x]), name=name)
-        x = nn.Conv(s.channels, 7, padding=padding, stddev=0.02, name="last")(x)
-        if s.design == "smooth":  # instance norm has dropped the picture's mean colour and its contrast
-            x += nn.Conv(s.channels, 1, bias=False, stddev=0.02, name="colours")(images)
-        return keras.Model(images, layers.Activation("tanh", dtype="float32", name="tanh")(x), name=name)
+        images = keras.Input([None, None, self.settings.channels], name="images")
+        return keras.Model(images, self._design.generator(self.settings, images), name=name)
 
     def discriminator(self, name: str) -> keras.Model:
         """A PatchGAN: a logit for each patch of the image."""
-        s = self.settings
-        if s.design in _official.DESIGNS:
-            return _official.patch_discriminator(s, s.channels, name)
-        x = images = keras.Input(self.data_spec.shape, name="images")
-        for level in range(s.d_depth + 1):
-            stride = 2 if level < s.d_depth else 1
-            padding: Any = 1 if s.design != "tensorlayer" and stride == 1 else "same"
-            x = nn.Conv(s.d_width * min(8, 2**level), 4, stride, padding, stddev=0.02, name=f"down{level}")(x)
-            x = layers.LeakyReLU(0.2, name=f"down{level}_relu")(self.norm(x, f"down{level}") if level else x)
-        x = nn.Conv(1, 4, padding=1 if s.design != "tensorlayer" else "valid", stddev=0.02, name="logits")(x)
-        return keras.Model(images, layers.Identity(dtype="float32", name="float32")(x), name=name)
+        if self.settings.backbone:
+            return self._head(name)
+        images = keras.Input(self.data_spec.shape, name="images")
+        logits = self._design.discriminator(self.settings, images)
+        return keras.Model(images, layers.Identity(dtype="float32", name="float32")(logits), name=name)
 
-    def head(self, name: str) -> keras.Model:
+    def _head(self, name: str) -> keras.Model:
         """A PatchGAN on the backbone's maps, which are a quarter of the image's size."""
         shape = [*(side // 4 for side in self.settings.height_and_width), 64]
         x = maps = keras.Input(shape, dtype=keras.config.dtype_policy().compute_dtype, name="features")
@@ -186,55 +155,61 @@ class CycleGAN(Model):
     def frozen_networks(self) -> dict[str, keras.Layer]:
         return {"backbone": nn.ProjectedFeatures(self.settings.backbone, stages=2)} if self.settings.backbone else {}
 
-    def judge(self, domain: str, images: Any) -> Any:
+    def critic(self, images: Any, condition: str) -> Any:
+        """The logits of the discriminator of the domain `condition`, a or b, after augmentation."""
+        images = self._augmentations[condition](images)
         seen = self.frozen_networks["backbone"](images)[0] if self.settings.backbone else images
-        return self.networks[f"critic_{domain}"](seen)
+        return self.networks[f"critic_{condition}"](seen)
+
+    def d_loss(self, forward: nn.ForwardPass) -> dict[str, Any]:
+        """For one domain, with fakes from the pool."""
+        return {"d": self._design.d_weight * ((forward.real_logits - 1) ** 2 + forward.fake_logits**2)}
+
+    def g_loss(self, forward: nn.ForwardPass) -> dict[str, Any]:
+        """For the generator into one domain. The cycle and identity losses are added to it."""
+        return {"g": (forward.fake_logits - 1) ** 2}
 
     def discriminator_networks(self) -> Sequence[keras.Layer]:
         return [self.networks["critic_a"], self.networks["critic_b"]]
 
     def phases(self, stage: int) -> Sequence[Phase]:
-        return [Phase(self.losses, {"g": "generators", "d": "discriminators"})]
+        return [Phase(self._losses, {"g": "generators", "d": "discriminators"})]
 
-    def losses(self, batch: Batch) -> dict[str, Any]:
+    def _losses(self, batch: Batch) -> dict[str, Any]:
         s, networks = self.settings, self.networks
         reals = {
             domain: nn.random_crop(images, s.height_and_width)
             for domain, images in zip("ab", batch.domains, strict=True)
         }
-        fooling = judging = cycle = identity = 0.0
+        g_terms, d_terms, logged = [], [], dict[str, Any]()
+        cycle = identity = 0.0
         for source, target in ("ab", "ba"):
-            there, back, critic = (
-                networks[f"{source}2{target}"],
-                networks[f"{target}2{source}"],
-                functools.partial(self.judge, target),
-            )
-            fake = there(reals[source])
-            logits = critic(fake)
-            fooling += mean((logits - 1) ** 2)
-            cycle += mean(abs(back(fake) - reals[source]))
+            there, back = networks[f"{source}2{target}"], networks[f"{target}2{source}"]
+            forward = nn.ForwardPass(self.critic, reals[target], there(reals[source]), target)
+            g_terms.append(self.g_loss(forward))
+            cycle += _mean(abs(back(forward.fakes) - reals[source]))
             if s.identity_weight:
-                identity += mean(abs(there(reals[target]) - reals[target]))
+                identity += _mean(abs(there(reals[target]) - reals[target]))
             if s.pool_size:
-                logits = critic(self.state[f"pool_{target}"].swap(fake))
-            judging += mean((critic(reals[target]) - 1) ** 2) + mean(logits**2)
-        return {
-            "g": fooling + s.cycle_weight * cycle + s.identity_weight * identity,
-            "d": judging / 2 if s.design != "tensorlayer" else judging,
-            "cycle": cycle,
-        } | ({"identity": identity} if s.identity_weight else {})
+                pooled = self.state[f"pool_{target}"].swap(forward.fakes)
+                forward = nn.ForwardPass(self.critic, reals[target], pooled, target)
+            d_terms.append(self.d_loss(forward))
+            logged |= self._augmentations[target].steer(forward.real_logits - 0.5)
+        g_terms.append({"g": self.scheduled("cycle_weight") * cycle + self.scheduled("identity_weight") * identity})
+        logged |= {"cycle": cycle, "identity": identity} if s.identity_weight else {"cycle": cycle}
+        return nn.summed("g", *g_terms) | nn.summed("d", *d_terms) | logged
 
     def rate(self, progress: float) -> float:
         return min(1.0, 2 * (1 - progress))
 
     def translate(self, images: Any, direction: str) -> Any:
         translated = self.networks[direction](images)
-        return ops.clip(translated, -1, 1) if self.settings.design == "residual" else translated
+        return translated if self._design.is_bounded else ops.clip(translated, -1, 1)
 
     @property
     def tiling(self) -> tuple[int, int]:
         s = self.settings
-        return (2**s.depth, 2 * 2**s.depth) if s.design == "official-unet" else (4, 16 + 8 * s.blocks)
+        return (2**s.depth, 2 * 2**s.depth) if self._design.is_unet else (4, 16 + 8 * s.blocks)
 
     def preview(self, reals: Sequence[Any]) -> Sequence[Any]:
         """Input, translation and reconstruction: from A, and then from B."""
@@ -245,6 +220,6 @@ class CycleGAN(Model):
         return rows
 
 
-def mean(values: Any) -> Any:
+def _mean(values: Any) -> Any:
     """Over all of each sample."""
     return ops.mean(values, axis=(1, 2, 3))

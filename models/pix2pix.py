@@ -1,23 +1,39 @@
 """pix2pix (Isola, Zhu, Zhou and Efros, 2017): a U-Net that learns from pairs, by L1 and a conditional PatchGAN."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
 import keras
-from gan_dist.models import _official
 from keras import layers, ops
 
-from gan_dist import Batch, Model, Optimizer, PairedSettings, Phase, UsageError, nn, setting
+from gan_dist import (
+    Augmentation,
+    AugmentSettings,
+    Batch,
+    Model,
+    Optimizer,
+    PairedSettings,
+    Phase,
+    UsageError,
+    nn,
+    setting,
+)
+from gan_dist.models import _official
+
+
+def _earlier_dropout_layers(stored: Mapping[str, Any]) -> int:
+    """Runs that do not record it had dropout only on maps of a sixteenth of the size and less."""
+    return max(0, (stored.get("depth") or 0) - 5)
 
 
 @dataclass(frozen=True, kw_only=True)
-class Settings(PairedSettings):
-    width: int | None = setting(None, least=1, most=65536, inherit="always")
+class Settings(PairedSettings, AugmentSettings):
+    width: int = setting(None, least=1, most=65536, inherit="always")
     """Channels at the U-Net's finest level. Default: 64 from 256 pixels on, and 32 below."""
-    depth: int | None = setting(None, least=2, most=11, inherit="same-size")
-    """How many times the U-Net halves the image. Default: as its sides allow, up to 8, or 5 below 256 pixels."""
+    depth: int = setting(None, least=2, most=11, inherit="same-size")
+    """How many times the U-Net halves the image. Default: as its sides allow, up to 8, or 5 if it is small."""
     design: Literal["paper", "official-unet", "official-resnet"] = setting("paper", inherit="always", before="paper")
     """paper: a U-Net whose batch norm always uses each picture's own statistics.
     official-unet, official-resnet: the networks of pytorch-CycleGAN-and-pix2pix, tensor for tensor."""
@@ -25,23 +41,26 @@ class Settings(PairedSettings):
     """In the official designs: the normalisation of all networks."""
     blocks: int = setting(9, least=0, most=100, inherit="always", before=9)
     """In official-resnet: residual blocks in the generator."""
-    d_width: int | None = setting(None, least=1, most=65536, inherit="always")
+    d_width: int = setting(None, least=1, most=65536, inherit="always")
     """Channels at the discriminator's finest level. Default: as --width."""
-    d_depth: int | None = setting(None, least=1, most=12, inherit="always")
+    d_depth: int = setting(None, least=1, most=12, inherit="always")
     """How many times the discriminator halves the image. Default: 3, and fewer below 128 pixels."""
-    lr: float | None = setting(None, least=0, most=1e30)
+    lr: float = setting(None, least=0, most=1e30)
     """The learning rate for half of the run, after which it falls to 0. Default: 2e-4, more below 256 pixels."""
     beta1: float = setting(0.5, least=0, most=0.999999)
     """Adam's first decay."""
     l1_weight: float = setting(100.0, least=0, most=1e30)
     """The weight of the mean absolute error beside the adversarial loss."""
     dropout: float = setting(0.5, least=0, most=0.99, inherit="always")
-    """In the U-Net's way up, at a sixteenth of the size and coarser; or in a ResNet's blocks."""
+    """The rate of dropout in the U-Net's decoder, or in a ResNet's blocks."""
+    dropout_layers: int = setting(None, least=0, most=10, before=_earlier_dropout_layers)
+    """How many of the U-Net's coarsest up-convolutions have dropout. Default: --depth less 5, and at least 1."""
     jitter: float = setting(1.0, least=1, most=4)
     """Pairs are enlarged by this factor, and then cropped at random."""
 
 
 class Pix2Pix(Model):
+    settings: Settings
     Settings = Settings
     abilities = ("translate",)
     domains = {"a": None, "b": None}
@@ -66,9 +85,9 @@ class Pix2Pix(Model):
             settings = _official.with_depth(settings)
         elif settings.design == "paper" and settings.norm != "batch" and not settings.init_from:  # which may bring it
             raise UsageError("--norm needs --design official-unet or official-resnet.")
-        s = settings.with_defaults(
+        s: Settings = settings.with_defaults(
             width=width,
-            depth=min(halvings, 8 if size >= 256 or settings.preset == "paper" else 5),
+            depth=min(halvings, 8 if size >= 256 or width >= 64 else 5),
             d_width=width,
             d_depth=3 if size >= 128 else 2,
             lr=2e-4 if size >= 256 else 1e-3,
@@ -77,73 +96,58 @@ class Pix2Pix(Model):
             raise UsageError(f"--image-size {s.image_size} can be halved {halvings} times. Give that --depth or less.")
         if size < (least := 3 * 2**s.d_depth):
             raise UsageError(f"A discriminator of --d-depth {s.d_depth} needs --image-size {least} or more.")
-        return s
+        return s.with_defaults(dropout_layers=max(1, s.depth - 5))
 
     @classmethod
     def stored_size(cls, settings: Any) -> int:
         return round(min(settings.height_and_width) * settings.jitter)
 
     @property
-    def input_channels(self) -> int:
+    def _input_channels(self) -> int:
         return self.shape_of(self.settings, "a")[2]
 
     def build(self) -> None:
         s = self.settings
         self.networks = {"generator": self.generator(), "discriminator": self.discriminator()}
         self.optimizers = {name: Optimizer(keras.optimizers.Adam(s.lr, s.beta1), [name]) for name in self.networks}
+        self._augmentation = Augmentation(self)
+        self._augmentation.build()
 
     def generator(self) -> keras.Model:
-        s = self.settings
-        if s.design in _official.DESIGNS:
-            return _official.generator(s, self.input_channels, "generator")
-        options: dict[str, Any] = dict(bias=False, stddev=0.02)
-        x = images = keras.Input([None, None, self.input_channels], name="images")
-        skips = []
-        for level in range(s.depth):
-            x = nn.Conv(s.width * min(8, 2**level), 4, 2, name=f"down{level}", **options)(x)
-            if 0 < level < s.depth - 1:
-                x = nn.BatchNorm(running=False, name=f"down{level}_norm")(x)
-            skips.append(x)
-            x = ops.leaky_relu(x, 0.2)
-        x = skips.pop()
-        for level, skip in reversed(list(enumerate(skips))):
-            x = nn.ConvTranspose(skip.shape[-1], 4, 2, name=f"up{level}", **options)(ops.relu(x))
-            x = nn.BatchNorm(running=False, name=f"up{level}_norm")(x)
-            if 3 <= level < len(skips) - 1:
-                x = nn.Dropout(s.dropout, name=f"up{level}_dropout")(x)
-            x = layers.Concatenate(name=f"up{level}_join")([x, skip])
-        x = nn.ConvTranspose(s.channels, 4, 2, stddev=0.02, name="to_image")(ops.relu(x))
-        return keras.Model(images, layers.Activation("tanh", dtype="float32", name="tanh")(x), name="generator")
+        designs = {"paper": _unet, "official-unet": _official.unet, "official-resnet": _official.resnet}
+        images = keras.Input([None, None, self._input_channels], name="images")
+        return keras.Model(images, designs[self.settings.design](self.settings, images), name="generator")
 
     def discriminator(self) -> keras.Model:
         """A logit for each patch of an input and an output, which it sees joined."""
         s = self.settings
-        if s.design in _official.DESIGNS:
-            return _official.patch_discriminator(s, self.input_channels + s.channels, "discriminator")
-        x = pairs = keras.Input([*s.height_and_width, self.input_channels + s.channels], name="pairs")
-        for level in range(s.d_depth + 1):
-            stride = 2 if level < s.d_depth else 1
-            padding: Any = "same" if stride == 2 else 1
-            width = s.d_width * min(8, 2**level)
-            x = nn.Conv(width, 4, stride, padding, bias=not level, stddev=0.02, name=f"down{level}")(x)
-            x = ops.leaky_relu(nn.BatchNorm(name=f"down{level}_norm")(x) if level else x, 0.2)
-        x = nn.Conv(1, 4, padding=1, stddev=0.02, name="logits")(x)
-        return keras.Model(pairs, layers.Identity(dtype="float32", name="float32")(x), name="discriminator")
+        pairs = keras.Input([*s.height_and_width, self._input_channels + s.channels], name="pairs")
+        logits = (_patch_gan if s.design == "paper" else _official.patch_gan)(s, pairs)
+        return keras.Model(pairs, layers.Identity(dtype="float32", name="float32")(logits), name="discriminator")
+
+    def critic(self, images: Any, condition: Any) -> Any:
+        """D's logits for outputs or targets, after augmentation. `condition` is their inputs."""
+        pairs = self._augmentation(ops.concatenate([condition, images], axis=-1), kept_channels=self._input_channels)
+        return self.networks["discriminator"](pairs)
+
+    def d_loss(self, forward: nn.ForwardPass) -> dict[str, Any]:
+        return {"d": (ops.softplus(-forward.real_logits) + ops.softplus(forward.fake_logits)) / 2}
+
+    def g_loss(self, forward: nn.ForwardPass) -> dict[str, Any]:
+        """The L1 loss is added to it."""
+        return {"g": ops.softplus(-forward.fake_logits)}
 
     def phases(self, stage: int) -> Sequence[Phase]:
-        return [Phase(self.losses, {"d": "discriminator", "g": "generator"})]
+        return [Phase(self._losses, {"d": "discriminator", "g": "generator"})]
 
-    def losses(self, batch: Batch) -> dict[str, Any]:
-        s, judge = self.settings, self.networks["discriminator"]
-        pairs = nn.random_crop(ops.concatenate(batch.domains, axis=-1), s.height_and_width)
-        inputs, targets = pairs[..., : self.input_channels], pairs[..., self.input_channels :]
-        outputs = self.networks["generator"](inputs)
-        real, fake = judge(pairs), judge(ops.concatenate([inputs, outputs], axis=-1))
-        l1, fooling, judging = (
-            ops.mean(values, axis=(1, 2, 3))
-            for values in (abs(outputs - targets), ops.softplus(-fake), ops.softplus(-real) + ops.softplus(fake))
-        )
-        return {"g": fooling + s.l1_weight * l1, "d": judging / 2, "l1": l1}
+    def _losses(self, batch: Batch) -> dict[str, Any]:
+        pairs = nn.random_crop(ops.concatenate(batch.domains, axis=-1), self.settings.height_and_width)
+        inputs, targets = pairs[..., : self._input_channels], pairs[..., self._input_channels :]
+        forward = nn.ForwardPass(self.critic, targets, self.networks["generator"](inputs), inputs)
+        l1 = ops.mean(abs(forward.fakes - targets), axis=(1, 2, 3))
+        d = nn.summed("d", self.d_loss(forward))
+        g = nn.summed("g", self.g_loss(forward), {"g": self.scheduled("l1_weight") * l1})
+        return g | d | {"l1": l1} | self._augmentation.steer(forward.real_logits)
 
     def rate(self, progress: float) -> float:
         return min(1.0, 2 * (1 - progress))
@@ -155,3 +159,31 @@ class Pix2Pix(Model):
     def tiling(self) -> tuple[int, int]:
         s = self.settings
         return (4, 16 + 8 * s.blocks) if s.design == "official-resnet" else (2**s.depth, 2 * 2**s.depth)
+
+
+def _unet(s: Settings, x: Any) -> Any:
+    skips = []
+    for level in range(s.depth):
+        x = nn.Conv(s.width * min(8, 2**level), 4, 2, bias=False, stddev=0.02, name=f"down{level}")(x)
+        if 0 < level < s.depth - 1:
+            x = nn.BatchNorm(running=False, name=f"down{level}_norm")(x)
+        skips.append(x)
+        x = ops.leaky_relu(x, 0.2)
+    x = skips.pop()
+    for level, skip in reversed(list(enumerate(skips))):
+        x = nn.ConvTranspose(skip.shape[-1], 4, 2, bias=False, stddev=0.02, name=f"up{level}")(ops.relu(x))
+        x = nn.BatchNorm(running=False, name=f"up{level}_norm")(x)
+        if level in _official.dropout_levels(s):
+            x = nn.Dropout(s.dropout, name=f"up{level}_dropout")(x)
+        x = layers.Concatenate(name=f"up{level}_join")([x, skip])
+    return _official.tanh(nn.ConvTranspose(s.channels, 4, 2, stddev=0.02, name="to_image")(ops.relu(x)))
+
+
+def _patch_gan(s: Settings, x: Any) -> Any:
+    for level in range(s.d_depth + 1):
+        stride = 2 if level < s.d_depth else 1
+        padding: Any = "same" if stride == 2 else 1
+        width = s.d_width * min(8, 2**level)
+        x = nn.Conv(width, 4, stride, padding, bias=not level, stddev=0.02, name=f"down{level}")(x)
+        x = ops.leaky_relu(nn.BatchNorm(name=f"down{level}_norm")(x) if level else x, 0.2)
+    return nn.Conv(1, 4, padding=1, stddev=0.02, name="logits")(x)

@@ -28,11 +28,12 @@ class Settings(AdversarialSettings):
     """G's channels at 64 pixels and above. Coarser maps have 2, 4, 4 and 8 times as many."""
     d_width: int = setting(64, least=1, most=65536, inherit="always")
     """Channels in the discriminators."""
-    conditional: bool | None = None
+    conditional: bool = setting(None)
     """Draw by class. Default: whenever the data has labels."""
 
 
 class ProjectedGAN(AdversarialModel):
+    settings: Settings
     Settings = Settings
     abilities = ("generate",)
     image_sizes = (32, 48, 64, 80, 96, 112, 128, 160, 192, 224, 256)
@@ -50,7 +51,7 @@ class ProjectedGAN(AdversarialModel):
 
     @classmethod
     def complete(cls, settings: Any, classes: int) -> Any:
-        s = settings.with_defaults(conditional=classes > 1)
+        s: Settings = settings.with_defaults(conditional=classes > 1)
         if s.conditional and classes < 2:
             raise UsageError("--conditional needs labels. Put each class in a subfolder.")
         if (file := Path(s.backbone).expanduser()).is_file():
@@ -114,7 +115,7 @@ class ProjectedGAN(AdversarialModel):
         labels = keras.Input([], dtype="int32")
         logits = []
 
-        def judge(name: str, maps: Any, head: keras.Model) -> None:
+        def add_head(name: str, maps: Any, head: keras.Model) -> None:
             logit, summary = head(maps)
             if self.conditional:
                 embedded = self.embedded(labels, summary.shape[-1], f"{name}_embedding", 0.02)
@@ -122,9 +123,11 @@ class ProjectedGAN(AdversarialModel):
             logits.append(logit)
 
         for stage, maps in enumerate(features):
-            judge(f"shapes{stage}", maps, self.shape_head(f"shapes{stage}", maps, s.d_width, norm=not self.penalised))
-            judge(f"textures{stage}", maps, self.texture_head(f"textures{stage}", maps))
-        judge("colours", thumbnail, self.shape_head("colours", thumbnail, max(1, s.d_width // 2), norm=False))
+            add_head(
+                f"shapes{stage}", maps, self.shape_head(f"shapes{stage}", maps, s.d_width, norm=not self.penalised)
+            )
+            add_head(f"textures{stage}", maps, self.texture_head(f"textures{stage}", maps))
+        add_head("colours", thumbnail, self.shape_head("colours", thumbnail, max(1, s.d_width // 2), norm=False))
         inputs = [*features, thumbnail]
         outputs = ops.concatenate(logits, axis=1)
         return keras.Model([inputs, labels] if self.conditional else inputs, outputs, name="discriminator")

@@ -67,6 +67,7 @@ class Levels(keras.Layer):
 
 
 class StyleALAE(Model):
+    settings: Settings
     Settings = Settings
     abilities = ("generate", "reconstruct")
     averaged = ("mapping", "generator", "encoder")
@@ -219,13 +220,21 @@ class StyleALAE(Model):
         is_shared = self.settings.design == "official"
         latent = {"latent": "artist", "latent_e": "critic"} if is_shared else {"latent": "autoencoder"}
         return [
-            Phase(functools.partial(self.critic_losses, stage), {"d": "critic"}),
-            Phase(functools.partial(self.artist_losses, stage), {"g": "artist"}),
+            Phase(functools.partial(self._d_losses, stage), {"d": "critic"}),
+            Phase(functools.partial(self._g_losses, stage), {"g": "artist"}),
             Phase(functools.partial(self.autoencoder_losses, stage), latent),
         ]
 
-    def judge(self, images: Any, level: int, fade: Any) -> Any:
-        return self.networks["discriminator"](self.encode(images, level, fade))[:, 0]
+    def critic(self, images: Any, condition: tuple[int, Any]) -> Any:
+        """D's logits for E's reading of the images. `condition` is the level, and how far it has faded in."""
+        return self.networks["discriminator"](self.encode(images, *condition))[:, 0]
+
+    def d_loss(self, forward: nn.ForwardPass) -> dict[str, Any]:
+        """R1 is added to it."""
+        return {"d": ops.softplus(forward.fake_logits) + ops.softplus(-forward.real_logits)}
+
+    def g_loss(self, forward: nn.ForwardPass) -> dict[str, Any]:
+        return {"g": ops.softplus(-forward.fake_logits)}
 
     def fakes(self, level: int, fade: Any) -> Any:
         w, other = self.networks["mapping"](self.latents()), self.networks["mapping"](self.latents())
@@ -234,17 +243,17 @@ class StyleALAE(Model):
         )
         return self.draw([ops.where(index < crossing, w, other) for index in range(level + 1)], level, fade)
 
-    def critic_losses(self, stage: int, batch: Batch) -> dict[str, Any]:
+    def _forward(self, stage: int, batch: Batch) -> nn.ForwardPass:
         growth = self.growth(stage, batch.progress)
-        real, squared = nn.gradient_squared(
-            lambda images: self.judge(images, *growth), self.at_level(batch.images, *growth)
-        )
-        r1 = self.settings.r1 / 2 * squared
-        return {"d": ops.softplus(self.judge(self.fakes(*growth), *growth)) + ops.softplus(-real) + r1, "r1": r1}
+        return nn.ForwardPass(self.critic, self.at_level(batch.images, *growth), self.fakes(*growth), growth)
 
-    def artist_losses(self, stage: int, batch: Batch) -> dict[str, Any]:
-        growth = self.growth(stage, batch.progress)
-        return {"g": ops.softplus(-self.judge(self.fakes(*growth), *growth))}
+    def _d_losses(self, stage: int, batch: Batch) -> dict[str, Any]:
+        forward = self._forward(stage, batch)
+        forward.real_logits, squared = nn.gradient_squared(lambda x: self.critic(x, forward.condition), forward.reals)
+        return nn.summed("d", self.d_loss(forward), {"r1": self.scheduled("r1") / 2 * squared})
+
+    def _g_losses(self, stage: int, batch: Batch) -> dict[str, Any]:
+        return nn.summed("g", self.g_loss(self._forward(stage, batch)))
 
     def autoencoder_losses(self, stage: int, batch: Batch) -> dict[str, Any]:
         growth = self.growth(stage, batch.progress)

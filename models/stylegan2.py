@@ -4,7 +4,7 @@ A mapping takes z to a style w. Each layer of the synthesis scales its input cha
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -18,30 +18,36 @@ _GAIN = math.sqrt(2)
 """Of every leaky ReLU. It scales the layer before, which is the same and saves a pass over the maps."""
 
 
+def _earlier_d_mapping_layers(stored: Mapping[str, Any]) -> int:
+    """Runs that do not record it had it from their preset."""
+    return stored.get("mapping_layers", 2) if stored.get("preset", "default") == "default" else 8
+
+
 @dataclass(frozen=True, kw_only=True)
 class Settings(AdversarialSettings):
-    latent_size: int | None = setting(None, least=1, most=65536, inherit="always")  # type: ignore[assignment]
+    latent_size: int = setting(None, least=1, most=65536, inherit="always")
     """The length of z. Default: 512, or 64 on CPUs."""
     style_size: int | None = setting(None, least=1, most=65536, inherit="always", before=None)
     """The length of w. Default: that of z."""
-    base: int | None = setting(None, least=1, most=2**20, inherit="always")
+    base: int = setting(None, least=1, most=2**20, inherit="always")
     """Maps of r pixels have base / r channels. Default: 16384, twice that from 512 pixels on, and less on CPUs."""
-    most_width: int | None = setting(None, least=1, most=65536, inherit="always")
+    most_width: int = setting(None, least=1, most=65536, inherit="always")
     """The most channels at any size. Default: 512, or 64 on CPUs."""
     mapping_layers: int = setting(2, least=1, most=100, inherit="always")
     """Dense layers from z to w."""
     d_skips: bool = setting(True, inherit="always")
     """Whether D's blocks are residual."""
-    d_mapping_layers: int | None = setting(None, least=0, most=100, inherit="always", before=None)
-    """Dense layers on D's class embedding. Default: 8, or in the default preset as --mapping-layers."""
-    class_gain: float | None = setting(None, least=0, most=1e6, inherit="always", before=1.0)
-    """The RMS of G's class embedding, where z has 1. More gives surer classes, and less variety within each.
-    Default: 0.3 in the default preset, and otherwise the paper's 1."""
+    d_mapping_layers: int = setting(None, least=0, most=100, inherit="always", before=_earlier_d_mapping_layers)
+    """Dense layers on D's class embedding. Default: as --mapping-layers."""
+    class_gain: float = setting(1.0, least=0, most=1e6, inherit="always", before=1.0)
+    """The RMS of G's class embedding, where z has 1. More gives surer classes, and less variety within each."""
+    fit_cpu: bool = setting(False, before=False)
+    """On CPUs, take the defaults for a run of minutes: narrow networks, higher learning rates and more R1."""
     clamp: float = setting(0.0, least=0, most=1e30, inherit="always", before=0.0)
     """Clip the output of each convolution to this size. 0 is 256 in float16, and otherwise never."""
     seeding: Literal["hash", "numpy"] = setting("hash", inherit="always", before="hash")
     """How a seed gives z. numpy is the way of the official generate.py, which published weights bring with them."""
-    r1: float | None = setting(None, least=0, most=1e30)  # type: ignore[assignment]
+    r1: float = setting(None, least=0, most=1e30)
     """Gamma of the gradient penalty at real images. Default: pixels / batch times 0.0002, or 0.005 on CPUs."""
     path_weight: float = setting(2.0, least=0, most=1e30)
     """The weight of the penalty that evens out how fast images change with w."""
@@ -49,18 +55,22 @@ class Settings(AdversarialSettings):
     """It is an update of its own, every so many steps, at that many times the weight."""
     style_mixing: float = setting(0.9, least=0, most=1)
     """How often a sample takes its finer styles from a second z."""
-    conditional: bool | None = None
+    conditional: bool = setting(None)
     """Draw by class. Default: whenever the data has labels."""
 
 
 class StyleGAN2(AdversarialModel):
+    settings: Settings
     Settings = Settings
     abilities = ("generate", "style")
     image_sizes = tuple(2**level for level in range(3, 11))
     _shared = dict(beta1=0.0, beta2=0.99, lazy_every=16, augment=("ada",), group_size=4)
     _published = _shared | dict(latent_size=512, most_width=512, updates="alternating", ada_images=500_000)
+    _published |= dict(d_mapping_layers=8)
     presets = {
-        "default": _shared | dict(steps=20_000, batch_size=16, path_every=16, ema_half_life=5000),
+        "default": _shared
+        | dict(steps=20_000, batch_size=16, path_every=16, ema_half_life=5000)
+        | dict(class_gain=0.3, fit_cpu=True),
         "auto": _published | dict(steps=25_000_000 // 32, batch_size=32, ema_half_life=10_000),
         "paper256": _published
         | dict(image_size=256, channels=3, base=16384, mapping_layers=8, r1=1)
@@ -78,12 +88,11 @@ class StyleGAN2(AdversarialModel):
 
     @classmethod
     def complete(cls, settings: Any, classes: int) -> Any:
-        s, size = settings.with_defaults(conditional=classes > 1), min(settings.height_and_width)
+        s: Settings = settings.with_defaults(conditional=classes > 1, d_mapping_layers=settings.mapping_layers)
         if s.conditional and classes < 2:
             raise UsageError("--conditional needs labels. Put each class in a subfolder.")
-        s = s.with_defaults(class_gain=0.3 if s.preset == "default" else 1.0)
-        gamma = 0.0002 * math.prod(s.height_and_width) / s.batch_size
-        if s.preset == "default" and s.device == "cpu":  # in a short run, D outruns G unless R1 holds it back
+        size, gamma = min(s.height_and_width), 0.0002 * math.prod(s.height_and_width) / s.batch_size
+        if s.fit_cpu and s.device == "cpu":  # in a short run, D outruns G unless R1 holds it back
             s = s.with_defaults(latent_size=64, most_width=64, base=max(512, 16 * size))
             if s.most_width <= 64 or not s.init_from:  # wide networks that are fine-tuned keep the published rates
                 s = s.with_defaults(lr_g=0.008, lr_d=0.008, r1=25 * gamma)
@@ -117,9 +126,9 @@ class StyleGAN2(AdversarialModel):
         # The mean w, and after it the EMA of 1, which corrects for starting at 0.
         self.state["mean_style"] = nn.SharedState((self.style_size + 1,), decay=0.995)
         self.state["path_length"] = nn.SharedState(decay=0.99)
-        lazy = {"generator": s.path_every * bool(s.path_weight), "discriminator": s.lazy_every * (s.lazy_every > 1)}
+        lazy = {"generator": s.path_weight and s.path_every, "discriminator": s.lazy_every > 1 and s.lazy_every}
         for (name, every), rate in zip(lazy.items(), (s.lr_g, s.lr_d), strict=True):
-            c = every / (every + 1) if every else 1  # a lazy penalty is one more update in so many
+            c = every / (every + 1) if every else 1  # lazy regularisation adds one optimizer step every k
             adam = keras.optimizers.Adam(rate * c, s.beta1**c, s.beta2**c, 1e-8, global_clipnorm=s.clip_norm or None)
             self.optimizers[name] = Optimizer(adam, [name])
 
@@ -197,10 +206,7 @@ class StyleGAN2(AdversarialModel):
         if not self.conditional:
             return keras.Model(images, dense(x, 1, "logit"), name="discriminator")
         inner = keras.Input([], dtype="int32")
-        depth = s.d_mapping_layers
-        if depth is None:
-            depth = s.mapping_layers if s.preset == "default" else 8
-        wanted = keras.Model(inner, self.mapping([inner], depth, self.width(4)), name="mapping")(labels)
+        wanted = keras.Model(inner, self.mapping([inner], s.d_mapping_layers, self.width(4)), name="mapping")(labels)
         logit = ops.sum(dense(x, self.width(4), "logit") * wanted, axis=1, keepdims=True) / math.sqrt(self.width(4))
         return keras.Model([images, labels], logit, name="discriminator")
 
@@ -237,7 +243,7 @@ class StyleGAN2(AdversarialModel):
 
     def phases(self, stage: int) -> Sequence[Phase]:
         path = Phase(self.path_losses, {"path": "generator"}, every=self.settings.path_every)
-        return [*super().phases(stage), *[path] * bool(self.settings.path_weight)]
+        return [*super().phases(stage), path] if self.settings.path_weight else super().phases(stage)
 
     def path_losses(self, batch: Batch) -> dict[str, Any]:
         s, mean = self.settings, self.state["path_length"]
@@ -246,7 +252,7 @@ class StyleGAN2(AdversarialModel):
         squared = nn.gradient_squared(lambda ws: ops.sum(self.to_image(ws) * probe, axis=(1, 2, 3)), styles)[1]
         lengths = ops.sqrt(squared / self.style_count + 1e-12)
         mean.update(lengths)
-        return {"path": s.path_every * s.path_weight * (lengths - mean.read()) ** 2}
+        return {"path": s.path_every * self.scheduled("path_weight") * (lengths - mean.read()) ** 2}
 
     def to_styles(self, z: Any, labels: Any, truncation: float) -> Any:
         held = self.state["mean_style"].read()

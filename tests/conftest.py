@@ -10,6 +10,9 @@ os.environ |= {
     "TF_FORCE_GPU_ALLOW_GROWTH": "true",  # the test processes share a GPU
     "OMPI_ALLOW_RUN_AS_ROOT": "1",
     "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
+    "WANDB_MODE": "offline",  # the trackers must not call out
+    "WANDB_ERROR_REPORTING": "false",
+    "MLFLOW_DISABLE_TELEMETRY": "true",
 }
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")

@@ -25,10 +25,11 @@ MODELS = {
     "biggan": TINY | dict(model="biggan", image_size=32, most_width=8, embedding=4),
     "style-alae": TINY | dict(model="style-alae", image_size=8, most_width=8, mapping_layers=2, d_layers=2),
     "stylegan2": TINY | dict(model="stylegan2", image_size=8, most_width=4, lazy_every=4, path_every=2),
+    "r3gan": TINY | dict(model="r3gan", image_size=8, most_width=16, base=64, ramp_images=40),
     "pix2pix": dict(model="pix2pix", image_size=32, width=2, max_images=20, precision="float32"),
 }
 MODELS["cyclegan"]["precision"] = "float32"
-del MODELS["stylegan2"]["width"]
+del MODELS["stylegan2"]["width"], MODELS["r3gan"]["width"]
 LAUNCHERS = {"horovodrun": ["horovodrun"], "gloo": ["horovodrun", "--gloo"], "mpirun": ["mpirun", "--oversubscribe"]}
 
 

@@ -10,6 +10,7 @@ import pytest
 from helpers import (
     MODELS,
     PROGRAMS,
+    ROOT,
     TINY,
     differing,
     finish,
@@ -35,11 +36,19 @@ OTHERS = {
     "style-alae": MODELS["style-alae"] | dict(steps=12),
     "pix2pix": MODELS["pix2pix"] | dict(steps=4, image_size=64, depth=6, jitter=1.1, flip=True, crop="random"),
     "stylegan2": MODELS["stylegan2"] | dict(steps=6, ada_target=0, ada_images=40, lazy_every=2),
+    "r3gan": MODELS["r3gan"] | dict(steps=5, augment="ada", ada_p=0.8, ada_cutout=True),
+    "subclass": MODELS["stylegan2"]
+    | dict(model=ROOT / "examples/consistency.py", steps=3, augment="none", lazy_every=1, path_weight=0)
+    | dict(init_from=ROOT / "tests/fixtures/release-2/stylegan2/run"),
+    **{
+        name: dict(model=PROGRAMS / "any_optimizer.py", optimizer=name, steps=4)
+        for name in ("Lamb", "Nadam", "Muon", "accumulating")
+    },
     "wgan-gp": TINY | dict(steps=4, loss="wgan-gp", n_critic=2, r1=1, lazy_every=2),
     "dragan": TINY | dict(steps=4, loss="dragan"),
 }
 # These begin on three ranks and end on one. The pool is full after 2 steps, and the fade is steps 3 to 5.
-PAUSES = {"stylegan2": 3, "pix2pix": 2, "cyclegan": 6, "style-alae": 4}
+PAUSES = {"stylegan2": 3, "pix2pix": 2, "cyclegan": 6, "style-alae": 4, "r3gan": 2, "subclass": 2}
 UNPAUSED = [model for model in OTHERS if model not in PAUSES]
 
 

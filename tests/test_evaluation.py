@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import scipy.linalg
 import scipy.ndimage
-from helpers import MODELS, TINY, finish, noise, on_ranks, skipped_if_offline
+from helpers import MODELS, ROOT, TINY, finish, noise, on_ranks, skipped_if_offline, write_images
 from scipy.spatial.distance import cdist
 
 import gan_dist
@@ -19,7 +19,8 @@ from gan_dist.metrics import distances
 from gan_dist.metrics.extractors import load_extractor
 from gan_dist.metrics.neighbours import nearest
 from gan_dist.metrics.scorer import Images, Scorer
-from gan_dist.output.report import RunView, write_report
+from gan_dist.output.comparison import RunView
+from gan_dist.output.report import write_report
 
 METRICS = ("fd", "kid", "precision", "recall")
 
@@ -230,7 +231,10 @@ def test_the_report_in_a_browser(run, tmp_path, command):
         2,
     )
     assert "<marquee>$x & y" in seen["text"] and seen["curves"] == 4 + 2 * 3
-    assert re.search(r"seed\s+0\s+7", seen["text"]) and "batch_size" not in seen["text"]
+    assert (
+        re.search(r"seeds\s+max_images.*\s0\s+700\s.*\s7\s+40\s", seen["text"], re.DOTALL)
+        and "batch_size" not in seen["text"]
+    )
 
 
 def test_the_report_keeps_protocols_apart_and_compares_runs_in_a_table(tmp_path):
@@ -244,10 +248,22 @@ def test_the_report_keeps_protocols_apart_and_compares_runs_in_a_table(tmp_path)
             for n, (_, count) in enumerate(scores)
             if count
         }
-        return RunView(name, {"seed": name}, lines, {}, None, "", protocols=protocols)
+        return RunView(name, {"loss": name}, lines, {}, None, "", protocols=protocols)
 
     write_report(tmp_path / "a.html", [view("one", [(5, 10), (3, 10), (9, 20)]), view("two", [(4, 10), (1, None)])])
     page = (tmp_path / "a.html").read_text()
     assert [section.count("<polyline") for section in page.split("<h2>Scores</h2>")[1:]] == [2, 1, 1]
     table = re.sub("<[^>]*>", " ", page.partition("<h2>Samples")[0].partition("<table>")[2]).split()
-    assert "best fd, protocol 1 3 4 minutes to reach it 1.0 0.0 images to reach it 100 0" in " ".join(table)
+    assert "best fd, protocol 1 minutes to best, protocol 1 images to best, protocol 1" in (text := " ".join(table))
+    assert "one&quot; 2 2 3 1 100 3 9 2 200 9" in text and "two&quot; 1 1 4 0 0 4 1 1 100 1" in text
+
+
+@pytest.mark.parametrize(
+    ("flags", "counts"), [([], (5, 5)), (["--real-count", 9], (5, 9)), (["--real-count", "all"], (5, 12))]
+)
+def test_the_real_side_has_a_count_of_its_own(tmp_path, command, flags, counts):
+    data = write_images(tmp_path, [f"{index}.png" for index in range(12)])
+    for subject in (data, ROOT / "tests/fixtures/release-1/dcgan/run"):
+        text = command("evaluate", subject, "--data", data, "--count", 5, *flags, "--json")[1]
+        protocol = json.loads(next(line for line in text.splitlines() if line.startswith("{")))["protocol"]
+        assert (protocol["generated"]["count"], protocol["real"]["count"]) == counts

@@ -62,7 +62,7 @@ def test_r1_and_r2_match_finite_differences_and_lazy_ones_weigh_more():
         losses = lazy.losses(batch)
     with in_pass(2, 2):
         fakes = model._fakes(batch).numpy()
-    critic = tf.function(model._critic(batch), autograph=False)
+    critic = tf.function(lambda images: model.critic(images, batch.labels), autograph=False)
     r1, r2 = (gamma / 2 * slopes(critic, x, 1e-3) ** 2 for gamma, x in ((3, batch.images.numpy()), (5, fakes)))
     np.testing.assert_allclose([losses["r1"], losses["r2"], losses["lazy"]], [r1, r2, 4 * (r1 + r2)], rtol=0.03)
     with in_pass(2, 2):

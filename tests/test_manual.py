@@ -60,6 +60,7 @@ def test_the_commands_are_found():
 @pytest.mark.parametrize(("name", "words", "ranks"), list(commands()))
 def test_a_command_of_the_manual(name, words, ranks, data, tmp_path, command, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    words = [ROOT / word if word.startswith("examples/") else word for word in words]
     if name != "train":
         options = importlib.import_module(f"gan_dist.{name.replace('-', '_')}").Options
         positional = [
@@ -74,7 +75,7 @@ def test_a_command_of_the_manual(name, words, ranks, data, tmp_path, command, mo
     if "--masks" in words:
         stand_ins["--data-a"] = save(tmp_path / "masks", "{}.png", [mask(0), mask(1)])
     published = {".pkl": "official/stylegan2-32.pkl", ".pth": "official/resnet_9blocks.pth"}
-    source = next((published[word[-4:]] for word in words if word[-4:] in published), "release-1/biggan/run")
+    source = next((published[word[-4:]] for word in map(str, words) if word[-4:] in published), "release-1/biggan/run")
     stand_ins["--init-from"] = ROOT / "tests/fixtures" / source
     words = [stand_ins.get(before, word) for before, word in zip([None, *words], words, strict=False)]
     status, text = command("train", "--workers", ranks, *words, "--dry-run")

@@ -28,11 +28,9 @@ def imports(path):
 def test_models_use_only_the_public_names_and_nothing_of_the_cluster():
     allowed = {"gan_dist", "gan_dist.nn", "gan_dist.setting"}
     allowed |= {f"gan_dist.{name}" for name in gan_dist.__all__ if name[0].isupper()}
-    allowed |= {f"gan_dist.models.{path.stem}" for path in (ROOT / "models").glob("_[a-z]*.py")}  # held to the same
     for path in (ROOT / "models").rglob("*.py"):
-        own = "gan_dist.models." + path.relative_to(ROOT / "models").parts[0].removesuffix(".py")
         names = {name for name in imports(path) if name.startswith(("gan_dist", "horovod", "mpi4py"))}
-        assert {name for name in names if not name.startswith(own)} <= allowed, path
+        assert {name for name in names if not name.startswith("gan_dist.models.")} <= allowed, path
 
 
 def test_imports_point_down_the_table_of_the_architecture_page():

@@ -15,7 +15,7 @@ IMAGES = tf.constant(np.random.default_rng(0).uniform(-1, 1, (8, 16, 16, 3)), tf
 
 
 def draws(images):
-    changed = augment.augment(nn.random_flip(images), ["color", "translation", "cutout"])
+    changed = nn.diff_augment(nn.random_flip(images), ["color", "translation", "cutout"])
     return nn.normal([5]), nn.uniform([3]), nn.Dropout(0.3)(images), nn.random_crop(images, 12), changed
 
 

@@ -59,6 +59,7 @@ def unlike_the_release(name, run):
 
 def test_every_run_that_was_to_be_pinned_is_there():
     assert sorted(f"{release}/{name}" for release, runs in COMMANDS.items() for name in runs) == NAMES
+    assert registry.built_in().keys() <= {command_of(name).get("model", "dcgan") for name in NAMES}
 
 
 @pytest.mark.parametrize("name", NAMES)

@@ -105,7 +105,7 @@ def test_a_dry_run_prints_the_plan_and_writes_nothing(tmp_path, command, monkeyp
 
 
 def test_help_needs_no_tensorflow():
-    calls = [[name, "--help"] for name in cli.COMMANDS] + [["--help"], ["train", "--model", "cyclegan", "-h"]]
+    calls = [[name, "--help"] for name in cli.COMMANDS] + [["--help"]]
     program = f"""
 import contextlib, sys
 from gan_dist import cli
@@ -116,7 +116,7 @@ assert not {{"tensorflow", "keras"}} & set(sys.modules)
 """
     text = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=True).stdout
     assert text.count("usage:") == len(calls)
-    assert all(flag in text for flag in ("--updates", "--pool-size", "--class", "--nccl"))
+    assert all(flag in text for flag in ("--updates", "--model NAME --help", "--class", "--nccl"))
 
 
 def test_numpy_numbers_are_settings_alone_as_with_workers():

@@ -19,6 +19,7 @@ CASES: dict[str, dict[str, Any]] = {
     "cyclegan": dict(preset="paper"),
     "pix2pix": dict(preset="paper"),
     "stylegan2": dict(preset="paper256", batch_size=8, conditional=False),
+    "r3gan": dict(preset="ffhq256", batch_size=8, conditional=False),
     "biggan": dict(preset="paper", image_size=128, channels=3, batch_size=32, group_size=32),
     "style-alae": dict(image_size=256, channels=3, latent_size=512, width=32, most_width=512, mapping_layers=8)
     | dict(design="separate", style_mixing=0.9),

@@ -9,8 +9,9 @@ import tensorflow as tf
 
 from gan_dist.data.dataset import Dataset
 from gan_dist.protocol import registry
-from gan_dist.protocol.adversarial import AdversarialModel
+from gan_dist.protocol.adversarial import AdversarialModel, loss_of
 from gan_dist.protocol.model import Model, seeded_labels
+from gan_dist.settings.training import AugmentSettings
 
 _PIXELS = 2**17
 _LEAST_VARIETY = 0.15
@@ -35,9 +36,8 @@ def diagnose(model: Model, datasets: Sequence[Dataset], log: Sequence[Mapping[st
         elif 1 - _saturation(fake) < 0.2 * (1 - _saturation(real)) and _saturation(real) < 0.8:
             found.append(f"The samples are saturated: nearly every value is 0 or 255. Start again with a lower {rate}.")
     if (loss := _recent_d_loss(model, log)) is not None and loss < _WON_BELOW:
-        remedy = (
-            "--augment color,translation,cutout, a lower --lr-d" if isinstance(model, AdversarialModel) else "--flip"
-        )
+        remedy = "--augment color,translation,cutout" if isinstance(model.settings, AugmentSettings) else "--flip"
+        remedy += ", a lower --lr-d" if isinstance(model, AdversarialModel) else ""
         found.append(f"The discriminator has won outright: its loss is {loss:.2g}. Try {remedy} or more pictures.")
     return found
 
@@ -70,9 +70,9 @@ def _saturation(images: np.ndarray) -> float:
 def _recent_d_loss(model: Model, log: Sequence[Mapping[str, Any]]) -> float | None:
     """None if the run is too short, or the loss is not known to end at zero."""
     if isinstance(model, AdversarialModel):
-        has_floor = not model.settings.loss.startswith("wgan")
+        has_floor = loss_of(type(model), model.settings).nonnegative
     else:
-        has_floor = registry.is_built_in(type(model))
+        has_floor = registry.family(type(model)) is not None
     lines = [line for line in log if "loss/d" in line]
     if not (has_floor and lines and lines[-1]["step"] >= _WON_FOR):
         return None

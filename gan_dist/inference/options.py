@@ -1,5 +1,6 @@
 """What the commands that use a trained run have in common."""
 
+import sys
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal
@@ -7,7 +8,7 @@ from typing import TYPE_CHECKING, Literal
 from gan_dist.runtime.launcher import detect
 from gan_dist.runtime.quiet import import_tensorflow
 from gan_dist.settings.reading import ReadingSettings, ValueRange
-from gan_dist.settings.schema import Samples, Seed
+from gan_dist.settings.schema import Count, Samples, Seed
 
 if TYPE_CHECKING:
     from gan_dist.data.coding import Coding
@@ -79,10 +80,16 @@ class ScoreOptions(ReadingSettings):
     feature_weights: str | None = None
     """For fid: the .pth file of pytorch-fid."""
     count: Samples = 10_000
-    """The most images on each side."""
+    """The most generated images, and without --real-count the most real ones too."""
+    real_count: Count | Literal["all"] | None = None
+    """The most real images, spread evenly over the set; or all. Default: as --count."""
     seed: Seed = 0
     """The seed of the first generated image."""
     direction: Literal["a2b", "b2a"] | None = None
     """For a CycleGAN: which translation is scored. Default: a2b."""
     halves: bool | None = None
     """For a run on pairs: each picture of --data is a pair, side by side."""
+
+    @property
+    def most_real(self) -> int:
+        return sys.maxsize if self.real_count == "all" else self.real_count or self.count

@@ -15,9 +15,9 @@ from gan_dist.metrics import fidelity
 from gan_dist.metrics.neighbours import nearest
 from gan_dist.metrics.scorer import Images
 from gan_dist.output import pictures
+from gan_dist.output.comparison import RunView
 from gan_dist.output.folder import RunFolder
 from gan_dist.output.logs import read_metrics
-from gan_dist.output.report import RunView
 from gan_dist.output.scores import read_protocols
 from gan_dist.protocol.model import Model
 from gan_dist.settings.files import read_config

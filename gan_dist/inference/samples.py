@@ -23,9 +23,9 @@ def scored_pairs(model: Model, settings: Settings, count: int) -> list[Dataset]:
 
 
 def generated_and_real(
-    model: Model, datasets: Sequence[Dataset], count: int, seed: int, direction: str = "a2b"
+    model: Model, datasets: Sequence[Dataset], count: int, seed: int, direction: str = "a2b", most_real: int = 0
 ) -> tuple[Images, Images]:
-    """Up to `count` of each. A translator's pictures are one domain's, translated; the real ones are the other's."""
+    """Up to `count` of each, or `most_real` real ones. A translator's real pictures are those of its target domain."""
     sides = list(zip(datasets, model.data_spec.domains, strict=True))
     if "generate" not in model.abilities:
         (inputs, given), (targets, made) = sides if direction == "a2b" else sides[::-1]
@@ -36,7 +36,7 @@ def generated_and_real(
             return made.coding.to_picture(made.coding.of_floats(model.translate(images, direction)))
 
         origin = {"translated": inputs.summary.fingerprint, "direction": direction}
-        return Images(len(chosen), translated, origin), Images.of(targets, count, made.shape)
+        return Images(len(chosen), translated, origin), Images.of(targets, most_real or count, made.shape)
     coding = model.data_spec.domains[-1].coding
 
     def generated(rows: range) -> np.ndarray:
@@ -48,4 +48,4 @@ def generated_and_real(
             )  # as frequent as in the data
         return coding.to_picture(coding.of_floats(model.generate(model.seeded_latents(seeds), labels)))
 
-    return Images(count, generated, {"seed": seed}), Images.of(datasets[0], count, sides[0][1].shape)
+    return Images(count, generated, {"seed": seed}), Images.of(datasets[0], most_real or count, sides[0][1].shape)

@@ -89,12 +89,14 @@ def _of_run(run: Trained, options: ScoreOptions, given: Mapping[str, Any]) -> Si
         changes["halves"] = options.halves
     if run.model.paired and options.direction and hasattr(run.settings, "direction"):
         changes["direction"] = options.direction
+    if run.model.paired and options.real_count:
+        raise UsageError("Pairs are scored one against one, so --count holds for both sides. Leave out --real-count.")
     direction = run.direction(options.direction)
     if run.model.paired and "split" not in given:
         datasets = scored_pairs(run.model, dataclasses.replace(run.settings, **changes), options.count)
     else:
         datasets = run.training_data(**changes)
-    sides = generated_and_real(run.model, datasets, options.count, options.seed, direction)
+    sides = generated_and_real(run.model, datasets, options.count, options.seed, direction, options.most_real)
     return *sides, datasets, run.model.paired
 
 
@@ -118,5 +120,8 @@ def _of_folder(options: Any) -> Sides:
     subject = subject.with_settings(dataclasses.replace(subject.settings, **changes))
     datasets.insert(0, loading.load(subject, Cut(*shape), threads_in_use()))
     channels = max(dataset.channels for dataset in datasets)
-    generated, reals = (Images.of(dataset, options.count, (*shape, channels)) for dataset in datasets)
+    generated, reals = (
+        Images.of(dataset, most, (*shape, channels))
+        for dataset, most in zip(datasets, (options.count, options.most_real), strict=True)
+    )
     return generated, reals, datasets, False

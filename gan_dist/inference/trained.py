@@ -152,7 +152,10 @@ class Trained:
 def open_trained(
     run: str | Path, which: str | int = "last", model_class: type[Model] | None = None, device: str = "auto"
 ) -> Trained:
-    checkpoint = open_weights(run, which)
+    return trained_from(open_weights(run, which), model_class, device)
+
+
+def trained_from(checkpoint: Checkpoint, model_class: type[Model] | None = None, device: str = "auto") -> Trained:
     name = checkpoint.record.settings["model"]
     if model_class is None and registry.is_file(name):
         folder, original = RunFolder.around(checkpoint.path), Path(name)

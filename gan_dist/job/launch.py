@@ -13,6 +13,7 @@ from gan_dist.job import loop
 from gan_dist.job.callbacks.base import Callbacks
 from gan_dist.job.callbacks.checkpoints import retreat
 from gan_dist.job.callbacks.standard import standard_callbacks
+from gan_dist.job.callbacks.tracking import catch_up
 from gan_dist.job.plan import show_plan
 from gan_dist.job.prepare import Job, connect, prepare
 from gan_dist.job.request import Request
@@ -42,6 +43,7 @@ def train(request: Request, stop: threading.Event, audience: Audience) -> Path:
         raise
     finally:
         folder.unlock()
+        audience.wants_stop()  # a request at the last step is not for the callback's next run
     watchdog.close()
     if Vote.STOP in reason:
         raise SystemExit(signals.REQUEUE_STATUS)
@@ -55,10 +57,11 @@ def _train(job: Job, watchdog: Watchdog, stop: threading.Event, audience: Audien
     if settings.dry_run:
         console.say("The settings and the data are sound. Nothing was written.")
         return Vote.NONE
-    timetable = Timetable(settings, state.step, stop, keeps_time=cluster.is_chief)
+    timetable = Timetable(settings, state.step, stop, audience.wants_stop, keeps_time=cluster.is_chief)
     if job.resumed and state.step >= timetable.end:
         limit = "--steps" if state.step >= settings.steps else "--stop-at"
         console.say(f"{job.folder.path} is already at step {state.step}. Raise {limit} to go on.")
+        cluster.on_chief(lambda: catch_up(job))
         return Vote.NONE
     with signals.deferred(stop, *signals.STOPPING):
         reason = Vote.NONE

@@ -16,7 +16,7 @@ from gan_dist.job.request import Request
 from gan_dist.job.resolve import Resolution, check_model, resolve
 from gan_dist.output.checkpoint import Checkpoint, Record
 from gan_dist.output.folder import RunFolder
-from gan_dist.protocol import registry
+from gan_dist.protocol import registry, user_code
 from gan_dist.protocol.building import build_model
 from gan_dist.protocol.invariance import find_faults
 from gan_dist.published.opening import open_weights
@@ -73,7 +73,7 @@ def prepare(request: Request, folder: RunFolder, cluster: Cluster) -> Job:
             _check_source(request, checkpoint.record, folder)
             return checkpoint.record, None
         if given.get("init_from"):
-            found.append(open_weights(given["init_from"], model=given.get("model"), for_training=True))
+            found.append(open_weights(given["init_from"], model=_family(request), for_training=True))
             return None, dataclasses.replace(found[0], tensors={})
         return None, None
 
@@ -82,11 +82,19 @@ def prepare(request: Request, folder: RunFolder, cluster: Cluster) -> Job:
     s = run.settings
     state = cluster.together(lambda: _build(run, cluster))
     cluster.on_chief(lambda: _check_invariance(run))
-    cluster.on_chief(lambda: _load(state, found[0] if found else None, own=record is not None))
+    cluster.on_chief(lambda: _load(state, found[0] if found else None, run.classes, own=record is not None))
     replicas.broadcast(state, cluster)
     trainer = Trainer(state, SCHEMES[s.sync].of(cluster, s))
     feed = Feed(state.model.data_spec, run.datasets, s.seed, s.batch_size, trainer.shares.rows, trainer.draws)
     return Job(**vars(run), cluster=cluster, state=state, trainer=trainer, feed=feed, folder=folder, resumed=record)
+
+
+def _family(request: Request) -> str | None:
+    """A published file is read for the built-in model that the requested one is or descends from."""
+    given = request.given()
+    if not ((name := given.get("model")) and has_suffix(Path(given["init_from"]))):
+        return None
+    return registry.family(request.model_class or registry.find(name, last=user_code.search_path(Path(name))))
 
 
 def _check_source(request: Request, record: Record, folder: RunFolder) -> None:
@@ -130,7 +138,7 @@ def _check_invariance(run: Resolution) -> None:
         console.warn(fault)
 
 
-def _load(state: TrainState, found: Checkpoint | None, own: bool) -> None:
+def _load(state: TrainState, found: Checkpoint | None, classes: list[str], own: bool) -> None:
     """`own` says that the checkpoint lies in the run folder: it is the run's last, or imported weights."""
     s = state.settings
     if found and own and found.record.data_fingerprint:
@@ -141,7 +149,7 @@ def _load(state: TrainState, found: Checkpoint | None, own: bool) -> None:
             )
         state.restore(found)
     elif found or s.init_from:  # a preset may name one
-        origin = found or open_weights(str(s.init_from), model=s.model, for_training=True)
-        console.say(f"Starting from {origin.path}: {transfer(state, origin, whole=own)}.")
+        origin = found or open_weights(str(s.init_from), model=registry.family(type(state.model)), for_training=True)
+        console.say(f"Starting from {origin.path}: {transfer(state, origin, classes, whole=own)}.")
     elif s.freeze_d:
         raise UsageError("--freeze-d keeps layers that have been trained. Give --init-from as well.")

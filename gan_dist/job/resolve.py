@@ -1,6 +1,5 @@
 """Work out a run's settings, in one pass, from the request, the stored run, the data and the machines."""
 
-import ast
 import dataclasses
 import math
 from collections.abc import Sequence
@@ -14,6 +13,7 @@ from gan_dist.data import domains
 from gan_dist.data.dataset import Dataset
 from gan_dist.data.loading import Way
 from gan_dist.errors import UsageError
+from gan_dist.job.heritage import heritage
 from gan_dist.job.inputs import check_resumed_data, open_data
 from gan_dist.job.memory import planned_ranks
 from gan_dist.job.request import Request
@@ -25,8 +25,8 @@ from gan_dist.protocol.model import Model, draws_of
 from gan_dist.published.suffixes import has_suffix
 from gan_dist.runtime import devices
 from gan_dist.settings import batching
-from gan_dist.settings.layers import Layers, check_resume, heritage, merge
-from gan_dist.settings.schema import annotations, as_stored
+from gan_dist.settings.layers import Layers, check_resume, merge
+from gan_dist.settings.schema import as_stored
 from gan_dist.settings.training import Resolved, Settings
 from gan_dist.sync import SCHEMES
 
@@ -73,13 +73,20 @@ def check_model(name: str | None, record: Record, folder: RunFolder) -> None:
     if not (registry.is_file(name) and registry.is_file(stored)):
         check_resume(Settings, {"model": name}, record.settings, folder.path)
     elif folder.model_file.exists() and Path(name).exists():
-        # Comments and layout may change, and the file may move.
-        now, then = (ast.dump(ast.parse(path.read_bytes())) for path in (Path(name), folder.model_file))
-        if now != then:
-            raise UsageError(
-                f"The code in {name} has changed since {folder.path} began. Resume with --model {folder.model_file}, "
-                f"or use a new --out, with --init-from {folder.path} to keep the weights."
-            )
+        for copy, original in code_copies(Path(name), folder).items():  # the files may move
+            if copy.exists() and not user_code.is_same_code(original, copy):
+                raise UsageError(
+                    f"The code in {original} has changed since {folder.path} began. Resume with --model "
+                    f"{folder.model_file}, or use a new --out, with --init-from {folder.path} to keep the weights."
+                )
+
+
+def code_copies(model_file: Path, folder: RunFolder) -> dict[Path, Path]:
+    """A user's files, by the places of their copies in the run. Nothing, if the model is the run's own copy."""
+    if model_file.resolve() == folder.model_file.resolve():
+        return {}
+    modules = {folder.modules / place: file for place, file in user_code.own_modules(model_file).items()}
+    return {folder.model_file: model_file} | modules
 
 
 def _find_model(
@@ -115,10 +122,8 @@ def _as_asked(
         for key in ("batch_size", "group_size", "reader", "stream", "masks", "pixel_types"):
             del stored[key]
     layers = Layers(stored, file, flags | {"model": name, "out": out})
-    if source and registry.short_name(name) in (registry.short_name(source.record.settings["model"]), "model"):
-        known = {key: value for key, value in source.record.settings.items() if key in annotations(schema)}
-        theirs, whole = as_stored(schema, known, str(source.path)), not registry.is_built_in(model_class)
-        layers = dataclasses.replace(layers, source=heritage(schema, theirs, layers.given.get("image_size"), whole))
+    if source:
+        layers = dataclasses.replace(layers, source=heritage(model_class, name, source, layers.given.get("image_size")))
     alone = merge(schema, model_class.presets, layers)
     planned = planned_ranks(alone, cluster)
     workers = planned if planned > 1 else cluster.workers

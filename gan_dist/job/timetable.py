@@ -2,6 +2,7 @@
 
 import threading
 import time
+from collections.abc import Callable
 from typing import NamedTuple
 
 from gan_dist.agreement.votes import Vote
@@ -20,8 +21,11 @@ class Due(NamedTuple):
 
 
 class Timetable:
-    def __init__(self, settings: Resolved, step: int, stop: threading.Event, keeps_time: bool) -> None:
-        """Clocks differ, so one rank keeps the time, and tells the others by its vote."""
+    def __init__(
+        self, settings: Resolved, step: int, stop: threading.Event, wants_pause: Callable[[], bool], keeps_time: bool
+    ) -> None:
+        """Clocks differ, so one rank keeps the time, and tells the others by its vote. It also has the callbacks."""
+        self._wants_pause = wants_pause
         self._settings, self._stop, self._keeps_time = settings, stop, keeps_time
         self.end = settings.steps if settings.stop_at is None else min(settings.steps, settings.stop_at)
         self._began = self._saved = time.monotonic()
@@ -30,7 +34,8 @@ class Timetable:
     def vote(self) -> Vote:
         s, now = self._settings, time.monotonic()
         vote = Vote.STOP if self._stop.is_set() else Vote.NONE
-        if self._keeps_time and s.minutes is not None and now - self._began >= 60 * s.minutes:
+        is_late = s.minutes is not None and now - self._began >= 60 * s.minutes
+        if self._keeps_time and (is_late or self._wants_pause()):
             vote |= Vote.PAUSE
         if self._keeps_time and s.checkpoint_minutes and now - self._saved >= 60 * s.checkpoint_minutes:
             vote |= Vote.SAVE

@@ -1,20 +1,25 @@
 """What a program sees of its run: its own callbacks, and in a notebook the progress and the samples."""
 
 import html
-import json
-import sys
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from gan_dist import console
+from gan_dist.errors import UsageError
 
-EVENTS = "GAN_DIST_EVENTS"
-"""In the environment of ranks that `fit` has started: the file through which rank 0 tells it what happens."""
+if TYPE_CHECKING:
+    from gan_dist.inference.run import Run
+    from gan_dist.output.checkpoint import Checkpoint
+
+_RESERVED = ("step", "images", "seconds", "images_per_second")
 
 
 class Callback:
     """Subclass this, and pass it to `fit`. An exception in it is a warning."""
+
+    _wants_stop = False
 
     def on_log(self, step: int, values: dict[str, float]) -> None:
         """With each line of metrics.jsonl."""
@@ -22,62 +27,70 @@ class Callback:
     def on_sample(self, step: int, path: Path) -> None:
         """With the file of each sample grid."""
 
+    def on_measure(self, step: int, run: "Run") -> Mapping[str, float] | None:
+        """At each step that has samples, with its EMA networks. What this returns is added to that step's log."""
+        return None
+
+    def request_stop(self) -> None:
+        """Have all ranks save and pause, within the next few steps."""
+        self._wants_stop = True
+
 
 class Audience:
     """Hands events, which are plain JSON, to callbacks."""
 
-    def __init__(self, callbacks: Sequence[Callback] = ()) -> None:
-        self._callbacks, self._failed = list(callbacks), set[int]()
+    def __init__(self, callbacks: Sequence[Callback] = (), model_class: Any = None) -> None:
+        self._callbacks, self._failed, self._model_class = list(callbacks), set[int](), model_class
         self._view = _NotebookView() if console.in_notebook() else None
         self._callbacks += [self._view] if self._view else []
+        self._stopping = False
+        self.measures = any(map(_measures, callbacks))
+        """Whether `measure` has anyone to ask."""
 
     def tell(self, event: dict[str, Any]) -> None:
         if "steps" in event and self._view:
             self._view.pace = console.Pace(event["steps"], event["minutes"])
+        if "values" in event:
+            self._each(lambda callback: callback.on_log(event["step"], dict(event["values"])))
+        elif "sample" in event:
+            step, path = event["step"], Path(event["sample"])
+            self._each(lambda callback: callback.on_sample(step, path) if hasattr(callback, "on_sample") else None)
+
+    def measure(self, checkpoint: "Checkpoint") -> dict[str, float]:
+        """`checkpoint` need not be on the disk."""
+        from gan_dist.inference.run import Run
+        from gan_dist.inference.trained import trained_from
+
+        run, values = Run(trained_from(checkpoint, self._model_class)), dict[str, float]()
+
+        def ask(callback: Callback) -> None:
+            own = (callback.on_measure(run.step, run) if _measures(callback) else None) or {}
+            if taken := own.keys() & _RESERVED:
+                raise UsageError(f"the log has a value of its own named {min(taken)}.")
+            values.update({str(name): float(value) for name, value in own.items() if math.isfinite(value)})
+
+        self._each(ask)
+        return values
+
+    def wants_stop(self) -> bool:
+        """A callback's request is used up, so that it can go on to another run."""
+        for callback in self._callbacks:
+            if getattr(callback, "_wants_stop", False):
+                callback._wants_stop, self._stopping = False, True
+        return self._stopping
+
+    def _each(self, call: Callable[[Callback], object]) -> None:
         for index, callback in enumerate(self._callbacks):
             try:
-                if "values" in event:
-                    callback.on_log(event["step"], dict(event["values"]))
-                elif "sample" in event and hasattr(callback, "on_sample"):
-                    callback.on_sample(event["step"], Path(event["sample"]))
+                call(callback)
             except Exception as error:
                 if index not in self._failed:
                     self._failed.add(index)
                     console.warn_of(f"the callback {type(callback).__name__}", error)
 
 
-class Relay(Audience):
-    """For rank 0, when the callbacks are in the process that started it."""
-
-    def __init__(self, path: str) -> None:
-        self._path = Path(path)
-
-    def tell(self, event: dict[str, Any]) -> None:
-        with self._path.open("a") as file:
-            print(json.dumps(event), file=file)
-
-
-class Follower:
-    """The other end of a `Relay`. A notebook shows only what its own process prints, so there it passes that on too."""
-
-    def __init__(self, folder: Path, audience: Audience) -> None:
-        self.events, self.output = folder / "events", folder / "output" if console.in_notebook() else None
-        self._audience, self._read = audience, dict[Path, int]()
-
-    def poll(self) -> None:
-        for line in self._new_lines(self.output) if self.output else ():
-            sys.stdout.write("" if line.startswith("training [") else line)
-        for line in self._new_lines(self.events):
-            self._audience.tell(json.loads(line))
-
-    def _new_lines(self, path: Path) -> list[str]:
-        if not path.exists():
-            return []
-        with path.open("rb") as file:
-            file.seek(start := self._read.get(path, 0))
-            whole = b"".join(line for line in file if line.endswith(b"\n"))
-        self._read[path] = start + len(whole)
-        return whole.decode(errors="replace").splitlines(keepends=True)
+def _measures(callback: Callback) -> bool:
+    return getattr(type(callback), "on_measure", Callback.on_measure) is not Callback.on_measure
 
 
 class _NotebookView(Callback):

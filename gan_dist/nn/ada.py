@@ -4,12 +4,14 @@ Images are float32 [samples, height, width, channels]. Every transform passes gr
 """
 
 import math
+from typing import Any
 
 import keras
 import numpy as np
 import tensorflow as tf
 
-from gan_dist.nn import ops, random, wavelet
+from gan_dist.nn import augment, ops, random, wavelet
+from gan_dist.nn.losses import Metric
 from gan_dist.nn.shared import SharedState
 
 _CROSS = np.array([[0, 1, -1], [-1, 0, 1], [1, -1, 0]], np.float32) / math.sqrt(3)
@@ -17,25 +19,37 @@ _CROSS = np.array([[0, 1, -1], [-1, 0, 1], [1, -1, 0]], np.float32) / math.sqrt(
 
 
 class AdaptiveAugment(keras.layers.Layer):
-    def __init__(self, target: float, step: float) -> None:
-        """At each update, the probability moves by `step`: up if the mean sign of the real logits is above `target`."""
-        super().__init__(name="ada", dtype="float32")
-        self.target, self.step = target, step
-        self.probability, self.signs = SharedState(name="probability"), SharedState(decay=0.75, name="signs")
+    """Keep it in `Model.state`. Where its methods are given `p`, that takes the place of the adapted probability."""
+
+    def __init__(
+        self, target: float, step: float, *, color: float = 1.0, cutout: bool = False, name: str = "ada"
+    ) -> None:
+        """At each update, the probability moves by `step`: up if the mean sign of the real logits is above `target`.
+
+        `color` is a factor on the probability of the colour transforms.
+        """
+        super().__init__(name=name, dtype="float32")
+        self.target, self.step, self.color, self.cutout = target, step, color, cutout
+        self.probability = SharedState(inherit=False, name="probability")
+        self.signs = SharedState(decay=0.75, inherit=False, name="signs")
         self.built = True
 
-    def call(self, images: tf.Tensor) -> tf.Tensor:
-        p = self.probability.read()
-        return recolour(warp(images, *placement(p, *images.shape[1:3])), p)
+    def call(self, images: tf.Tensor, p: Any = None, kept_channels: int = 0) -> tf.Tensor:
+        """The first `kept_channels` are not recoloured."""
+        p = self.probability.read() if p is None else tf.convert_to_tensor(p, tf.float32)
+        images = warp(images, *placement(p, *images.shape[1:3]))
+        images = augment.beyond(kept_channels, lambda own: recolour(own, self.color * p), images)
+        return tf.where(random.uniform([1, 1, 1]) < p, augment.cutout(images), images) if self.cutout else images
 
-    def steer(self, margins: tf.Tensor) -> dict[str, tf.Tensor]:
+    def steer(self, margins: tf.Tensor, p: Any = None) -> dict[str, tf.Tensor]:
         """`margins` are positive where the discriminator takes a real image for real. Returns what to log."""
         signs = tf.stop_gradient(tf.reduce_mean(tf.sign(tf.reshape(margins, [margins.shape[0], -1])), axis=1))
-        moved = self.probability.read() + self.step * tf.sign(self.signs.read() - self.target)
-        p = tf.broadcast_to(tf.clip_by_value(moved, 0, 1), signs.shape)
+        if p is None:
+            p = tf.clip_by_value(self.probability.read() + self.step * tf.sign(self.signs.read() - self.target), 0, 1)
+        p = tf.broadcast_to(tf.cast(p, tf.float32), signs.shape)
         self.signs.update(signs)
         self.probability.update(p)
-        return {"ada/p": p, "ada/real_sign": signs}
+        return {Metric(f"{self.name}/p"): p, Metric(f"{self.name}/real_sign"): signs}
 
 
 def placement(p: tf.Tensor, height: int, width: int) -> tuple[tf.Tensor, tf.Tensor]:

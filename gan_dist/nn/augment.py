@@ -3,7 +3,7 @@
 `color`, `translation` and `cutout` are those of DiffAugment (Zhao et al., 2020), and pass gradients.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import tensorflow as tf
 
@@ -58,8 +58,19 @@ def cutout(images: tf.Tensor) -> tf.Tensor:
     return images * tf.cast(~(inside[0][:, :, None, None] & inside[1][:, None, :, None]), images.dtype)
 
 
-def augment(images: tf.Tensor, names: Sequence[str]) -> tf.Tensor:
-    for transform in (color, translation, cutout):
-        if transform.__name__ in names:
-            images = transform(images)
+def diff_augment(
+    images: tf.Tensor, names: Sequence[str] = ("color", "translation", "cutout"), kept_channels: int = 0
+) -> tf.Tensor:
+    """The named transforms, always in that order. The first `kept_channels` are not recoloured."""
+    transforms = {"color": lambda x: beyond(kept_channels, color, x), "translation": translation, "cutout": cutout}
+    if unknown := set(names) - transforms.keys():
+        raise ValueError(f"names must be among {', '.join(transforms)}, not {min(unknown)!r}")
+    for name, transform in transforms.items():
+        images = transform(images) if name in names else images
     return images
+
+
+def beyond(kept_channels: int, transform: Callable[[tf.Tensor], tf.Tensor], images: tf.Tensor) -> tf.Tensor:
+    if not kept_channels:
+        return transform(images)
+    return tf.concat([images[..., :kept_channels], transform(images[..., kept_channels:])], axis=-1)

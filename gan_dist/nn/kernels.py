@@ -35,7 +35,8 @@ class KernelLayer(Layer):
         self.units, self.use_bias, self.spectral_norm, self.equalized = units, bias, spectral_norm, equalized
         self.gain = gain
         stddev = 1 / equalized if equalized else stddev
-        self._initializer = keras.initializers.RandomNormal(0, stddev) if stddev else keras.initializers.GlorotUniform()
+        initializers = keras.initializers
+        self._initializer = initializers.GlorotUniform() if stddev is None else initializers.RandomNormal(0, stddev)
 
     def build(self, input_shape: Shape) -> None:
         self.kernel = self._weight("kernel", self._kernel_shape(input_shape[-1]), self._initializer)
@@ -105,21 +106,30 @@ class Conv(KernelLayer):
         size: int,
         stride: int = 1,
         padding: Literal["same", "valid", "reflect"] | int = "same",
+        *,
+        groups: int = 1,
         **kwargs: Any,
     ) -> None:
+        """With `groups`, each of so many runs of input channels feeds its own run of filters."""
+        if groups > 1 and (stride > 1 or size % 2 == 0 or padding != "same"):
+            raise ValueError("a convolution with groups needs an odd size, stride 1 and same padding")
         super().__init__(filters, **kwargs)
-        self.size, self.stride, self.padding = size, stride, padding
+        self.size, self.stride, self.padding, self.groups = size, stride, padding, groups
         self._margin = size // 2 if padding == "reflect" else padding if isinstance(padding, int) else 0
         self._rule = "same" if padding == "same" else "valid"
 
     def _kernel_shape(self, inputs: int | None) -> Shape:
-        return (self.size, self.size, inputs, self.units)
+        if not inputs or inputs % self.groups or self.units % self.groups:
+            raise ValueError(f"groups must divide {inputs} channels and {self.units} filters, not {self.groups}")
+        return (self.size, self.size, inputs // self.groups, self.units)
 
     def _pad(self, x: Any) -> Any:
         margins = [[0, 0], [self._margin] * 2, [self._margin] * 2, [0, 0]]
         return keras.ops.pad(x, margins, "reflect" if self.padding == "reflect" else "constant") if self._margin else x
 
     def _multiply(self, x: tf.Tensor, kernel: tf.Tensor) -> tf.Tensor:
+        if self.groups > 1:
+            return ops.grouped_conv(x, kernel)
         return ops.conv(self._pad(x), kernel, self.stride, self._rule.upper())
 
     def compute_output_shape(self, input_shape: Shape) -> Shape:
@@ -127,8 +137,17 @@ class Conv(KernelLayer):
         return (input_shape[0], *(side and (side - lost) // self.stride + 1 for side in input_shape[1:3]), self.units)
 
     def portable(self, x: Any) -> Any:
-        stock = keras.layers.Conv2D(self.units, self.size, self.stride, self._rule, use_bias=self.use_bias)
-        return with_weights(stock, self._pad(x), self.effective_weights())
+        """A layer for each group, since Keras hands its own grouped convolution to XLA, which ONNX cannot hold."""
+
+        def stock(x: Any, weights: list[tf.Tensor]) -> Any:
+            filters = self.units // self.groups
+            layer = keras.layers.Conv2D(filters, self.size, self.stride, self._rule, use_bias=self.use_bias)
+            return with_weights(layer, x, weights)
+
+        if self.groups == 1:
+            return stock(self._pad(x), self.effective_weights())
+        weights = zip(*(tf.split(weight, self.groups, axis=-1) for weight in self.effective_weights()), strict=True)
+        return keras.ops.concatenate(list(map(stock, keras.ops.split(x, self.groups, axis=-1), map(list, weights))), -1)
 
 
 class ConvTranspose(KernelLayer):

@@ -57,12 +57,12 @@ class Noise(Layer):
 class Constant(Layer):
     """A learnt tensor of this shape for each row of the input."""
 
-    def __init__(self, shape: tuple[int, ...], **kwargs: Any) -> None:
+    def __init__(self, shape: tuple[int, ...], *, stddev: float = 1.0, **kwargs: Any) -> None:
         super().__init__(**kwargs)
-        self.shape = shape
+        self.shape, self.stddev = shape, stddev
 
     def build(self, input_shape: Shape) -> None:
-        self.value = self._weight("value", self.shape, keras.initializers.RandomNormal(0, 1))
+        self.value = self._weight("value", self.shape, keras.initializers.RandomNormal(0, self.stddev))
 
     def call(self, x: tf.Tensor) -> tf.Tensor:
         return tf.repeat(tf.cast(self.value.value, x.dtype)[None], x.shape[0] or tf.shape(x)[0], axis=0)

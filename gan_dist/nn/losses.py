@@ -1,17 +1,21 @@
 """Adversarial losses and gradient penalties. Logits and results are float32 [samples]."""
 
-from collections.abc import Callable
-from typing import NamedTuple
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
 
 import tensorflow as tf
 from tensorflow.math import softplus, square
 
+from gan_dist.errors import UsageError
 from gan_dist.nn import context, random
 
 Critic = Callable[[tf.Tensor], tf.Tensor]
 
 
 class Loss(NamedTuple):
+    """An adversarial loss, for `AdversarialModel.named_losses`."""
+
     d: Callable[[tf.Tensor, tf.Tensor], tf.Tensor]
     g: Callable[[tf.Tensor, tf.Tensor], tf.Tensor]
     """Both take the logits of real and of fake images."""
@@ -19,6 +23,56 @@ class Loss(NamedTuple):
     """It takes the critic, the real images and the fake ones."""
     boundary: float | None = 0.0
     """The logit between real and fake. None if only their difference counts."""
+    relativistic: bool = True
+    """Whether `g` reads the real logits. If not, it gets None, which saves a pass through D when updates alternate."""
+    nonnegative: bool = False
+    """Whether `d` ends at 0 when D wins outright, so that a run can warn of that."""
+
+
+class Metric(str):
+    """A key for a phase's losses whose value is no loss: it is logged under exactly this name, and never summed."""
+
+
+class ForwardPass:
+    """What a loss is computed from. The logits are computed when they are first read."""
+
+    def __init__(
+        self, critic: Callable[[tf.Tensor, Any], tf.Tensor], reals: tf.Tensor, fakes: tf.Tensor, condition: Any
+    ) -> None:
+        self._critic, self.reals, self.fakes = critic, reals, fakes
+        self.condition = condition
+        """What `critic` takes beside the images, such as their labels."""
+
+    @functools.cached_property
+    def real_logits(self) -> tf.Tensor:
+        return self._critic(self.reals, self.condition)
+
+    @functools.cached_property
+    def fake_logits(self) -> tf.Tensor:
+        return self._critic(self.fakes, self.condition)
+
+
+def summed(name: str, *terms: Mapping[str, tf.Tensor]) -> dict[str, tf.Tensor]:
+    """Each term as one mean a sample, with the sum of all as `name`. Terms that share a key are added."""
+    means: dict[str, tf.Tensor] = {}
+    for own in terms:
+        if not isinstance(own, Mapping):
+            raise UsageError(f'The terms of a loss are a dict, such as {{"{name}": loss}}, not a {type(own).__name__}.')
+        for key, values in own.items():
+            values = tf.cast(values, tf.float32)
+            if not values.shape.rank:
+                raise UsageError(f"The loss {key!r} is one number. Return one value a sample.")
+            mean = tf.reduce_mean(values, list(range(1, values.shape.rank))) if values.shape.rank > 1 else values
+            means[key] = means[key] + mean if key in means else mean
+    total = functools.reduce(tf.add, (mean for key, mean in means.items() if not isinstance(key, Metric)))
+    return means | {name: total}
+
+
+def group_mean(values: tf.Tensor) -> tf.Tensor:
+    """For each sample, the mean of `values` over its group: the mean over a batch that no worker count changes."""
+    state = context.require("group_mean")
+    grouped = tf.reshape(values, [state.groups, state.group_size, *values.shape[1:]])
+    return tf.reshape(tf.broadcast_to(tf.reduce_mean(grouped, axis=1, keepdims=True), grouped.shape), values.shape)
 
 
 def gradient_squared(critic: Critic, images: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
@@ -55,14 +109,15 @@ def near_data(critic: Critic, real: tf.Tensor, fake: tf.Tensor) -> tf.Tensor:
     return square(_excess_slope(critic, tf.clip_by_value(real + step, -1, 1)))
 
 
-_LOGISTIC = Loss(lambda r, f: softplus(-r) + softplus(f), lambda r, f: softplus(-f))
-_WASSERSTEIN = Loss(lambda r, f: f - r, lambda r, f: -f, boundary=None)
+_standard = functools.partial(Loss, relativistic=False, nonnegative=True)
+_LOGISTIC = _standard(lambda r, f: softplus(-r) + softplus(f), lambda r, f: softplus(-f))
+_WASSERSTEIN = Loss(lambda r, f: f - r, lambda r, f: -f, boundary=None, relativistic=False)
 LOSSES = {
     "gan": _LOGISTIC,
-    "lsgan": Loss(lambda r, f: square(r - 1) + square(f), lambda r, f: square(f - 1), boundary=0.5),
-    "hinge": Loss(lambda r, f: tf.nn.relu(1 - r) + tf.nn.relu(1 + f), lambda r, f: -f),
+    "lsgan": _standard(lambda r, f: square(r - 1) + square(f), lambda r, f: square(f - 1), boundary=0.5),
+    "hinge": _standard(lambda r, f: tf.nn.relu(1 - r) + tf.nn.relu(1 + f), lambda r, f: -f),
     "wgan-gp": _WASSERSTEIN._replace(penalty=two_sided),
     "wgan-lp": _WASSERSTEIN._replace(penalty=one_sided),
     "dragan": _LOGISTIC._replace(penalty=near_data),
-    "rpgan": Loss(lambda r, f: softplus(f - r), lambda r, f: softplus(r - f), boundary=None),
+    "rpgan": Loss(lambda r, f: softplus(f - r), lambda r, f: softplus(r - f), boundary=None, nonnegative=True),
 }

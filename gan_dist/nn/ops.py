@@ -8,7 +8,7 @@ from gan_dist.nn import context
 from gan_dist.nn.cpu import fourier, norm
 from gan_dist.nn.cpu.convolution import Convolution, conv2d
 from gan_dist.runtime.devices import on_gpu
-from gan_dist.runtime.hardware import cpu_precisions
+from gan_dist.runtime.hardware import cpu_precisions, uses_onednn
 
 
 def _on_cpu() -> bool:
@@ -31,6 +31,19 @@ def conv(x: tf.Tensor, kernel: tf.Tensor, stride: int, padding: str) -> tf.Tenso
         return fast.forward(x, kernel)
     is_cpu_inference = context.current() is None and not on_gpu()
     return (conv2d if is_cpu_inference else tf.nn.conv2d)(x, kernel, stride, padding)
+
+
+def grouped_conv(x: tf.Tensor, kernel: tf.Tensor) -> tf.Tensor:
+    """With stride 1 and same padding. `kernel` is [height, width, in / groups, out].
+
+    On a CPU, only oneDNN has the gradients of a grouped convolution. Without it, each group is a convolution.
+    """
+    is_cpu = _on_cpu() or (context.current() is None and not on_gpu())
+    if not is_cpu or (uses_onednn() and x.dtype.name in ("float32", *cpu_precisions())):
+        return tf.nn.conv2d(x, kernel, 1, "SAME")
+    groups = x.shape[-1] // kernel.shape[2]
+    parts = zip(tf.split(x, groups, axis=-1), tf.split(kernel, groups, axis=-1), strict=True)
+    return tf.concat([conv(part, own, 1, "SAME") for part, own in parts], axis=-1)
 
 
 def conv_transpose(x: tf.Tensor, kernel: tf.Tensor, stride: int, padding: str) -> tf.Tensor:

@@ -12,11 +12,20 @@ from gan_dist.nn import context
 class SharedState(keras.layers.Layer):
     """A float32 value of `shape` that follows a mean over the global batch. Keep it in a network or `Model.state`."""
 
-    def __init__(self, shape: tuple[int, ...] = (), *, initial: float = 0.0, decay: float = 0.0, **kwargs: Any) -> None:
+    def __init__(
+        self,
+        shape: tuple[int, ...] = (),
+        *,
+        initial: float = 0.0,
+        decay: float = 0.0,
+        inherit: bool = True,
+        **kwargs: Any,
+    ) -> None:
+        """Without `inherit`, one in `Model.state` starts at `initial` even with --init-from."""
         if not 0 <= decay < 1:
             raise ValueError(f"decay must be at least 0 and below 1, not {decay!r}")
         super().__init__(**kwargs)
-        self.decay = decay
+        self.decay, self.inherit = decay, inherit
         start = keras.initializers.Constant(initial)
         self.value = self.add_weight(name="value", shape=shape, initializer=start, trainable=False, autocast=False)
         self.built = True

@@ -9,6 +9,7 @@ import tensorflow as tf
 
 from gan_dist.nn import ops
 from gan_dist.nn.base import Layer, Shape, with_weights
+from gan_dist.nn.cpu.convolution import THIN
 from gan_dist.nn.kernels import Conv
 
 _TAPS = np.array([1, 3, 3, 1], np.float32) / 8
@@ -24,13 +25,38 @@ def _folded(kernel: tf.Tensor) -> tf.Tensor:
     return tf.reshape(taps, [size + 3, size + 3, *kernel.shape[2:]])
 
 
+def _by_depth(taps: np.ndarray, x: Any) -> tf.Tensor:
+    return tf.constant(np.tile(taps[:, :, None, None], [1, 1, x.shape[-1], 1]), x.dtype)
+
+
+def _halve(x: tf.Tensor, gain: float) -> tf.Tensor:
+    """The filter at stride 2. It and `_double` are each other's gradient, which spares that of the constant filter."""
+
+    def forward(x: tf.Tensor) -> tuple[tf.Tensor, Any]:
+        y = tf.nn.depthwise_conv2d(x, _by_depth(gain * _FILTER, x), [1, 2, 2, 1], "SAME")
+        return y, lambda dy: _double(dy, gain)
+
+    return tf.custom_gradient(forward)(x)
+
+
+def _double(x: tf.Tensor, gain: float) -> tf.Tensor:
+    def forward(x: tf.Tensor) -> tuple[tf.Tensor, Any]:
+        known = [side and side * factor for side, factor in zip(x.shape, (1, 2, 2, 1), strict=True)]
+        shape = known if all(known) else tf.shape(x) * [1, 2, 2, 1]
+        y = tf.nn.depthwise_conv2d_backprop_input(shape, _by_depth(gain * _FILTER, x), x, [1, 2, 2, 1], "SAME")
+        y.set_shape(known)
+        return y, lambda dy: _halve(dy, gain)
+
+    return tf.custom_gradient(forward)(x)
+
+
 def _filtered(x: tf.Tensor, margin: int) -> tf.Tensor:
     """The filter is symmetric, so its gradient is itself. TensorFlow's own gradient takes several times as long."""
 
     def forward(x: tf.Tensor) -> tuple[tf.Tensor, Any]:
-        taps = tf.constant(np.tile(_FILTER[:, :, None, None], [1, 1, x.shape[-1], 1]), x.dtype)
         padded = tf.pad(x, [[0, 0], [margin, margin], [margin, margin], [0, 0]])
-        return tf.nn.depthwise_conv2d(padded, taps, [1, 1, 1, 1], "VALID"), lambda dy: _filtered(dy, 3 - margin)
+        y = tf.nn.depthwise_conv2d(padded, _by_depth(_FILTER, x), [1, 1, 1, 1], "VALID")
+        return y, lambda dy: _filtered(dy, 3 - margin)
 
     return tf.custom_gradient(forward)(x)
 
@@ -59,21 +85,39 @@ class BlurConv(Conv):
         return with_weights(stock, x, [_folded(kernel), *bias])
 
 
-class BlurUpsample(Layer):
-    """Doubles images of a few channels through the filter."""
+class BlurDownsample(Layer):
+    """Halves maps of even sides through the filter."""
 
-    def _kernel(self, channels: int) -> np.ndarray:
-        return 4 * _FILTER[:, :, None, None] * np.eye(channels, dtype=np.float32)
+    def build(self, input_shape: Shape) -> None:
+        if any(side and side % 2 for side in input_shape[1:3]):
+            raise ValueError(f"{self.name} needs an even height and width, not {input_shape[1:3]}")
 
     def call(self, x: tf.Tensor) -> tf.Tensor:
-        return ops.conv_transpose(x, tf.constant(self._kernel(x.shape[-1]), x.dtype), 2, "SAME")
+        return _halve(x, 1)
+
+    def compute_output_shape(self, input_shape: Shape) -> Shape:
+        return (input_shape[0], *(side and side // 2 for side in input_shape[1:3]), input_shape[3])
+
+    def portable(self, x: Any) -> Any:
+        return with_weights(keras.layers.DepthwiseConv2D(4, 2, "same", use_bias=False), x, [_by_depth(_FILTER, x)])
+
+
+class BlurUpsample(Layer):
+    """Doubles maps through the filter."""
+
+    def call(self, x: tf.Tensor) -> tf.Tensor:
+        if x.shape[-1] > THIN:
+            return _double(x, 4)
+        kernel = 4 * _FILTER[:, :, None, None] * np.eye(x.shape[-1], dtype=np.float32)
+        return ops.conv_transpose(x, tf.constant(kernel, x.dtype), 2, "SAME")
 
     def compute_output_shape(self, input_shape: Shape) -> Shape:
         return (input_shape[0], *(side and 2 * side for side in input_shape[1:3]), input_shape[3])
 
     def portable(self, x: Any) -> Any:
-        stock = keras.layers.Conv2DTranspose(x.shape[-1], 4, 2, "same", use_bias=False)
-        return with_weights(stock, x, [self._kernel(x.shape[-1])])
+        """The filter is [1, 1] and then [1, 2, 1]."""
+        stock, taps = keras.layers.DepthwiseConv2D(3, padding="same", use_bias=False), np.outer([1, 2, 1], [1, 2, 1])
+        return with_weights(stock, keras.layers.UpSampling2D()(x), [_by_depth(taps / 16, x)])
 
 
 class ModulatedConv(Layer):

@@ -9,12 +9,14 @@ import numpy as np
 COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9")
 _LEFT, _RIGHT, _TOP, _BOTTOM = 56, 346, 8, 176
 _MOST_POINTS = 400
+Curve = Sequence[tuple[float, float, float]]
+"""The step, the mean and the deviation, which is drawn as a band."""
 
 
-def chart(title: str, curves: Sequence[Sequence[tuple[float, float]]]) -> str:
-    """A curve of (step, value) for each run; some may be empty."""
-    points = np.array([point for curve in curves for point in curve], float)
-    across, up = _ticks(0, points[:, 0].max()), _ticks(points[:, 1].min(), points[:, 1].max())
+def chart(title: str, curves: Sequence[Curve]) -> str:
+    """Some curves may be empty."""
+    steps, values, deviations = np.array([point for curve in curves for point in curve], float).T
+    across, up = _ticks(0, steps.max()), _ticks((values - deviations).min(), (values + deviations).max())
 
     def x(step: float) -> str:
         return f"{np.interp(step, (across[0], across[-1]), (_LEFT, _RIGHT)):.1f}"
@@ -33,7 +35,10 @@ def chart(title: str, curves: Sequence[Sequence[tuple[float, float]]]) -> str:
                 part.mean(axis=0) for part in np.array_split(np.array(curve, float), min(len(curve), _MOST_POINTS))
             ]
             colour = COLOURS[index % len(COLOURS)]
-            parts.append(f'<polyline stroke="{colour}" points="{" ".join(f"{x(a)},{y(b)}" for a, b in means)}"/>')
+            if any(deviation for _, _, deviation in means):
+                edge = [f"{x(a)},{y(b + sign * d)}" for sign in (1, -1) for a, b, d in means[::sign]]
+                parts.append(f'<polygon fill="{colour}" opacity=".2" points="{" ".join(edge)}"/>')
+            parts.append(f'<polyline stroke="{colour}" points="{" ".join(f"{x(a)},{y(b)}" for a, b, _ in means)}"/>')
             parts.append(f'<circle fill="{colour}" r="2.5" cx="{x(means[-1][0])}" cy="{y(means[-1][1])}"/>')
     svg = f'<svg role="img" aria-label="{escape(title)}" viewBox="0 0 370 200" width="370">{"".join(parts)}</svg>'
     return f"<figure><figcaption>{escape(title)}, by step</figcaption>{svg}</figure>"

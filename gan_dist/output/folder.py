@@ -32,6 +32,7 @@ class RunFolder:
         self.modules = self.path / "modules"
         self.animation = self.path / "progress.gif"
         self.report = self.path / "report.html"
+        self.tracking = self.path / "tracking"
         self._lock, self._sound = self.path / ".lock", self.path / ".sound"
         self._held: contextlib.ExitStack | None = None
 

@@ -4,43 +4,33 @@ import base64
 import io
 import json
 import string
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
 from html import escape
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 from PIL import Image
 
 from gan_dist import ownership
 from gan_dist.data.decode import to_image
 from gan_dist.files import write_text
-from gan_dist.output.charts import COLOURS, chart
-from gan_dist.output.scores import describe_protocol
+from gan_dist.output.charts import COLOURS, Curve, chart
+from gan_dist.output.comparison import Comparison, Line, RunView, Spread
 
-_SECTIONS = (
-    ("Losses", ("loss/", "test_loss/")),
-    ("Adaptive augmentation", ("ada/",)),
-    ("Speed and the cluster", ("images_per_second", "replica_distance", "noise_scale/")),
-)
-
-
-@dataclass
-class RunView:
-    name: str
-    settings: dict[str, Any]
-    metrics: list[dict[str, Any]]
-    samples: dict[int, Image.Image]
-    neighbours: np.ndarray | None
-    caption: str
-    warnings: Sequence[str] = ()
-    protocols: dict[int, dict[str, Any]] = field(default_factory=dict)
-    """Of the scores, by step."""
-
-
-Scored = dict[str, list[list[dict[str, Any]]]]
-"""By the description of a protocol: for each run, the lines of its log that were scored so."""
+_SECTIONS = {
+    "Scores": ("eval/",),
+    "Losses": ("loss/", "test_loss/"),
+    "Adaptive augmentation": ("ada/", "ada_"),
+    "Schedules": ("schedule/",),
+    "Speed and the cluster": ("images_per_second", "replica_distance", "noise_scale/", "profile/"),
+}
+"""By the starts of names in the log. All others come under one more heading."""
+_AXES = ("step", "images", "seconds")
+_HEADLINES = ("step", "minutes", "best ", "images to", "last ")
+"""The results that the page's table has room for."""
+Logs = Sequence[Sequence[Sequence[Line]]]
+"""For each group, for each of its runs."""
 
 
 def claim_page(path: Path) -> None:
@@ -51,28 +41,30 @@ def claim_page(path: Path) -> None:
 
 
 def write_report(path: Path, runs: Sequence[RunView]) -> None:
+    comparison = Comparison(runs)
+    groups = comparison.groups
     legend = "".join(
-        f'<li><i style="background:{COLOURS[index % len(COLOURS)]}"></i>{escape(run.name)} '
-        f"<span>{_summary(run)}</span></li>"
-        for index, run in enumerate(runs)
+        f"<li>{_swatch(index)}{escape(run.name)} <span>{_summary(run)}</span></li>"
+        for index, group in enumerate(groups)
+        for run in group
     )
-    warnings = [
-        f'<p role="alert"><b>{escape(run.name)}:</b> {escape(text)}</p>' for run in runs for text in run.warnings
-    ]
-    scored = _by_protocol(runs)
-    table = _table(runs, scored)
-    body = [
-        f"<ul>{legend}</ul>",
-        *warnings,
-        *[table] * (len(runs) > 1),
-        *map(_pictures, runs),
-        *(_charts("Scores", ("eval/",), logs, protocol) for protocol, logs in scored.items()),
-        *(_charts(title, starts, [run.metrics for run in runs]) for title, starts in _SECTIONS),
-        *[table] * (len(runs) == 1),
-    ]
+    body = [f"<ul>{legend}</ul>"]
+    body += [f'<p role="alert"><b>{escape(run.name)}:</b> {escape(text)}</p>' for run in runs for text in run.warnings]
+    body += [_comparison_table(comparison)] if len(runs) > 1 else []
+    body += map(_pictures, runs)
+    for number, protocol in enumerate(comparison.protocols):
+        logs = [[comparison.scored(run, number) for run in group] for group in groups]
+        body.append(_charts("Scores", logs, f"Protocol {number + 1}: {protocol}"))
+    logs = [[run.metrics for run in group] for group in groups]
+    body += [_charts(title, logs) for title in (*_SECTIONS, "Other values") if title != "Scores"]
+    body += [_settings_table(comparison)] if len(runs) == 1 else []
     template = string.Template(Path(__file__).with_name("report.html").read_text(encoding="utf-8"))
     title = escape(", ".join(Path(run.name).name for run in runs))
     write_text(path, template.substitute(title=title, body="\n".join(body)))
+
+
+def _swatch(index: int) -> str:
+    return f'<i style="background:{COLOURS[index % len(COLOURS)]}"></i>'
 
 
 def _summary(run: RunView) -> str:
@@ -82,28 +74,26 @@ def _summary(run: RunView) -> str:
     )
 
 
-def _by_protocol(runs: Sequence[RunView]) -> Scored:
-    """Scores whose protocol was not recorded are compared only within their run."""
-    scored: Scored = {}
-    labels: dict[str, str] = {}
-    for index, run in enumerate(runs):
-        for line in (line for line in run.metrics if any(name.startswith("eval/") for name in line)):
-            protocol = run.protocols.get(line["step"])
-            key = json.dumps(protocol or index, sort_keys=True)
-            if key not in labels:
-                text = describe_protocol(protocol) if protocol else f"as {run.name} was scored"
-                labels[key] = f"Protocol {len(labels) + 1}: {text}"
-            scored.setdefault(labels[key], [[] for _ in runs])[index].append(line)
-    return scored
+def _section_of(name: str) -> str | None:
+    if name in _AXES:
+        return None
+    return next((title for title, starts in _SECTIONS.items() if name.startswith(starts)), "Other values")
 
 
-def _charts(title: str, starts: tuple[str, ...], logs: Sequence[Sequence[dict[str, Any]]], note: str = "") -> str:
-    names = dict.fromkeys(name for log in logs for line in log for name in line if name.startswith(starts))
-    figures = [
-        chart(name, [[(line["step"], line[name]) for line in log if name in line] for log in logs]) for name in names
-    ]
-    note = f"<p>{escape(note)}</p>" * bool(note)
+def _charts(title: str, logs: Logs, note: str = "") -> str:
+    names = dict.fromkeys(name for group in logs for log in group for line in log for name in line)
+    figures = [chart(name, [_curve(name, group) for group in logs]) for name in names if _section_of(name) == title]
+    note = f"<p>{escape(note)}</p>" if note else ""
     return f'<h2>{title}</h2>{note}<div class="row">{"".join(figures)}</div>' if figures else ""
+
+
+def _curve(name: str, logs: Sequence[Sequence[Line]]) -> Curve:
+    """At each step, over the runs that logged it."""
+    values = defaultdict(list)
+    for line in (line for log in logs for line in log if name in line):
+        values[line["step"]].append(line[name])
+    spreads = {step: Spread.of(values[step]) for step in sorted(values)}
+    return [(step, spread.mean, spread.deviation or 0) for step, spread in spreads.items()]
 
 
 def _pictures(run: RunView) -> str:
@@ -111,7 +101,8 @@ def _pictures(run: RunView) -> str:
     if run.samples:
         last = len(run.samples) - 1
         frames = "".join(
-            f'<img alt="samples at step {step}" data-step="{step}" src="{embedded(image)}"{" hidden" * (index < last)}>'
+            f'<img alt="samples at step {step}" data-step="{step}" src="{embedded(image)}"'
+            f"{' hidden' if index < last else ''}>"
             for index, (step, image) in enumerate(run.samples.items())
         )
         slider = f'<input type="range" aria-label="step" min="0" max="{last}" value="{last}">'
@@ -128,36 +119,44 @@ def _pictures(run: RunView) -> str:
     return f'<h2>Samples of {escape(run.name)}</h2><div class="row">{"".join(figures)}</div>'
 
 
-def _table(runs: Sequence[RunView], scored: Scored) -> str:
-    rows: list[Sequence[str]] = []
-    for name in dict.fromkeys(name for run in runs for name in run.settings):
-        values = [json.dumps(run.settings.get(name), ensure_ascii=False, default=str) for run in runs]
-        if len(runs) == 1 or len(set(values)) > 1:
-            rows.append([name, *values])
-    for protocol, logs in scored.items():
-        rows += zip(
-            [f"best fd, {protocol.partition(':')[0].lower()}", "minutes to reach it", "images to reach it"],
-            *map(_best, logs),
-            strict=True,
-        )
-    cells = (
-        "".join([f"<th>{escape(name)}</th>", *(f"<td>{escape(x)}</td>" for x in values)]) for name, *values in rows
-    )
-    head = "".join(f"<th>{escape(run.name)}</th>" for run in runs)
-    table = f"<table><tr><th></th>{head}</tr>{''.join(f'<tr>{row}</tr>' for row in cells)}</table>"
-    return (
-        f"<h2>{'Settings' if len(runs) == 1 else 'How the runs differ'}</h2>{table if rows else '<p>In nothing.</p>'}"
-    )
+def _comparison_table(comparison: Comparison) -> str:
+    results = [comparison.results(group) for group in comparison.groups]
+    names = list(dict.fromkeys(name for own in results for name in own if name.startswith(_HEADLINES)))
+    rows = ["<th></th>" + _cells("th", ["seeds", *comparison.varied, *names])]
+    for index, (group, own) in enumerate(zip(comparison.groups, results, strict=True)):
+        seeds = ", ".join(str(run.settings.get("seed", "")) for run in group)
+        settings = [_as_text(group[0].settings.get(name)) for name in comparison.varied]
+        figures = [_spread(own[name], len(group)) if name in own else "" for name in names]
+        rows.append(f"<td>{_swatch(index)}</td>" + _cells("td", [seeds, *settings, *figures]))
+    note = "<p>Runs that differ only in their seed share a row and a curve: mean ± standard deviation.</p>"
+    return f'<h2>How the runs differ</h2>{note}<div class="wide">{_table(rows)}</div>'
 
 
-def _best(log: Sequence[dict[str, Any]]) -> list[str]:
-    scores = [
-        (x, line) for line in log for name, x in line.items() if name.startswith("eval/") and name.endswith("/fd")
-    ]
-    if not scores:
-        return [""] * 3
-    score, line = min(scores, key=lambda scored: scored[0])
-    return [f"{score:.4g}", f"{line.get('seconds', 0) / 60:.1f}", f"{line.get('images', 0):,}"]
+def _settings_table(comparison: Comparison) -> str:
+    ((run,),) = comparison.groups
+    values = {name: _as_text(value) for name, value in run.settings.items()}
+    results = comparison.results([run]).items()
+    values |= {name: _spread(spread, 1) for name, spread in results if "best" in name}
+    return "<h2>Settings</h2>" + _table(_cells("th", [name]) + _cells("td", [text]) for name, text in values.items())
+
+
+def _spread(spread: Spread, runs: int) -> str:
+    text = f"{spread.mean:,.0f}" if abs(spread.mean) >= 1000 else f"{spread.mean:.4g}"
+    if spread.deviation is not None:
+        text += f" ± {spread.deviation:,.0f}" if spread.deviation >= 100 else f" ± {spread.deviation:.2g}"
+    return text if spread.runs == runs else f"{text} ({spread.runs} of {runs} runs)"
+
+
+def _as_text(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False, default=str)
+
+
+def _cells(tag: str, texts: Iterable[str]) -> str:
+    return "".join(f"<{tag}>{escape(text)}</{tag}>" for text in texts)
+
+
+def _table(rows: Iterable[str]) -> str:
+    return f"<table>{''.join(f'<tr>{row}</tr>' for row in rows)}</table>"
 
 
 def embedded(image: Image.Image) -> str:

@@ -1,16 +1,18 @@
-"""The game of one generator against one discriminator, for any pair of networks."""
+"""One generator against one discriminator, for any pair of networks."""
 
-from collections.abc import Sequence
+import functools
+import inspect
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar
 
 import keras
 import tensorflow as tf
 
+from gan_dist import console
 from gan_dist.errors import UsageError
-from gan_dist.nn.ada import AdaptiveAugment
-from gan_dist.nn.augment import augment
 from gan_dist.nn.context import reusing_weights
-from gan_dist.nn.losses import LOSSES, Critic, gradient_squared
+from gan_dist.nn.losses import LOSSES, ForwardPass, Loss, gradient_squared, summed
+from gan_dist.protocol.augmentation import Augmentation
 from gan_dist.protocol.model import Batch, Losses, Model, Optimizer, Phase
 from gan_dist.settings.training import AdversarialSettings
 
@@ -18,7 +20,10 @@ from gan_dist.settings.training import AdversarialSettings
 class AdversarialModel(Model):
     """Subclass this and write `generator` and `discriminator`. Every loss, penalty and augmentation comes with it."""
 
+    settings: AdversarialSettings
     Settings: ClassVar[type[AdversarialSettings]] = AdversarialSettings
+    named_losses: ClassVar[Mapping[str, Loss]] = LOSSES
+    """The choices of --loss."""
 
     def generator(self) -> keras.Model:
         """From z, or [z, labels] if `conditional`, to images in [-1, 1]."""
@@ -36,13 +41,29 @@ class AdversarialModel(Model):
         """What D gets in place of the augmented images."""
         return images
 
+    def critic(self, images: tf.Tensor, condition: Any) -> tf.Tensor:
+        """D's float32 logits for these images, after augmentation. `condition` is their labels."""
+        count, inputs = images.shape[0], self.discriminator_inputs(self._augmentation(images))
+        logits = self.networks["discriminator"]([inputs, condition] if self.conditional else inputs, training=True)
+        return tf.reshape(tf.cast(logits, tf.float32), [count] if logits.shape.num_elements() == count else [count, -1])
+
+    def d_loss(self, forward: ForwardPass) -> Losses:
+        """The terms of D's loss, to which the gradient penalties are added. Each is logged, and their sum as d."""
+        return {"d": loss_of(type(self), self.settings).d(forward.real_logits, forward.fake_logits)}
+
+    def g_loss(self, forward: ForwardPass) -> Losses:
+        """The terms of G's loss. Each is logged, and their sum as g."""
+        loss, fake = loss_of(type(self), self.settings), forward.fake_logits
+        return {"g": loss.g(forward.real_logits if loss.relativistic else None, fake)}
+
     @property
     def penalised(self) -> bool:
         """Whether D has a gradient penalty. That is per sample, so D must then have no batch norm."""
-        return bool(LOSSES[self.settings.loss].penalty or self.settings.r1 or self.settings.r2)
+        return bool(loss_of(type(self), self.settings).penalty or self._regularisers)
 
     @classmethod
     def complete(cls, settings: Any, classes: int) -> Any:
+        loss_of(cls, settings)
         if settings.n_critic > 1 and settings.updates == "simultaneous":
             raise UsageError("--n-critic above 1 needs --updates alternating: D's extra updates come before G's.")
         if settings.lazy_every > 1 and not (settings.r1 or settings.r2):
@@ -58,14 +79,7 @@ class AdversarialModel(Model):
             name: Optimizer(keras.optimizers.Adam(rate, s.beta1, s.beta2, global_clipnorm=s.clip_norm or None), [name])
             for name, rate in (("generator", s.lr_g), ("discriminator", s.lr_d))
         }
-        if "ada" in s.augment:
-            self.state["ada"] = AdaptiveAugment(s.ada_target, s.batch_size / s.ada_images * (5 if s.init_from else 1))
-
-    @property
-    def _ada(self) -> AdaptiveAugment:
-        if "ada" not in self.state:
-            raise UsageError("--augment ada needs the state that AdversarialModel.build makes. Call that in `build`.")
-        return self.state["ada"]
+        self._augmentation.build()
 
     def phases(self, stage: int) -> Sequence[Phase]:
         s = self.settings
@@ -75,58 +89,81 @@ class AdversarialModel(Model):
             return [Phase(self._both_losses, d | g), *lazy]
         return [Phase(self._d_losses, d, repeat=s.n_critic), *lazy, Phase(self._g_losses, g)]
 
-    def _critic(self, batch: Batch) -> Critic:
-        def logits(images: tf.Tensor) -> tf.Tensor:
-            images = self._ada(images) if "ada" in self.settings.augment else images
-            count, images = images.shape[0], self.discriminator_inputs(augment(images, self.settings.augment))
-            inputs = [images, batch.labels] if self.conditional else images
-            values = tf.cast(self.networks["discriminator"](inputs, training=True), tf.float32)
-            return tf.reshape(values, [count] if values.shape.num_elements() == count else [count, -1])
+    @functools.cached_property
+    def _augmentation(self) -> Augmentation:
+        return Augmentation(self)
 
-        return logits
+    @functools.cached_property
+    def _regularisers(self) -> list[str]:
+        scheduled = self.scheduled_values(0.0, 0)
+        return [name for name in ("r1", "r2") if getattr(self.settings, name) or name in scheduled]
+
+    def _both_losses(self, batch: Batch) -> Losses:
+        forward = self._forward(batch)
+        return self._of_d(forward) | self._of_g(forward)
+
+    def _d_losses(self, batch: Batch) -> Losses:
+        return self._of_d(self._forward(batch))
+
+    def _g_losses(self, batch: Batch) -> Losses:
+        return self._of_g(self._forward(batch))
+
+    def _lazy_losses(self, batch: Batch) -> Losses:
+        critic = functools.partial(self._critic, labels=batch.labels)
+        images = {"r1": lambda: batch.images, "r2": lambda: self._fakes(batch)}
+        terms = {
+            name: self.scheduled(name) / 2 * gradient_squared(critic, images[name]())[1] for name in self._regularisers
+        }
+        return {"lazy": self.settings.lazy_every * tf.add_n(list(terms.values())), **terms}
+
+    def _forward(self, batch: Batch) -> ForwardPass:
+        return ForwardPass(self._critic, batch.images, self._fakes(batch), batch.labels)
 
     def _fakes(self, batch: Batch) -> tf.Tensor:
         """They take the real images' labels, so that each class is drawn as often as it occurs."""
         return tf.cast(self.generate_for_training(self.latents(), batch.labels), tf.float32)
 
-    def _both_losses(self, batch: Batch) -> Losses:
-        s, loss, critic, fakes = self.settings, LOSSES[self.settings.loss], self._critic(batch), self._fakes(batch)
-        eager_penalties = s.lazy_every == 1
+    def _critic(self, images: tf.Tensor, labels: tf.Tensor) -> tf.Tensor:
+        return self._hook("critic")(images, labels)
+
+    def _of_d(self, forward: ForwardPass) -> Losses:
+        s, loss, penalties = self.settings, loss_of(type(self), self.settings), {}
+        critic = functools.partial(self._critic, labels=forward.condition)
+
+        def logits(images: tf.Tensor, regulariser: str) -> tf.Tensor:
+            """R1 and R2 share the forward pass of the adversarial loss."""
+            if regulariser not in self._regularisers or s.lazy_every > 1:
+                return critic(images)
+            found, squared = gradient_squared(critic, images)
+            penalties[regulariser] = self.scheduled(regulariser) / 2 * squared
+            return found
+
         with reusing_weights():
-            real, r1 = _judge(critic, batch.images, s.r1 * eager_penalties)
-            fake, r2 = _judge(critic, fakes, s.r2 * eager_penalties)
-            penalties = {name: value for name, value in (("r1", r1), ("r2", r2)) if value is not None}
+            forward.real_logits, forward.fake_logits = logits(forward.reals, "r1"), logits(forward.fakes, "r2")
             if loss.penalty:
-                penalties["penalty"] = s.penalty_weight * loss.penalty(critic, batch.images, fakes)
-        losses = {"d": sum(penalties.values(), _each(loss.d(real, fake))), "g": _each(loss.g(real, fake)), **penalties}
-        if "ada" in s.augment:
-            losses |= self._ada.steer(real - (fake if loss.boundary is None else loss.boundary))
-        return losses
+                penalty = loss.penalty(critic, forward.reals, forward.fakes)
+                penalties["penalty"] = self.scheduled("penalty_weight") * penalty
+        margins = forward.real_logits - (forward.fake_logits if loss.boundary is None else loss.boundary)
+        return summed("d", self._hook("d_loss")(forward), penalties) | self._augmentation.steer(margins)
 
-    def _d_losses(self, batch: Batch) -> Losses:
-        return {name: value for name, value in self._both_losses(batch).items() if name != "g"}
+    def _of_g(self, forward: ForwardPass) -> Losses:
+        return summed("g", self._hook("g_loss")(forward))
 
-    def _g_losses(self, batch: Batch) -> Losses:
-        critic = self._critic(batch)
-        fake = critic(self._fakes(batch))
-        real = critic(batch.images) if self.settings.loss == "rpgan" else None
-        return {"g": _each(LOSSES[self.settings.loss].g(real, fake))}
-
-    def _lazy_losses(self, batch: Batch) -> Losses:
-        s, critic = self.settings, self._critic(batch)
-        penalties = {"r1": _judge(critic, batch.images, s.r1)[1]} if s.r1 else {}
-        if s.r2:
-            penalties["r2"] = _judge(critic, self._fakes(batch), s.r2)[1]
-        return {"lazy": s.lazy_every * tf.add_n(list(penalties.values())), **penalties}
-
-
-def _each(losses: tf.Tensor) -> tf.Tensor:
-    return losses if losses.shape.rank == 1 else tf.reduce_mean(losses, axis=1)
+    def _hook(self, name: str) -> Callable[..., Any]:
+        """Models from before these hooks may use their names for something else."""
+        own, standard = getattr(self, name), getattr(AdversarialModel, name).__get__(self)
+        arguments = list(inspect.signature(standard).parameters)
+        try:
+            if isinstance(own, keras.Layer):
+                raise TypeError
+            inspect.signature(own).bind(*arguments)
+        except TypeError:
+            console.warn_once(f"The model's `{name}` does not take ({', '.join(arguments)}), so it overrides nothing.")
+            return standard
+        return own
 
 
-def _judge(critic: Critic, images: tf.Tensor, gamma: float) -> tuple[tf.Tensor, tf.Tensor | None]:
-    """The logits and, from the same forward pass, the penalty on their gradient."""
-    if not gamma:
-        return critic(images), None
-    logits, squared = gradient_squared(critic, images)
-    return logits, gamma / 2 * squared
+def loss_of(model_class: type[AdversarialModel], settings: AdversarialSettings) -> Loss:
+    if settings.loss not in model_class.named_losses:
+        raise UsageError(f"--loss cannot be {settings.loss!r}. Choose from: {', '.join(model_class.named_losses)}.")
+    return model_class.named_losses[settings.loss]

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 import keras
 
 from gan_dist.errors import UsageError
-from gan_dist.protocol.model import Model
+from gan_dist.protocol.model import Model, schedules_of
 from gan_dist.runtime.keras_config import stock_keras
 from gan_dist.settings.training import Settings
 
@@ -33,6 +33,7 @@ def build_model(model_class: type[Model], settings: Settings, classes: int, prec
         raise UsageError(
             f"An optimizer or `averaged` names {missing[0]!r}; the networks are {', '.join(model.networks)}."
         )
+    schedules_of(model)
     return model
 
 

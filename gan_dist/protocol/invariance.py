@@ -16,7 +16,7 @@ import numpy as np
 import tensorflow as tf
 
 from gan_dist.nn import context
-from gan_dist.protocol.model import Batch, Model, Phase
+from gan_dist.protocol.model import Batch, Model, Phase, schedules_of
 from gan_dist.protocol.variables import layers_of, variables_of
 
 _TOLERANCE = 1e-4
@@ -35,7 +35,7 @@ _REPLACEMENTS = {
 class Fault(enum.Enum):
     STATE = "changes a variable by itself", "gan_dist.nn.SharedState"
     RANDOM = "draws randomness of its own", "gan_dist.nn.normal or gan_dist.nn.uniform"
-    MIXING = "mixes samples of different groups", "gan_dist.nn.MinibatchDeviation or gan_dist.nn.BatchNorm"
+    MIXING = "mixes samples of different groups", "gan_dist.nn.MinibatchDeviation, BatchNorm or group_mean"
 
 
 def find_faults(model: Model) -> list[str]:
@@ -44,6 +44,7 @@ def find_faults(model: Model) -> list[str]:
     for stage, progress in {model.stage(float(p)): float(p) for p in np.linspace(0, 0.995, 200)}.items():
         for phase in model.phases(stage):
             probe.examine(phase, progress)
+    schedules_of(model).check_all_were_read()
     return [probe.describe(place, fault) for place, fault in probe.faults.items()]
 
 

@@ -13,6 +13,7 @@ from gan_dist import hashing, nn
 from gan_dist.data.coding import Mask, codings_of, from_pixels
 from gan_dist.data.spec import DataSpec, Domain
 from gan_dist.nn.random import to_normal
+from gan_dist.protocol.schedules import Schedules
 from gan_dist.settings.schema import sides_of
 from gan_dist.settings.training import Settings
 
@@ -50,7 +51,7 @@ class Phase:
 
     losses: Callable[[Batch], Losses]
     trains: Mapping[str, str]
-    """Which optimizer each loss drives. Other losses are only logged."""
+    """Which optimizer each loss drives. Other losses, and every `nn.Metric`, are only logged."""
     repeat: int = 1
     """Run this many times a step, each on new real images. The first shares its batch with the other phases."""
     every: int = 1
@@ -60,6 +61,8 @@ class Phase:
 class Model:
     """Subclass this, and write `build` and `phases`."""
 
+    settings: Any
+    """Annotate this with your `Settings`, and a type checker finds a misspelt one."""
     Settings: ClassVar[type[Settings]] = Settings
     """A frozen dataclass. Each field is a flag."""
     presets: ClassVar[Mapping[str, Mapping[str, Any]]] = {"default": {}}
@@ -79,6 +82,7 @@ class Model:
 
     networks: dict[str, keras.Layer]
     optimizers: dict[str, Optimizer]
+    _schedules: Schedules | None = None
 
     def __init__(self, settings: Any, classes: int = 0) -> None:
         self.settings = settings
@@ -148,8 +152,21 @@ class Model:
         return 0
 
     def rate(self, progress: float) -> float:
-        """A factor on every learning rate."""
+        """A factor on every learning rate, scheduled or not."""
         return 1.0
+
+    def scheduled_values(self, progress: float, images: int) -> Mapping[str, float]:
+        """The values for a step, after so many images in batches. The names are the same at every step.
+
+        They are OPTIMIZER/learning_rate, OPTIMIZER/beta_1, OPTIMIZER/beta_2, ema_half_life, or read by `scheduled`.
+        """
+        return {}
+
+    def scheduled(self, name: str) -> Any:
+        """Inside a phase: this step's value as a tensor, or the setting of that name if it has no schedule."""
+        if self._schedules and name in self._schedules.variables:
+            return self._schedules.read(name)
+        return getattr(self.settings, name)
 
     @property
     def conditional(self) -> bool:
@@ -219,6 +236,14 @@ def data_spec_of(model_class: type[Model], settings: Any, classes: int = 0) -> D
         for name, coding in zip(model_class.domains, codings, strict=True)
     )
     return DataSpec(domains, classes, model_class.paired)
+
+
+def schedules_of(model: Model) -> Schedules:
+    """Of a model that is built."""
+    if model._schedules is None:
+        optimizers = {name: spec.optimizer for name, spec in model.optimizers.items()}
+        model._schedules = Schedules(model.scheduled_values(0.0, 0), optimizers)
+    return model._schedules
 
 
 def draws_of(model: Model) -> int:

@@ -33,6 +33,12 @@ def is_built_in(model_class: type) -> bool:
     return model_class.__module__.startswith("gan_dist.models.")
 
 
+def family(model_class: type) -> str | None:
+    """The name of the built-in model that this class is, or descends from."""
+    module = next((base.__module__ for base in model_class.__mro__ if is_built_in(base)), None)
+    return module and canonical(module.split(".")[2])
+
+
 def is_file(name: str) -> bool:
     return name.endswith(".py")
 
@@ -60,11 +66,6 @@ def _location(name: str) -> Path:
     if name not in built_in():
         raise UsageError(f"There is no model {name!r}. {suggest(name, built_in())} A file of your own must end in .py.")
     return built_in()[name]
-
-
-def source_text(name: str) -> str:
-    path = _location(name)
-    return "\n".join(file.read_text(encoding="utf-8") for file in (sorted(path.glob("*.py")) or [path]))
 
 
 def find(name: str, first: Sequence[Path] = (), last: Sequence[Path] = ()) -> "type[Model]":

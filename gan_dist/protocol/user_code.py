@@ -35,6 +35,11 @@ def execute(path: Path, first: Sequence[Path], last: Sequence[Path]) -> ModuleTy
     return module
 
 
+def is_same_code(one: Path, other: Path) -> bool:
+    """Comments and layout may differ."""
+    return ast.dump(ast.parse(one.read_bytes())) == ast.dump(ast.parse(other.read_bytes()))
+
+
 def own_modules(model_file: Path) -> dict[Path, Path]:
     """The files on the search path that the model imports, even indirectly, by their path within it."""
     found: dict[Path, Path] = {}

@@ -73,3 +73,7 @@ def cpu_precisions() -> set[str]:
     is_capped = os.environ.get("ONEDNN_MAX_CPU_ISA", "").upper() in _WITHOUT_BFLOAT16
     is_off = os.environ.get("TF_ENABLE_ONEDNN_OPTS") == "0"
     return {"bfloat16"} if {"avx512_bf16", "amx_bf16"} & set(_vector_units()) and not (is_capped or is_off) else set()
+
+
+def uses_onednn() -> bool:
+    return platform.machine() == "x86_64" and os.environ.get("TF_ENABLE_ONEDNN_OPTS") == "1"

@@ -8,9 +8,9 @@ import inspect
 import itertools
 import re
 import sys
+import textwrap
 import typing
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Any, NoReturn, TypeVar
 
 from gan_dist.errors import UsageError, suggest
@@ -23,7 +23,15 @@ _COMMON = "most used"
 class Parser(argparse.ArgumentParser):
     """Yields only what the user gave, so that flags can be laid over files and presets."""
 
-    def __init__(self, command: str, description: str | None, schema: type, positional: Sequence[str] = ()) -> None:
+    def __init__(
+        self,
+        command: str,
+        description: str | None,
+        schema: type,
+        positional: Sequence[str] = (),
+        defaults: Mapping[str, Any] | None = None,
+    ) -> None:
+        """The help shows `defaults` in place of the fields' own."""
         super().__init__(
             f"gan-dist {command}",
             usage=" ".join(["%(prog)s", *map(str.upper, positional), "[flags]"]),
@@ -35,8 +43,8 @@ class Parser(argparse.ArgumentParser):
         self._negative_number_matcher = re.compile(r"^-[\d.]")  # so that -1,1 is a value
         docs: dict[str, str] = {}
         for base in reversed(schema.__mro__[:-1]):
-            docs |= {name: doc for name, (doc, _) in documented_fields(_source(base), base.__name__).items() if doc}
-        defaults = {field.name: field.default for field in dataclasses.fields(schema)}
+            docs |= _docstrings(base)
+        defaults = {field.name: field.default for field in dataclasses.fields(schema)} | dict(defaults or {})
         self._schema, self._declared = schema, declarations(schema)
         self.section = functools.cache(self.add_argument_group)
         self.section(_COMMON)
@@ -51,10 +59,11 @@ class Parser(argparse.ArgumentParser):
             many = typing.get_origin(kind) is tuple
             self.add_argument(name, metavar=name.upper(), help=doc, nargs="+" if many else None)
         elif kind in (bool, bool | None):
+            doc += " (default: on)" if default else ""
             group.add_argument(flag(name), action=argparse.BooleanOptionalAction, help=doc)
         else:
             if default not in (None, (), dataclasses.MISSING):
-                doc += f" (default: {default})"
+                doc = doc.partition(" Default: ")[0] + f" (default: {_as_text(default)})".replace("%", "%%")
             choices = typing.get_args(kind) if typing.get_origin(kind) is typing.Literal else ()
             group.add_argument(
                 flag(name),
@@ -87,31 +96,24 @@ def parse(schema: type[T], command: str, argv: Sequence[str], positional: Sequen
 def as_flags(values: Mapping[str, Any]) -> list[str]:
     """The command line that gives these values."""
     return [
-        flag(name if value else f"no_{name}")
-        if isinstance(value, bool)
-        else f"{flag(name)}={','.join(map(str, value)) if isinstance(value, list | tuple) else value}"
+        flag(name if value else f"no_{name}") if isinstance(value, bool) else f"{flag(name)}={_as_text(value)}"
         for name, value in zip(values, map(plain, values.values()), strict=True)
     ]
 
 
-def documented_fields(source: str, class_name: str) -> dict[str, tuple[str, str]]:
-    """The docstring and the default of each field of a class, read from source so that it need not be run."""
-    fields = {}
-    for node in ast.parse(source).body:
-        if isinstance(node, ast.ClassDef) and node.name == class_name:
-            for field, after in itertools.pairwise([*node.body, None]):
-                if isinstance(field, ast.AnnAssign):
-                    doc = getattr(after.value, "value", "") if isinstance(after, ast.Expr) else ""
-                    value = (
-                        field.value.args[0] if isinstance(field.value, ast.Call) and field.value.args else field.value
-                    )
-                    default = ast.unparse(value) if value else ""
-                    fields[ast.unparse(field.target)] = (" ".join(str(doc).split()), default)
-    return fields
+def _as_text(value: Any) -> str:
+    return ",".join(map(str, value)) if isinstance(value, list | tuple) else str(value)
 
 
-def _source(schema: type) -> str:
+@functools.cache
+def _docstrings(schema: type) -> dict[str, str]:
+    """Of the fields that this class itself declares. Python keeps them only in the source."""
     try:
-        return Path(inspect.getfile(schema)).read_text(encoding="utf-8")
-    except (OSError, TypeError):  # defined in a notebook
-        return ""
+        (node,) = ast.parse(textwrap.dedent(inspect.getsource(schema))).body
+    except (OSError, TypeError, SyntaxError):  # defined in a notebook, or made by a function
+        return {}
+    return {
+        ast.unparse(field.target): " ".join(str(after.value.value).split())
+        for field, after in itertools.pairwise(getattr(node, "body", ()))
+        if isinstance(field, ast.AnnAssign) and isinstance(after, ast.Expr) and isinstance(after.value, ast.Constant)
+    }

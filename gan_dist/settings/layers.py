@@ -8,8 +8,8 @@ from typing import Any, TypeVar
 
 from gan_dist.errors import UsageError, suggest
 from gan_dist.settings import batching
-from gan_dist.settings.schema import Declaration, Resume, Size, check, declarations, flag
-from gan_dist.settings.training import AdversarialSettings, Settings
+from gan_dist.settings.schema import Declaration, Resume, check, declarations, flag
+from gan_dist.settings.training import Settings
 
 S = TypeVar("S", bound=Settings)
 Values = Mapping[str, Any]
@@ -35,11 +35,9 @@ def merge(schema: type[S], presets: Mapping[str, Values], layers: Layers, worker
     """What follows from the data or the machine is left open."""
     declared, mentioned = declarations(schema), {**layers.stored, **layers.given}
     name = mentioned.get("preset", "default")
-    if name not in presets:
-        raise UsageError(f"This model has no preset {name!r}. {suggest(name, presets)}")
     inherited = {key: value for key, value in layers.stored.items() if declared[key].resume is not Resume.MACHINE}
     values: dict[str, Any] = {}
-    preset = check(schema, presets[name], f"the preset {name}")
+    preset = preset_values(schema, presets, name)
     base = (preset, layers.source) if name == "default" else (layers.source, preset)
     for layer in (*base, inherited, layers.file, layers.flags):
         _lay(values, layer, declared)
@@ -56,6 +54,12 @@ def merge(schema: type[S], presets: Mapping[str, Values], layers: Layers, worker
     if asked.ema_decay is None and asked.ema_half_life is None:
         values["ema_half_life"] = _DEFAULT_HALF_LIFE
     return schema(**values)
+
+
+def preset_values(schema: type, presets: Mapping[str, Values], name: str) -> dict[str, Any]:
+    if name not in presets:
+        raise UsageError(f"This model has no preset {name!r}. {suggest(name, presets)}")
+    return check(schema, presets[name], f"the preset {name}")
 
 
 def _lay(values: dict[str, Any], layer: Values, declared: Mapping[str, Declaration]) -> None:
@@ -108,23 +112,6 @@ def check_resume(schema: type, given: Values, stored: Values, out: str | Path) -
 
 def _may_become(resume: Resume, old: Any, new: Any) -> bool:
     return old % new == 0 if resume is Resume.DIVISOR else old == new or resume is not Resume.FIXED
-
-
-def heritage(schema: type, source: Values, image_size: Size | None, whole: bool) -> dict[str, Any]:
-    """What a new run takes from the settings of its source. `whole` adds the fields that declare nothing, other than
-    those that every model has, since they may shape the networks."""
-    same_size = image_size in (None, source["image_size"])
-    common = declarations(AdversarialSettings if issubclass(schema, AdversarialSettings) else Settings)
-    return {
-        name: source[name]
-        for name, declared in declarations(schema).items()
-        if name in source
-        and (
-            declared.inherit == "always"
-            or (declared.inherit == "same-size" and same_size)
-            or (whole and name not in common and declared == Declaration())
-        )
-    }
 
 
 def storable(settings: Settings) -> dict[str, Any]:

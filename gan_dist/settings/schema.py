@@ -86,7 +86,8 @@ class Declaration:
     resume: Resume = Resume.FIXED
     bounds: Bounds | None = None
     before: Any = ALWAYS_STORED
-    """For a setting that stored runs may lack: the value under which they go on as they did."""
+    """For a setting that stored runs may lack: the value under which they go on as they did, or a function from their
+    settings to that value."""
     inherit: Inherit = "never"
     """Whether a run that starts from another's weights takes its value."""
     names_data: bool = False
@@ -120,6 +121,7 @@ def setting(
 
     `inherit` is for one that shapes the networks: --init-from then takes it from its source, always or only at the
     same image size. `before` is for a setting that is newer than some runs: they get that value, and not the default.
+    It may be a function of the run's stored settings. A default of None is for `Model.complete` to fill in.
     """
     return declare(
         default, Resume.FREE if adjustable else Resume.FIXED, bounds=Bounds(least, most), inherit=inherit, before=before
@@ -149,13 +151,13 @@ def annotations(schema: type, bounded: bool = True) -> dict[str, Any]:
 def check(schema: type, values: Mapping[str, Any], origin: str | None = None, bounded: bool = True) -> dict[str, Any]:
     """The values as the schema's types. `origin` names the file that they came from; None is flags."""
     kinds, declared = annotations(schema, bounded), declarations(schema)
-    checked = {}
+    checked, optional = {}, {field.name for field in dataclasses.fields(schema) if field.default is None}
     for name, value in values.items():
         label = f"{name} in {origin}" if origin else flag(name)
         if name not in kinds:
             valid = kinds if origin else map(flag, kinds)
             raise UsageError(f"Unknown setting {label}. {suggest(name if origin else flag(name), valid)}")
-        checked[name] = _convert(plain(value), kinds[name], label)
+        checked[name] = None if value is None and name in optional else _convert(plain(value), kinds[name], label)
         if bounded and (bounds := declared[name].bounds):
             bounds.check(checked[name], label)
     return checked
@@ -167,7 +169,8 @@ def as_stored(schema: type, values: Mapping[str, Any], origin: str) -> dict[str,
     Ranges are for new values: a run may be older than its setting's range.
     """
     earlier = {name: d.before for name, d in declarations(schema).items() if d.before is not ALWAYS_STORED}
-    return check(schema, earlier | dict(values), origin, bounded=False)
+    derived = {name: rule(values) for name, rule in earlier.items() if callable(rule) and values.get(name) is None}
+    return check(schema, earlier | dict(values) | derived, origin, bounded=False)
 
 
 def plain(value: Any) -> Any:
@@ -182,6 +185,9 @@ def plain(value: Any) -> Any:
 def _convert(value: Any, kind: Any, label: str) -> Any:
     origin, arguments = typing.get_origin(kind), typing.get_args(kind)
     if origin in (typing.Union, types.UnionType):
+        words = [word for one in arguments[1:] if typing.get_origin(one) is Literal for word in typing.get_args(one)]
+        if isinstance(value, str) and value in words:
+            return str(value)
         return None if value is None else _convert(value, arguments[0], label)
     if kind is Size:
         if not (match := re.fullmatch(r"(\d{1,18})(?: ?[xX×] ?(\d{1,18}))?", str(value))):  # noqa: RUF001

@@ -27,7 +27,7 @@ class RunSettings:
     _section = "the run"
 
     model: str = declare("dcgan", common=True)
-    """dcgan, projected, stylegan2, cyclegan, pix2pix, biggan, style-alae, or your own FILE.py."""
+    """dcgan, projected, stylegan2, r3gan, cyclegan, pix2pix, biggan, style-alae, or your own FILE.py."""
     preset: str = declare("default", common=True)
     """A named set of the model's settings."""
     config: str | None = declare(None, UNSTORED)
@@ -39,6 +39,8 @@ class RunSettings:
     """The run folder, by default runs/MODEL, or runs/ffhq for --init-from ffhq.pkl. The same command resumes it."""
     init_from: str | None = declare(None, FREE, common=True)
     """Start from the weights of this run, checkpoint, .pkl or .pth, with its model and shape unless you give others."""
+    init_state: bool = declare(True, before=False)
+    """With --init-from: take the model's running averages too, such as StyleGAN2's mean w and path length."""
     freeze_d: Natural = declare(0, before=0)
     """With --init-from: keep the discriminator's first so many layers as they are, each with its norm."""
 
@@ -63,14 +65,14 @@ class StepSettings:
 
     batch_size: Samples = declare(64, common=True)
     """Samples a step, over all workers. Without this and --group-size, a new run fits both to its workers."""
-    group_size: Samples | None = declare(None, DIVISOR)
+    group_size: Samples = declare(None, DIVISOR)
     """Samples that batch norm sees together; a worker takes whole groups. Default: a quarter of the batch,
     and at most 16. A resumed run may take a divisor of its own."""
     micro_batch: Count | None = declare(None, MACHINE)
     """The most samples that a worker holds at once."""
     image_size: Size | None = declare(None, inherit="always", common=True)
     """A side, or width by height as in 96x64. Default: the data's, within the model's range."""
-    channels: Literal[1, 3, 4] | None = None
+    channels: Literal[1, 3, 4] = declare(None)
     """1 for grey, 3 for colour, 4 for colour and transparency. Default: 1 or 3, as the data."""
     seed: Seed = 0
     """With the batch and the group, it defines the run."""
@@ -137,6 +139,8 @@ class OutputSettings:
     """For --features fid: the .pth file of pytorch-fid."""
     test_data: str | None = declare(None, FREE, names_data=True)
     """Held-out images, whose losses are logged too."""
+    track: tuple[Literal["wandb", "mlflow"], ...] = declare((), FREE, before=())
+    """Send the settings, the log and the samples to wandb, mlflow or both. Each is set up by its usual variables."""
     noise_scale: bool = declare(False, FREE)
     """Log the gradient noise scale, a guide to the batch size."""
     profile: bool = declare(False, UNSTORED)
@@ -167,9 +171,7 @@ class Resolved(Settings):
 
     out: str
     steps: int
-    group_size: int
     image_size: Size
-    channels: Literal[1, 3, 4]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -187,21 +189,39 @@ class PairedSettings(Settings):
 
 
 @dataclass(frozen=True, kw_only=True)
-class AdversarialSettings(Settings):
-    """The settings of a generator that plays against one discriminator."""
+class AugmentSettings(Settings):
+    """The settings of an `Augmentation`."""
+
+    augment: tuple[Literal["color", "translation", "cutout", "ada"], ...] = declare((), before=())
+    """Differentiable augmentation of all that D sees: any of color,translation,cutout, or ada, which adapts."""
+    ada_target: Fraction = declare(0.6, before=0.6)
+    """ada augments more while the mean sign of D's real logits is above this, and otherwise less."""
+    ada_images: Count = declare(100_000, before=100_000)
+    """In so many images, ada's probability can go from 0 to 1; in a fifth of them with --init-from."""
+    ada_p: Annotated[float, Bounds(0, 1)] | None = declare(None, before=None)
+    """A fixed probability for ada, which then does not adapt."""
+    ada_color: Annotated[float, Bounds(0, 1)] = declare(1.0, before=1.0)
+    """A factor on the probability of ada's colour transforms."""
+    ada_cutout: bool = declare(False, before=False)
+    """Add cutout to ada's transforms."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class AdversarialSettings(AugmentSettings):
+    """The settings of a generator that is trained against one discriminator."""
 
     latent_size: Annotated[int, Bounds(1, 65536)] = declare(100, inherit="always")
     """The length of z."""
-    loss: Literal["gan", "lsgan", "hinge", "wgan-gp", "wgan-lp", "dragan", "rpgan"] = declare("gan", inherit="always")
-    """gan, lsgan, hinge, wgan-gp, wgan-lp, dragan or rpgan."""
-    updates: Literal["simultaneous", "alternating"] | None = None
+    loss: str = declare("gan", inherit="always")
+    """gan, lsgan, hinge, wgan-gp, wgan-lp, dragan, rpgan, or one that the model adds."""
+    updates: Literal["simultaneous", "alternating"] = declare(None)
     """simultaneous: G and D from one forward pass. alternating: D first, as --n-critic above 1 implies."""
     n_critic: Annotated[int, Bounds(1, 100)] = 1
     """Updates of D for each one of G."""
-    lr_g: Amount | None = None
-    """G's learning rate. Default: the preset's, or 2e-4."""
-    lr_d: Amount | None = None
-    """D's learning rate. Default: the preset's, or 2e-4."""
+    lr_g: Amount = declare(None)
+    """G's learning rate. Default: as the model chooses, or 2e-4."""
+    lr_d: Amount = declare(None)
+    """D's learning rate. Default: as the model chooses, or 2e-4."""
     beta1: Fraction = 0.5
     """Adam's first decay."""
     beta2: Fraction = 0.999
@@ -218,9 +238,3 @@ class AdversarialSettings(Settings):
     """Normalise the weights of D (in biggan, of G too) by their largest singular value."""
     clip_norm: Amount = 0.0
     """Clip each network's gradient to this global norm, after the exchange; 0 is never."""
-    augment: tuple[Literal["color", "translation", "cutout", "ada"], ...] = ()
-    """Differentiable augmentation of all that D sees: any of color,translation,cutout, or ada, which adapts."""
-    ada_target: Fraction = declare(0.6, before=0.6)
-    """ada augments more while the mean sign of D's real logits is above this, and otherwise less."""
-    ada_images: Count = declare(100_000, before=100_000)
-    """In so many images, ada's probability can go from 0 to 1; in a fifth of them with --init-from."""

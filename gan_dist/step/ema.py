@@ -10,9 +10,14 @@ WARM_UP = 0.05
 """Early on, the half-life is at most this part of the images seen, so the first weights are soon forgotten."""
 
 
-def decay(settings: Settings, step: int) -> float:
-    """The weight that the average keeps in the update that ends `step`, counted from 1."""
+def decay(settings: Settings, step: int, scheduled: float | None = None) -> float:
+    """The weight that the EMA keeps in the update that ends `step`, counted from 1.
+
+    A `scheduled` half-life takes the place of the settings and of the warm-up.
+    """
     batch = settings.batch_size
+    if scheduled is not None:
+        return 0.5 ** (batch / scheduled) if scheduled else 0.0
     if settings.ema_decay is not None:
         settled = settings.ema_decay
     else:

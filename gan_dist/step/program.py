@@ -36,15 +36,19 @@ class Program:
         """Returns what `StepReport.read` takes.
 
         `words` are the position of the first sample, and a key for each update. `numbers` are the progress, the rate
-        of the average, the learning rates and the votes.
+        of the EMA, the learning rates, the other scheduled values and the votes.
         """
         state, clock = self._state, _Clock(self._state.settings.profile)
         first, *keys = tf.unstack(words)
         first = tf.cast(first[0], tf.int32) if first.shape.rank else first
         scalars, votes = tf.split(numbers, [-1, len(VOTES)])
-        progress, average_rate, *rates = tf.unstack(scalars)
-        for variable, rate in zip(state.learning_rates.values(), rates, strict=True):
+        progress, average_rate, *values = tf.unstack(scalars)
+        for variable, rate in zip(state.learning_rates.values(), values, strict=False):
             variable.assign(tf.where(rate == UNCHANGED, variable.value, rate))
+        for variable, value in zip(
+            state.schedules.variables.values(), values[len(state.learning_rates) :], strict=True
+        ):
+            variable.assign(value)
         scale = tf.convert_to_tensor(state.loss_scale.value if state.loss_scale else 1.0)
 
         updates = [(phase, batch) for phase in self._phases for batch in reals[: phase.repeat]]

@@ -13,7 +13,7 @@ from gan_dist.nn.base import Layer
 from gan_dist.nn.naming import named_variables, sublayers
 from gan_dist.output.checkpoint import Checkpoint
 from gan_dist.protocol.building import build_model, building
-from gan_dist.protocol.model import Model
+from gan_dist.protocol.model import Model, schedules_of
 from gan_dist.protocol.variables import (
     Tensors,
     Variables,
@@ -71,9 +71,15 @@ class TrainState:
         """By optimizer, as are the slots."""
         self.slots = {name: build_slots(spec.optimizer, self.trained[name]) for name, spec in model.optimizers.items()}
         self._fresh_slots = {name: _compact(read(slots)) for name, slots in self.slots.items()}
-        self.learning_rates = {name: own["learning_rate"] for name, own in self.slots.items() if "learning_rate" in own}
+        self.learning_rates = {
+            name + key.removeprefix("learning_rate"): slot
+            for name, own in self.slots.items()
+            for key, slot in own.items()
+            if key.partition("~")[0] == "learning_rate"
+        }
         """An optimizer with a Keras schedule has none, and follows that schedule."""
-        self.first_learning_rates = [float(rate.numpy()) for rate in self.learning_rates.values()]
+        self.first_learning_rates = {name: float(rate.numpy()) for name, rate in self.learning_rates.items()}
+        self.schedules = schedules_of(model)
         with building(settings.seed, settings.precision):
             frozen = variables_of(model.frozen_networks, "frozen")
         self._table = self._classify() | {name: (Kind.FROZEN, variable) for name, variable in frozen.items()}
@@ -140,6 +146,8 @@ class TrainState:
                 if isinstance(layer, nn.ImagePool | nn.GroupState) and own.keys() <= variables.keys():
                     layer.regroup({name.removeprefix(f"{path}/"): tensors[name] for name in own})
                     variables = {name: variable for name, variable in variables.items() if name not in own}
+        # Earlier checkpoints hold only the last counter and rate of an optimizer that wraps others.
+        variables = {name: variable for name, variable in variables.items() if "~" not in name or name in tensors}
         check_fit(variables, tensors, "The checkpoint")
         assign(variables, tensors)
         self.step, self.stage = record.step, int(tensors["state/stage"])

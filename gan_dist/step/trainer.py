@@ -15,6 +15,7 @@ from gan_dist.agreement.votes import Vote, to_counts
 from gan_dist.data.feed import Reals
 from gan_dist.errors import Diverged, UsageError
 from gan_dist.protocol.model import draws_of
+from gan_dist.protocol.schedules import EMA
 from gan_dist.runtime import devices
 from gan_dist.runtime.compiling import Compiled
 from gan_dist.step import ema
@@ -53,7 +54,9 @@ class Trainer:
         self._programs: dict[tuple[int, ...], Step] = {}
         self._reader = ThreadPoolExecutor(1, "reports")
         self._unread = deque[tuple[int, list[Layout], Callable[[], np.ndarray]]]()
-        self._rate: float | None = None
+        self._rates: dict[str, float] = {}
+        self.scheduled: dict[str, float] = {}
+        """What the model's schedules gave for the last step."""
         self._skips = 0
 
     def take_step(self, reals: Sequence[Reals], vote: Vote = Vote.NONE, count: int | None = None) -> None:
@@ -88,13 +91,14 @@ class Trainer:
 
     def controls(self, vote: Vote, count: int) -> tuple[np.ndarray, np.ndarray]:
         """The words and the numbers that `Program.step` takes."""
-        s, rates, phases = self.settings, self._follow_schedule(), self.phases()
+        s, values, phases = self.settings, self._follow_schedule(), self.phases()
         keys = [
             hashing.key(hashing.Purpose.PHASE, s.seed, count, index, repetition)
             for index in self._due(count)
             for repetition in range(phases[index].repeat)
         ]
-        numbers = [self.state.progress, 1 - ema.decay(s, count + 1), *rates, *to_counts(vote)]
+        decay = ema.decay(s, count + 1, self.scheduled.get(EMA))
+        numbers = [self.state.progress, 1 - decay, *values, *to_counts(vote)]
         return to_words([self.shares.rows.start, *keys], self.cluster.on_tpu), np.array(numbers, np.float32)
 
     def to_device(self, reals: Reals) -> Reals:
@@ -138,15 +142,22 @@ class Trainer:
         return tuple(index for index, phase in enumerate(self.phases()) if count % phase.every == 0)
 
     def _follow_schedule(self) -> list[float]:
-        """Returns the learning rates."""
+        """Returns the learning rates, and then the values of the other scheduled variables."""
         state = self.state
         if (stage := state.model.stage(state.progress)) != state.stage:
             state.begin_stage(stage)
             for flat in self.sharding.optimizers.values() if self.sharding else ():
                 flat.reset()
-            self._phases, self._programs, self._rate = [], {}, None
-        before, self._rate = self._rate, state.model.rate(state.schedule.position(state.step))
-        return [UNCHANGED if self._rate == before else rate * self._rate for rate in state.first_learning_rates]
+            self._phases, self._programs, self._rates = [], {}, {}
+        position, images = state.schedule.position(state.step), state.step * self.settings.batch_size
+        self.scheduled = state.schedules.checked(state.model.scheduled_values(position, images))
+        before, factor = self._rates, state.model.rate(position)
+        self._rates = {
+            name: factor * self.scheduled.get(f"{name}/learning_rate", first)
+            for name, first in state.first_learning_rates.items()
+        }
+        rates = [UNCHANGED if rate == before.get(name) else rate for name, rate in self._rates.items()]
+        return [*rates, *(self.scheduled[name] for name in state.schedules.variables)]
 
     def _judge(self, step: int, report: StepReport) -> None:
         if report.finite:

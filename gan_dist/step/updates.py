@@ -15,7 +15,8 @@ MOMENTS = ("momentum", "velocity")
 
 def update_for(optimizer: keras.optimizers.Optimizer, trained: Variables, slots: Variables, cluster: Cluster) -> Update:
     if cluster.compiles_updates or not _is_plain_adam(optimizer, trained):  # XLA fuses by itself
-        return optimizer.apply
+        # The step has undone its own loss scale, and an optimizer that has one will divide by that.
+        return lambda gradients, variables: optimizer.apply(list(map(optimizer.scale_loss, gradients)), variables)
     names = zip(*(moment_names(trained, role) for role in MOMENTS), strict=True)
     moments = {id(v): [slots[name] for name in own] for v, own in zip(trained.values(), names, strict=True)}
 
@@ -53,11 +54,12 @@ def _is_plain_adam(adam: Any, trained: Variables) -> bool:
 
 def adam_numbers(adam: keras.optimizers.Adam) -> dict[str, tf.Tensor]:
     step = tf.cast(adam.iterations + 1, tf.float32)
+    beta1, beta2 = (tf.convert_to_tensor(beta, tf.float32) for beta in (adam.beta_1, adam.beta_2))
     numbers = {
-        "beta1": adam.beta_1,
-        "beta2": adam.beta_2,
-        "beta1_power": tf.pow(float(adam.beta_1), step),
-        "beta2_power": tf.pow(float(adam.beta_2), step),
+        "beta1": beta1,
+        "beta2": beta2,
+        "beta1_power": tf.pow(beta1, step),
+        "beta2_power": tf.pow(beta2, step),
         "lr": tf.cast(adam.learning_rate, tf.float32),
         "epsilon": adam.epsilon,
     }

@@ -48,7 +48,14 @@ _SECOND = {
     "stylegan2-cifar": _STYLEGAN2 | dict(preset="cifar", channels=1, augment="none"),
     "stylegan2-photos": _STYLEGAN2 | dict(data="photos", augment="none"),
 }
-COMMANDS = {"release-1": _FIRST, "release-2": _SECOND}
+_THIRD = {
+    "r3gan": _COMMON
+    | dict(model="r3gan", image_size=8, most_width=16, base=32, latent_size=8, ramp_images=64)
+    | dict(augment="ada", ada_p=0.8, ada_color=0.5, ada_cutout=True),
+    "pix2pix": _COMMON | dict(model="pix2pix", image_size=32, width=1, augment="color,translation"),
+    "cyclegan": _CYCLEGAN | dict(design="official-resnet", augment="ada", ada_p=0.5, pool_size=0),
+}
+COMMANDS = {"release-1": _FIRST, "release-2": _SECOND, "release-3": _THIRD}
 
 
 def pictures(folder):
@@ -69,7 +76,8 @@ def main(out):
         path.parent.mkdir(parents=True, exist_ok=True)
         coarse = np.random.default_rng(number).integers(0, 256, (5, 6, 3), dtype=np.uint8)
         Image.fromarray(coarse.repeat(8, axis=0).repeat(8, axis=1)).save(path)
-    shutil.copytree("photos", out / "photos")
+    if any("data" in settings for settings in COMMANDS[out.name].values()):
+        shutil.copytree("photos", out / "photos")
     shutil.copy(Path(__file__).parents[2] / "examples/my_gan.py", ".")
     if any("backbone" in settings for settings in COMMANDS[out.name].values()):
         shutil.copy(write_resnet("resnet.safetensors"), out)

@@ -59,23 +59,25 @@ class Checkpoints(Callback):
             self._save(moment)
 
     def _save(self, moment: Moment) -> None:
-        job = self._job
-        record = Record(
-            step=moment.step,
-            settings=storable(job.settings),
-            data_fingerprint=fingerprint(job.datasets),
-            data_origin=origin(job.datasets),
-            data_outline=outline(job.datasets),
-            data_shapes=[dataset.summary.typical_shape for dataset in job.datasets],
-            classes=job.classes,
-            schedule=dataclasses.asdict(job.state.schedule),
-            progress=job.state.progress_of_weights,
-            seconds=self._meter.seconds,
-            score=moment.score.as_json() if moment.score else None,
-            frozen=job.state.frozen_hash,
-        )
-        job.folder.save(record, moment.tensors)
+        score = moment.score.as_json() if moment.score else None
+        record = dataclasses.replace(record_of(self._job, moment.step), seconds=self._meter.seconds, score=score)
+        self._job.folder.save(record, moment.tensors)
         self._streaks[moment.step] = 0
+
+
+def record_of(job: Job, step: int) -> Record:
+    return Record(
+        step=step,
+        settings=storable(job.settings),
+        data_fingerprint=fingerprint(job.datasets),
+        data_origin=origin(job.datasets),
+        data_outline=outline(job.datasets),
+        data_shapes=[dataset.summary.typical_shape for dataset in job.datasets],
+        classes=job.classes,
+        schedule=dataclasses.asdict(job.state.schedule),
+        progress=job.state.progress_of_weights,
+        frozen=job.state.frozen_hash,
+    )
 
 
 def retreat(job: Job) -> str:

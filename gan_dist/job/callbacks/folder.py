@@ -7,19 +7,17 @@ from gan_dist.errors import UsageError
 from gan_dist.files import replacing
 from gan_dist.job.callbacks.base import Callback
 from gan_dist.job.prepare import Job
-from gan_dist.protocol import registry, user_code
+from gan_dist.job.resolve import code_copies
+from gan_dist.protocol import registry
 from gan_dist.settings.layers import storable
 
 
 class OpenFolder(Callback):
     def __init__(self, job: Job) -> None:
-        self._job, folder, model = job, job.folder, Path(job.settings.model)
-        self._copies: dict[Path, Path] = {}
-        """A user's code, by its place in the run, so that the run opens anywhere."""
-        if registry.is_file(job.settings.model) and model.resolve() != folder.model_file.resolve():
-            modules = user_code.own_modules(model)
-            self._copies = {folder.modules / place: file for place, file in modules.items()}
-            self._copies[folder.model_file] = model
+        self._job, folder, model = job, job.folder, job.settings.model
+        copies = code_copies(Path(model), folder) if registry.is_file(model) else {}
+        self._copies = {copy: original for copy, original in copies.items() if not (job.resumed and copy.exists())}
+        """A user's code, so that the run opens anywhere. A resume never replaces it."""
         for copy, original in self._copies.items():
             if copy.exists() and copy.read_bytes() != original.read_bytes() and not folder.config.exists():
                 raise UsageError(f"Training would overwrite {copy} with a copy of the model. Use a new --out.")

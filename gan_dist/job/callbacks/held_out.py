@@ -10,6 +10,7 @@ from gan_dist.data.feed import Feed
 from gan_dist.errors import UsageError
 from gan_dist.job.callbacks.base import Callback, Moment
 from gan_dist.job.prepare import Job
+from gan_dist.nn import Metric
 from gan_dist.protocol.variables import assign, read
 from gan_dist.step.state import Kind
 from gan_dist.step.trainer import Trainer
@@ -33,7 +34,9 @@ class HeldOut(Callback):
     def on_measure(self, moment: Moment) -> None:
         if moment.due.log:
             losses = mean_losses(self._trainer, self._feed, moment.step)
-            moment.values |= {f"test_loss/{name}": loss for name, loss in losses.items()}
+            moment.values |= {
+                f"test_loss/{name}": loss for name, loss in losses.items() if not isinstance(name, Metric)
+            }
 
 
 def mean_losses(trainer: Trainer, feed: Feed, step: int) -> dict[str, float]:

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 from gan_dist.job.callbacks.base import Callback, Moment
 from gan_dist.job.prepare import Job
+from gan_dist.nn import Metric
 from gan_dist.step.report import StepReport
 
 _NOISE_DECAY = 0.99
@@ -18,7 +19,7 @@ class Meter(Callback):
         self._last = (job.state.step, job.resumed.seconds if job.resumed else 0.0)
         self._values: dict[str, list[float]] = defaultdict(list)
         self._noise: dict[str, tuple[float, float]] = {}
-        self._counts = Counter[str]()
+        self._counts, self._trainer = Counter[str](), job.trainer
 
     def on_start(self) -> None:
         self._origin = time.monotonic() - self._last[1]
@@ -41,7 +42,7 @@ class Meter(Callback):
             self._counts["skipped_updates"] += not outcome.finite
             if outcome.finite:
                 for name, value in outcome.losses.items():
-                    self._values[name if name.startswith("ada/") else f"loss/{name}"].append(value)
+                    self._values[name if isinstance(name, Metric) else f"loss/{name}"].append(value)
                 for name, measures in outcome.noise.items():
                     self._add_noise(name, *map(float, measures))
         if self._settings.profile:
@@ -66,6 +67,7 @@ class Meter(Callback):
             "seconds": round(seconds, 3),
             "images_per_second": round((step - last_step) * self._images_per_step / (seconds - last_seconds), 3),
             **{name: statistics.fmean(values) for name, values in self._values.items()},
+            **{f"schedule/{name}": value for name, value in self._trainer.scheduled.items()},
             **{f"noise_scale/{name}": trace / squared for name, (trace, squared) in self._noise.items() if squared},
             **{name: count for name, count in self._counts.items() if count},
         }

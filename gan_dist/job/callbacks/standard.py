@@ -11,8 +11,9 @@ from gan_dist.job.callbacks.meter import Meter
 from gan_dist.job.callbacks.previews import Previews
 from gan_dist.job.callbacks.report import Report
 from gan_dist.job.callbacks.scores import Scores
-from gan_dist.job.callbacks.telling import Telling
+from gan_dist.job.callbacks.telling import Measuring, Telling
 from gan_dist.job.callbacks.terminal import Terminal
+from gan_dist.job.callbacks.tracking import Tracking
 from gan_dist.job.prepare import Job
 from gan_dist.job.watching import Audience
 
@@ -25,6 +26,7 @@ def standard_callbacks(job: Job, audience: Audience) -> list[Callback]:
         average,
         Checkpoints(job, meter),
         *([Scores(job, average)] if s.eval_every else []),
+        Measuring(job, audience),
         *([HeldOut(job)] if s.test_data else []),
         meter,
         logs,
@@ -33,4 +35,5 @@ def standard_callbacks(job: Job, audience: Audience) -> list[Callback]:
         Telling(job, audience),
         Report(job, average),
         Health(job, average),
+        *(Tracking(job, name) for name in dict.fromkeys(s.track)),
     ]

@@ -1,10 +1,12 @@
-"""Tell the program that has asked for this run how it goes."""
+"""Tell the program that has asked for this run how it goes, and let it measure the EMA networks."""
 
 import math
 
 from gan_dist.job.callbacks.base import Callback, Moment
+from gan_dist.job.callbacks.checkpoints import record_of
 from gan_dist.job.prepare import Job
 from gan_dist.job.watching import Audience
+from gan_dist.output.checkpoint import Checkpoint
 
 
 class Telling(Callback):
@@ -22,3 +24,19 @@ class Telling(Callback):
     def on_state(self, moment: Moment) -> None:
         if moment.due.sample and (path := self._job.folder.sample_path(moment.step)).exists():
             self._audience.tell({"step": moment.step, "sample": str(path.absolute())})
+
+
+class Measuring(Callback):
+    dispensable = "handing the networks to the callbacks"
+
+    def __init__(self, job: Job, audience: Audience) -> None:
+        self._job, self._audience = job, audience
+
+    def on_measure(self, moment: Moment) -> None:
+        if moment.due.sample and self._audience.measures:
+            job = self._job
+            tensors = {name: value for name, value in moment.tensors.items() if name.startswith(("ema/", "state/"))}
+            checkpoint = Checkpoint(job.folder.checkpoint_path(moment.step), record_of(job, moment.step), tensors, "")
+            if values := self._audience.measure(checkpoint):
+                moment.values |= values
+                moment.due = moment.due._replace(log=True)

@@ -1,0 +1,54 @@
+"""The settings that a new run takes from the source of --init-from."""
+
+import contextlib
+from typing import Any
+
+from gan_dist.errors import UsageError
+from gan_dist.output.checkpoint import Checkpoint
+from gan_dist.protocol import registry
+from gan_dist.protocol.model import Model
+from gan_dist.settings.schema import ALWAYS_STORED, Declaration, Resume, Size, annotations, as_stored, declarations
+from gan_dist.settings.training import AdversarialSettings, AugmentSettings, PairedSettings, Settings
+
+_GENERAL = (Settings, AdversarialSettings, AugmentSettings, PairedSettings)
+
+
+def heritage(model_class: type[Model], name: str, source: Checkpoint, image_size: Size | None) -> dict[str, Any]:
+    """Those that shape the networks. A user's own fields that declare nothing may do so, and are taken too."""
+    schema, stored = model_class.Settings, source.record.settings
+    is_same_model = registry.short_name(name) in (registry.short_name(stored["model"]), "model")
+    ancestors = [base.Settings for base in model_class.__mro__ if issubclass(base, Model)]
+    if not (is_same_model or any(_fits(ancestor, stored) for ancestor in ancestors)):
+        return {}
+    known, theirs = annotations(schema).keys() & stored.keys(), {}
+    for key in known:
+        with contextlib.suppress(UsageError):  # such as a choice that only the source's subclass has
+            theirs[key] = as_stored(schema, {key: stored[key]}, "")[key]
+    unfit = known - theirs.keys()
+    values = as_stored(schema, theirs, str(source.path))
+    family = registry.family(model_class)
+    ours = [base for base in _GENERAL if issubclass(schema, base)] + (
+        [registry.find(family).Settings] if family else []
+    )
+    common = set().union(*map(annotations, ours))
+    return {
+        key: values[key]
+        for key, declared in declarations(schema).items()
+        if key in values.keys() - unfit
+        and (
+            declared.inherit == "always"
+            or (declared.inherit == "same-size" and image_size in (None, stored["image_size"]))
+            or (key not in common and declared == Declaration())
+        )
+    }
+
+
+def _fits(schema: type, stored: dict[str, Any]) -> bool:
+    """Whether a run has all the settings that are particular to this class, as those of its subclasses do."""
+    general = set().union(*(annotations(base) for base in _GENERAL if issubclass(schema, base)))
+    own = [
+        name
+        for name, declared in declarations(schema).items()
+        if name not in general and declared.before is ALWAYS_STORED and declared.resume is not Resume.UNSTORED
+    ]
+    return bool(own) and all(name in stored for name in own)

@@ -1,0 +1,61 @@
+"""What a tracker has to do, and what the run remembers of it."""
+
+import contextlib
+import dataclasses
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from gan_dist.files import write_text
+
+DEFAULT_PROJECT = "gan_dist"
+
+
+class Tracker:
+    """Its constructor makes no request. Any method may raise or hang, and is then tried again."""
+
+    destination: str
+    """Where the run goes. A tracked run is continued only at the same destination."""
+
+    def __init__(self, folder: Path) -> None:
+        """`folder` is for the library's own files."""
+
+    def open(self, run_id: str | None, name: str) -> str:
+        """Continue this tracked run, or begin one. Returns its id."""
+        raise NotImplementedError
+
+    def send_settings(self, settings: Mapping[str, Any]) -> None:
+        raise NotImplementedError
+
+    def send_lines(self, lines: Sequence[Mapping[str, Any]]) -> None:
+        """Of metrics.jsonl."""
+        raise NotImplementedError
+
+    def send_sample(self, step: int, path: Path) -> None:
+        raise NotImplementedError
+
+    def close(self, failed: bool) -> None:
+        raise NotImplementedError
+
+
+@dataclass
+class Bookmark:
+    """How far a tracker has got, in `tracking/NAME.json`."""
+
+    destination: str = ""
+    """A hash, since an address may hold a password."""
+    run_id: str | None = None
+    last_line: int = -1
+    last_sample: int = -1
+    is_down: bool = False
+
+    @classmethod
+    def read(cls, path: Path) -> "Bookmark":
+        with contextlib.suppress(OSError, ValueError, TypeError):
+            return cls(**json.loads(path.read_bytes()))
+        return cls()
+
+    def write(self, path: Path) -> None:
+        write_text(path, json.dumps(dataclasses.asdict(self)) + "\n")

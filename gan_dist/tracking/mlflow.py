@@ -1,0 +1,58 @@
+"""MLflow, set up by MLFLOW_TRACKING_URI, MLFLOW_EXPERIMENT_NAME and its other variables."""
+
+import os
+import re
+import time
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import mlflow
+from mlflow.entities import Metric, Param, RunTag
+
+from gan_dist.tracking.base import DEFAULT_PROJECT, Tracker
+
+
+class MLflow(Tracker):
+    def __init__(self, folder: Path) -> None:
+        os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "0")  # the follower retries, and tells the user
+        os.environ.setdefault("MLFLOW_HTTP_REQUEST_TIMEOUT", "30")
+        self.destination = mlflow.get_tracking_uri()
+
+    def open(self, run_id: str | None, name: str) -> str:
+        self._client = client = mlflow.MlflowClient()
+        self._id = run_id or os.environ.get("MLFLOW_RUN_ID", "")
+        if self._id:
+            client.update_run(self._id, status="RUNNING")
+        else:
+            self._id = client.create_run(self._experiment(), run_name=name).info.run_id
+        return self._id
+
+    def _experiment(self) -> str:
+        if given := os.environ.get("MLFLOW_EXPERIMENT_ID"):
+            return given
+        found = self._client.get_experiment_by_name(name := os.environ.get("MLFLOW_EXPERIMENT_NAME", DEFAULT_PROJECT))
+        return found.experiment_id if found else self._client.create_experiment(name)
+
+    def send_settings(self, settings: Mapping[str, Any]) -> None:
+        """A parameter cannot change, so what a resume has changed becomes a tag."""
+        known, texts = self._client.get_run(self._id).data.params, {key: str(value) for key, value in settings.items()}
+        params = [Param(key, text) for key, text in texts.items() if key not in known]
+        tags = [RunTag(f"resumed/{key}", text) for key, text in texts.items() if known.get(key, text) != text]
+        self._client.log_batch(self._id, params=params, tags=tags)
+
+    def send_lines(self, lines: Sequence[Mapping[str, Any]]) -> None:
+        now = time.time_ns() // 10**6
+        metrics = [
+            Metric(re.sub(r"[^\w./ -]", "_", name), float(value), now, line["step"])
+            for line in lines
+            for name, value in line.items()
+            if name != "step"
+        ]
+        self._client.log_batch(self._id, metrics)
+
+    def send_sample(self, step: int, path: Path) -> None:
+        self._client.log_artifact(self._id, str(path), "samples")
+
+    def close(self, failed: bool) -> None:
+        self._client.set_terminated(self._id, "FAILED" if failed else "FINISHED")
