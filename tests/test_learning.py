@@ -10,10 +10,10 @@ from gan_dist.protocol import registry
 pytestmark = pytest.mark.slow
 QUIET = dict(precision="float32", sample_every=0, batch_size=16, group_size=16, ema_half_life=200)
 GENERATORS = {
-    "dcgan": dict(image_size=16, width=8, steps=300),
-    "biggan": dict(image_size=32, width=4, most_width=8, latent_size=16, attention=0, steps=200),
-    "projected": dict(image_size=32, width=2, d_width=8, flip=False, augment="none", steps=300),
-    "r3gan": dict(image_size=8, most_width=8, steps=400),
+    "dcgan": dict(image_size=16, width=8, r1=1, updates="alternating", steps=800),
+    "biggan": dict(image_size=32, width=4, most_width=8, latent_size=16, attention=0, lr_g=4e-3, lr_d=4e-3, steps=400),
+    "projected": dict(image_size=32, width=2, d_width=8, flip=False, augment="none", updates="alternating", steps=400),
+    "r3gan": dict(image_size=8, most_width=8, steps=800),
     "style-alae": dict(image_size=8, width=8, most_width=8, latent_size=16, steps=600),
     "stylegan2": dict(image_size=8, most_width=8, latent_size=16, augment="none", path_weight=0, steps=400),
 }
@@ -40,7 +40,6 @@ def test_a_generator_learns_what_the_pictures_share_and_how_they_vary(name, tmp_
     rest = gan_dist.load(run).generate(60)[..., 0] - (128 + 60 * across)
     found = (rest * down).mean(axis=(1, 2))
     error = np.abs(rest - found[:, None, None] * down).mean()
-    print("XX", name, error, found.std() / tilts.std())
     assert error < 20 and 0.4 < found.std() / tilts.std() < 2, (error, found.std())  # a grey picture's error is 60
 
 

@@ -5,7 +5,7 @@ import math
 import numpy as np
 import pytest
 import tensorflow as tf
-from helpers import MODELS, in_pass, job_for, settings_of, take_steps
+from helpers import MODELS, ROOT, in_pass, job_for, settings_of, take_steps
 from official import filtered
 
 from gan_dist import nn
@@ -102,3 +102,10 @@ def test_a_layer_is_its_definition_up_to_second_derivatives(make, plain, count, 
 def test_groups_that_cannot_work_are_refused(options):
     with pytest.raises(ValueError, match="groups"):
         nn.Conv(8, 3, **options)(tf.zeros([1, 4, 4, 8]))
+
+
+@pytest.mark.slow
+def test_its_grouped_convolutions_export_to_onnx(tmp_path, command):
+    run = ROOT / "tests/fixtures/release-3/r3gan/run"
+    status, text = command("export", run, "--format", "onnx", "--out", tmp_path / "g.onnx")
+    assert status == 0 and "it matches step 4" in text

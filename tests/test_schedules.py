@@ -38,7 +38,9 @@ def test_every_kind_of_value_follows_its_schedule_in_one_trace():
         (outcome,) = take_steps(job, 1)[0].outcomes
         gradient, now = vector(slots(job, optimizer="discriminator")), read(job.state.weights)[kernel]
         velocity = beta2 * velocity + (1 - beta2) * gradient**2
-        np.testing.assert_allclose(vector(slots(job, "velocity", "discriminator")), velocity, rtol=1e-4, atol=1e-7 * velocity.max())
+        np.testing.assert_allclose(
+            vector(slots(job, "velocity", "discriminator")), velocity, rtol=1e-4, atol=1e-7 * velocity.max()
+        )
         expected = now + (0.5 ** (1 / step) if step else 0) * (expected - now)
         np.testing.assert_allclose(job.state.averages[average], expected, atol=1e-7)
         assert np.array_equal(before, now) == (step == 0) and outcome.losses["ada/p"] == pytest.approx(step / 4)
