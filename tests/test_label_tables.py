@@ -16,6 +16,7 @@ TABLES = {
     "plain": ("csv", CSV),
     "Excel": ("csv", "\ufeff" + CSV.replace("\n", "\r\n") + ",\r\n,\r\n"),
     "semicolons": ("csv", CSV.replace(",", ";")),
+    "a title above": ("csv", "sep=;\nMy animals;\n\n" + CSV.replace(",", ";").replace("file_name", "File name")),
     "old Mac": ("csv", CSV.replace("\n", "\r")),
     "typed by hand": ("csv", "File_Name, Label \n" + "".join(f'./{name}, "{label}"\n\n' for name, label in ROWS[::-1])),
     "more columns": (
@@ -58,6 +59,11 @@ def test_rows_without_a_picture_and_pictures_without_a_row_are_named(tmp_path):
 def test_a_table_of_captions_leaves_the_classes_to_the_folders(tmp_path):
     data = with_table(tmp_path, '{"file_name": "0/a.png", "text": "a cat"}', "jsonl", "{}/a.png")
     check(data, IMAGES, np.arange(6).tolist())
+
+
+def test_a_table_with_other_columns_is_named_where_nothing_else_gives_classes(tmp_path):
+    summary = check(with_table(tmp_path, CSV.replace("label", "species")), IMAGES)
+    assert "no classes, as metadata.csv gives no file_name and label" in summary.reading
 
 
 @pytest.mark.parametrize(

@@ -79,7 +79,7 @@ def test_pairs_and_domains_come_as_from_the_cache(tmp_path, monkeypatch, model, 
         assert_alike(model=model, data=data, crop="random")
     assert_alike(model=model, data_a=places[0] / "trainA", data_b=places[0] / "trainB", max_images=5)
     if model == "pix2pix":
-        assert_alike(model=model, data=places[0] / "trainB", direction="b2a")
+        assert_alike(model=model, data=places[0] / "trainB", direction="b2a", halves=True)
 
 
 @pytest.mark.parametrize(

@@ -87,6 +87,9 @@ def of_download(tree: Tree, pictures: Pictures, split_depth: int | None, tables:
     by_thousands = all(re.fullmatch(r"\d{2,}000", name) for name in found.names)
     if found.names and (by_thousands or all(map(_BY_STYLEGAN.search, paths()))):
         return Classes(note="numbered folders as shards")
+    if sheets and not found.names:
+        name = posixpath.basename(next(iter(tree.entries.at(np.asarray(sheets)))).name)
+        return Classes(note=f"no classes, as {name} gives no file_name and label for these pictures")
     return found
 
 

@@ -4,6 +4,7 @@ import csv
 import io
 import json
 import posixpath
+import re
 import unicodedata
 from collections.abc import Iterator
 from typing import Any
@@ -13,6 +14,7 @@ from gan_dist.data.index.tree import Tree
 from gan_dist.errors import UsageError
 
 NAMES = ("metadata.csv", "metadata.jsonl")
+_COLUMNS = {"filename", "label"}
 
 
 def is_table(name: str) -> bool:
@@ -23,9 +25,9 @@ def read(tree: Tree, entry: Entry) -> dict[str, int | str] | None:
     """The label of each picture, by its name in the tree. None if the table lacks the columns, as one of captions."""
     where, labels, has_columns = tree.describe(entry), dict[str, int | str](), False
     for line, found in _rows(tree, entry):
-        row = {str(column).strip().lower(): value for column, value in found.items()}
-        has_columns |= {"file_name", "label"} <= row.keys()
-        path, label = str(row.get("file_name") or "").strip().replace("\\", "/"), row.get("label")
+        row = {_letters(column): value for column, value in found.items()}
+        has_columns |= row.keys() >= _COLUMNS
+        path, label = str(row.get("filename") or "").strip().replace("\\", "/"), row.get("label")
         if isinstance(label, list | dict):
             raise UsageError(f"Line {line} of {where} has the label {label}. Give one number or word a picture.")
         if not path or label is None or not (text := unicodedata.normalize("NFC", str(label).strip())):
@@ -38,6 +40,10 @@ def read(tree: Tree, entry: Entry) -> dict[str, int | str] | None:
     return labels if has_columns else None
 
 
+def _letters(column: Any) -> str:
+    return re.sub(r"[\s_-]", "", str(column).lower())
+
+
 def _rows(tree: Tree, entry: Entry) -> Iterator[tuple[int, dict[Any, Any]]]:
     where, number = tree.describe(entry), 0
     try:
@@ -47,13 +53,14 @@ def _rows(tree: Tree, entry: Entry) -> Iterator[tuple[int, dict[Any, Any]]]:
                     if line.strip():
                         yield number, dict(json.loads(line))
                 return
-            header = file.readline()
-            # A spreadsheet separates with semicolons where the comma is the decimal mark.
-            delimiter = max(",;\t", key=header.count)
-            columns = next(csv.reader([header], delimiter=delimiter), [])
-            rows = csv.DictReader(file, columns, delimiter=delimiter, skipinitialspace=True, strict=True)
-            for row in rows:
-                yield (number := rows.line_num + 1), row
+            for first, header in enumerate(file, start=1):  # a title may stand above it
+                # A spreadsheet separates with semicolons where the comma is the decimal mark.
+                delimiter = max(",;\t", key=header.count)
+                columns = next(csv.reader([header], delimiter=delimiter, skipinitialspace=True), [])
+                if set(map(_letters, columns)) >= _COLUMNS:
+                    rows = csv.DictReader(file, columns, delimiter=delimiter, skipinitialspace=True, strict=True)
+                    for row in rows:
+                        yield (number := rows.line_num + first), row
     except UnicodeDecodeError:
         raise UsageError(f"{where} is not UTF-8. Save it as UTF-8, which a spreadsheet calls CSV UTF-8.") from None
     except (csv.Error, ValueError, TypeError) as error:
