@@ -80,7 +80,8 @@ class R3GAN(AdversarialModel):
         ends = {name: (gamma, gamma * s.final_gamma) for name, gamma in (("r1", s.r1), ("r2", s.r2)) if gamma}
         for name, rate in (("generator", s.lr_g), ("discriminator", s.lr_d)):
             ends |= {f"{name}/learning_rate": (rate, rate * s.final_lr), f"{name}/beta_2": (s.first_beta2, s.beta2)}
-        ends |= {name: (0, end) for name, end in (("ema_half_life", s.ema_half_life), ("ada_p", s.ada_p)) if end}
+        rising = {"ema_half_life": s.ema_half_life, "ada_p": s.ada_p if "ada" in s.augment else None}
+        ends |= {name: (0, end) for name, end in rising.items() if end}
         return {name: first + (last - first) * done for name, (first, last) in ends.items()}
 
     def build(self) -> None:

@@ -41,6 +41,11 @@ def test_the_published_schedules():
         assert [own[name] for own in values] == pytest.approx([first, (first + last) / 2, last, last])
 
 
+def test_a_published_preset_runs_without_its_augmentation():
+    job = job_for(**MODELS["r3gan"], preset="cifar", augment="none", eager=True)
+    assert take_steps(job, 1)[0].finite and "ada_p" not in job.trainer.scheduled
+
+
 def test_the_blocks_start_as_the_identity_at_fixups_scale():
     model = job_for(model="r3gan", image_size=16, most_width=64, base=1024, blocks=2, max_images=40).state.model
     kernels = {

@@ -50,14 +50,13 @@ def write_report(path: Path, runs: Sequence[RunView]) -> None:
     )
     body = [f"<ul>{legend}</ul>"]
     body += [f'<p role="alert"><b>{escape(run.name)}:</b> {escape(text)}</p>' for run in runs for text in run.warnings]
-    body += [_comparison_table(comparison)] if len(runs) > 1 else []
-    body += map(_pictures, runs)
+    body.append(_comparison_table(comparison) if len(runs) > 1 else _pictures(runs[0]))
     for number, protocol in enumerate(comparison.protocols):
         logs = [[comparison.scored(run, number) for run in group] for group in groups]
         body.append(_charts("Scores", logs, f"Protocol {number + 1}: {protocol}"))
     logs = [[run.metrics for run in group] for group in groups]
     body += [_charts(title, logs) for title in (*_SECTIONS, "Other values") if title != "Scores"]
-    body += [_settings_table(comparison)] if len(runs) == 1 else []
+    body += [_settings_table(comparison)] if len(runs) == 1 else map(_pictures, runs)
     template = string.Template(Path(__file__).with_name("report.html").read_text(encoding="utf-8"))
     title = escape(", ".join(Path(run.name).name for run in runs))
     write_text(path, template.substitute(title=title, body="\n".join(body)))

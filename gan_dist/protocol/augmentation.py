@@ -2,6 +2,7 @@
 
 import tensorflow as tf
 
+from gan_dist import console
 from gan_dist.errors import UsageError
 from gan_dist.nn.ada import AdaptiveAugment
 from gan_dist.nn.augment import diff_augment
@@ -26,7 +27,7 @@ class Augmentation:
             ada = AdaptiveAugment(s.ada_target, step, color=s.ada_color, cutout=s.ada_cutout, name=self._name)
             self._model.state[self._name] = ada
         elif s.ada_p is not None:
-            raise UsageError("--ada-p is the probability of ADA's transforms. Give --augment ada as well.")
+            console.warn_once("--ada-p has no effect without --augment ada.")
 
     def __call__(self, images: tf.Tensor, kept_channels: int = 0) -> tf.Tensor:
         """The first `kept_channels`, such as the input of a pair, are moved with the others and never recoloured."""
