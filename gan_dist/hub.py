@@ -27,7 +27,8 @@ def read_weights(path: Path) -> dict[str, np.ndarray]:
     """safetensors has no checksum, and a download that was cut off may have its full length, in zeros."""
     stored = safetensors.numpy.load_file(path)
     for name, values in stored.items():
-        is_blank = (values.ndim in (2, 4) or name.endswith("running_var")) and not values.any()
+        is_kernel = values.squeeze().ndim > 1  # a bias or a single token may well be zero
+        is_blank = (is_kernel or name.endswith("running_var")) and not values.any()
         if is_blank or not np.isfinite(values).all():
             problem = "all zeros" if is_blank else "not finite"
             raise UsageError(f"{path} is damaged: {name} is {problem}. Remove the file, and download it again.")

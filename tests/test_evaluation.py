@@ -223,7 +223,7 @@ def test_the_report_in_a_browser(run, tmp_path, command):
         text=True,
         timeout=120,
     )
-    seen = json.loads(base64.b64decode(re.search(r"PROBE([\w+/=]+)<", page.stdout)[1]))
+    seen = json.loads(base64.b64decode(re.search(r"PROBE([\w+/=]+)<", page.stdout)[1]).decode("latin-1"))
     assert seen["steps"] == ["6", "2"] and (seen["injected"], seen["broken"], seen["fetched"], seen["neighbours"]) == (
         0,
         0,
