@@ -173,9 +173,9 @@ class CycleGAN(Model):
         return [self.networks["critic_a"], self.networks["critic_b"]]
 
     def phases(self, stage: int) -> Sequence[Phase]:
-        return [Phase(self._losses, {"g": "generators", "d": "discriminators"})]
+        return [Phase(self.losses, {"g": "generators", "d": "discriminators"})]
 
-    def _losses(self, batch: Batch) -> dict[str, Any]:
+    def losses(self, batch: Batch) -> dict[str, Any]:
         s, networks = self.settings, self.networks
         reals = {
             domain: nn.random_crop(images, s.height_and_width)

@@ -138,9 +138,9 @@ class Pix2Pix(Model):
         return {"g": ops.softplus(-forward.fake_logits)}
 
     def phases(self, stage: int) -> Sequence[Phase]:
-        return [Phase(self._losses, {"d": "discriminator", "g": "generator"})]
+        return [Phase(self.losses, {"d": "discriminator", "g": "generator"})]
 
-    def _losses(self, batch: Batch) -> dict[str, Any]:
+    def losses(self, batch: Batch) -> dict[str, Any]:
         pairs = nn.random_crop(ops.concatenate(batch.domains, axis=-1), self.settings.height_and_width)
         inputs, targets = pairs[..., : self._input_channels], pairs[..., self._input_channels :]
         forward = nn.ForwardPass(self.critic, targets, self.networks["generator"](inputs), inputs)

@@ -84,9 +84,9 @@ def test_the_generator_gets_each_class_in_a_channel_beside_its_target(tmp_path, 
     seen = []
 
     class Spy(registry.find("pix2pix")):
-        def _losses(self, batch):
+        def losses(self, batch):
             seen.append([np.array(domain) for domain in batch.domains])
-            return super()._losses(batch)
+            return super().losses(batch)
 
     classes = [np.where(one == 26, 40 + i % 2, one).astype(np.uint8) for i, one in enumerate(MASKS)]
     greys = np.zeros(256, np.uint8)
