@@ -26,11 +26,9 @@ def heritage(model_class: type[Model], name: str, source: Checkpoint, image_size
             theirs[key] = as_stored(schema, {key: stored[key]}, "")[key]
     unfit = known - theirs.keys()
     values = as_stored(schema, theirs, str(source.path))
-    family = registry.family(model_class)
-    ours = [base for base in _GENERAL if issubclass(schema, base)] + (
-        [registry.find(family).Settings] if family else []
-    )
-    common = set().union(*map(annotations, ours))
+    common = _general_names(schema)
+    if family := registry.family(model_class):
+        common |= annotations(registry.find(family).Settings).keys()
     return {
         key: values[key]
         for key, declared in declarations(schema).items()
@@ -43,9 +41,13 @@ def heritage(model_class: type[Model], name: str, source: Checkpoint, image_size
     }
 
 
+def _general_names(schema: type) -> set[str]:
+    return set().union(*(annotations(base) for base in _GENERAL if issubclass(schema, base)))
+
+
 def _fits(schema: type, stored: dict[str, Any]) -> bool:
     """Whether a run has all the settings that are particular to this class, as those of its subclasses do."""
-    general = set().union(*(annotations(base) for base in _GENERAL if issubclass(schema, base)))
+    general = _general_names(schema)
     own = [
         name
         for name, declared in declarations(schema).items()
