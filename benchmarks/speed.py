@@ -27,6 +27,7 @@ class Case(NamedTuple):
 
 
 _STYLE = "--model stylegan2 --channels 3 --no-conditional --base 2048 --most-width 128 --batch-size 32"
+_TINY = "--image-size 16 --width 1 --depth 1 --latent-size 2 --batch-size 2"
 CASES = {
     "mnist": Case("--preset mnist --batch-size 128", 6, 2),
     "radford": Case("--preset radford --updates simultaneous --max-images 1000", 1, 2),
@@ -36,6 +37,7 @@ CASES = {
     "default-dcgan": Case("", 40, 1, has_peer=False),
     "default-stylegan2": Case("--model stylegan2", 16, 2, has_peer=False),
     "default-projected": Case("--model projected", 16, 1, has_peer=False),
+    "tiny": Case(f"{_TINY} --updates alternating", 100, 2, has_peer=False),
 }
 CPU = Path("/proc/cpuinfo").read_text()
 PRECISIONS = ["bfloat16", "float32"] if re.search(r"avx512_bf16|amx_bf16", CPU) else ["float32"]

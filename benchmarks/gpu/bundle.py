@@ -25,8 +25,8 @@ CASES: dict[str, dict[str, Any]] = {
 
 
 def write_bundle(folder: Path, case: str, **settings: Any) -> None:
-    """The expected values are those of the ordinary first step on this CPU, which XLA has no part in."""
-    job = job_of(**settings)
+    """The expected values are those of the ordinary first step on this CPU, in float32 and without XLA."""
+    job = job_of(**settings | {"precision": "float32"})
     job.trainer.take_step([job.trainer.to_device(reals) for reals in job.feed.read(0)])
     outcome, after = job.trainer.reports(wait=True)[0].outcomes[0], read(job.state.variables(Kind.SAVED))
     intervals = [phase.every for phase in job.trainer.phases()]
@@ -41,7 +41,7 @@ def write_bundle(folder: Path, case: str, **settings: Any) -> None:
     strides = [max(1, value.size // KEPT) for value in state.values()]
     np.savez_compressed(folder / "state.npz", *state.values())
     np.savez_compressed(folder / "outputs.npz", *(after[n].ravel()[::s] for n, s in zip(state, strides, strict=True)))
-    about = dict(case=case, precision=job.settings.precision, batch_size=job.settings.batch_size, cycle=cycle)
+    about = dict(case=case, precision=settings["precision"], batch_size=job.settings.batch_size, cycle=cycle)
     about |= dict(names={count: list(lowered.state) for count, lowered in programs.items()}, strides=strides)
     (folder / "about.json").write_text(json.dumps(about | dict(losses=list(outcome.losses.values()))))
     for script in (HERE / "replay.py", *HERE.parent.glob("peers/pytorch*.py"), HERE.parent / "peers/timing.py"):

@@ -57,7 +57,10 @@ for kind, suffix in KINDS.items():
     if pairs:
         errors[kind] = error(*map(np.concatenate, zip(*pairs, strict=True)))
 print(f"{about['case']} in {about['precision']} on {device.device_kind}")
-print("relative difference from TensorFlow on a CPU:", ", ".join(f"{k} {value:.1e}" for k, value in errors.items()))
+print(
+    "relative difference from TensorFlow's float32 on a CPU:",
+    ", ".join(f"{k} {value:.1e}" for k, value in errors.items()),
+)
 tolerance = TOLERANCES[about["precision"]]
 if not all(value < (tolerance if kind == "gradients" else tolerance / 10) for kind, value in errors.items()):
     sys.exit("That is too much.")

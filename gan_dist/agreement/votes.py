@@ -1,6 +1,7 @@
 """What one rank may ask of all. Votes travel with the gradients, so everybody hears them at the same step."""
 
 import enum
+import functools
 from collections.abc import Sequence
 
 
@@ -15,8 +16,9 @@ class Vote(enum.Flag):
 VOTES = (Vote.SAVE, Vote.PAUSE, Vote.STOP)
 
 
-def to_counts(vote: Vote) -> list[float]:
-    return [float(one in vote) for one in VOTES]
+@functools.cache
+def to_counts(vote: Vote) -> tuple[float, ...]:
+    return tuple(float(one in vote) for one in VOTES)
 
 
 def from_counts(counts: Sequence[float]) -> Vote:

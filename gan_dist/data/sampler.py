@@ -25,7 +25,10 @@ class Sampler:
         self._lock = threading.Lock()
 
     def indices(self, start: int, length: int) -> np.ndarray:
-        epochs, places = np.divmod(np.arange(start, start + length), self.count)
+        count, stop = self.count, start + length
         with self._lock:  # or each of a stream's threads would sort a new epoch
-            parts = [self._epoch(int(epoch))[places[epochs == epoch]] for epoch in np.unique(epochs)]
+            parts = [
+                self._epoch(first // count)[max(0, start - first) : stop - first]
+                for first in range(start - start % count, stop, count)
+            ]
         return np.concatenate(parts, dtype=np.int64)

@@ -49,7 +49,7 @@ class Timetable:
         return min([self.end, *((step // every + 1) * every for every in intervals if every)])
 
     def is_last(self, step: int, votes: Vote) -> bool:
-        return step >= self.end or bool(votes & (Vote.PAUSE | Vote.STOP))
+        return step >= self.end or Vote.PAUSE in votes or Vote.STOP in votes
 
     def due(self, step: int, votes: Vote, meeting: int) -> Due:
         s, last = self._settings, self.is_last(step, votes)

@@ -58,13 +58,14 @@ class Callbacks:
 
     def __init__(self, callbacks: Sequence[Callback]) -> None:
         self._all, self._told = callbacks, set[str]()
+        self._stepping = [callback for callback in callbacks if type(callback).on_step is not Callback.on_step]
 
     def on_start(self) -> None:
         for callback in self._all:
             callback.on_start()
 
     def on_step(self, step: int, reports: Sequence[StepReport]) -> None:
-        self._each(lambda callback: callback.on_step(step, reports))
+        self._each(lambda callback: callback.on_step(step, reports), self._stepping)
 
     def record(self, moment: Moment) -> None:
         self._each(lambda callback: callback.on_measure(moment))
@@ -79,8 +80,8 @@ class Callbacks:
     def on_end(self) -> None:
         self._each(lambda callback: callback.on_end())
 
-    def _each(self, call: Callable[[Callback], None]) -> None:
-        for callback in self._all:
+    def _each(self, call: Callable[[Callback], None], among: Sequence[Callback] | None = None) -> None:
+        for callback in self._all if among is None else among:
             try:
                 call(callback)
             except Exception as error:
