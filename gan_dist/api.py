@@ -1,7 +1,6 @@
 """The functions of the library."""
 
 import os
-import signal
 import tempfile
 import threading
 from collections.abc import Iterable, Sequence
@@ -57,7 +56,7 @@ def fit(
 def _fit(given: dict[str, Any], model_class: type[Model] | None, audience: Audience) -> Path:
     stop = threading.Event()
     request = Request(lambda schema, strict: given, model_class)
-    with signals.deferred(stop, signal.SIGUSR1):
+    with signals.deferred(stop, *signals.WARNING):
         if not (workers := request.ranks_to_start()):
             return launch.train(request, stop, audience)
         with tempfile.TemporaryDirectory() as scratch:

@@ -10,7 +10,9 @@ from gan_dist.errors import UsageError, suggest
 COMMANDS = {
     "train": "train a GAN, alone or under horovodrun, mpirun or srun",
     "generate": "draw pictures from a run",
-    "translate": "translate pictures with a CycleGAN or pix2pix run",
+    "project": "find the latents that draw your pictures",
+    "directions": "show the main directions of a run's latent space",
+    "translate": "translate pictures or a clip with a CycleGAN or pix2pix run",
     "reconstruct": "encode and redraw pictures with a StyleALAE run",
     "prepare": "see and save your data as training sees it",
     "evaluate": "score a run or a folder against real images",

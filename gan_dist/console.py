@@ -9,14 +9,15 @@ import re
 import sys
 import time
 import traceback
-from collections.abc import Callable, Iterator, Mapping
-from typing import BinaryIO, TextIO
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import BinaryIO, TextIO, TypeVar
 
 from gan_dist.errors import Failure
 from gan_dist.runtime.launcher import detect, launchers_terminal
 
 _FIRST_LINE_SECONDS = 2.0
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+T = TypeVar("T")
 Report = Callable[[int, str], None]
 _bar_is_up = contextvars.ContextVar("bar", default=False)
 _live: "contextvars.ContextVar[_Live | None]" = contextvars.ContextVar("live", default=None)
@@ -116,6 +117,14 @@ def progress(
             yield lambda done, note: bar.update(task, completed=done, description=f"{pace.left(done)}  {note}")
     finally:
         _bar_is_up.reset(token)
+
+
+def counted(title: str, items: Iterable[T], total: int) -> Iterator[T]:
+    """The items, with a bar that leaves no trace."""
+    with progress(title, total, brief=True) as report:
+        for done, item in enumerate(items, start=1):
+            yield item
+            report(done, "")
 
 
 class _Lines:

@@ -3,7 +3,6 @@
 gan-dist elastic --discover 'cat hosts.txt' --min-workers 2 --max-workers 8 -- --data photos --batch-size 128
 """
 
-import signal
 import threading
 from collections.abc import Sequence
 
@@ -20,7 +19,7 @@ def main(argv: Sequence[str]) -> int:
         **check(ElasticSettings, Parser("elastic", __doc__, ElasticSettings).given(argv[:split]))
     )
     stop = threading.Event()
-    with signals.deferred(stop, *signals.STOPPING, signal.SIGUSR1):
+    with signals.deferred(stop, *signals.STOPPING, *signals.WARNING):
         return Supervisor(settings, argv[split + 1 :], stop).run()
 
 

@@ -2,12 +2,12 @@
 
 import contextlib
 import errno
-import fcntl
 import os
 import shutil
 import uuid
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 from gan_dist.errors import Failure, UsageError
 
@@ -64,15 +64,17 @@ def write_text(path: Path, text: str) -> None:
         scratch.write_text(text, encoding="utf-8", errors="backslashreplace")
 
 
-def check_writable(folder: Path, what: str) -> None:
+def check_writable(folder: Path, what: str, flag: str = "--out") -> None:
     """Refuse, before any work, a folder that could not be made or written."""
     nearest = next(path for path in (folder, *folder.absolute().parents) if os.path.exists(path))
     if not nearest.is_dir() or not os.access(nearest, os.W_OK):
-        raise UsageError(f"--out cannot be {what}: {nearest} is not a folder that you can write to.")
+        raise UsageError(f"{flag} cannot be {what}: {nearest} is not a folder that you can write to.")
 
 
 def _sync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
+    if os.name == "nt" and path.is_dir():  # Windows cannot open one, and its renames need no flush
+        return
+    descriptor = os.open(path, os.O_RDONLY if path.is_dir() else os.O_RDWR)
     try:
         os.fsync(descriptor)
     finally:
@@ -86,6 +88,14 @@ def locked(path: Path, wait: bool = True, shared: bool = False, lease: bool = Tr
     Some cluster file systems are mounted without locks. There it is a `lease`, which outlives a killed process by
     a minute, or else no lock at all.
     """
+    try:
+        import fcntl
+    except ImportError:  # Windows, where SQLite's locks do the same
+        import filelock
+
+        with _held(filelock.ReadWriteLock(path, is_singleton=False), wait, shared) as held:
+            yield held
+        return
     with path.open("a+") as file, contextlib.ExitStack() as stack:
         try:
             fcntl.flock(file, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | (0 if wait else fcntl.LOCK_NB))
@@ -99,13 +109,19 @@ def locked(path: Path, wait: bool = True, shared: bool = False, lease: bool = Tr
         yield held
 
 
-@contextlib.contextmanager
-def _leased(path: Path, wait: bool, shared: bool) -> Iterator[bool]:
+def _leased(path: Path, wait: bool, shared: bool) -> contextlib.AbstractContextManager[bool]:
     import filelock
 
     lock = filelock.SoftReadWriteLock(
         path, is_singleton=False, heartbeat_interval=LEASE_SECONDS / 6, stale_threshold=LEASE_SECONDS
     )
+    return _held(lock, wait, shared)
+
+
+@contextlib.contextmanager
+def _held(lock: Any, wait: bool, shared: bool) -> Iterator[bool]:
+    import filelock
+
     with contextlib.closing(lock):
         try:
             (lock.acquire_read if shared else lock.acquire_write)(blocking=wait)

@@ -1,89 +1,137 @@
-"""Draw pictures from a run's averaged weights. Image i has the seed --seed + i, and depends on nothing else."""
+"""Draw pictures from a run's averaged weights. A picture depends on its seed or its latent, and on nothing else."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
 
 from gan_dist import cli, console, ownership
 from gan_dist.errors import UsageError
 from gan_dist.files import check_writable
 from gan_dist.inference.options import RunOptions
 from gan_dist.settings.flags import parse
-from gan_dist.settings.schema import Samples, Seed, Truncation, declare
+from gan_dist.settings.schema import Bounds, Samples, Seed, Truncation, declare
+
+if TYPE_CHECKING:
+    from gan_dist.inference.latents import Latent
+    from gan_dist.inference.trained import Trained
 
 _MOST_PIXELS = 300_000_000
+_GIF_FRAME_MILLISECONDS = 60
 
 
 @dataclass(frozen=True, kw_only=True)
 class Options(RunOptions):
     out: str = "generated"
     """The folder for seed-000000.png and so on."""
-    count: Samples = 16
-    """How many pictures."""
-    seed: Seed = 0
-    """The seed of the first."""
+    count: Samples | None = None
+    """How many pictures. Default: 16."""
+    seed: Seed | None = None
+    """The seed of the first. Default: 0."""
+    seeds: str | None = None
+    """Draw these seeds instead, in this order, as in 3,17,40-42."""
+    latents: tuple[str, ...] = ()
+    """Draw the z or w in these .npy or .npz files, or in folders of them, as latent-NAME.png."""
+    edit: tuple[str, ...] = ()
+    """Move along principal directions by so many standard deviations, as in 3:+2.0,0:-1. `directions` shows them."""
     label: str | None = declare(None, aliases=("--class",))
     """For a conditional run: a class, by name or number. Default: each in turn."""
     truncation: Truncation = 1.0
     """Below 1, more typical and less varied pictures."""
+    save_latents: bool = False
+    """Beside each picture, write the .npz file from which --latents draws it again."""
     grid: bool = False
     """Also write them all on one sheet, grid.png."""
-    interpolate: bool = False
-    """Also write interpolation.gif, which glides from each picture to the next."""
     mix: bool = False
     """For a model with styles: also write mixing.png, which crosses the first pictures with the next ones."""
+    interpolate: bool = False
+    """Also write interpolation.gif, which glides through the pictures in a loop."""
+    video: str | None = None
+    """Write that loop to this .mp4, .mov, .mkv or .webm file instead. It needs the video extra."""
     frames: Samples = 12
-    """Frames of that animation from one picture to the next."""
+    """Frames of the loop from one picture to the next."""
+    fps: Annotated[float, Bounds(0.1, 240)] = 24.0
+    """Frames a second of the video."""
     native: bool = False
     """For a run on data of more than 8 bits: write the pictures in that data's type and unit."""
 
 
 def main(argv: Sequence[str]) -> None:
     options = parse(Options, "generate", argv, ["run"])
-    out = Path(options.out).expanduser()
-    check_writable(out, options.out)
-    run = options.load()
-    import numpy as np
+    from gan_dist.inference import latents
+    from gan_dist.output import video
 
-    from gan_dist.data.coding import PLAIN
-    from gan_dist.inference.folders import written_as
-    from gan_dist.inference.interpolation import interpolate, mix
+    out, clip = Path(options.out).expanduser(), Path(options.video).expanduser() if options.video else None
+    check_writable(out, options.out)
+    if clip:
+        video.check_target(clip, "generate")
+    seeds, files = _seeds(options), latents.files_of(options.latents)
+    run = options.load()
+    from gan_dist.data.decode import to_image
+    from gan_dist.inference import directions, interpolation
+    from gan_dist.inference.drawings import Drawings
     from gan_dist.output import pictures
 
-    seeds = range(options.seed, options.seed + options.count)
-    pixels = max(48, *run.model.data_spec.shape) ** 2 * options.count
-    if pixels * max(options.grid, options.frames * options.interpolate) > _MOST_PIXELS:
-        raise UsageError(
-            f"A grid or an animation has at most {_MOST_PIXELS:,} pixels. Give a smaller --count or --frames."
-        )
     run.check_outside_data(out)
-    written, mark, kept = written_as(run.coding, options.native), ownership.mark("generate"), list[np.ndarray]()
-    files = {f"seed-{seed:06d}{pictures.native_suffix(written)}": seed for seed in seeds}
-
-    def draw(name: str) -> np.ndarray:
-        return run.draw(files[name], options.label, options.truncation)
-
-    def show(name: str) -> np.ndarray:
-        return run.shown(draw(name)) if name in files else pictures.square_grid(np.array(kept or [*map(show, files)]))
-
-    # Earlier releases left no mark, and nothing is lost with a picture that is about to be drawn again.
-    names = [*files, *["grid.png"] * options.grid]
-    ownership.claim((out / name for name in names), "generate", lambda path: pictures.shows(path, show(path.name)))
-    ownership.claim([out / "interpolation.gif"] * options.interpolate + [out / "mixing.png"] * options.mix, "generate")
     if options.mix:
-        pictures.save_png(out / "mixing.png", mix(run, seeds, options.label, options.truncation), Software=mark)
-    with console.progress("drawing", len(files), brief=True) as report:
-        for done, name in enumerate(files, start=1):
-            shown = run.shown(levels := draw(name))
-            pictures.save_native(out / name, shown if written == PLAIN else levels, written, Software=mark)
-            kept += [shown] * options.grid
-            report(done, "")
-    if options.grid:
-        pictures.save_png(out / "grid.png", show("grid.png"), Software=mark)
-    if options.interpolate:
-        frames = interpolate(run, seeds, options.frames, options.label, options.truncation)
-        pictures.save_gif(out / "interpolation.gif", frames, 60, mark)
-    console.say(f"Wrote {options.count} pictures of step {run.step} to {out}")
+        run.require("style")
+    edits, is_gif = directions.parse_edits(options.edit), options.interpolate and not clip
+    names, chosen = _named_latents(run, options, seeds, files)
+    held = len(chosen) * (options.frames if is_gif else options.grid)
+    if held * max(48, *run.model.data_spec.shape) ** 2 > _MOST_PIXELS:
+        raise UsageError(
+            f"A grid or an animation has at most {_MOST_PIXELS:,} pixels. Give a smaller --count or --frames, "
+            "or write a --video."
+        )
+    keys: list[Latent] = []
+    if is_gif or clip or options.mix:
+        if len(chosen) == 1 and not seeds:
+            raise UsageError("A loop or a mixture needs two latents at least. Give more, or some --seeds as well.")
+        successor = [run.of_seed(seeds[0] + 1, options.label, options.truncation)] if len(chosen) == 1 else []
+        keys = directions.edited(run, list(map(run.settled, chosen + successor)), edits)
+    if edits:
+        chosen = directions.edited(run, list(map(run.settled, chosen)), edits)
+
+    mark, sheets = ownership.mark("generate"), {"interpolation.gif": is_gif, "mixing.png": options.mix}
+    ownership.claim((out / name for name, wanted in sheets.items() if wanted), "generate")
+    Drawings(run, out, names, chosen, options.native).write(options.grid, options.save_latents)
+    if options.mix:
+        pictures.save_png(out / "mixing.png", interpolation.mix(run, keys), Software=mark)
+    frames = console.counted("frames", interpolation.interpolate(run, keys, options.frames), len(keys) * options.frames)
+    if is_gif:
+        pictures.save_gif(out / "interpolation.gif", list(map(to_image, frames)), _GIF_FRAME_MILLISECONDS, mark)
+    if clip:
+        console.say(f"Wrote {video.save_video(clip, frames, options.fps, mark)} frames to {clip}")
+    console.say(f"Wrote {len(set(names))} pictures of step {run.step} to {out}")
+
+
+def _seeds(options: Options) -> Sequence[int]:
+    from gan_dist.inference.latents import parse_seeds
+
+    if options.seeds is None and not options.latents:
+        return range(options.seed or 0, (options.seed or 0) + (options.count or 16))
+    if options.seed is not None or options.count is not None:
+        raise UsageError("--seeds and --latents take the place of --seed and --count. Leave those out.")
+    return [] if options.seeds is None else parse_seeds(options.seeds)
+
+
+def _named_latents(
+    run: "Trained", options: Options, seeds: Sequence[int], files: Sequence[Path]
+) -> tuple[list[str], list["Latent"]]:
+    """Two latents have one name only if they are the same."""
+    from gan_dist.inference.latents import read
+
+    names = [f"seed-{seed:06d}" for seed in seeds]
+    chosen = [run.of_seed(seed, options.label, options.truncation) for seed in seeds]
+    owners: dict[str, tuple[Path, int]] = {}
+    for path in files:
+        found = read(run, path, options.label, options.truncation)
+        for row in range(len(found)):
+            name = f"latent-{path.stem}" + (f"-{row:06d}" if len(found) > 1 else "")
+            copies = (name if number == 1 else f"{name}-{number}" for number in range(1, len(owners) + 2))
+            names.append(next(n for n in copies if owners.setdefault(n.casefold(), (path, row)) == (path, row)))
+        chosen += found
+    return names, chosen
 
 
 if __name__ == "__main__":

@@ -26,6 +26,7 @@ class Purpose(enum.IntEnum):
     PROJECTION = 8
     CROP = 9
     REPLACEMENT = 10
+    SEARCH = 11
 
 
 def key(*numbers: int) -> int:

@@ -7,6 +7,7 @@ import safetensors.numpy
 
 from gan_dist.errors import UsageError
 
+BACKBONE = "timm/resnet18.a1_in1k"
 _FILE = "model.safetensors"
 
 

@@ -14,11 +14,15 @@ def mark(command: str) -> str:
     return f"Written by gan-dist {command}."
 
 
-def has_text(path: Path, text: str) -> bool:
+def ends_of(path: Path) -> bytes:
     with path.open("rb") as file:
         start = file.read(_ENDS)
         file.seek(max(0, file.seek(0, os.SEEK_END) - _ENDS))
-        return text.encode() in start + file.read()
+        return start + file.read()
+
+
+def has_text(path: Path, text: str) -> bool:
+    return text.encode() in ends_of(path)
 
 
 def claim(paths: Iterable[Path], command: str, is_own: Callable[[Path], bool] = lambda path: False) -> None:

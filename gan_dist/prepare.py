@@ -1,6 +1,5 @@
 """Read images as training does. Writes them as one .npz with a contact sheet beside it, and counts the files."""
 
-import os
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -9,6 +8,7 @@ from typing import TYPE_CHECKING, Literal
 from gan_dist import cli, console, ownership
 from gan_dist.errors import UsageError
 from gan_dist.files import check_writable
+from gan_dist.runtime.cores import cores_of
 from gan_dist.settings.flags import parse
 from gan_dist.settings.reading import ReadingSettings
 from gan_dist.settings.schema import Size, sides_of
@@ -64,7 +64,7 @@ def main(argv: Sequence[str]) -> None:
     )
     source.coding = find_coding(source, Wishes(is_mask, deep=options.native and not has_alpha, any_range=True))
     cut = Cut(*sides_of(options.image_size or source.natural_size()), alpha=has_alpha)
-    dataset = loading.load(source, cut, len(os.sched_getaffinity(0)))
+    dataset = loading.load(source, cut, len(cores_of()))
     channels, summary = options.channels or dataset.channels, dataset.summary
     dataset.save(out, channels, ownership.mark("prepare"))
     pictures.save_png(sheet, _sheet(dataset, channels), Software=ownership.mark("prepare"))

@@ -22,8 +22,8 @@ class Options(PictureOptions):
 def main(argv: Sequence[str]) -> int:
     options = parse(Options, "reconstruct", argv, ["run", "input"])
     run = options.load()
-    from gan_dist.data import crop, cutting
-    from gan_dist.inference.folders import convert_all, written_as
+    from gan_dist.data import crop
+    from gan_dist.inference.folders import convert_all, fitted, written_as
 
     run.require("reconstruct")
     rule, domain = options.crop or run.settings.crop, run.model.data_spec.domains[-1]
@@ -31,13 +31,10 @@ def main(argv: Sequence[str]) -> int:
     source = options.inputs(run, -1, rule, written := written_as(run.coding, options.native))
 
     def redraw(index: int) -> "np.ndarray":
-        found = cutting.cut_out(source, cutting.Cut(domain.height, domain.width, alpha=domain.has_alpha), index)
-        if isinstance(found, Exception):
-            raise found
-        return run.reconstruct(found.pixels)
+        return run.reconstruct(fitted(source, domain, index))
 
     recipe = f"reconstruct {rule} {run.checkpoint.checksum}"
-    return convert_all(source, Path(options.out).expanduser(), recipe, redraw, written)
+    return convert_all(source, Path(options.out).expanduser(), recipe, redraw, written, as_clips=True)
 
 
 if __name__ == "__main__":

@@ -1,7 +1,6 @@
 """Train a GAN, alone or under horovodrun, mpirun or srun. The same command again resumes the run."""
 
 import os
-import signal
 import threading
 from collections.abc import Sequence
 from pathlib import Path
@@ -27,7 +26,7 @@ def main(argv: Sequence[str]) -> int:
         return 0
     workers = request.ranks_to_start()  # what can be refused without TensorFlow is refused at once
     stop = threading.Event()
-    with signals.deferred(stop, signal.SIGUSR1):  # a scheduler's warning may come at any time
+    with signals.deferred(stop, *signals.WARNING):  # a scheduler's warning may come at any time
         from gan_dist.supervision.orphan import follow_launcher
         from gan_dist.supervision.spawning import train_locally
 
@@ -46,7 +45,7 @@ def main(argv: Sequence[str]) -> int:
 def _help(request: Request) -> str:
     """Only the help of one model has to load it, and with it TensorFlow."""
     given = request.given()
-    if not given.keys() & {"model", "preset"}:
+    if not given.keys() & {"model", "preset"} or given.get("model") == registry.AUTO:
         by_model = annotations(AdversarialSettings).keys() - annotations(Settings).keys()
         parser = Parser("train", __doc__, AdversarialSettings, defaults=dict.fromkeys(by_model))
         parser.epilog = "These vary with the model. --model NAME --help shows all of its flags, with its defaults."

@@ -1,4 +1,4 @@
-"""Translate pictures with a run that does so: a result for each, in the same tree. A rerun skips what is done."""
+"""Translate pictures and clips: a result for each, in the same tree. A rerun skips what is done."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -23,6 +23,8 @@ class Options(PictureOptions):
     """The pictures are pairs side by side: take the input's half. Default: those that are shaped like the run's."""
     resize: bool = False
     """First bring each picture to the scale that training would give it. Nothing is cropped."""
+    clips: bool = True
+    """A video or an animation gives one of its kind, without sound. --no-clips writes a picture for each frame."""
 
 
 def main(argv: Sequence[str]) -> int:
@@ -50,7 +52,7 @@ def main(argv: Sequence[str]) -> int:
     def translate(index: int) -> "np.ndarray":
         return run.translate(inputs.read(index), options.direction, options.own_statistics)
 
-    status = convert_all(source, Path(options.out).expanduser(), recipe, translate, written)
+    status = convert_all(source, Path(options.out).expanduser(), recipe, translate, written, options.clips)
     inputs.tell()
     return status
 

@@ -69,7 +69,7 @@ class Levels(keras.Layer):
 class StyleALAE(Model):
     settings: Settings
     Settings = Settings
-    abilities = ("generate", "reconstruct")
+    abilities = ("generate", "reconstruct", "style")
     averaged = ("mapping", "generator", "encoder")
     image_sizes = tuple(2**level for level in range(2, 11))
     presets = {
@@ -267,17 +267,27 @@ class StyleALAE(Model):
         return self.growth(self.stage(self.progress), self.progress)
 
     def picture(self, w: Any) -> Any:
-        """At the full size, however far the networks have grown."""
+        return self._at_full_size([w] * self.levels)
+
+    def _at_full_size(self, styles: Sequence[Any]) -> Any:
+        """However far the networks have grown."""
         level, fade = self.grown
-        return ops.clip(enlarge(self.draw([w] * self.levels, level, fade), 2 ** (self.levels - 1 - level)), -1, 1)
+        return ops.clip(enlarge(self.draw(styles, level, fade), 2 ** (self.levels - 1 - level)), -1, 1)
 
     def generate(self, z: Any, labels: Any) -> Any:
         return self.picture(self.networks["mapping"](z))
 
     def generate_truncated(self, z: Any, labels: Any, truncation: float) -> Any:
-        mapping = self.networks["mapping"]
-        typical = ops.mean(mapping(self.seeded_latents(range(1024))), axis=0)
-        return self.picture(blend(typical, mapping(z), truncation))
+        return self.picture(self.to_styles(z, labels, truncation)[:, 0])
+
+    def to_styles(self, z: Any, labels: Any, truncation: float) -> Any:
+        w = (mapping := self.networks["mapping"])(z)
+        if truncation != 1:
+            w = blend(ops.mean(mapping(self.seeded_latents(range(1024))), axis=0), w, truncation)
+        return ops.repeat(w[:, None], self.levels, axis=1)
+
+    def from_styles(self, styles: Any) -> Any:
+        return self._at_full_size(ops.unstack(styles, axis=1))
 
     def reconstruct(self, images: Any) -> Any:
         return self.picture(self.encode(self.at_level(images, *self.grown), *self.grown))

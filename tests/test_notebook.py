@@ -61,7 +61,7 @@ def test_the_notebook_of_the_docs_runs_and_an_interrupt_saves(tmp_path):
     notebook = nbformat.read(ROOT / "examples/notebook.ipynb", 4)
     notebook.cells.append(nbformat.v4.new_code_cell(INTERRUPTED))
     nbclient.NotebookClient(notebook, timeout=900, resources={"metadata": {"path": tmp_path}}).execute()
-    _, trained, again, shown, scored, interrupted = (cell.outputs for cell in notebook.cells if "outputs" in cell)
+    _, _, trained, again, shown, scored, interrupted = (cell.outputs for cell in notebook.cells if "outputs" in cell)
     displays = [output.data for output in trained if output.output_type == "display_data"]
     assert len(displays) == 2 and 'value="300"' in displays[0]["text/html"] and "image/png" in displays[1]
     printed = "".join(output.get("text", "") for output in trained)

@@ -112,9 +112,9 @@ def test_slurm_is_a_launcher_only_under_srun(monkeypatch, env, expected):
 
 def test_cores_are_divided_among_a_hosts_ranks(monkeypatch):
     monkeypatch.setattr(threads, "_cpu_quota", lambda: 12)
-    monkeypatch.setattr("os.sched_getaffinity", lambda pid: set(range(16)))
+    monkeypatch.setattr(threads, "cores_of", lambda pid=None: set(range(16)))
     assert [threads.thread_share(ranks) for ranks in (1, 4, 24)] == [12, 3, 1]
-    monkeypatch.setattr("os.sched_getaffinity", lambda pid: set(range(16 if pid else 2)))  # bound by the launcher
+    monkeypatch.setattr(threads, "cores_of", lambda pid=None: set(range(16 if pid else 2)))  # bound by the launcher
     assert threads.thread_share(2) == 2
 
 

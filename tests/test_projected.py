@@ -96,7 +96,7 @@ def test_the_plan_suggests_it_for_few_colour_photos(tmp_path, command, backbone)
         assert status == 0, text
         return "hint" in text and "--model projected" in text
 
-    assert suggested(data=photos) and not suggested(data=tmp_path / "grey.npy")
+    assert suggested(data=photos, model="dcgan") and not suggested(data=tmp_path / "grey.npy", model="dcgan")
     assert not suggested(data=photos, model="projected", backbone=backbone)
 
 

@@ -11,9 +11,10 @@ class Vote(enum.Flag):
     PAUSE = enum.auto()
     STOP = enum.auto()
     """A signal has come."""
+    SAMPLE = enum.auto()
 
 
-VOTES = (Vote.SAVE, Vote.PAUSE, Vote.STOP)
+VOTES = (Vote.SAVE, Vote.PAUSE, Vote.STOP, Vote.SAMPLE)
 
 
 @functools.cache

@@ -89,6 +89,7 @@ class _Build:
         self.source, self.cut, self.shape, self.folder = source, cut, (cut.height, cut.width), folder
         # Small pictures spend their time in Python, where threads only get in each other's way.
         self.threads = max(threads, IN_FLIGHT) if source.is_remote else threads if source.typical_side() >= 128 else 1
+        self.threads = 1 if source.reads_in_order else self.threads
         per_part = max(1, min(_PART_IMAGES, _PART_BYTES // (3 * math.prod(self.shape)), -(-len(source) // 16)))
         self.parts = [range(at, min(at + per_part, len(source))) for at in range(0, len(source), per_part)]
 

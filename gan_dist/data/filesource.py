@@ -15,10 +15,11 @@ import numpy as np
 from PIL import Image
 
 from gan_dist import hashing
-from gan_dist.data import classes, decode, deep, jpeg, splits
+from gan_dist.data import classes, clips, decode, deep, jpeg, splits
 from gan_dist.data.arrays.axes import given_range
 from gan_dist.data.coding import PLAIN
 from gan_dist.data.decode import Hint, Picture
+from gan_dist.data.frames import Frames
 from gan_dist.data.index.listing import Entry
 from gan_dist.data.index.shelf import Shelf
 from gan_dist.data.index.tree import MOST_BYTES, Tree, check_size
@@ -30,7 +31,7 @@ from gan_dist.settings.reading import ReadingSettings
 
 _PROBES = 64
 _OPEN_STACKS, _STACKS_IN_MEMORY = 128, 16
-_NEVER_DEEP = (".jpg", ".jpeg", ".webp", ".gif", ".bmp")
+_NEVER_DEEP = (".jpg", ".jpeg", ".webp", ".gif", ".bmp", *clips.VIDEOS)
 _ALONE = -1
 """The page of a file that has no other."""
 
@@ -43,6 +44,11 @@ class FileSource(Source):
         super().__init__(settings)
         self._is_first_reader = settings.reader == 1
         self.tree, self.files = tree, Selection(tree, wanted, more, self._is_first_reader)
+        self.frames = Frames(self.files, settings.frame_every)
+        if self.frames.takes_videos:
+            self.files = Selection(tree, wanted, more + clips.VIDEOS, self._is_first_reader)
+        self._clip_rows = self.files.clips if self.frames.step else np.zeros(0, np.uint32)
+        self.reads_in_order = bool(len(self._clip_rows))
         self.label, self.is_remote = self.files.label, tree.is_remote
         self.remark, self._classes = "\n".join(self.tree.remarks) or None, classes.Classes()
         self._reading_pages = threading.RLock()
@@ -92,27 +98,28 @@ class FileSource(Source):
     @functools.cached_property
     def _chosen(self) -> tuple[np.ndarray, np.ndarray | None]:
         """The row of each picture's file, and its page if any file has several."""
-        if not (self.settings.max_images or len(self.files.stacks)):
+        if not (self.settings.max_images or len(self.files.stacks) or len(self._clip_rows)):
             return self.files.pictures, None
-        key = ("chosen", self.files.key, self.settings.reader, self.settings.max_images)
+        key = ("chosen", self.files.key, self.settings.reader, self.settings.max_images, self.frames.step)
         found = self.tree.shelf.values(key, self._choose)
         return found["rows"], found["pages"]
 
     def _choose(self) -> dict[str, Any]:
         rows = self._limited(self.files.pictures, lambda: self._classes_of(self.files.pictures).labels)
-        counts, is_stack = np.ones(len(rows), int), np.isin(rows, self.files.stacks)
-        self.tree.expect(entry for entry in self.tree.entries.at(rows[is_stack]) if self._may_be_deep(entry))
+        counts, is_stack = np.ones(len(rows), int), np.isin(rows, np.union1d(self.files.stacks, self._clip_rows))
+        self.tree.expect(filter(self._may_have_pages, self.tree.entries.at(rows[is_stack])))
         counts[is_stack] = list(self.tree.map(self._count_pages, self.tree.entries.at(rows[is_stack])))
         if not len(rows) or counts.max() == 1:
             return {"rows": rows, "pages": None}
         pages = np.arange(counts.sum()) - np.repeat(np.cumsum(counts) - counts, counts)
         pages[np.repeat(counts == 1, counts)] = _ALONE
         rows = np.repeat(rows, counts)
-        kept = self._limited(np.arange(len(rows)), lambda: self._classes_of(rows).labels)
+        wanted = np.flatnonzero(~np.isin(rows, self._clip_rows) | (pages.clip(0) % max(1, self.frames.step) == 0))
+        kept = self._limited(wanted, lambda: self._classes_of(rows[wanted]).labels)
         return {"rows": rows[kept], "pages": pages[kept].astype(np.int32)}
 
     def _count_pages(self, entry: Entry) -> int:
-        if self._may_be_deep(entry):
+        if self._may_have_pages(entry):
             with contextlib.suppress(decode.Unreadable), self._opened(entry) as file:  # decoding names it
                 return max(1, len(self._pages_of(entry, file)))
         return 1
@@ -120,7 +127,12 @@ class FileSource(Source):
     def _may_be_deep(self, entry: Entry) -> bool:
         return not (self._is_first_reader or entry.hint >= Hint.PLAIN or entry.name.lower().endswith(_NEVER_DEEP))
 
+    def _may_have_pages(self, entry: Entry) -> bool:
+        return self._may_be_deep(entry) or self.frames.is_clip(entry)
+
     def _pages_of(self, entry: Entry, file: BinaryIO) -> list[deep.Page]:
+        if self.frames.is_clip(entry) and (clip := clips.open_clip(file, entry.name)).count:
+            return [deep.Page(functools.partial(clip.frame, number), is_deep=False) for number in range(clip.count)]
         file.seek(0)
         return deep.pages_of(file, entry.name, self.settings.reader) if self._may_be_deep(entry) else []
 
@@ -141,7 +153,8 @@ class FileSource(Source):
             return
         with self._reading_pages, self._explained(entry):
             if entry not in self._stacks:
-                if len(self._stacks) >= (_STACKS_IN_MEMORY if self.is_remote or self.tree.shards else _OPEN_STACKS):
+                is_large = self.is_remote or self.tree.shards or self.reads_in_order
+                if len(self._stacks) >= (_STACKS_IN_MEMORY if is_large else _OPEN_STACKS):
                     self._stacks.pop(next(iter(self._stacks)))[0].close()
                 file = self.tree.open(entry)
                 self._stacks[entry] = file, self._pages_of(entry, file)
@@ -204,13 +217,35 @@ class FileSource(Source):
         return len(self._chosen[0])
 
     def name(self, index: int) -> str:
-        entry, page = self._item(index)
-        return _name_of(entry.name, page)
+        return self._name_of(*self._item(index))
 
     def names(self) -> Iterator[str]:
         rows, pages = self._chosen
-        names = (entry.name for entry in self.tree.entries.at(rows))
-        return names if pages is None else map(_name_of, names, pages)
+        entries = self.tree.entries.at(rows)
+        return (entry.name for entry in entries) if pages is None else map(self._name_of, entries, pages)
+
+    def _name_of(self, entry: Entry, page: int) -> str:
+        stem, suffix = posixpath.splitext(entry.name)
+        if page >= 0 and self.frames.is_clip(entry):
+            return f"{stem}-frame{page:06d}{suffix}"
+        return f"{stem}-page{page + 1}{suffix}" if page > 0 else entry.name
+
+    def clips(self) -> dict[str, range]:
+        """The pictures that are the frames of each clip, by its name."""
+        rows, pages = self._chosen
+        files, firsts, counts = np.unique(rows, return_index=True, return_counts=True)
+        return {
+            self.tree.entries[int(row)].name: range(first, first + count)
+            for row, first, count, is_clip in zip(files, firsts, counts, np.isin(files, self._clip_rows), strict=True)
+            if is_clip and pages is not None and pages[first] != _ALONE
+        }
+
+    def seconds(self, clip: range) -> list[float]:
+        """From each of a clip's pictures to the next."""
+        entry = self._item(clip.start)[0]
+        with self._opened(entry) as file:
+            each = clips.open_clip(file, entry.name).seconds()
+        return np.add.reduceat(each, [self._item(index)[1] for index in clip]).tolist()
 
     def sizes(self) -> np.ndarray:
         return self.tree.entries.column("size", np.uint32)[self._chosen[0]]
@@ -231,7 +266,7 @@ class FileSource(Source):
     def _load(self, index: int) -> Values | Image.Image | bytes:
         """An ordinary picture comes as its file."""
         entry, number = self._item(index)
-        if not self._may_be_deep(entry):
+        if not self._may_have_pages(entry):
             with self._explained(entry):
                 return self.tree.read(entry)
         with self._page(entry, number) as (file, page):
@@ -246,7 +281,8 @@ class FileSource(Source):
             return loaded.shown(*self._range_of(loaded.colours.dtype.name), self.background, alpha, grey_profile)
         if isinstance(loaded, Image.Image):
             image = decode.flatten(loaded, self.background, alpha, grey_profile).image
-            return Picture(image, True, zlib.crc32(loaded.tobytes()))
+            origin = loaded.info.get(clips.ORIGIN) or zlib.crc32(loaded.tobytes())
+            return Picture(image, not self.frames.is_clip(self._item(index)[0]), origin)
         if (pixels := jpeg.decode_plain(loaded, least_side)) is not None:
             return Picture(pixels, False, zlib.crc32(loaded))
         picture = decode.decode(io.BytesIO(loaded), self.background, least_side, alpha, grey_profile)
@@ -301,11 +337,12 @@ class FileSource(Source):
         if self.coding == PLAIN:
             ranges = [f"{kind or 'deep'} values from {low:g} to {high:g}" for kind, (low, high) in self._ranges.items()]
         pages = ["each page of a stack as a picture"] if self._has_pages else []
-        return [*self.files.notes, *pages, *ranges, *filter(None, [self._classes.note])]
+        return [*self.files.notes, *pages, *self.frames.notes(), *ranges, *filter(None, [self._classes.note])]
 
     @property
     def _has_pages(self) -> bool:
-        return (pages := self._chosen[1]) is not None and bool((pages > 0).any())
+        rows, pages = self._chosen
+        return pages is not None and bool(((pages > 0) & ~np.isin(rows, self._clip_rows)).any())
 
     def corrections(self) -> list[str]:
         if len(self):
@@ -319,8 +356,3 @@ class FileSource(Source):
                 if then.shape != (now := decode.to_array(self.read(index).image)).shape or np.abs(then - now).max() > 1:
                     return [*found, "black and white of the files with more than 8 bits"]
         return found
-
-
-def _name_of(name: str, page: int) -> str:
-    stem, suffix = posixpath.splitext(name)
-    return f"{stem}-page{page + 1}{suffix}" if page > 0 else name

@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from gan_dist import remote
-from gan_dist.data import decode
+from gan_dist.data import clips, decode
 from gan_dist.data.arrays import named
 from gan_dist.data.arrays.cifar import open_cifar
 from gan_dist.data.arrays.source import ArraySource
@@ -29,7 +29,7 @@ _NOT_READ = {
     (".arrow",): "Arrow. Convert it with datasets.load_from_disk(PATH).to_parquet(FILE).",
     (".nii", ".nii.gz"): "NIfTI. Load it with nibabel, and save the slices as an .npy file of [count, height, width].",
     (".pkl", ".pickle", ".pt", ".pth"): "a pickle, which could run code. Load it, and save the images with numpy.save.",
-    (".mp4", ".mov", ".avi", ".mkv", ".webm"): "video. Save its frames with `ffmpeg -i FILE frames/%06d.png`.",
+    clips.VIDEOS: "video, which --frame-every 0 leaves out.",
     (".7z", ".rar", ".zst", ".zip"): "an archive. Give a zip by itself, or several as '*.zip', and unpack any other.",
 }
 _remembered: list[dict[str, Tree]] = []

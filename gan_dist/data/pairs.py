@@ -37,19 +37,19 @@ class Side(Source):
         """`guess` is a warning of how the sides were chosen."""
         super().__init__(settings)
         self._matching, self._side, self.is_half, self._guess = matching, side, is_half, guess
-        self._whole = matching.sources[side]
-        self.label = self._whole.label + f", side {'AB'[side]}"
-        self.is_remote = self._whole.is_remote
+        self.whole = matching.sources[side]
+        self.label = self.whole.label + f", side {'AB'[side]}"
+        self.is_remote, self.reads_in_order = self.whole.is_remote, self.whole.reads_in_order
         self.excluded: Sequence[int] = ()
         """The pairs whose other side cannot be used."""
 
     @property
     def coding(self) -> Coding:
-        return self._whole.coding
+        return self.whole.coding
 
     @coding.setter
     def coding(self, coding: Coding) -> None:
-        self._whole.coding = coding
+        self.whole.coding = coding
 
     def version(self) -> str:
         return repr([source.version() for source in self._matching.sources])
@@ -58,7 +58,7 @@ class Side(Source):
         return repr([self._matching.sources[1 - self._side].label, sorted(self.excluded), self.is_half])
 
     def typical_shape(self) -> tuple[int, int]:
-        height, width = self._whole.typical_shape()
+        height, width = self.whole.typical_shape()
         return height, max(1, width // 2) if self.is_half else width
 
     @functools.cached_property
@@ -69,10 +69,10 @@ class Side(Source):
         return len(self._chosen)
 
     def name(self, index: int) -> str:
-        return self._whole.name(self._chosen[index])
+        return self.whole.name(self._chosen[index])
 
     def read(self, index: int, least_side: int | None = None, alpha: bool = False) -> decode.Picture:
-        picture = self._whole.read(self._chosen[index], least_side and 2 * least_side, alpha)
+        picture = self.whole.read(self._chosen[index], least_side and 2 * least_side, alpha)
         self._check(index)
         return (
             dataclasses.replace(picture, content=halves.of_image(picture.image, self._side))
@@ -81,7 +81,7 @@ class Side(Source):
         )
 
     def values(self, index: int) -> Values:
-        values = self._whole.values(self._chosen[index])
+        values = self.whole.values(self._chosen[index])
         self._check(index)
         return halves.of_values(values, self._side) if self.is_half else values
 
@@ -90,35 +90,35 @@ class Side(Source):
             raise decode.LeftOut("its partner cannot be used")
 
     def seems_grey(self) -> bool:
-        return self._whole.seems_grey()
+        return self.whole.seems_grey()
 
     def checksum(self, index: int) -> int:
-        return self._whole.checksum(self._chosen[index])
+        return self.whole.checksum(self._chosen[index])
 
     def sizes(self) -> np.ndarray:
-        return self._whole.sizes()[self._chosen]
+        return self.whole.sizes()[self._chosen]
 
     def known_grey(self) -> np.ndarray:
-        return self._whole.known_grey()[self._chosen]
+        return self.whole.known_grey()[self._chosen]
 
     def expect(self, indices: np.ndarray) -> None:
-        self._whole.expect(self._chosen[indices])
+        self.whole.expect(self._chosen[indices])
 
     def stay_in_place(self, shelf: Shelf) -> None:
-        self._whole.stay_in_place(shelf)
+        self.whole.stay_in_place(shelf)
 
     def labels(self, used: np.ndarray) -> tuple[np.ndarray | None, list[str]]:
         return None, []
 
     def ignored(self) -> int:
-        return self._whole.ignored()
+        return self.whole.ignored()
 
     def left_out(self) -> list[tuple[str, str]]:
         return [(name, f"it has no partner in {'BA'[self._side]}") for name in self._matching.unmatched(self._side)]
 
     def notes(self) -> list[str]:
-        notes, self.value_range = self._whole.notes(), self._whole.value_range
-        self.remark = "\n".join(filter(None, [self._whole.remark, "" if self._side else self._guess])) or None
+        notes, self.value_range = self.whole.notes(), self.whole.value_range
+        self.remark = "\n".join(filter(None, [self.whole.remark, "" if self._side else self._guess])) or None
         own = f"the {('left', 'right')[self._side]} half of each picture" if self.is_half else self._matching.note
         return [*notes, *filter(None, [own])]
 
@@ -185,7 +185,7 @@ def _parts(source: Source, as_halves: bool | None, held_out: bool) -> Sequence[n
     """The files of each side, or nothing if each picture holds both. Held-out data may be laid out in its own way."""
     if source.settings.reader < 3 or (as_halves and not held_out) or not len(source):
         return ()
-    middle = None if as_halves is False else _middle(source)
+    middle = None if as_halves is False else middle_of(source)
     if middle is not Middle.SEAM and isinstance(source, FileSource):
 
         def find() -> dict[str, Sequence[naming.Part]]:
@@ -193,7 +193,7 @@ def _parts(source: Source, as_halves: bool | None, held_out: bool) -> Sequence[n
 
         if parts := source.tree.shelf.values(("sides", source.files.key), find)["parts"]:
             return [naming.Part(*part) for part in parts]
-    middle, (height, width) = middle or (_middle(source) if held_out else None), source.typical_shape()
+    middle, (height, width) = middle or (middle_of(source) if held_out else None), source.typical_shape()
     if as_halves or middle is Middle.SEAM or (middle is Middle.UNCLEAR and width >= 2 * height):
         return ()
     raise UsageError(
@@ -203,7 +203,7 @@ def _parts(source: Source, as_halves: bool | None, held_out: bool) -> Sequence[n
     )
 
 
-def _middle(source: Source) -> Middle:
+def middle_of(source: Source) -> Middle:
     """That of most of a few pictures."""
     source.expect(indices := spread(len(source), _PROBES))
     votes = Counter[Middle]()

@@ -9,11 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from gan_dist.data import decode, deep, splits
+from gan_dist.data import clips, decode, deep, splits
 from gan_dist.data.index.listing import Entry
 from gan_dist.data.index.tree import Tree, check_size
 
-_OVERVIEWS = ("grid.png", "interpolation.gif", "mixing.png")
+_OVERVIEWS = ("grid.png", "interpolation.gif", "mixing.png", "directions.png")
 _STACKS = (".tif", ".tiff", ".dcm", ".dicom")
 _SIDECARS = (".cls", ".json", ".jsonl", ".txt", ".csv", ".xml", ".md")
 """Behind a URL, where a look costs a request, these are taken for what they are named."""
@@ -48,6 +48,15 @@ class Selection:
         return np.union1d(self._listed["stacks"], self._unnamed) if not self._is_first_reader else self.named[:0]
 
     @property
+    def clips(self) -> np.ndarray:
+        """The pictures that are named as videos or as animations."""
+        return self._listed["clips"]
+
+    @property
+    def videos_left_out(self) -> int:
+        return self._listed["videos"]
+
+    @property
     def ignored(self) -> int:
         return self._listed["count"] - len(self.pictures)
 
@@ -70,7 +79,7 @@ class Selection:
         drawn, overviews = set(), []
         for name in self.tree.entries.names():
             folder, _, base = name.rpartition("/")
-            if base.startswith("seed-"):
+            if base.startswith(("seed-", "latent-")):
                 drawn.add(folder)
             elif base in _OVERVIEWS:
                 overviews.append(name)
@@ -95,6 +104,7 @@ class Selection:
     def _listed(self) -> dict[str, Any]:
         def sort() -> dict[str, Any]:
             named, stacks, others, count = array("I"), array("I"), array("I"), 0
+            moving, videos = array("I"), 0
             hints, is_remote = self.tree.entries.column("hint", np.uint8).tobytes(), self.tree.is_remote
             for row, name in self._wanted():
                 count += 1
@@ -102,11 +112,16 @@ class Selection:
                     named.append(row)
                     if name.lower().endswith(_STACKS):
                         stacks.append(row)
+                    elif name.lower().endswith(clips.VIDEOS + clips.ANIMATIONS):
+                        moving.append(row)
+                elif clips.is_video(name) and hints[row] < decode.Hint.PLAIN:
+                    videos += 1
                 elif hints[row] != decode.Hint.FOREIGN and not (is_remote and name.lower().endswith(_SIDECARS)):
                     others.append(row)
-            return dict(named=np.asarray(named), stacks=np.asarray(stacks), others=np.asarray(others), count=count)
+            rows = dict(named=named, stacks=stacks, clips=moving, others=others)
+            return {kind: np.asarray(some) for kind, some in rows.items()} | dict(count=count, videos=videos)
 
-        return self.tree.shelf.values(("listed", self.key), sort)
+        return self.tree.shelf.values(("kinds", self.key), sort)
 
     @functools.cached_property
     def _unnamed(self) -> np.ndarray:

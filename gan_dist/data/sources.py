@@ -27,6 +27,8 @@ class Source(abc.ABC):
     value_range: tuple[float, ...] = ()
     """Black and white, if one pair was found for all files of more than 8 bits."""
     is_remote = False
+    reads_in_order = False
+    """Whether a picture comes much faster after the one before it, as the frames of a video do."""
     coding: Coding = PLAIN
     """Whoever opens it may set another, before it is read."""
 

@@ -1,22 +1,28 @@
 """Make a result of every picture in a file, a folder or a zip, in the same tree."""
 
+import contextlib
 import hashlib
 import itertools
+import re
 import unicodedata
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
 import numpy as np
 
-from gan_dist import console, remote
+from gan_dist import console, ownership, remote
+from gan_dist.data import cutting
+from gan_dist.data.clips import is_video
 from gan_dist.data.coding import PLAIN, Coding, Deep
 from gan_dist.data.decode import LeftOut, Unreadable, to_8_bits
 from gan_dist.data.filesource import FileSource
 from gan_dist.data.opening import existing, open_files, open_tree
+from gan_dist.data.spec import Domain
 from gan_dist.errors import UsageError
 from gan_dist.files import check_writable
+from gan_dist.output import video
 from gan_dist.output.pictures import native_suffix, notes_of, save_native
 from gan_dist.settings.reading import ReadingSettings
 
@@ -35,7 +41,7 @@ def open_inputs(given: str, out: Path, reading: ReadingSettings, coding: Coding,
     location = existing(given)
     path = Path(location).resolve()
     location = location if remote.is_url(location) else str(path)
-    check_writable(out, str(out))
+    check_writable(out.parent if out.suffix.lower() in video.SUFFIXES else out, str(out))
     if out.resolve() == path or (out.resolve() == path.parent and path.suffix.lower() in (".png", suffix)):
         raise UsageError(f"--out {out} would write over the input. Give another folder.")
     tree = open_files(location) if path.is_dir() else open_tree(location, reading)
@@ -50,56 +56,141 @@ def open_inputs(given: str, out: Path, reading: ReadingSettings, coding: Coding,
     return source
 
 
-def output_names(names: Sequence[str], suffix: str = ".png") -> list[str]:
+def output_names(names: Sequence[str], suffix: str = ".png", clips: Container[str] = ()) -> list[str]:
     """a.jpg gives a.png. Inputs that would share an output, on any file system, keep their suffix: a.jpg.png."""
-    short = [str(PurePosixPath(name).with_suffix(suffix)) for name in names]
+    suffixes = [_clip_suffix(name) if name in clips else suffix for name in names]
+    short = [str(PurePosixPath(name).with_suffix(own)) for name, own in zip(names, suffixes, strict=True)]
     wanted = Counter(name.casefold() for name in short)
     folders = {str(parent).casefold() for name in names for parent in PurePosixPath(name).parents}
     unique = {name for name, count in wanted.items() if count == 1} - folders
     taken, result = unique | folders, []
-    for name, choice in zip(names, short, strict=True):
+    for name, choice, own in zip(names, short, suffixes, strict=True):
         if choice.casefold() not in unique:
-            options = (f"{name}{f'-{number}' * (number > 1)}{suffix}" for number in itertools.count(1))
+            options = (f"{name}{f'-{number}' * (number > 1)}{own}" for number in itertools.count(1))
             choice = next(option for option in options if option.casefold() not in taken)
             taken.add(choice.casefold())
         result.append(choice)
     return result
 
 
+def _clip_suffix(name: str) -> str:
+    own = PurePosixPath(name).suffix.lower()
+    return own if own in video.SUFFIXES else ".mp4" if is_video(name) else ".webp"
+
+
 def written_as(made: Coding, native: bool) -> Coding:
     return PLAIN if isinstance(made, Deep) and not native else made
 
 
-def convert_all(
-    source: FileSource, out: Path, recipe: str, convert: Callable[[int], np.ndarray], written: Coding
-) -> int:
-    """`convert` makes levels of the picture with this number, and `recipe` identifies it.
+class Task(NamedTuple):
+    number: int
+    """Of the picture in the source."""
+    path: Path
+    note: _Note
+    frames: range | None
+    """For a clip, the numbers of all its pictures."""
 
-    Returns the exit status: 1 if any file could not be done.
-    """
-    names = list(source.names())
-    counts = Counter[str]()
-    if reading := source.reading():
-        console.say(f"Read {reading}")
-        recipe += f" {source.value_range or source.settings.value_range}"
-    recipe += "" if written == PLAIN else f" as {written}"
-    with console.progress("pictures", len(names)) as report:
-        for index, target in enumerate(output_names(names, native_suffix(written))):
-            try:
-                place, how = _digest(source.label, names[index]), _digest(recipe, source.background)
-                note = _Note(place, str(source.checksum(index)), how)
-                if _is_finished(out / target, note):
-                    counts["skipped"] += 1
+
+class Results:
+    """A result for each picture of a source. `recipe` identifies how they are made."""
+
+    def __init__(self, source: FileSource, out: Path, recipe: str, written: Coding, as_clips: bool = False) -> None:
+        """With `as_clips`, a clip has one result, and `out` may be the file for it."""
+        self._source, self._out, self._written = source, out, written
+        self._names, self._counts = dict(enumerate(source.names())), Counter[str]()
+        self._clips = source.clips() if as_clips else {}
+        for name, frames in self._clips.items():
+            self._names[frames.start] = name
+            for index in frames[1:]:
+                del self._names[index]
+        self._targets = [out / n for n in output_names(list(self._names.values()), native_suffix(written), self._clips)]
+        if out.suffix.lower() in video.SUFFIXES and self._clips and not out.is_dir():
+            if len(self._targets) > 1:
+                raise UsageError(f"--out {out} is one clip, and there are {len(self._targets)} inputs. Give a folder.")
+            self._targets = [out]
+        if reading := source.reading():
+            console.say(f"Read {reading}")
+            recipe += f" {source.value_range or source.settings.value_range}"
+        self._recipe = _digest(recipe + ("" if written == PLAIN else f" as {written}"), source.background)
+
+    @property
+    def done(self) -> int:
+        return self._counts.total()
+
+    def due(self, is_whole: Callable[[Path], bool] = lambda path: True) -> Iterator[Task]:
+        """Those that no earlier call has made. `is_whole` says whether all that goes with a result is there too."""
+        for (index, name), path in zip(self._names.items(), self._targets, strict=True):
+            task, frames = None, self._clips.get(name)
+            with self.trying(index):
+                recipe = _digest(self._recipe, len(frames)) if frames else self._recipe
+                note = _Note(_digest(self._source.label, name), str(self._source.checksum(index)), recipe)
+                if _is_finished(path, note) and is_whole(path):
+                    self._counts["skipped"] += 1
                 else:
-                    levels = to_8_bits(convert(index)) if written == PLAIN else convert(index)
-                    save_native(out / target, levels, written, **{_NOTE: " ".join(note)})
-                    counts["written"] += 1
-            except (Unreadable, LeftOut) as problem:
-                console.warn(f"{names[index]}: {problem}")
-                counts["failed"] += 1
+                    task = Task(index, path, note, frames)
+            if task:
+                yield task
+
+    @contextlib.contextmanager
+    def trying(self, index: int) -> Iterator[None]:
+        """A picture that cannot be read is named and counted, and the others go on."""
+        try:
+            yield
+        except (Unreadable, LeftOut) as problem:
+            console.warn(f"{self._names[index]}: {problem}")
+            self._counts["failed"] += 1
+
+    def save(self, task: Task, levels: np.ndarray) -> None:
+        levels = to_8_bits(levels) if self._written == PLAIN else levels
+        save_native(task.path, levels, self._written, **{_NOTE: " ".join(task.note)})
+        self._counts["written"] += 1
+
+    def save_clip(self, task: Task, frames: Iterable[np.ndarray]) -> None:
+        assert task.frames
+        shown = (to_8_bits(self._written.to_picture(levels)) for levels in frames)
+        video.save_clip(task.path, shown, self._source.seconds(task.frames), " ".join([_NOTE, *task.note]))
+        console.say(f"Wrote {len(task.frames)} frames to {task.path}")
+        self._counts["written"] += 1
+
+    def sum_up(self) -> int:
+        """Returns the exit status: 1 if any file could not be done."""
+        written, skipped, failed = (self._counts[what] for what in ("written", "skipped", "failed"))
+        console.say(f"{written} written to {self._out}, {skipped} already there, {failed} failed.")
+        return int(failed > 0)
+
+
+def convert_all(
+    source: FileSource,
+    out: Path,
+    recipe: str,
+    convert: Callable[[int], np.ndarray],
+    written: Coding,
+    as_clips: bool = False,
+) -> int:
+    """`convert` makes levels of the picture with this number. Returns the exit status."""
+    results = Results(source, out, recipe, written, as_clips)
+    with console.progress("pictures", len(source)) as report:
+
+        def converted(index: int) -> np.ndarray:
+            levels = convert(index)
             report(index + 1, "")
-    console.say(f"{counts['written']} written to {out}, {counts['skipped']} already there, {counts['failed']} failed.")
-    return int(counts["failed"] > 0)
+            return levels
+
+        for task in results.due():
+            with results.trying(task.number):
+                if task.frames:
+                    results.save_clip(task, map(converted, task.frames))
+                else:
+                    results.save(task, converted(task.number))
+    return results.sum_up()
+
+
+def fitted(source: FileSource, domain: Domain, index: int) -> np.ndarray:
+    """The levels of a picture, cropped and resized to the domain's shape."""
+    found = cutting.cut_out(source, cutting.Cut(domain.height, domain.width, alpha=domain.has_alpha), index)
+    if isinstance(found, Exception):
+        raise found
+    return found.pixels
 
 
 def _digest(*parts: object) -> str:
@@ -110,7 +201,11 @@ def _is_finished(path: Path, note: _Note) -> bool:
     """False if the output is absent or stale. Raises `LeftOut` if its place is taken by something else."""
     if not path.exists() or not path.stat().st_size:
         return False
-    words = str(notes_of(path).get(_NOTE, "")).split()
+    if path.suffix.lower() in video.SUFFIXES:
+        match = re.search(_NOTE + r"( [0-9a-f]{16} [0-9]+ [0-9a-f]{16})", ownership.ends_of(path).decode("latin-1"))
+        words = match[1].split() if match else []
+    else:
+        words = str(notes_of(path).get(_NOTE, "")).split()
     found = _Note(*words) if len(words) == len(note) else _Note("", "", "")
     if found.place != note.place and found.content != note.content:
         raise LeftOut(f"{path} did not come from this picture, and is left as it is. Remove it, or use another --out")

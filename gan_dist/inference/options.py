@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Literal
 from gan_dist.runtime.launcher import detect
 from gan_dist.runtime.quiet import import_tensorflow
 from gan_dist.settings.reading import ReadingSettings, ValueRange
-from gan_dist.settings.schema import Count, Samples, Seed
+from gan_dist.settings.schema import Count, Natural, Samples, Seed
 
 if TYPE_CHECKING:
     from gan_dist.data.coding import Coding
@@ -44,6 +44,8 @@ class PictureOptions(RunOptions):
     """The colour under transparent pixels. Default: as in training."""
     value_range: ValueRange = ()
     """Black and white in files of more than 8 bits, such as 0,4095. Default: as in training."""
+    frame_every: Natural | Literal["auto"] = "auto"
+    """Take every so many frames of each video and animation. auto is 1 for clips, and 0, for none, among pictures."""
     native: bool = True
     """Write results of more than 8 bits in the type and the unit of the training data. --no-native writes 8 bits."""
 
@@ -59,6 +61,7 @@ class PictureOptions(RunOptions):
         s = of_side(run.settings, sides_of_domains(run.settings, spec.paired, len(spec.domains))[domain])
         reading = ReadingSettings(
             crop=crop,
+            frame_every=self.frame_every,
             background=self.background or s.background,
             value_range=self.value_range or s.value_range,
             reader=2 if self.value_range and s.reader == 1 else s.reader,

@@ -1,7 +1,9 @@
 """A trained model, as the library's users see it."""
 
 import html
+import os
 import typing
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import keras
@@ -14,6 +16,10 @@ from gan_dist.data.decode import Unreadable, flatten, parse_colour, to_8_bits, t
 from gan_dist.data.spec import Domain
 from gan_dist.data.values import Values
 from gan_dist.errors import UsageError
+from gan_dist.hub import BACKBONE
+from gan_dist.inference.directions import edited
+from gan_dist.inference.latents import Latent, as_arrays, files_of, of_arrays, read
+from gan_dist.inference.projection import Projector
 from gan_dist.inference.scoring import evaluate_run
 from gan_dist.inference.trained import Trained
 from gan_dist.output.folder import RunFolder
@@ -42,20 +48,69 @@ class Run:
         self,
         count: int = 1,
         *,
-        seed: int = 0,
+        seed: int | Sequence[int] | np.ndarray = 0,
         label: int | str | None = None,
         truncation: float = 1.0,
         native: bool = False,
+        latents: Any = None,
+        edit: Mapping[int, float] | None = None,
     ) -> np.ndarray:
-        """[count, height, width, channels]. Image i has the seed `seed` + i, and depends on nothing else."""
-        for name, value, kind in (
-            ("count", count, Samples),
-            ("seed", seed, Seed),
-            ("truncation", truncation, Truncation),
-        ):
-            typing.get_args(kind)[1].check(value, name)
-        drawn = np.array([self._trained.draw(one, label, truncation) for one in range(seed, seed + count)])
-        return _returned(drawn, self._trained.coding, native)
+        """[count, height, width, channels]. Image i has the seed `seed` + i, and depends on nothing else.
+
+        `seed` may be a list instead. `latents` takes the place of both: an array of z or w, what `latents` or `project`
+        returned, or a file. `edit` moves along principal directions, as {3: 2.0} does by two standard deviations.
+        """
+        chosen = self._chosen(count, seed, label, truncation, latents)
+        if edit:
+            chosen = edited(self._trained, list(map(self._trained.settled, chosen)), edit)
+        return _returned(np.array(list(map(self._trained.draw, chosen))), self._trained.coding, native)
+
+    def latents(
+        self,
+        count: int = 1,
+        *,
+        seed: int | Sequence[int] | np.ndarray = 0,
+        label: int | str | None = None,
+        truncation: float = 1.0,
+    ) -> dict[str, np.ndarray]:
+        """What `generate` draws these from: w [count, layers, length] if the model has styles, or else z."""
+        return as_arrays(self._trained, list(map(self._trained.settled, self._chosen(count, seed, label, truncation))))
+
+    def project(
+        self,
+        images: Sequence[np.ndarray] | np.ndarray,
+        *,
+        steps: int = 1000,
+        label: int | str | None = None,
+        per_layer: bool = True,
+        backbone: str = BACKBONE,
+    ) -> dict[str, np.ndarray]:
+        """The latents that draw these images of the run's size, as `gan-dist project` finds them in one batch."""
+        _check(steps, Samples, "steps")
+        domain = self._trained.model.data_spec.domains[-1]
+        levels = [self._levels(image, domain) for image in images]
+        if {one.shape[:2] for one in levels} != {domain.shape[:2]}:
+            raise UsageError(f"Give a list of images of {domain.width}x{domain.height}, or use `gan-dist project`.")
+        targets = np.array([domain.coding.to_floats(one, domain.channels) for one in levels])
+        return as_arrays(self._trained, Projector(self._trained, backbone, steps, per_layer, label)(targets))
+
+    def _chosen(
+        self, count: int, seed: Any, label: int | str | None, truncation: float, latents: Any = None
+    ) -> list[Latent]:
+        _check(count, Samples, "count")
+        _check(truncation, Truncation, "truncation")
+        if latents is not None:
+            if count != 1 or np.ndim(seed) or seed:
+                raise UsageError("latents takes the place of count and seed. Leave those out.")
+            if isinstance(latents, str | os.PathLike):
+                return [one for path in files_of([latents]) for one in read(self._trained, path, label, truncation)]
+            return of_arrays(self._trained, latents, label, truncation, "latents")
+        seeds = list(seed) if np.ndim(seed) else range(seed, seed + count)
+        if not seeds or count not in (1, len(seeds)) or not all(isinstance(one, int | np.integer) for one in seeds):
+            raise UsageError("A list of seeds holds whole numbers, one for each image. Leave out count.")
+        for one in (min(seeds), max(seeds)) if np.ndim(seed) else [seed]:
+            _check(one, Seed, "seed")
+        return [self._trained.of_seed(int(one), label, truncation) for one in seeds]
 
     def translate(
         self, image: np.ndarray, direction: str | None = None, *, own_statistics: bool = False, native: bool = False
@@ -107,10 +162,13 @@ class Run:
         if sample.exists():
             picture = embedded(Image.open(sample))
         elif "generate" in self._trained.model.abilities:
-            picture = embedded(
-                to_image(square_grid(np.array([self._trained.shown(self._trained.draw(seed)) for seed in range(16)])))
-            )
+            drawn = (self._trained.draw(self._trained.of_seed(seed)) for seed in range(16))
+            picture = embedded(to_image(square_grid(np.array(list(map(self._trained.shown, drawn))))))
         return f"<p>{html.escape(repr(self)[1:-1])}</p>" + f'<img alt="samples" src="{picture}">' * bool(picture)
+
+
+def _check(value: Any, kind: Any, name: str) -> None:
+    typing.get_args(kind)[1].check(value, name)
 
 
 def _returned(levels: np.ndarray, coding: Coding, native: bool) -> np.ndarray:

@@ -1,10 +1,12 @@
 """A model with the averaged weights of a checkpoint, in float32. `Run` is its public face."""
 
+import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import tensorflow as tf
@@ -13,12 +15,13 @@ from gan_dist.data import domains
 from gan_dist.data.dataset import Dataset
 from gan_dist.data.decode import to_8_bits
 from gan_dist.errors import UsageError, suggest
+from gan_dist.inference.latents import Latent
 from gan_dist.inference.tiles import Translator
 from gan_dist.output.checkpoint import Checkpoint
 from gan_dist.output.folder import RunFolder
 from gan_dist.protocol import registry
 from gan_dist.protocol.building import build_model
-from gan_dist.protocol.model import Model, seeded_labels
+from gan_dist.protocol.model import Model
 from gan_dist.protocol.variables import assign, averaged_networks, check_fit, shared_state, variables_of
 from gan_dist.published.opening import Published, open_weights
 from gan_dist.runtime import devices
@@ -27,6 +30,14 @@ from gan_dist.settings.schema import as_stored
 from gan_dist.settings.training import Resolved
 
 _ABILITIES = {"generate": "draws from z", "translate": "translates", "reconstruct": "has an encoder"}
+_PIXELS_AT_ONCE, _STYLES_AT_ONCE = 2**18, 1024
+
+
+class Cloud(NamedTuple):
+    """Many latents, each as one vector: w if the model has styles, or else z."""
+
+    vectors: np.ndarray
+    labels: np.ndarray
 
 
 class Trained:
@@ -37,7 +48,7 @@ class Trained:
         self.step, self.classes = record.step, record.classes
         self.settings = cast(Resolved, model_class.Settings(**as_stored(model_class.Settings, record.settings, origin)))
         self._device = devices.for_inference(device)
-        with tf.device(self._device), stock_keras():
+        with self.placed():
             self.model = model = build_model(model_class, self.settings, len(record.classes))
         model.progress = record.progress
         self.networks = averaged_networks(model)
@@ -70,24 +81,57 @@ class Trained:
                 f"`{ability}` needs a model that {_ABILITIES[ability]}, and this run is a {name}.{instead}"
             )
 
-    def draw(self, seed: int, label: int | str | None = None, truncation: float = 1.0, z: Any = None) -> np.ndarray:
-        """The picture of a seed, or of `z` with that seed's class."""
+    @contextlib.contextmanager
+    def placed(self) -> Iterator[None]:
+        with tf.device(self._device), stock_keras():
+            yield
+
+    @functools.cached_property
+    def style_shape(self) -> tuple[int, int] | None:
+        """Layers and length, of a model that has styles."""
+        return self.settled(self.of_seed(0)).vector.shape if "style" in self.model.abilities else None
+
+    @property
+    def pictures_at_once(self) -> int:
+        return max(1, _PIXELS_AT_ONCE // math.prod(self.model.data_spec.shape[:2]))
+
+    def of_seed(self, seed: int, label: int | str | None = None, truncation: float = 1.0) -> Latent:
         self.require("generate")
-        with tf.device(self._device), stock_keras():
-            z = self.model.seeded_latents([seed]) if z is None else z
-            return self.coding.of_floats(self._drawer(float(truncation))(z, self._labels(seed, label)))[0]
+        with self.placed():
+            return Latent(np.array(self.model.seeded_latents([seed]))[0], self.class_of(seed, label), truncation)
 
-    def styles(self, seed: int, label: int | str | None, truncation: float) -> np.ndarray:
-        """[layers, length]"""
-        self.require("style")
-        with tf.device(self._device), stock_keras():
-            return np.array(
-                self.model.to_styles(self.model.seeded_latents([seed]), self._labels(seed, label), truncation)[0]
-            )
+    def settled(self, latent: Latent) -> Latent:
+        """As styles if the model has them. That is where a straight line looks even."""
+        if latent.is_styles or "style" not in self.model.abilities:
+            return latent
+        with self.placed():
+            styles = self.model.to_styles(tf.constant(latent.vector[None]), _labels(latent), latent.truncation)
+            return Latent(np.array(styles[0], np.float32))
 
-    def draw_styles(self, styles: np.ndarray) -> np.ndarray:
-        with tf.device(self._device), stock_keras():
-            return self.coding.of_floats(self._synthesiser(styles[None]))[0]
+    def typical(self, count: int, label: int | str | None = None) -> Cloud:
+        """Those of the first seeds."""
+        labels = np.array([self.class_of(seed, label) for seed in range(count)], np.int32)
+        with self.placed():
+            vectors = self.model.seeded_latents(range(count))
+            if self.style_shape:
+                parts = (slice(first, first + _STYLES_AT_ONCE) for first in range(0, count, _STYLES_AT_ONCE))
+                styles = (self.model.to_styles(vectors[part], tf.constant(labels[part]), 1.0) for part in parts)
+                vectors = tf.concat([some[:, 0] for some in styles], axis=0)
+        return Cloud(np.array(vectors, np.float32), labels)
+
+    def render(self, vectors: np.ndarray, labels: np.ndarray) -> tf.Tensor:
+        """The images of some of a `Cloud`, as floats."""
+        with self.placed():
+            if self.style_shape:
+                return self._synthesiser(np.repeat(vectors[:, None], self.style_shape[0], axis=1))
+            return self._drawer(1.0)(vectors, labels)
+
+    def draw(self, latent: Latent) -> np.ndarray:
+        with self.placed():
+            if latent.is_styles:
+                return self.coding.of_floats(self._synthesiser(latent.vector[None]))[0]
+            drawer = self._drawer(float(latent.truncation))
+            return self.coding.of_floats(drawer(tf.constant(latent.vector[None]), _labels(latent)))[0]
 
     def shown(self, levels: np.ndarray) -> np.ndarray:
         """What it has drawn, as a picture of 8 bits."""
@@ -95,7 +139,7 @@ class Trained:
 
     def translate(self, image: np.ndarray, direction: str | None, own_statistics: bool = False) -> np.ndarray:
         self.require("translate")
-        with tf.device(self._device), stock_keras():
+        with self.placed():
             return self._translator(self.direction(direction), own_statistics=own_statistics)(image)
 
     def direction(self, given: str | None) -> str:
@@ -119,7 +163,7 @@ class Trained:
         height, width, channels = self.model.data_spec.shape
         if image.shape[:2] != (height, width):
             raise UsageError(f"This run reconstructs images of {width}x{height}, not {image.shape[:2]}.")
-        with tf.device(self._device), stock_keras():
+        with self.placed():
             return self.coding.of_floats(self._reconstructor(self.coding.to_floats(image[None], channels)))[0]
 
     def check_outside_data(self, out: Path) -> None:
@@ -134,10 +178,10 @@ class Trained:
         truncated = functools.partial(self.model.generate_truncated, truncation=truncation)
         return tf.function(self.model.generate if truncation == 1 else truncated, autograph=False)
 
-    def _labels(self, seed: int, label: int | str | None) -> tf.Tensor:
-        return seeded_labels(self.model, [seed]) if label is None else tf.constant([self._class_number(label)])
-
-    def _class_number(self, label: int | str) -> int:
+    def class_of(self, seed: int, label: int | str | None) -> int:
+        """Without a label, seeds take the classes in turn."""
+        if label is None:
+            return seed % self.model.classes if self.model.conditional else 0
         if not self.model.conditional:
             raise UsageError(
                 "This run is unconditional, so --class cannot work. Train --model biggan on labelled data."
@@ -147,6 +191,10 @@ class Trained:
         if not (str(label).isdecimal() and int(label) < len(self.classes)):
             raise UsageError(f"This run has no class {label!r}. {suggest(str(label), self.classes)}")
         return int(label)
+
+
+def _labels(latent: Latent) -> tf.Tensor:
+    return tf.constant([latent.label], tf.int32)
 
 
 def open_trained(

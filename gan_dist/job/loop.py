@@ -26,7 +26,7 @@ def run(job: Job, callbacks: Callbacks, timetable: Timetable, watchdog: Watchdog
             raise fault
         while True:
             meeting = timetable.next_meeting(state.step)
-            votes = pace.advance(timetable.vote() | pace.foresee(), meeting)
+            votes = pace.advance(timetable.vote(state.step) | pace.foresee(), meeting)
             due = timetable.due(state.step, votes, meeting)
             callbacks.on_step(state.step, pace.reports(wait=any(due)))
             fault = mishaps.fault(saved_at=state.step) if Vote.STOP in votes else None

@@ -31,6 +31,8 @@ def show_plan(job: Job) -> None:
     parameters = ", ".join(f"{name} {network.count_params():,}" for name, network in state.model.networks.items())
     height, width, channels = state.model.data_spec.shape
     lines = [("model", f"{short_name(s.model)}, preset {s.preset}, {width}x{height}x{channels}")]
+    if job.choice:
+        lines.append(("auto", f"{job.choice.reason}; a batch of {s.batch_size}"))
     lines.append(("parameters", parameters))
     for dataset in job.datasets:
         summary = dataset.summary
@@ -53,7 +55,9 @@ def show_plan(job: Job) -> None:
         ("steps", f"{s.steps}" + f", resuming at {state.step}" * bool(state.step)),
         ("run folder", str(job.folder.path)),
     ]
-    if _projected_would_do_better(job):
+    if job.is_default_model and s.data:
+        lines.append(("hint", f"{s.model} is only the default: --model auto picks a model and a size for this data"))
+    elif _projected_would_do_better(job):
         lines.append(("hint", "on a small set of colour photos, --model projected learns far sooner"))
     console.say("\n".join(f"{name:<11} {text}" for name, text in lines))
     if len(machines) > 1:
@@ -78,4 +82,4 @@ def _projected_would_do_better(job: Job) -> bool:
     model, dataset = job.state.model, job.datasets[0]
     is_rival = is_built_in(job.model_class) and "generate" in model.abilities and not model.frozen_networks
     fits = len(dataset) <= _SMALL_SET and model.data_spec.shape[0] >= 32 and dataset.channels == 3
-    return is_rival and fits and not (job.resumed or job.settings.init_from)
+    return is_rival and fits and not (job.resumed or job.settings.init_from or job.choice)

@@ -69,7 +69,7 @@ def prepare(request: Request, folder: RunFolder, cluster: Cluster) -> Job:
     def inspect() -> tuple[Record | None, Checkpoint | None]:
         if checkpoint := folder.inspect(lock=not given.get("dry_run")):
             found.append(checkpoint)
-            check_model(given.get("model"), checkpoint.record, folder)
+            check_model(request.model, checkpoint.record, folder)
             _check_source(request, checkpoint.record, folder)
             return checkpoint.record, None
         if given.get("init_from"):
@@ -91,8 +91,7 @@ def prepare(request: Request, folder: RunFolder, cluster: Cluster) -> Job:
 
 def _family(request: Request) -> str | None:
     """A published file is read for the built-in model that the requested one is or descends from."""
-    given = request.given()
-    if not ((name := given.get("model")) and has_suffix(Path(given["init_from"]))):
+    if not ((name := request.model) and has_suffix(Path(request.given()["init_from"]))):
         return None
     return registry.family(request.model_class or registry.find(name, last=user_code.search_path(Path(name))))
 

@@ -42,6 +42,11 @@ class Request:
         file, flags = self.layers(Settings, strict=False)
         return file | flags
 
+    @property
+    def model(self) -> str | None:
+        """The one that was named."""
+        return None if (name := self.given().get("model")) == registry.AUTO else name
+
     def general(self) -> dict[str, Any]:
         """The same, with the run folder filled in."""
         given = self.given()

@@ -13,6 +13,7 @@ from gan_dist.data import domains
 from gan_dist.data.dataset import Dataset
 from gan_dist.data.loading import Way
 from gan_dist.errors import UsageError
+from gan_dist.job.choice import Choice, choose
 from gan_dist.job.heritage import heritage
 from gan_dist.job.inputs import check_resumed_data, open_data
 from gan_dist.job.memory import planned_ranks
@@ -27,7 +28,7 @@ from gan_dist.runtime import devices
 from gan_dist.settings import batching
 from gan_dist.settings.layers import Layers, check_resume, merge
 from gan_dist.settings.schema import as_stored
-from gan_dist.settings.training import Resolved, Settings
+from gan_dist.settings.training import PairedSettings, Resolved, Settings
 from gan_dist.sync import SCHEMES
 
 DEFAULT_STEPS = 10_000
@@ -41,6 +42,9 @@ class Resolution:
     way: Way
     remark: str
     """How the batch and its groups came about, if that needs saying."""
+    choice: Choice | None
+    """What --model auto made of the data."""
+    is_default_model: bool
 
     @property
     def classes(self) -> list[str]:
@@ -54,17 +58,26 @@ def resolve(
 
     `record` is that of the checkpoint to resume, and `source` the one that a new run starts from.
     """
-    name, model_class = cluster.together(lambda: _find_model(request, record, source, folder))
-    draft, remark = cluster.together(lambda: _as_asked(request, name, model_class, record, source, cluster))
+    accelerated, given = all(cluster.gather(cluster.accelerated)), request.given()
+    is_auto = given.get("model") == registry.AUTO and not (record or source)
+    choice = _choose(request, cluster, accelerated) if is_auto else None
+    name, model_class = cluster.together(lambda: _find_model(request, choice, record, source, folder))
+    draft, remark = cluster.together(lambda: _as_asked(request, name, model_class, choice, record, source, cluster))
     draft = dataclasses.replace(draft, precision=_precision(draft, cluster))  # type: ignore[arg-type]
     draft, datasets, way = open_data(model_class, draft, record, source, cluster)
     check_same_data(cluster, datasets)
     cluster.on_chief(lambda: check_resumed_data(record, datasets, folder))
     if draft.reader == 1 and cluster.is_chief:
         domains.warn_of_old_reading(model_class, draft)
-    accelerated = all(cluster.gather(cluster.accelerated))
     settings = cluster.together(lambda: _completed(model_class, draft, datasets, accelerated))
-    return Resolution(model_class, settings, datasets, way, remark)
+    return Resolution(model_class, settings, datasets, way, remark, choice, not (record or source or "model" in given))
+
+
+def _choose(request: Request, cluster: Cluster, accelerated: bool) -> Choice:
+    file, flags = request.layers(PairedSettings, strict=False)
+    if cluster.size > 1:
+        domains.list_together(cluster, Model, PairedSettings(**file | flags))
+    return cluster.on_chief(lambda: choose(file | flags, accelerated))
 
 
 def check_model(name: str | None, record: Record, folder: RunFolder) -> None:
@@ -90,12 +103,13 @@ def code_copies(model_file: Path, folder: RunFolder) -> dict[Path, Path]:
 
 
 def _find_model(
-    request: Request, record: Record | None, source: Checkpoint | None, folder: RunFolder
+    request: Request, choice: Choice | None, record: Record | None, source: Checkpoint | None, folder: RunFolder
 ) -> tuple[str, type[Model]]:
-    given = request.general().get("model")
+    given = choice.model if choice else request.model
     if source and not given:
         record, folder = source.record, RunFolder.around(source.path)
-        if record.settings["model"] != Settings.model and "out" not in request.given() and not has_suffix(source.path):
+        is_unnamed = not request.given().keys() & {"out", "model"}
+        if record.settings["model"] != Settings.model and is_unnamed and not has_suffix(source.path):
             raise UsageError("The run folder is named after --model. Give --out, or --model as well.")
     name = given or (record.settings["model"] if record else Settings.model)
     places, copies = user_code.search_path(Path(name)), folder.modules.absolute()
@@ -109,6 +123,7 @@ def _as_asked(
     request: Request,
     name: str,
     model_class: type[Model],
+    choice: Choice | None,
     record: Record | None,
     source: Checkpoint | None,
     cluster: Cluster,
@@ -119,9 +134,9 @@ def _as_asked(
     if record and record.data_fingerprint:
         check_resume(schema, file | flags | {"model": stored["model"]}, stored, out)
     elif record:  # imported weights fix the networks, which loading them checks, and nothing else
-        for key in ("batch_size", "group_size", "reader", "stream", "masks", "pixel_types"):
+        for key in ("batch_size", "group_size", "reader", "stream", "masks", "pixel_types", "frame_every"):
             del stored[key]
-    layers = Layers(stored, file, flags | {"model": name, "out": out})
+    layers = Layers(stored, file, flags | {"model": name, "out": out}, chosen=choice.values if choice else {})
     if source:
         layers = dataclasses.replace(layers, source=heritage(model_class, name, source, layers.given.get("image_size")))
     alone = merge(schema, model_class.presets, layers)

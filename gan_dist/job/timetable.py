@@ -8,6 +8,10 @@ from typing import NamedTuple
 from gan_dist.agreement.votes import Vote
 from gan_dist.settings.training import Resolved
 
+_FIRST_GLIMPSE, _GLIMPSES_APART, _SOON = 10.0, 3, 50
+"""A run's first regular samples may be far off. So until they are a few steps away, it draws some after so many
+seconds, and again each time that it is so many times as old."""
+
 
 class Due(NamedTuple):
     log: bool
@@ -29,9 +33,10 @@ class Timetable:
         self._settings, self._stop, self._keeps_time = settings, stop, keeps_time
         self.end = settings.steps if settings.stop_at is None else min(settings.steps, settings.stop_at)
         self._began = self._saved = time.monotonic()
-        self._logged = step
+        self._logged, self._glimpse = step, _FIRST_GLIMPSE
+        self._glimpses_end = min(self.end, settings.sample_every) - _SOON
 
-    def vote(self) -> Vote:
+    def vote(self, step: int) -> Vote:
         s, now = self._settings, time.monotonic()
         vote = Vote.STOP if self._stop.is_set() else Vote.NONE
         is_late = s.minutes is not None and now - self._began >= 60 * s.minutes
@@ -40,6 +45,9 @@ class Timetable:
         if self._keeps_time and s.checkpoint_minutes and now - self._saved >= 60 * s.checkpoint_minutes:
             vote |= Vote.SAVE
             self._saved = now  # a vote may be heard a step late, and is not to be cast twice
+        if self._keeps_time and step < self._glimpses_end and now - self._began >= self._glimpse:
+            vote |= Vote.SAMPLE
+            self._glimpse = _GLIMPSES_APART * (now - self._began)
         return vote
 
     def next_meeting(self, step: int) -> int:
@@ -61,7 +69,8 @@ class Timetable:
         # Out of lockstep the chief sees only some of the step numbers, so it may pass a multiple without hitting it.
         passed = s.log_every > 0 and step // s.log_every > self._logged // s.log_every
         log = step > self._logged and (last or score or passed)
-        return Due(log, last or hits(s.sample_every), score, last or Vote.SAVE in votes or hits(s.checkpoint_every))
+        sample = last or Vote.SAMPLE in votes or hits(s.sample_every)
+        return Due(log, sample, score, last or Vote.SAVE in votes or hits(s.checkpoint_every))
 
     def done(self, step: int, due: Due) -> None:
         self._logged = step if due.log else self._logged

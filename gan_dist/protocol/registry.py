@@ -15,6 +15,8 @@ from gan_dist.runtime.quiet import import_tensorflow
 if TYPE_CHECKING:
     from gan_dist.protocol.model import Model
 
+AUTO = "auto"
+"""In place of a name: a new run chooses one, and any other keeps what it has."""
 CLASS_PREFIX = "class:"
 """How a run names a model that `fit` was given as a class."""
 
@@ -64,7 +66,9 @@ def _location(name: str) -> Path:
             raise UsageError(f"The model file {name} does not exist.")
         return Path(name)
     if name not in built_in():
-        raise UsageError(f"There is no model {name!r}. {suggest(name, built_in())} A file of your own must end in .py.")
+        raise UsageError(
+            f"There is no model {name!r}. {suggest(name, [AUTO, *built_in()])} A file of your own must end in .py."
+        )
     return built_in()[name]
 
 

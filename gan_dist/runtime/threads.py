@@ -5,18 +5,20 @@ import math
 import os
 from pathlib import Path
 
+import psutil
 import tensorflow as tf
 
 from gan_dist.errors import UsageError
+from gan_dist.runtime.cores import cores_of
 from gan_dist.runtime.launcher import Launch
 
 
 def thread_share(local_size: int) -> int:
     """The host's cores divided among its ranks, and no more than a launcher has bound this one to."""
-    own = os.sched_getaffinity(0)
+    own = cores_of()
     shared = set(own)
-    with contextlib.suppress(OSError):
-        shared |= os.sched_getaffinity(os.getppid()) if local_size > 1 else set()
+    with contextlib.suppress(psutil.Error):
+        shared |= cores_of(os.getppid()) if local_size > 1 else set()
     return max(1, min(len(own), int(min(len(shared), _cpu_quota())) // local_size))
 
 
@@ -50,4 +52,4 @@ def require_one_thread() -> None:
 
 
 def threads_in_use() -> int:
-    return tf.config.threading.get_intra_op_parallelism_threads() or len(os.sched_getaffinity(0))
+    return tf.config.threading.get_intra_op_parallelism_threads() or len(cores_of())

@@ -25,6 +25,8 @@ class Layers:
     flags: Values = field(default_factory=dict)
     source: Values = field(default_factory=dict)
     """What --init-from brings. It beats only the default preset."""
+    chosen: Values = field(default_factory=dict)
+    """What --model auto found. It beats any preset."""
 
     @property
     def given(self) -> dict[str, Any]:
@@ -34,12 +36,12 @@ class Layers:
 def merge(schema: type[S], presets: Mapping[str, Values], layers: Layers, workers: int = 1) -> S:
     """What follows from the data or the machine is left open."""
     declared, mentioned = declarations(schema), {**layers.stored, **layers.given}
-    name = mentioned.get("preset", "default")
+    name = {**layers.chosen, **mentioned}.get("preset", "default")
     inherited = {key: value for key, value in layers.stored.items() if declared[key].resume is not Resume.MACHINE}
     values: dict[str, Any] = {}
     preset = preset_values(schema, presets, name)
     base = (preset, layers.source) if name == "default" else (layers.source, preset)
-    for layer in (*base, inherited, layers.file, layers.flags):
+    for layer in (*base, layers.chosen, inherited, layers.file, layers.flags):
         _lay(values, layer, declared)
     asked = schema(**values)
     batch_size, group_size = asked.batch_size, asked.group_size

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Annotated, Literal
 
-from gan_dist.settings.schema import Bounds, Count, Resume, declare
+from gan_dist.settings.schema import Bounds, Count, Natural, Resume, declare
 
 ValueRange = tuple[Annotated[float, Bounds(-1e39, 1e39)], ...]
 
@@ -30,6 +30,9 @@ class ReadingSettings(CuttingSettings):
     """Which of a download's splits to read: train, val, test, another folder beside those, or all. Default: train."""
     max_images: Count | None = None
     """Use this many images, spread evenly over the source."""
+    frame_every: Natural | Literal["auto"] = declare("auto", before=0)
+    """Take every so many frames of each video and animation. 0 takes no video, and an animation's first frame.
+    auto is 1 for a set of clips, and 0 for a set of pictures."""
     skip_bad: bool = declare(False, Resume.FREE)
     """Leave out files that cannot be decoded, instead of stopping. A stream draws another picture in their place."""
     stream: bool | None = declare(None, Resume.FREE, before=None)

@@ -27,7 +27,8 @@ class RunSettings:
     _section = "the run"
 
     model: str = declare("dcgan", common=True)
-    """dcgan, projected, stylegan2, r3gan, cyclegan, pix2pix, biggan, style-alae, or your own FILE.py."""
+    """auto, which chooses by the data; dcgan, projected, stylegan2, r3gan, cyclegan, pix2pix, biggan, style-alae; or
+    your own FILE.py."""
     preset: str = declare("default", common=True)
     """A named set of the model's settings."""
     config: str | None = declare(None, UNSTORED)

@@ -3,6 +3,7 @@
 import contextlib
 import hashlib
 import os
+import socket
 import sys
 import tempfile
 import time
@@ -73,10 +74,8 @@ def _first_to_speak() -> bool:
     job = [os.environ.get(name) for name in _JOB_NAMES]
     if not any(job):
         return True
-    marker = Path(
-        tempfile.gettempdir(),
-        f"gan_dist-{os.getuid()}-{hashlib.sha256(repr((job, os.uname().nodename)).encode()).hexdigest()[:16]}",
-    )
+    whose = ascii((job, socket.gethostname(), os.path.expanduser("~")))
+    marker = Path(tempfile.gettempdir(), f"gan_dist-{hashlib.sha256(whose.encode()).hexdigest()[:16]}")
     try:
         marker.touch(exist_ok=False)
     except FileExistsError:

@@ -10,7 +10,9 @@ from types import FrameType
 
 REQUEUE_STATUS = 75
 """EX_TEMPFAIL: the run was saved on a signal, and the same command goes on with it."""
-STOPPING = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
+_HANG_UP, WARNING = ([getattr(signal, name)] if hasattr(signal, name) else [] for name in ("SIGHUP", "SIGUSR1"))
+"""Windows has neither. SIGUSR1 is a scheduler's warning that time is nearly up."""
+STOPPING = (signal.SIGTERM, signal.SIGINT, *_HANG_UP)
 LISTENERS = "GAN_DIST_LISTENERS"
 """In the environment of the ranks that --workers starts: a folder for the id of each that SIGUSR1 no longer kills."""
 
@@ -30,8 +32,8 @@ def deferred(asked: threading.Event, *numbers: signal.Signals) -> Iterator[None]
         asked.set()
 
     in_main_thread = threading.current_thread() is threading.main_thread()
-    under_nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
-    wanted = [number for number in numbers if in_main_thread and not (number == signal.SIGHUP and under_nohup)]
+    under_nohup = [number for number in _HANG_UP if signal.getsignal(number) == signal.SIG_IGN]
+    wanted = [number for number in numbers if in_main_thread and number not in under_nohup]
     previous = {number: signal.signal(number, handle) for number in wanted}
     try:
         yield

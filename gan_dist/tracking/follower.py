@@ -13,6 +13,8 @@ import time
 import traceback
 from typing import NoReturn
 
+import psutil
+
 from gan_dist.files import locked
 from gan_dist.output.folder import RunFolder
 from gan_dist.output.logs import read_metrics
@@ -71,7 +73,7 @@ class Follower:
 
 
 def main(name: str, run: str) -> int:
-    os.nice(10)
+    psutil.Process().nice(getattr(psutil, "BELOW_NORMAL_PRIORITY_CLASS", 19))
     ended, last_words = threading.Event(), list[str]()
 
     def wait_for_the_end() -> NoReturn:

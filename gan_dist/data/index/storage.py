@@ -64,11 +64,9 @@ class File(NamedTuple):
             raise self.changed()
 
     def _read_local(self) -> tuple[bytes, int]:
-        descriptor = os.open(self.location, os.O_RDONLY)
-        try:
-            return os.pread(descriptor, self.size, self.start), stamp_of(os.fstat(descriptor))
-        finally:
-            os.close(descriptor)
+        with open(self.location, "rb", buffering=0) as file:
+            file.seek(self.start)
+            return file.read(self.size), stamp_of(os.fstat(file.fileno()))
 
     def _read_remote(self) -> tuple[bytes, int]:
         if not self.size:

@@ -1,0 +1,61 @@
+"""Which files of a set are taken frame by frame.
+
+Unless the user says so, a few clips among pictures are not: their frames would outnumber the pictures.
+"""
+
+import contextlib
+import functools
+from typing import Literal
+
+from gan_dist.data import clips
+from gan_dist.data.index.listing import Entry
+from gan_dist.data.selection import Selection
+from gan_dist.data.sources import spread
+
+_PROBES = 32
+
+
+class Frames:
+    def __init__(self, files: Selection, every: int | Literal["auto"]) -> None:
+        """`files` are selected without the videos."""
+        self._files, self._every = files, every
+
+    @functools.cached_property
+    def step(self) -> int:
+        """Every so many frames are taken. 0 takes no video, and an animation for its first."""
+        if self._every != "auto":
+            return self._every
+        return int(self._files.videos_left_out + 2 * self._animations > len(self._files.named))
+
+    @property
+    def takes_videos(self) -> bool:
+        return bool(self.step and self._files.videos_left_out)
+
+    def is_clip(self, entry: Entry) -> bool:
+        return entry.name.lower().endswith(clips.VIDEOS + clips.ANIMATIONS) and self.step > 0
+
+    def notes(self) -> list[str]:
+        videos = self._files.videos_left_out
+        if self._every == 0 or not (videos or self._animations):
+            return []
+        if self.step:
+            return [f"{'every frame' if self.step == 1 else f'one frame in {self.step}'} of each clip"]
+        parts = [f"no frame of {videos} videos"] if videos else []
+        parts += ["only the first frame of each animation, with the others left out"] if self._animations else []
+        return [f"{' and '.join(parts)} (--frame-every 1 takes them all)"]
+
+    @functools.cached_property
+    def _animations(self) -> float:
+        """About how many there are, by some of the files that are named so."""
+        tree, rows = self._files.tree, self._files.clips
+
+        def moves(entry: Entry) -> bool:
+            with contextlib.suppress(OSError), tree.open(entry) as file:  # decoding names it
+                return clips.Animation(file).count > 0
+            return False
+
+        def probe() -> dict[str, float]:
+            tree.expect(entries := list(tree.entries.at(rows[spread(len(rows), _PROBES)])))
+            return {"count": len(rows) * sum(tree.map(moves, entries)) / len(entries)}
+
+        return tree.shelf.values(("animations", self._files.key), probe)["count"] if len(rows) else 0.0

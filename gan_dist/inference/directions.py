@@ -1,0 +1,108 @@
+"""The principal directions of a latent space (Härkönen, Hertzmann, Lehtinen and Paris, 2020), and moves along them."""
+
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+from PIL import ImageDraw, ImageOps
+
+from gan_dist import console
+from gan_dist.data.decode import to_array, to_image, with_channels
+from gan_dist.data.index.shelf import Shelf
+from gan_dist.errors import UsageError
+from gan_dist.inference.latents import Latent
+from gan_dist.inference.trained import Trained
+from gan_dist.output.pictures import grid
+
+_STYLE_DRAWS = 10_000
+_PICTURES_A_DIMENSION, _LEAST_PICTURES = 8, 512
+_THUMBNAIL = 16
+_ROUND = 2.0
+"""Below this ratio of the largest variance to the mean one, a cloud of latents has no directions of its own."""
+_FURTHEST = 100
+_MARGIN, _LARGEST_CELL = 24, 256
+
+
+def parse_edits(texts: Sequence[str]) -> dict[int, float]:
+    edits: dict[int, float] = {}
+    for text in texts:
+        if not (match := re.fullmatch(r"([0-9]{1,9}):([-+]?([0-9]+\.?[0-9]*|\.[0-9]+))", text)):
+            raise UsageError(f"--edit cannot be {text!r}. Give a direction and how far to go, as in 3:+2.0.")
+        edits[int(match[1])] = edits.get(int(match[1]), 0.0) + float(match[2])
+    return edits
+
+
+def directions_of(run: Trained) -> np.ndarray:
+    """[directions, length], in w if the model has styles. Each is one standard deviation long."""
+    run.require("generate")
+    shelf = Shelf.of(("directions", str(run.checkpoint.path.absolute())), run.checkpoint.checksum)
+    return shelf.values("directions", lambda: {"rows": _find(run)})["rows"]
+
+
+def _find(run: Trained) -> np.ndarray:
+    drawn = run.typical(_STYLE_DRAWS)
+    vectors = _within_classes(drawn.vectors, drawn.labels)
+    variances, axes = np.linalg.eigh(np.atleast_2d(np.cov(vectors.T)))
+    if run.style_shape and variances[-1] > _ROUND * variances.mean():
+        rows = (axes * np.sqrt(variances.clip(0))).T[::-1]
+    else:  # z is alike every way, so it is for the pictures to say which ways matter
+        count = max(_LEAST_PICTURES, _PICTURES_A_DIMENSION * vectors.shape[1])
+        thumbnails = _within_classes(_thumbnails(run, drawn.vectors[:count], drawn.labels), drawn.labels[:count])
+        slopes = np.linalg.lstsq(vectors[:count], thumbnails)[0]
+        rows = np.linalg.svd(slopes, full_matrices=False)[0].T * np.sqrt(variances.mean())
+    signs = np.sign(np.take_along_axis(rows, np.abs(rows).argmax(axis=1)[:, None], axis=1))
+    return (rows * signs).astype(np.float32)
+
+
+def _within_classes(rows: np.ndarray, labels: np.ndarray) -> np.ndarray:
+    """Less the mean of each one's class, so that a direction does not lead to another class."""
+    sums = np.zeros((labels.max() + 1, rows.shape[1]))
+    np.add.at(sums, labels, rows)
+    return rows - sums[labels] / np.bincount(labels)[labels, None]
+
+
+def _thumbnails(run: Trained, vectors: np.ndarray, labels: np.ndarray) -> np.ndarray:
+    parts, size = [], run.pictures_at_once
+    with console.progress("finding directions", len(vectors), brief=True) as report, run.placed():
+        for first in range(0, len(vectors), size):
+            some = vectors[first : first + size]
+            images = run.render(some, labels[first : first + len(some)])
+            parts.append(tf.image.resize(images, [_THUMBNAIL] * 2, "area").numpy().reshape(len(some), -1))
+            report(first + len(some), "")
+    return np.concatenate(parts)
+
+
+def edited(run: Trained, latents: Sequence[Latent], edits: Mapping[Any, float]) -> list[Latent]:
+    """Of latents as `Trained.settled` gives them."""
+    if not edits:
+        return list(latents)
+    rows = directions_of(run)
+    for number, distance in edits.items():
+        if not isinstance(number, int | np.integer) or not 0 <= number < len(rows):
+            raise UsageError(f"There is no direction {number!r}. This run has 0 to {len(rows) - 1}.")
+        if not abs(distance) <= _FURTHEST:
+            raise UsageError(f"An edit goes at most {_FURTHEST} standard deviations, not {distance}.")
+    move = sum(np.float32(distance) * rows[number] for number, distance in edits.items())
+    return [latent._replace(vector=latent.vector + move) for latent in latents]
+
+
+def sheet(run: Trained, latent: Latent, count: int, distances: Sequence[float]) -> np.ndarray:
+    """A row for each of the first directions, with its number at the left and the distances on top."""
+
+    def cell(number: int, distance: float) -> np.ndarray:
+        image = to_image(run.shown(run.draw(edited(run, [latent], {number: distance})[0])))
+        image.thumbnail((_LARGEST_CELL, _LARGEST_CELL))
+        return to_array(image)
+
+    count = min(count, len(directions_of(run)))
+    cells = grid([np.array([cell(number, distance) for distance in distances]) for number in range(count)])
+    page = ImageOps.expand(to_image(with_channels(cells, 3)), (_MARGIN, _MARGIN, 0, 0), "white")
+    pen, (height, width) = ImageDraw.Draw(page), cells.shape[:2]
+    for number in range(count):
+        pen.text((_MARGIN / 2, _MARGIN + (number + 0.5) * height / count), str(number), "black", anchor="mm")
+    for column, distance in enumerate(distances):
+        place = (_MARGIN + (column + 0.5) * width / len(distances), _MARGIN / 2)
+        pen.text(place, f"{distance:+.3g}" if distance else "0", "black", anchor="mm")
+    return to_array(page)

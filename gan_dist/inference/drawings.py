@@ -1,0 +1,44 @@
+"""The files that `generate` writes of its latents: a picture each, and perhaps the latents and a grid."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+
+from gan_dist import console, ownership
+from gan_dist.data.coding import PLAIN
+from gan_dist.inference import latents
+from gan_dist.inference.folders import written_as
+from gan_dist.inference.latents import Latent
+from gan_dist.inference.trained import Trained
+from gan_dist.output import pictures
+
+_COMMAND, _GRID = "generate", "grid.png"
+
+
+class Drawings:
+    def __init__(self, run: Trained, out: Path, names: Sequence[str], chosen: Sequence[Latent], native: bool) -> None:
+        self._run, self._grid, self._written = run, out / _GRID, written_as(run.coding, native)
+        suffix = pictures.native_suffix(self._written)
+        self._latents = {out / f"{name}{suffix}": latent for name, latent in zip(names, chosen, strict=True)}
+
+    def write(self, with_grid: bool, with_latents: bool) -> None:
+        run, mark, kept = self._run, ownership.mark(_COMMAND), []
+        # Earlier releases left no mark, and nothing is lost with a picture that is about to be drawn again.
+        ownership.claim([*self._latents, self._grid] if with_grid else self._latents, _COMMAND, self._is_drawn_again)
+        if with_latents:
+            ownership.claim((path.with_suffix(".npz") for path in self._latents), _COMMAND)
+        for path, latent in console.counted("drawing", self._latents.items(), len(self._latents)):
+            shown = run.shown(levels := run.draw(latent))
+            pictures.save_native(path, shown if self._written == PLAIN else levels, self._written, Software=mark)
+            if with_latents:
+                latents.save(run, path.with_suffix(".npz"), run.settled(latent), mark)
+            if with_grid:
+                kept.append(shown)
+        if with_grid:
+            pictures.save_png(self._grid, pictures.square_grid(np.array(kept)), Software=mark)
+
+    def _is_drawn_again(self, path: Path) -> bool:
+        drawn = self._latents.values() if path == self._grid else [self._latents[path]]
+        shown = np.array([self._run.shown(self._run.draw(latent)) for latent in drawn])
+        return pictures.shows(path, pictures.square_grid(shown) if path == self._grid else shown[0])

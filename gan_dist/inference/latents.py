@@ -1,0 +1,151 @@
+"""What a picture is drawn from, and the files that hold it: .npy, and .npz as the official projector writes them."""
+
+import contextlib
+import os
+import re
+import zipfile
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+from gan_dist import console
+from gan_dist.errors import UsageError
+from gan_dist.files import replacing
+
+if TYPE_CHECKING:
+    from gan_dist.inference.trained import Trained
+
+_MOST_SEEDS, _LARGEST_SEED = 10**6, 2**62
+_SUFFIXES = (".npy", ".npz")
+_STYLE_KEYS = ("w", "dlatents")
+
+
+class Latent(NamedTuple):
+    vector: np.ndarray
+    """z as [length], or styles as [layers, length]."""
+    label: int = 0
+    truncation: float = 1.0
+    """Both are for z. Styles have them built in."""
+
+    @property
+    def is_styles(self) -> bool:
+        return self.vector.ndim == 2
+
+
+def parse_seeds(text: str) -> list[int]:
+    """3,17,40-42"""
+    spans = []
+    for part in text.split(","):
+        match = re.fullmatch(r"\s*([0-9]{1,19})\s*(?:-\s*([0-9]{1,19})\s*)?", part)
+        if not match or not int(match[1]) <= int(match[2] or match[1]) <= _LARGEST_SEED:
+            raise UsageError(f"--seeds cannot hold {part!r}. Give numbers and rising ranges, as in 3,17,40-42.")
+        spans.append(range(int(match[1]), int(match[2] or match[1]) + 1))
+    if sum(map(len, spans)) > _MOST_SEEDS:
+        raise UsageError(f"--seeds names more than {_MOST_SEEDS:,} pictures. Draw them in parts.")
+    return [seed for span in spans for seed in span]
+
+
+def files_of(given: Sequence[str | os.PathLike[str]]) -> list[Path]:
+    """A folder stands for the files in it, by name."""
+    files = []
+    for path in (Path(one).expanduser() for one in given):
+        if not path.exists():
+            raise UsageError(f"--latents {path} does not exist.")
+        found = [path]
+        if path.is_dir():
+            found = sorted(p for p in path.rglob("[!.]*") if p.suffix.lower() in _SUFFIXES and p.is_file())
+        if not found:
+            raise UsageError(f"There is no .npy or .npz file in {path}.")
+        files += found
+    return files
+
+
+def read(run: "Trained", path: Path, label: int | str | None, truncation: float) -> list[Latent]:
+    try:
+        loaded = np.load(path, allow_pickle=False)
+        if not isinstance(loaded, np.ndarray):
+            with contextlib.closing(loaded):
+                loaded = dict(loaded)
+    except (OSError, ValueError, EOFError, zipfile.BadZipFile):
+        raise UsageError(
+            f"{path} is not an .npy or .npz file of numbers. Save latents with numpy.save: pickles are not read."
+        ) from None
+    return of_arrays(run, loaded, label, truncation, str(path))
+
+
+def of_arrays(run: "Trained", given: Any, label: int | str | None, truncation: float, origin: str) -> list[Latent]:
+    """`given` is an array, or arrays by name. Without a class from anywhere, the rows take the classes in turn."""
+    run.require("generate")
+    named = dict(given) if isinstance(given, Mapping) else {"": given}
+    labels, stored_truncation = named.pop("label", None), _numbers(named.pop("truncation", 1), origin)
+    keys = [key for key in (*_STYLE_KEYS, "z") if key in named] or list(named)
+    if not keys or (len(keys) > 1 and keys[0] not in _STYLE_KEYS):
+        raise UsageError(f"{origin} holds {', '.join(named) or 'no latents'}. Save them under the key z or w.")
+    key = "z" if "z" in keys and not run.style_shape else keys[0]
+    vectors = _vectors(run, _numbers(named[key], origin), key, origin)
+    if vectors.ndim == 3:
+        if label is not None or truncation != 1:
+            console.warn_once("--class and --truncation apply to seeds and to z. A w is drawn as it is.")
+        return [Latent(styles) for styles in vectors]
+    labels = np.ravel(labels).tolist() if label is None and run.model.conditional else [label]
+    if len(labels) not in (1, len(vectors)):
+        raise UsageError(f"{origin} holds {len(vectors)} latents and {len(labels)} labels.")
+    truncation *= float(stored_truncation.flat[0])
+    return [Latent(z, run.class_of(row, labels[row % len(labels)]), truncation) for row, z in enumerate(vectors)]
+
+
+def _numbers(given: Any, origin: str) -> np.ndarray:
+    with contextlib.suppress(ValueError), np.errstate(over="ignore"):
+        array = np.asarray(given)
+        if array.dtype.kind in "fiu" and array.size and np.isfinite(array := array.astype(np.float32)).all():
+            return array
+    raise UsageError(f"{origin} must hold finite numbers, at least one latent of them.")
+
+
+def _vectors(run: "Trained", array: np.ndarray, key: str, origin: str) -> np.ndarray:
+    """[count, length] of z, or [count, layers, length] of styles."""
+    length, (layers, width) = run.model.latent_size, run.style_shape or (0, 0)
+    rows = np.atleast_2d(array)
+    if rows.shape[1:] == (length, 1, 1):  # as PyTorch's DCGAN takes them
+        rows = rows[:, :, 0, 0]
+    fits_z = key not in _STYLE_KEYS and rows.shape[1:] == (length,)
+    fits_w = key != "z" and bool(layers) and rows.shape[1:] in ((width,), (1, width), (layers, width))
+    if fits_w and rows.shape == (layers, width) and not (fits_z and _are_independent(rows)):
+        raise UsageError(
+            f"{origin} has the shape {list(rows.shape)}, which may be {layers} latents or one w for each layer. Save "
+            f"it as [1, {layers}, {width}] for one picture, as [{layers}, 1, {width}] for many w, or under the key z."
+        )
+    if fits_z:
+        return rows
+    if fits_w:
+        return np.broadcast_to(rows.reshape(len(rows), -1, width), (len(rows), layers, width))
+    styles = f", or w as [count, {width}] or [count, {layers}, {width}]" if layers else ", and it has no w"
+    raise UsageError(
+        f"{origin} holds {key or 'an array'} of the shape {list(array.shape)}. This run takes z as [count, {length}]"
+        f"{styles}."
+    )
+
+
+def _are_independent(rows: np.ndarray) -> bool:
+    """The styles of one picture have most of their length in common, and draws of z have little."""
+    return bool(np.mean(rows.mean(axis=0) ** 2) < 0.6 * np.mean(rows**2))
+
+
+def as_arrays(run: "Trained", latents: Sequence[Latent]) -> dict[str, np.ndarray]:
+    """Of latents of one kind and one truncation."""
+    arrays = {"w" if latents[0].is_styles else "z": np.array([latent.vector for latent in latents], np.float32)}
+    if run.model.conditional and "z" in arrays:
+        arrays["label"] = np.array([latent.label for latent in latents], np.int32)
+    if latents[0].truncation != 1:
+        arrays["truncation"] = np.array(latents[0].truncation, np.float32)
+    return arrays
+
+
+def save(run: "Trained", path: Path, latent: Latent, mark: str) -> None:
+    with replacing(path) as scratch, zipfile.ZipFile(scratch, "w") as archive:
+        archive.comment = mark.encode()
+        for key, array in as_arrays(run, [latent]).items():
+            with archive.open(f"{key}.npy", "w") as file:
+                np.save(file, array)

@@ -1,0 +1,71 @@
+"""Pictures as a clip: a video, which is encoded as they come, or an animated picture."""
+
+import itertools
+from collections.abc import Iterable, Sequence
+from fractions import Fraction
+from pathlib import Path
+
+import numpy as np
+
+from gan_dist import ownership
+from gan_dist.data.clips import import_av
+from gan_dist.data.decode import to_image, with_channels
+from gan_dist.errors import Failure, UsageError
+from gan_dist.files import check_writable, replacing
+from gan_dist.output.pictures import save_gif
+
+_H264, _VP9 = ("libx264", {"crf": "16"}), ("libvpx-vp9", {"crf": "20", "b": "0", "lag-in-frames": "0"})
+_VIDEOS = {".mp4": ("mp4", *_H264), ".mov": ("mov", *_H264), ".mkv": ("matroska", *_H264), ".webm": ("webm", *_VP9)}
+SUFFIXES = (*_VIDEOS, ".gif", ".webp")
+_BT709 = 1
+"""FFmpeg's number for its matrix, primaries and transfer, and for the limited range."""
+
+
+def check_target(path: Path, command: str) -> None:
+    """Refuse, before any work, a video that could not be written."""
+    if path.suffix.lower() not in _VIDEOS:
+        raise UsageError(f"--video must end in one of {', '.join(_VIDEOS)}, as in {path.stem or 'walk'}.mp4")
+    import_av()
+    check_writable(path.parent, str(path), "--video")
+    ownership.claim([path], command)
+
+
+def save_clip(path: Path, frames: Iterable[np.ndarray], seconds: Sequence[float], comment: str) -> None:
+    """`path` has one of the `SUFFIXES`. A video shows all frames equally long."""
+    if path.suffix.lower() in _VIDEOS:
+        save_video(path, frames, len(seconds) / sum(seconds), comment)
+        return
+    images, milliseconds = list(map(to_image, frames)), [round(1000 * one) for one in seconds]
+    if path.suffix.lower() == ".gif":
+        save_gif(path, images, milliseconds, comment)
+        return
+    with replacing(path) as scratch:
+        more = dict(append_images=images[1:], duration=milliseconds, lossless=True, xmp=comment.encode())
+        images[0].save(scratch, "WEBP", save_all=True, **more)
+
+
+def save_video(path: Path, frames: Iterable[np.ndarray], rate: float, comment: str) -> int:
+    """Of uint8 pictures, as every player shows them: YUV 4:2:0 with even sides. Returns how many there were."""
+    av, (container, codec, options), frames = import_av(), _VIDEOS[path.suffix.lower()], iter(frames)
+    first = next(frames)
+    with replacing(path) as scratch, scratch.open("wb") as file:
+        try:
+            with av.open(file, "w", container) as video:
+                video.metadata["comment"] = comment
+                stream = video.add_stream(codec, Fraction(rate).limit_denominator(1001), options)
+                stream.height, stream.width, stream.pix_fmt = *_even(first).shape[:2], "yuv420p"
+                context = stream.codec_context
+                context.colorspace = context.color_primaries = context.color_trc = context.color_range = _BT709
+                for count, picture in enumerate(itertools.chain([first], frames), start=1):  # noqa: B007
+                    frame = av.VideoFrame.from_ndarray(_even(picture), "rgb24")
+                    size = (stream.width, stream.height, "yuv420p")
+                    video.mux(stream.encode(frame.reformat(*size, dst_colorspace="ITU709", dst_color_range="MPEG")))
+                video.mux(stream.encode())
+        except av.FFmpegError as error:
+            raise Failure(f"Cannot write {path}: {error.strerror}.") from None
+    return count
+
+
+def _even(picture: np.ndarray) -> np.ndarray:
+    height, width, _ = picture.shape
+    return np.pad(with_channels(picture, 3), [(0, height % 2), (0, width % 2), (0, 0)], "edge")
