@@ -1,23 +1,36 @@
 """Projected GAN (Sauer, Chitta, Müller and Geiger, 2021): small discriminators on the features of a frozen ResNet.
 
 G is a narrow FastGAN whose blocks z steers. Its layers are numbered from the coarsest, so they keep their role when a
-run is fine-tuned at another size.
+run is fine-tuned at another size. A large picture is drawn in levels: each doubles the one below and adds detail, has
+a discriminator of its own, and joins in a stage of its own.
 """
 
 import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import keras
+import numpy as np
 from keras import layers, ops
 
-from gan_dist import AdversarialModel, AdversarialSettings, UsageError, nn, setting
+from gan_dist import (
+    AdversarialModel,
+    AdversarialSettings,
+    Augmentation,
+    Batch,
+    Optimizer,
+    Phase,
+    UsageError,
+    nn,
+    setting,
+)
+from gan_dist.models import _projected_heads as heads
 
-_FEATURES, _STAGES = 64, 3
-_THUMBNAIL = 16
+_WIDTHS = (8, 4, 4, 2, 1, 1, 1, 0.5, 0.5)
+_LARGEST_BASE, _LARGEST_PREVIEW = 256, 256
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,9 +38,15 @@ class Settings(AdversarialSettings):
     backbone: str = setting("timm/resnet18.a1_in1k", adjustable=True, inherit="always")
     """The frozen ResNet: its name on Hugging Face, perhaps with @REVISION, or its .safetensors file."""
     width: int = setting(16, least=1, most=65536, inherit="always")
-    """G's channels at 64 pixels and above. Coarser maps have 2, 4, 4 and 8 times as many."""
+    """G's channels from 64 to 256 pixels. Coarser maps have 2, 4, 4 and 8 times as many, and finer ones half."""
     d_width: int = setting(64, least=1, most=65536, inherit="always")
     """Channels in the discriminators."""
+    base_size: int = setting(None, least=32, most=_LARGEST_BASE, inherit="always", before=_LARGEST_BASE)
+    """The largest shorter side of the first level. Each further level doubles it. Default: 112."""
+    grow_from: int = setting(None, least=1, most=1024, before=_LARGEST_BASE)
+    """Begin with the first level of this shorter side or more. Default: the first, or with --init-from the second."""
+    d_size: int = setting(None, least=64, most=1024, inherit="always", before=_LARGEST_BASE)
+    """Of a further level that is larger, D sees a random square of this side. Default: 256, or 128 on CPUs."""
     conditional: bool = setting(None)
     """Draw by class. Default: whenever the data has labels."""
 
@@ -35,13 +54,14 @@ class Settings(AdversarialSettings):
 class ProjectedGAN(AdversarialModel):
     settings: Settings
     Settings = Settings
-    abilities = ("generate",)
-    image_sizes = (32, 48, 64, 80, 96, 112, 128, 160, 192, 224, 256)
+    image_sizes = (32, 48, *(side << doublings for doublings in range(4) for side in (64, 80, 96, 112)), 1024)
     presets = {
-        "default": dict(steps=10_000, batch_size=16, group_size=16, latent_size=64)
+        "default": dict(steps=10_000, batch_size=16, group_size=4, latent_size=64)
         | dict(flip=True, augment=("color", "translation"))
         | dict(loss="hinge", spectral_norm=True, lr_g=2e-3, lr_d=2e-3, beta1=0.0, beta2=0.99)
     }
+    _traced_level = -1
+    """That of the phase that is running."""
 
     @classmethod
     def takes_size(cls, height: int, width: int) -> bool:
@@ -51,104 +71,197 @@ class ProjectedGAN(AdversarialModel):
 
     @classmethod
     def complete(cls, settings: Any, classes: int) -> Any:
-        s: Settings = settings.with_defaults(conditional=classes > 1)
+        s: Settings = settings.with_defaults(conditional=classes > 1, d_size=128 if settings.device == "cpu" else 256)
         if s.conditional and classes < 2:
             raise UsageError("--conditional needs labels. Put each class in a subfolder.")
+        if s.d_size % 16:
+            raise UsageError(f"--d-size must be a multiple of 16, not {s.d_size}.")
         if (file := Path(s.backbone).expanduser()).is_file():
             s = dataclasses.replace(s, backbone=str(file.absolute()))
+        has_own_networks = any(map(cls._overrides, ("generator", "discriminator", "discriminator_inputs")))
+        s = s.with_defaults(base_size=_LARGEST_BASE if has_own_networks else 112)
+        sides = list(map(min, levels := cls._levels_of(s)))
+        if has_own_networks and len(levels) > 1:
+            raise UsageError(f"A subclass with networks of its own has one level, of at most {_LARGEST_BASE} pixels.")
+        s = s.with_defaults(grow_from=sides[:2][-1] if s.init_from else sides[0])
+        if s.device == "cpu" and sides[-1] > _LARGEST_BASE:  # a whole batch would take many gigabytes
+            s = s.with_defaults(micro_batch=s.group_size)
         return super().complete(s, classes)
+
+    @classmethod
+    def _overrides(cls, method: str) -> bool:
+        return getattr(cls, method) is not getattr(ProjectedGAN, method)
+
+    @classmethod
+    def _levels_of(cls, s: Any) -> list[tuple[int, int]]:
+        """The height and width of each."""
+        levels = [s.height_and_width]
+        while min(levels[0]) > s.base_size and cls.takes_size(*(half := tuple(side // 2 for side in levels[0]))):
+            levels.insert(0, half)
+        return levels
+
+    @functools.cached_property
+    def _levels(self) -> list[tuple[int, int]]:
+        return self._levels_of(self.settings)
+
+    @functools.cached_property
+    def abilities(self) -> Sequence[str]:
+        return ["generate"] if self._overrides("generator") else ["generate", "style"]
 
     @property
     def conditional(self) -> bool:
         return self.settings.conditional
 
-    def embedded(self, labels: Any, size: int, name: str, stddev: float) -> Any:
-        return nn.Dense(size, bias=False, stddev=stddev, name=name)(nn.one_hot(labels, self.classes))
+    def stage(self, progress: float) -> int:
+        """The level. The one that the run begins with has half of its steps, and the others share the rest."""
+        last = len(self._levels) - 1
+        first = min(last, sum(min(level) < self.settings.grow_from for level in self._levels))
+        return first if progress < 0.5 else min(last, first + 1 + int((2 * progress - 1) * (last - first)))
+
+    def build(self) -> None:
+        super().build()
+        for level in range(1, len(self._levels)):
+            self.networks[self._judge(level)] = self._discriminator_of(level)
+        judges = list(map(self._judge, range(len(self._levels))))
+        self.optimizers["discriminator"] = Optimizer(self.optimizers["discriminator"].optimizer, judges)
+
+    def phases(self, stage: int) -> Sequence[Phase]:
+        def at_level(losses: Callable[[Batch], dict[str, Any]], batch: Batch) -> dict[str, Any]:
+            self._traced_level, factor = stage, 2 ** (len(self._levels) - 1 - stage)
+            size = ops.full(batch.labels.shape, min(self._levels[stage]), "float32")
+            return losses(dataclasses.replace(batch, domains=(shrink(batch.images, factor),))) | {
+                nn.Metric("size"): size
+            }
+
+        phases = super().phases(stage)
+        if len(self._levels) == 1:
+            return phases
+        return [dataclasses.replace(phase, losses=functools.partial(at_level, phase.losses)) for phase in phases]
+
+    # The generator. Its layers are made as they are first called, and shared by all the ways to call them.
+
+    @functools.cached_property
+    def _layers(self) -> dict[str, keras.Layer]:
+        return {}
+
+    def _layer(self, name: str, kind: Callable[..., keras.Layer], *arguments: Any, **options: Any) -> keras.Layer:
+        if name not in self._layers:
+            self._layers[name] = kind(*arguments, name=name, **options)
+        return self._layers[name]
+
+    @property
+    def _style_count(self) -> int:
+        """One for the first maps, of 4 to 7 pixels, and one for each doubling."""
+        return min(self.settings.height_and_width).bit_length() - 2
+
+    def _style(self, z: Any, labels: Any) -> Any:
+        if not self.conditional:
+            return z
+        embedding = self._layer("embedding", nn.Dense, self.settings.latent_size, bias=False, stddev=0.5)
+        return ops.add(z, embedding(nn.one_hot(labels, self.classes)))
+
+    def _draw(self, styles: Sequence[Any], level: int) -> Any:
+        s, layer, first = self.settings, self._layer, self._style_count - len(self._levels)
+        rows, columns = (side >> (self._style_count - 1) for side in s.height_and_width)
+        widths = [2 * max(1, int(s.width * factor)) for factor in _WIDTHS]  # the gate takes half
+        x = layer("project", nn.Dense, rows * columns * widths[0], bias=False)(styles[0])
+        x = layer("reshape", layers.Reshape, [rows, columns, -1])(x)
+        x, image = gated(layer("project_norm", nn.BatchNorm)(x)), None
+        for index in range(1, first + level + 1):
+            name, width = f"up{index}", widths[index]
+            x = layer(f"{name}_norm", nn.BatchNorm)(layer(name, nn.UpConv, width, bias=False)(x))
+            x = layer(f"{name}_noise", nn.Noise)(x) if index > first else x
+            # One gain and shift for a whole picture is the short way to its colours.
+            steering = (layer(f"{name}_{role}", nn.Dense, width, bias=False, stddev=0.03) for role in ("gain", "shift"))
+            x = gated(nn.modulate(x, *(dense(styles[index]) for dense in steering)))
+            if index == first:
+                image = layer("to_image", nn.Conv, s.channels, 3)(x)
+            elif index > first:  # it starts by adding nothing
+                detail = layer(f"{name}_detail", nn.Conv, s.channels, 3, stddev=0.0)(x)
+                image = layer(f"{name}_below", nn.BlurUpsample)(image) + detail
+        return layer("tanh", layers.Activation, "tanh", dtype="float32")(image)
 
     def generator(self) -> keras.Model:
-        s = self.settings
-        z, labels = keras.Input([s.latent_size], name="z"), keras.Input([], dtype="int32", name="labels")
-        style = z + self.embedded(labels, s.latent_size, "embedding", 0.5) if self.conditional else z
-        doublings = min(s.height_and_width).bit_length() - 3  # from maps of 4 to 7 pixels
-        rows, columns = (side >> doublings for side in s.height_and_width)
-        widths = [2 * s.width * factor for factor in (8, 4, 4, 2, 1, 1, 1)]  # the gate takes half
-
-        def gated(x: Any) -> Any:
-            values, gates = ops.split(x, 2, axis=-1)
-            return values * ops.sigmoid(gates)
-
-        x = nn.Dense(rows * columns * widths[0], bias=False, name="project")(style)
-        x = gated(nn.BatchNorm(name="project_norm")(layers.Reshape([rows, columns, -1], name="reshape")(x)))
-        for level in range(1, doublings + 1):
-            name, width = f"up{level}", widths[level]
-            x = nn.BatchNorm(name=f"{name}_norm")(nn.UpConv(width, bias=False, name=name)(x))
-            # One gain and shift for a whole picture is the short way to its colours.
-            steering = (nn.Dense(width, bias=False, stddev=0.03, name=f"{name}_{role}") for role in ("gain", "shift"))
-            x = gated(nn.modulate(x, *(dense(style) for dense in steering)))
-        images = layers.Activation("tanh", dtype="float32", name="tanh")(nn.Conv(s.channels, 3, name="to_image")(x))
+        z, labels = keras.Input([self.settings.latent_size], name="z"), keras.Input([], dtype="int32", name="labels")
+        images = self._draw([self._style(z, labels)] * self._style_count, len(self._levels) - 1)
         return keras.Model([z, labels] if self.conditional else z, images, name="generator")
+
+    def generate_for_training(self, z: Any, labels: Any) -> Any:
+        if self._traced_level in (-1, len(self._levels) - 1):
+            return super().generate_for_training(z, labels)
+        return self._draw([self._style(z, labels)] * self._style_count, self._traced_level)
+
+    def generate(self, z: Any, labels: Any) -> Any:
+        if self.stage(self.progress) == len(self._levels) - 1:
+            return super().generate(z, labels)
+        return self._at_full_size([self._style(z, labels)] * self._style_count)
+
+    def to_styles(self, z: Any, labels: Any, truncation: float) -> Any:
+        return ops.repeat(self._style(z * truncation, labels)[:, None], self._style_count, axis=1)
+
+    def from_styles(self, styles: Any) -> Any:
+        return self._at_full_size(ops.unstack(styles, axis=1))
+
+    def _at_full_size(self, styles: Sequence[Any]) -> Any:
+        """However far the run has grown."""
+        images = self._draw(styles, level := self.stage(self.progress))
+        factor = 2 ** (len(self._levels) - 1 - level)
+        return images if factor == 1 else ops.repeat(ops.repeat(images, factor, axis=1), factor, axis=2)
+
+    def preview(self, reals: Sequence[Any]) -> Sequence[Any]:
+        """Of large pictures, 16 at no more than twice the largest usual size."""
+        if (side := min(self.settings.height_and_width)) <= _LARGEST_PREVIEW:
+            return super().preview(reals)
+        labels = np.repeat(np.arange(4, dtype=np.int32) % max(1, self.classes), 4)
+        rows = (self.generate(self.seeded_latents(range(at, at + 4)), labels[at : at + 4]) for at in range(0, 16, 4))
+        return [shrink(row, 2 if side > 2 * _LARGEST_PREVIEW else 1) for row in rows]
+
+    # The discriminators.
 
     @functools.cached_property
     def frozen_networks(self) -> dict[str, keras.Layer]:
-        return {"backbone": nn.ProjectedFeatures(self.settings.backbone, _STAGES, _FEATURES)}
+        return {"backbone": nn.ProjectedFeatures(self.settings.backbone, heads.STAGES, heads.FEATURES)}
 
-    @property
-    def zoom(self) -> int:
-        """Below 64 pixels, the ResNet's coarsest map would be too small to judge."""
-        return 2 if min(self.settings.height_and_width) < 64 else 1
+    def _judge(self, level: int) -> str:
+        return f"discriminator{level + 1 if level else ''}"
 
-    @property
-    def shrinking(self) -> int:
-        return min(self.settings.height_and_width) // _THUMBNAIL
+    def _seen(self, level: int) -> tuple[int, int]:
+        """The height and width of what its discriminator is shown."""
+        most = self.settings.d_size
+        return (most, most) if level and min(self._levels[level]) > most else self._levels[level]
 
-    def discriminator_inputs(self, images: Any) -> list[Any]:
-        """The features, and a thumbnail, since they say little about colour."""
-        seen = images if self.zoom == 1 else ops.repeat(ops.repeat(images, 2, axis=1), 2, axis=2)
-        thumbnail = ops.average_pool(images, self.shrinking)
-        return [*self.frozen_networks["backbone"](seen), thumbnail]
+    def _discriminator_of(self, level: int) -> keras.Model:
+        classes = self.classes if self.conditional else 0
+        return heads.discriminator(self._judge(level), self._seen(level), self.settings, classes, not self.penalised)
 
     def discriminator(self) -> keras.Model:
-        s, compute_type = self.settings, keras.config.dtype_policy().compute_dtype
-        shapes = [[side * self.zoom >> (2 + stage) for side in s.height_and_width] for stage in range(_STAGES)]
-        features = [keras.Input([*shape, _FEATURES], dtype=compute_type) for shape in shapes]
-        thumbnail = keras.Input([*(side // self.shrinking for side in s.height_and_width), s.channels])
-        labels = keras.Input([], dtype="int32")
+        return self._discriminator_of(0)
+
+    def discriminator_inputs(self, images: Any) -> list[Any]:
+        return heads.inputs_of(images, self.frozen_networks["backbone"])
+
+    def critic(self, images: Any, condition: Any) -> Any:
+        """The logits of every level that the images reach."""
+        top = [height for height, _ in self._levels].index(images.shape[1]) if len(self._levels) > 1 else 0
         logits = []
-
-        def add_head(name: str, maps: Any, head: keras.Model) -> None:
-            logit, summary = head(maps)
-            if self.conditional:
-                embedded = self.embedded(labels, summary.shape[-1], f"{name}_embedding", 0.02)
-                logit += ops.sum(summary * embedded, axis=1, keepdims=True)
-            logits.append(logit)
-
-        for stage, maps in enumerate(features):
-            add_head(
-                f"shapes{stage}", maps, self.shape_head(f"shapes{stage}", maps, s.d_width, norm=not self.penalised)
-            )
-            add_head(f"textures{stage}", maps, self.texture_head(f"textures{stage}", maps))
-        add_head("colours", thumbnail, self.shape_head("colours", thumbnail, max(1, s.d_width // 2), norm=False))
-        inputs = [*features, thumbnail]
-        outputs = ops.concatenate(logits, axis=1)
-        return keras.Model([inputs, labels] if self.conditional else inputs, outputs, name="discriminator")
-
-    def shape_head(self, name: str, like: Any, width: int, norm: bool) -> keras.Model:
-        """Halves its maps until they are 4 to 7 pixels wide, and judges them whole."""
-        options = dict(spectral_norm=self.settings.spectral_norm)
-        x = maps = keras.Input(like.shape[1:], dtype=like.dtype)
-        for level in range(min(like.shape[1:3]).bit_length() - 3):
-            x = nn.Conv(width, 4, 2, bias=not norm, name=f"down{level}", **options)(x)
-            x = ops.leaky_relu(nn.BatchNorm(name=f"down{level}_norm")(x) if norm else x, 0.2)
-        logit = nn.Dense(1, name="logit", **options)(layers.Flatten(name="flatten")(x))
-        return keras.Model(maps, [logit, ops.mean(x, axis=(1, 2))], name=name)
-
-    def texture_head(self, name: str, like: Any) -> keras.Model:
-        """Batch norm hides what a whole group has in common, such as a tint. This head has none."""
-        maps = keras.Input(like.shape[1:], dtype=like.dtype)
-        summary = ops.mean(ops.leaky_relu(nn.Conv(self.settings.d_width, 1, name="mix")(maps), 0.2), axis=(1, 2))
-        return keras.Model(maps, [nn.Dense(1, name="logit")(summary), summary], name=name)
+        for level in range(top, 0, -1):
+            inputs = self.discriminator_inputs(Augmentation(self)(nn.random_crop(images, self._seen(level))))
+            found = self.networks[self._judge(level)]([inputs, condition] if self.conditional else inputs)
+            logits.append(ops.cast(found, "float32"))
+            images = shrink(images, 2)
+        base = super().critic(images, condition)
+        return ops.concatenate([base, *logits], axis=1) if logits else base
 
     def discriminator_networks(self) -> Sequence[keras.Layer]:
-        """The heads that have more than their logit."""
-        heads = [layer for layer in self.networks["discriminator"].layers if isinstance(layer, keras.Model)]
-        return [head for head in heads if any(isinstance(layer, nn.Conv) for layer in head.layers)]
+        """The first level's heads that have more than their logit."""
+        found = [layer for layer in self.networks["discriminator"].layers if isinstance(layer, keras.Model)]
+        return [head for head in found if any(isinstance(layer, nn.Conv) for layer in head.layers)]
+
+
+def gated(x: Any) -> Any:
+    values, gates = ops.split(x, 2, axis=-1)
+    return values * ops.sigmoid(gates)
+
+
+def shrink(images: Any, factor: int) -> Any:
+    return images if factor == 1 else ops.average_pool(images, factor, factor)

@@ -10,7 +10,9 @@ from helpers import (
     fit_on_ranks,
     flags,
     job_for,
+    metrics,
     noise,
+    settings_of,
     take_steps,
     tensors,
     write_images,
@@ -18,6 +20,7 @@ from helpers import (
 )
 
 import gan_dist
+from gan_dist.models.projected import ProjectedGAN
 from gan_dist.protocol.invariance import find_faults
 from gan_dist.protocol.variables import read
 
@@ -109,3 +112,60 @@ def test_a_cyclegan_that_looks_through_a_backbone_trains_and_translates_without_
     image = noise(0, 20, 24, 1)
     assert 0 < np.abs(gan_dist.load(run).translate(image).astype(int) - image).mean() < 20  # it adds to its input
     assert tensors(run)["optimizer/discriminators/critic_a/judge0/kernel/momentum"].any()
+
+
+GROWING = SMALL | dict(image_size=128, base_size=32, d_size=64, max_images=8, log_every=1, sample_every=0)
+
+
+@pytest.mark.parametrize(
+    ("given", "sides"),
+    [
+        (dict(image_size=112), [112] * 8),
+        (dict(image_size=1024), [64] * 4 + [128, 256, 512, 1024]),
+        (dict(image_size="320x160"), [80] * 4 + [160] * 4),
+        (dict(image_size=512, init_from="any"), [128] * 4 + [256, 256, 512, 512]),
+        (dict(image_size=512, grow_from=512), [512] * 8),
+        (dict(image_size=256, base_size=256), [256] * 8),
+    ],
+)
+def test_the_first_size_has_half_of_the_steps(given, sides):
+    model = ProjectedGAN(ProjectedGAN.complete(settings_of("projected", **given), 0))
+    assert [min(model._levels[model.stage(step / 8)]) for step in range(8)] == sides
+
+
+@pytest.mark.slow
+@pytest.mark.cpu
+def test_a_run_grows_by_itself_and_is_used_at_its_full_size_on_the_way(backbone, tmp_path, command):
+    settings = GROWING | dict(backbone=backbone, steps=4, bitwise=True)
+    whole = gan_dist.fit(**settings, out=tmp_path / "whole")
+    assert [line["size"] for line in metrics(whole)] == [32, 32, 64, 128]
+    assert tensors(whole)["network/generator/up5_detail/kernel"].any()
+
+    early = gan_dist.load(gan_dist.fit(**settings, stop_at=2, out=tmp_path / "run"))
+    assert not tensors(tmp_path / "run")["network/generator/up4_detail/kernel"].any()
+    (picture,) = early.generate(seed=3)
+    np.testing.assert_array_equal(picture, picture[::4, ::4].repeat(4, axis=0).repeat(4, axis=1))
+    np.testing.assert_allclose(early.generate(latents=early.latents(seed=3))[0], picture, atol=1)
+    assert command("export", tmp_path / "run", "--out", tmp_path / "early.keras")[0] == 0
+
+    fit_on_ranks(2, [dict(out=tmp_path / "run")], tmp_path)
+    assert not differing(tensors(tmp_path / "run"), tensors(whole))
+    assert command("export", whole, "--format", "onnx", "--out", tmp_path / "late.onnx")[0] == 0
+
+
+@pytest.mark.slow
+def test_a_larger_run_starts_as_the_smaller_one_enlarged(run, tmp_path):
+    larger = gan_dist.fit(init_from=run, image_size=64, base_size=32, max_images=40, steps=0, out=tmp_path / "larger")
+    ours, theirs = (tensors(one, prefix="network/generator/to_image") for one in (larger, run))
+    assert not differing(ours, theirs) and gan_dist.load(larger).generate().shape == (1, 64, 64, 1)
+
+
+def test_a_subclass_with_its_own_generator_has_one_level_and_no_styles():
+    class Own(ProjectedGAN):
+        def generator(self):
+            return super().generator()
+
+    model = Own(Own.complete(settings_of("projected", image_size=256), 0))
+    assert model.stage(1.0) == 0 and "style" not in model.abilities
+    with pytest.raises(gan_dist.UsageError, match="one level"):
+        Own.complete(settings_of("projected", image_size=512), 0)
