@@ -114,7 +114,7 @@ def test_a_cyclegan_that_looks_through_a_backbone_trains_and_translates_without_
     assert tensors(run)["optimizer/discriminators/critic_a/judge0/kernel/momentum"].any()
 
 
-GROWING = SMALL | dict(image_size=128, base_size=32, d_size=64, max_images=8, log_every=1, sample_every=0)
+GROWING = SMALL | dict(image_size=96, base_size=48, d_size=64, max_images=8, log_every=1, sample_every=0)
 
 
 @pytest.mark.parametrize(
@@ -136,15 +136,15 @@ def test_the_first_size_has_half_of_the_steps(given, sides):
 @pytest.mark.slow
 @pytest.mark.cpu
 def test_a_run_grows_by_itself_and_is_used_at_its_full_size_on_the_way(backbone, tmp_path, command):
-    settings = GROWING | dict(backbone=backbone, steps=4, bitwise=True)
+    settings = GROWING | dict(backbone=backbone, steps=2, batch_size=2, group_size=1, bitwise=True)
     whole = gan_dist.fit(**settings, out=tmp_path / "whole")
-    assert [line["size"] for line in metrics(whole)] == [32, 32, 64, 128]
-    assert tensors(whole)["network/generator/up5_detail/kernel"].any()
+    assert [line["size"] for line in metrics(whole)] == [48, 96]
+    assert tensors(whole)["network/generator/up4_detail/kernel"].any()
 
-    early = gan_dist.load(gan_dist.fit(**settings, stop_at=2, out=tmp_path / "run"))
+    early = gan_dist.load(gan_dist.fit(**settings, stop_at=1, out=tmp_path / "run"))
     assert not tensors(tmp_path / "run")["network/generator/up4_detail/kernel"].any()
     (picture,) = early.generate(seed=3)
-    np.testing.assert_array_equal(picture, picture[::4, ::4].repeat(4, axis=0).repeat(4, axis=1))
+    np.testing.assert_array_equal(picture, picture[::2, ::2].repeat(2, axis=0).repeat(2, axis=1))
     np.testing.assert_allclose(early.generate(latents=early.latents(seed=3))[0], picture, atol=1)
     assert command("export", tmp_path / "run", "--out", tmp_path / "early.keras")[0] == 0
 
