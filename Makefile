@@ -65,7 +65,7 @@ test: setup .venv/.browser .venv/.minio
 test-quick: .venv/.packages
 	$(PYTEST) -m 'not slow and not cluster' $(ARGS)
 
-test-cluster: setup
+test-cluster: setup .venv/.minio
 	$(PYTEST) -m cluster $(ARGS)
 
 test-compose:
@@ -87,7 +87,7 @@ lint: .venv/.packages
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/shellcheck -x .ci/run launch/* docker/*.sh tests/scripts/*.sh
+	$(BIN)/shellcheck -x .ci/run launch/*.sh launch/*.sbatch docker/*.sh tests/scripts/*.sh
 
 cluster:
 	docker/cluster.sh $(ARGS)

@@ -9,7 +9,7 @@ RUN apt-get update \
 ENV PATH=/opt/venv/bin:${PATH}
 
 FROM system AS build
-ARG EXTRAS=mpi
+ARG EXTRAS=cloud
 ARG HOROVOD_FLAGS=
 RUN apt-get update && DEBIAN_FRONTEND=noninteractive apt-get install -y --no-install-recommends g++ make
 COPY pyproject.toml constraints.txt README.md /src/

@@ -4,7 +4,7 @@ services:
     build:
       args:
         BASE: ${BASE:-nvidia/cuda:12.8.1-devel-ubuntu24.04}
-        EXTRAS: mpi,cuda
+        EXTRAS: cloud,cuda
         HOROVOD_FLAGS: --nccl
   worker:
     shm_size: 8gb

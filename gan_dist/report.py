@@ -7,6 +7,7 @@ from pathlib import Path
 from gan_dist import cli, console
 from gan_dist.errors import UsageError
 from gan_dist.files import check_writable
+from gan_dist.remote import is_url
 from gan_dist.runtime.quiet import import_tensorflow
 from gan_dist.settings.flags import parse
 
@@ -14,9 +15,9 @@ from gan_dist.settings.flags import parse
 @dataclass(frozen=True, kw_only=True)
 class Options:
     runs: tuple[str, ...]
-    """Run folders."""
+    """Run folders, or the URLs of backups."""
     out: str | None = None
-    """The page. Default: report.html, in the run if there is one, and here if there are several."""
+    """The page. Default: report.html, in the run if it is one folder, and otherwise here."""
     table: str | None = None
     """Also write the table of results to this .csv or .json file, with a row for runs that differ only in --seed."""
 
@@ -28,7 +29,8 @@ def main(argv: Sequence[str]) -> None:
     from gan_dist.output.comparison import Comparison, claim_table, write_table
     from gan_dist.output.report import claim_page, write_report
 
-    out = Path(options.out or Path(options.runs[0] if len(options.runs) == 1 else "", "report.html")).expanduser()
+    home = options.runs[0] if len(options.runs) == 1 and not is_url(options.runs[0]) else ""
+    out = Path(options.out or Path(home, "report.html")).expanduser()
     if out.is_dir():
         raise UsageError(f"--out {out} is a folder. Give a file, such as {out / 'report.html'}.")
     claim_page(out)

@@ -96,13 +96,14 @@ class Minio:
 class Delay:
     """A relay to a port on loopback that holds back each request, and counts how many it holds at once."""
 
-    def __init__(self, target, seconds):
+    def __init__(self, target, seconds, address="127.0.0.1"):
+        self._address = address
         self._target, self.seconds, self.port = target, seconds, free_port()
         self.held = self.most_held = self.received = 0
 
     def __enter__(self):
         self._loop = asyncio.new_event_loop()
-        self._server = self._loop.run_until_complete(asyncio.start_server(self._serve, "127.0.0.1", self.port))
+        self._server = self._loop.run_until_complete(asyncio.start_server(self._serve, self._address, self.port))
         self._thread = threading.Thread(target=self._loop.run_forever, daemon=True)
         self._thread.start()
         return self

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 @dataclass(frozen=True, kw_only=True)
 class RunOptions:
     run: str
-    """A run folder, one checkpoint file, or a published .pkl or .pth."""
+    """A run folder, a backup's URL, one checkpoint file, or a published .pkl or .pth."""
     checkpoint: str = "last"
     """last, best or a step."""
     device: Literal["auto", "cpu", "gpu"] = "auto"

@@ -1,10 +1,12 @@
 """What the report shows of a run."""
 
 import contextlib
+import dataclasses
 from collections.abc import Sequence
 
 import numpy as np
 
+from gan_dist.backup.fetching import fetch_logs
 from gan_dist.data import domains
 from gan_dist.data.dataset import Dataset
 from gan_dist.errors import UsageError
@@ -20,6 +22,7 @@ from gan_dist.output.folder import RunFolder
 from gan_dist.output.logs import read_metrics
 from gan_dist.output.scores import read_protocols
 from gan_dist.protocol.model import Model
+from gan_dist.remote import is_url
 from gan_dist.settings.files import read_config
 
 _SHOWN, _NEIGHBOURS, _MOST_SEARCHED, _MOST_PAIRS = 8, 4, 50_000, 200
@@ -28,7 +31,7 @@ _MOST_STREAMED = 2_000
 
 def view(path: str) -> RunView:
     """The curves and samples need only the folder. The neighbours need a checkpoint and the data too."""
-    folder = RunFolder(path)
+    folder = fetch_logs(path) if is_url(path) else RunFolder(path)
     if not (folder.metrics.exists() or folder.checkpoints()):
         raise UsageError(f"{path} is not a run. Give the folder that `train --out` wrote, such as runs/dcgan.")
     try:
@@ -37,8 +40,10 @@ def view(path: str) -> RunView:
         if not run.checkpoint.record.is_of(datasets):
             raise UsageError("The data is not what this run was trained on.")
     except UsageError as error:
-        return describe(folder, None, [], f"The nearest training images cannot be shown. {error}")
-    return describe(folder, run.model, datasets)
+        found = describe(folder, None, [], f"The nearest training images cannot be shown. {error}")
+    else:
+        found = describe(folder, run.model, datasets)
+    return dataclasses.replace(found, name=path) if is_url(path) else found
 
 
 def describe(folder: RunFolder, model: Model | None, datasets: Sequence[Dataset], absence: str = "") -> RunView:

@@ -7,6 +7,7 @@ from typing import Any
 
 from gan_dist import console
 from gan_dist.agreement.inputs import check_same_data
+from gan_dist.backup.fetching import is_backup
 from gan_dist.cluster import join
 from gan_dist.cluster.base import Cluster
 from gan_dist.data import loading
@@ -40,7 +41,7 @@ def evaluate(options: Any, given: Mapping[str, Any]) -> Score:
     extractor = cluster.together(lambda: load_extractor(options.features, options.feature_weights))
     folder = RunFolder(options.subject)
     is_file = folder.path.suffix == ".safetensors" or (has_suffix(folder.path) and not folder.path.is_dir())
-    is_run = is_file or folder.checkpoints() or folder.metrics.exists()
+    is_run = is_file or folder.checkpoints() or folder.metrics.exists() or is_backup(options.subject)
     sides = cluster.together(lambda: _of_run(_opened(options), options, given) if is_run else _of_folder(options))
     return _score(sides, extractor, cluster)
 

@@ -10,6 +10,7 @@ from gan_dist.agreement.votes import Vote
 from gan_dist.data.opening import remembering
 from gan_dist.errors import Diverged, Failure
 from gan_dist.job import loop
+from gan_dist.job.callbacks.backup import Backup
 from gan_dist.job.callbacks.base import Callbacks
 from gan_dist.job.callbacks.checkpoints import retreat
 from gan_dist.job.callbacks.standard import standard_callbacks
@@ -52,7 +53,9 @@ def train(request: Request, stop: threading.Event, audience: Audience) -> Path:
 
 def _train(job: Job, watchdog: Watchdog, stop: threading.Event, audience: Audience) -> Vote:
     cluster, state, settings = job.cluster, job.state, job.settings
-    callbacks = Callbacks(cluster.together(lambda: standard_callbacks(job, audience) if cluster.is_chief else []))
+    backup = Backup(job) if job.restoration else None
+    own = cluster.together(lambda: standard_callbacks(job, audience, backup) if cluster.is_chief else [])
+    callbacks = Callbacks(own)
     show_plan(job)
     if settings.dry_run:
         console.say("The settings and the data are sound. Nothing was written.")
@@ -61,11 +64,11 @@ def _train(job: Job, watchdog: Watchdog, stop: threading.Event, audience: Audien
     if job.resumed and state.step >= timetable.end:
         limit = "--steps" if state.step >= settings.steps else "--stop-at"
         console.say(f"{job.folder.path} is already at step {state.step}. Raise {limit} to go on.")
-        cluster.on_chief(lambda: catch_up(job))
+        cluster.on_chief(lambda: _catch_up(job, backup))
         return Vote.NONE
     with signals.deferred(stop, *signals.STOPPING):
         reason = Vote.NONE
-        with contextlib.closing(callbacks), _retreating(job):
+        with _uploading_what_is_saved(backup), contextlib.closing(callbacks), _retreating(job):
             cluster.on_chief(callbacks.on_start)
             if state.step < timetable.end:
                 reason = loop.run(job, callbacks, timetable, watchdog)
@@ -74,8 +77,34 @@ def _train(job: Job, watchdog: Watchdog, stop: threading.Event, audience: Audien
         _say_how_it_ended(job, reason)
         if Vote.STOP not in reason:  # after a signal, time may be short
             cluster.on_chief(callbacks.on_end)
-        cluster.gather(None)  # a launcher ends every rank at the first non-zero status
+        # The others wait here, since a launcher ends every rank at the first non-zero status.
+        cluster.on_chief(lambda: backup.finish() if backup else None)
+        cluster.gather(None)
     return reason
+
+
+def _catch_up(job: Job, backup: Backup | None) -> None:
+    """For a run that has no step to take."""
+    if job.restoration:
+        job.restoration.move_in()
+    catch_up(job)
+    if backup:
+        backup.on_start()
+        backup.finish()
+
+
+@contextlib.contextmanager
+def _uploading_what_is_saved(backup: Backup | None) -> Iterator[None]:
+    """After a failure whose cause is known. The backup then lacks the checkpoints that have been set aside too."""
+    try:
+        yield
+    except Failure:
+        try:
+            if backup:
+                backup.finish()
+        except Failure as second:
+            console.warn(str(second))
+        raise
 
 
 @contextlib.contextmanager

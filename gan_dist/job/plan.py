@@ -55,6 +55,8 @@ def show_plan(job: Job) -> None:
         ("steps", f"{s.steps}" + f", resuming at {state.step}" * bool(state.step)),
         ("run folder", str(job.folder.path)),
     ]
+    if s.backup:
+        lines.append(("backup", s.backup))
     if job.is_default_model and s.data:
         lines.append(("hint", f"{s.model} is only the default: --model auto picks a model and a size for this data"))
     elif _projected_would_do_better(job):

@@ -2,12 +2,15 @@
 
 import contextlib
 import dataclasses
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 import tensorflow as tf
 
 from gan_dist import console
+from gan_dist.backup.fetching import Restoration
+from gan_dist.backup.index import RUN_ID, check_url
 from gan_dist.cluster import join
 from gan_dist.cluster.base import Cluster
 from gan_dist.data.feed import Feed
@@ -41,6 +44,8 @@ class Job(Resolution):
     folder: RunFolder
     resumed: Record | None
     """Of the checkpoint that the run goes on from."""
+    restoration: Restoration | None
+    """With --backup, on the chief."""
 
 
 def connect(request: Request) -> Cluster:
@@ -66,10 +71,22 @@ def prepare(request: Request, folder: RunFolder, cluster: Cluster) -> Job:
     given = request.general()
     found: list[Checkpoint] = []  # the tensors stay with the chief
 
+    restoration: Restoration | None = None
+    origin = folder
+
     def inspect() -> tuple[Record | None, Checkpoint | None]:
-        if checkpoint := folder.inspect(lock=not given.get("dry_run")):
+        nonlocal restoration, origin
+        checkpoint = folder.inspect(lock=not given.get("dry_run"))
+        if "backup" in given:
+            restoration = Restoration(check_url(given["backup"]), folder)
+            if restoration.fetched:
+                origin = restoration.fetched
+                checkpoint = origin.newest()
+        elif (folder.path / RUN_ID).exists():
+            console.warn(f"{folder.path} has had a backup, which falls behind without --backup.")
+        if checkpoint:
             found.append(checkpoint)
-            check_model(request.model, checkpoint.record, folder)
+            check_model(request.model, checkpoint.record, origin)
             _check_source(request, checkpoint.record, folder)
             return checkpoint.record, None
         if given.get("init_from"):
@@ -78,7 +95,8 @@ def prepare(request: Request, folder: RunFolder, cluster: Cluster) -> Job:
         return None, None
 
     record, source = cluster.on_chief(inspect)
-    run = resolve(request, record, source, folder, cluster)
+    with _named_after(given.get("backup") if cluster.broadcast(origin is not folder) else None, origin, folder):
+        run = resolve(request, record, source, origin, cluster)
     s = run.settings
     state = cluster.together(lambda: _build(run, cluster))
     cluster.on_chief(lambda: _check_invariance(run))
@@ -86,7 +104,21 @@ def prepare(request: Request, folder: RunFolder, cluster: Cluster) -> Job:
     replicas.broadcast(state, cluster)
     trainer = Trainer(state, SCHEMES[s.sync].of(cluster, s))
     feed = Feed(state.model.data_spec, run.datasets, s.seed, s.batch_size, trainer.shares.rows, trainer.draws)
-    return Job(**vars(run), cluster=cluster, state=state, trainer=trainer, feed=feed, folder=folder, resumed=record)
+    parts = dict(cluster=cluster, state=state, trainer=trainer, feed=feed)
+    return Job(**vars(run), **parts, folder=folder, resumed=record, restoration=restoration)
+
+
+@contextlib.contextmanager
+def _named_after(url: str | None, origin: RunFolder, folder: RunFolder) -> Iterator[None]:
+    """A run that has been fetched from this URL is in neither folder, as far as the user knows."""
+    try:
+        yield
+    except UsageError as error:
+        text = str(error)
+        for place in (origin.path, folder.path):
+            if url and text.startswith(f"{place} holds a run"):
+                error.args = (url + text.removeprefix(str(place)).replace("new --out", "new --backup"),)
+        raise
 
 
 def _family(request: Request) -> str | None:

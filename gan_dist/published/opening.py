@@ -1,4 +1,4 @@
-"""Open whatever stands for a run: its folder, a checkpoint, or a file of published weights."""
+"""Open whatever stands for a run: its folder, its backup, a checkpoint, or a file of published weights."""
 
 import hashlib
 import json
@@ -8,7 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from gan_dist import console
+from gan_dist import console, remote
+from gan_dist.backup.fetching import open_backup
 from gan_dist.errors import UsageError
 from gan_dist.output.checkpoint import Checkpoint, Record
 from gan_dist.output.folder import open_checkpoint
@@ -40,6 +41,8 @@ def open_weights(
     run: str | Path, which: str | int = "last", *, model: str | None = None, for_training: bool = False
 ) -> Checkpoint:
     """A published file is read for `model` if it suits several, and only `for_training` with more than its EMA."""
+    if remote.is_url(str(run)):
+        return open_backup(str(run), which)
     path = Path(run).expanduser()
     if not has_suffix(path) or path.is_dir():
         return open_checkpoint(run, which)

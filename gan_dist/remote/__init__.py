@@ -14,7 +14,7 @@ from gan_dist.remote.store import IN_FLIGHT, PATIENCE, Store
 T = TypeVar("T")
 R = TypeVar("R")
 _SCHEME = re.compile(r"([a-zA-Z][a-zA-Z0-9+]+)://")
-_stores: list[dict[str, Store]] = [{}]
+_stores: list[dict[tuple[str, bool], Store]] = [{}]
 """The last are in use. The others are kept, since s3fs fails noisily when it is collected inside an event loop."""
 _connecting = threading.Lock()
 
@@ -23,13 +23,13 @@ def is_url(text: str) -> bool:
     return bool(_SCHEME.match(text))
 
 
-def store_of(url: str) -> Store:
-    """One for each scheme and host, which any thread may use."""
+def store_of(url: str, retries: bool = True) -> Store:
+    """One for each scheme and host, which any thread may use. Without `retries`, it raises its client's errors."""
     root = "/".join(url.split("/")[:3])
     with _connecting:
-        if root not in _stores[-1]:
-            _stores[-1][root] = (S3Store if root.startswith(("s3://", "s3a://")) else Store)(root)
-        return _stores[-1][root]
+        if (root, retries) not in _stores[-1]:
+            _stores[-1][root, retries] = (S3Store if root.startswith(("s3://", "s3a://")) else Store)(root, retries)
+        return _stores[-1][root, retries]
 
 
 def in_flight(function: Callable[[T], R], items: Iterable[T], is_remote: bool) -> Iterator[R]:

@@ -10,9 +10,9 @@ _KEYS = "Set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or AWS_PROFILE; for a 
 
 
 class S3Store(Store):
-    def __init__(self, root: str) -> None:
+    def __init__(self, root: str, retries: bool = True) -> None:
         options = dict(max_pool_connections=2 * IN_FLIGHT, retries={"total_max_attempts": 1})
-        super().__init__(root, config_kwargs=options)
+        super().__init__(root, retries, config_kwargs=options)
         self._bucket = root.partition("://")[2]
 
     def find(self, url: str) -> Listed | None:
@@ -40,6 +40,22 @@ class S3Store(Store):
         found = self._call(url, "get_object", Key=_key(url), Range=f"bytes={start}-{end - 1}")
         return found["Body"], found["ETag"]
 
+    def read_whole(self, url: str) -> bytes:
+        return self._call(url, "get_object", Key=_key(url))["Body"]
+
+    def write(self, url: str, content: bytes) -> None:
+        """S3 shows an object only once it is complete."""
+        self.retried(url, lambda: self.fs.pipe_file(self._path(url), content))
+
+    def remove(self, url: str) -> None:
+        self._call(url, "delete_object", Key=_key(url))
+
+    def check_place(self, url: str) -> None:
+        try:
+            self._call(url, "list_objects_v2", MaxKeys=1, Prefix=_key(url))
+        except FileNotFoundError:
+            raise UsageError(f"There is no bucket {self.root}. Make it, or check its name.") from None
+
     def raise_if_final(self, url: str, error: Exception) -> None:
         from botocore import exceptions
 
@@ -53,6 +69,8 @@ class S3Store(Store):
             raise UsageError(f"There are no keys for {url}. {_KEYS}") from None
         elif isinstance(error, exceptions.ParamValidationError | exceptions.ProfileNotFound | ValueError):
             raise UsageError(f"Cannot open {url}: {error}") from None
+        else:  # the methods of s3fs translate errors
+            super().raise_if_final(url, error)
 
     def _call(self, url: str, method: str, **arguments: Any) -> dict[str, Any]:
         from fsspec.asyn import sync

@@ -1,7 +1,10 @@
 """Any file system of fsspec, with bounded retries. A file is a size and a version, such as its ETag."""
 
+import contextlib
 import datetime
+import functools
 import math
+import posixpath
 import random
 import threading
 import time
@@ -31,10 +34,10 @@ class Store:
     patience = PATIENCE
     """For the stores that are made from now on."""
 
-    def __init__(self, root: str, **options: Any) -> None:
+    def __init__(self, root: str, retries: bool = True, **options: Any) -> None:
         import fsspec
 
-        self.root, self._lock = root, threading.Lock()
+        self.root, self._lock, self._retries = root, threading.Lock(), retries
         self._patience, self._has_answered, self._down_since, self._warned = self.patience, False, 0.0, -math.inf
         self._seen: dict[str, tuple[float, str]] = {}
         scheme = root.partition(":")[0]
@@ -42,7 +45,7 @@ class Store:
             self.fs = fsspec.core.url_to_fs(root, use_listings_cache=False, skip_instance_cache=True, **options)[0]
         except ImportError as error:
             remedy = "pip install s3fs" if scheme.startswith("s3") else str(error)
-            raise UsageError(f"Reading {scheme}:// needs the cloud extra: {remedy}") from None
+            raise UsageError(f"{scheme}:// needs the cloud extra: {remedy}") from None
         except ValueError as error:
             raise UsageError(f"Cannot open {root}: {error}.") from None
 
@@ -80,6 +83,32 @@ class Store:
             self._seen[url] = time.monotonic(), version
         return data, version
 
+    def read_whole(self, url: str) -> bytes:
+        """Raises `FileNotFoundError`."""
+        return self.retried(url, lambda: self.fs.cat_file(self._path(url)))
+
+    def write(self, url: str, content: bytes) -> None:
+        """The file appears whole, or not at all."""
+        path = self._path(url)
+
+        def request() -> None:
+            self.fs.makedirs(posixpath.dirname(path), exist_ok=True)
+            self.fs.pipe_file(f"{path}.partial", content)
+            self.fs.mv(f"{path}.partial", path)
+
+        self.retried(url, request)
+
+    def check_place(self, url: str) -> None:
+        """Refuse a folder in which `write` could never work."""
+        if self.root.startswith("http"):
+            raise UsageError(f"{url} can only be read. Give a URL such as s3://bucket/runs/a.")
+
+    def remove(self, url: str) -> None:
+        """Also what a `write` that was cut short has left of it."""
+        for path in (self._path(url), self._path(url) + ".partial"):
+            with contextlib.suppress(FileNotFoundError):
+                self.retried(url, functools.partial(self.fs.rm_file, path))
+
     def retried(self, url: str, request: Callable[[], T]) -> T:
         began, pause = time.monotonic(), 0.1
         while True:
@@ -87,6 +116,8 @@ class Store:
                 result = request()
             except Exception as error:  # each client has errors of its own
                 self.raise_if_final(url, error)
+                if not self._retries:
+                    raise
                 self._wait_or_give_up(url, error, began, pause)
                 pause = min(_LONGEST_PAUSE, 2 * pause)
             else:
@@ -99,7 +130,9 @@ class Store:
         if isinstance(error, PermissionError) or status in (401, 403):
             raise UsageError(f"Access to {url} is denied ({error}). Check the credentials.") from None
         # fsspec's HTTP client calls a file missing when its server cannot be reached.
-        if isinstance(error, FileNotFoundError) and (status in (404, 410) or not self.root.startswith("http")):
+        if isinstance(error, FileNotFoundError | NotADirectoryError) and (
+            status in (404, 410) or not self.root.startswith("http")
+        ):
             raise error
 
     def _wait_or_give_up(self, url: str, error: Exception, began: float, pause: float) -> None:

@@ -24,12 +24,14 @@ _DISCOVERY_SECONDS = 60
 class ElasticSettings:
     discover: str
     """A shell command that prints the available hosts, one HOST or HOST:SLOTS a line."""
+    slots: Workers = 1
+    """Ranks on a host that is listed without a count."""
     min_workers: Workers = 1
     """Wait until there are this many slots."""
     max_workers: Workers
     """Use no more than this many. The batch needs at least as many groups."""
     retries: Natural = 20
-    """Give up after this many failures. A change of hosts is not one."""
+    """Give up after this many failures. A change of hosts is not one, nor is a job that saved on a signal."""
     launcher: str = ""
     """horovodrun or mpirun, with any flags of its own. Default: horovodrun, if it is installed."""
     poll_seconds: Seconds = 5.0
@@ -38,12 +40,12 @@ class ElasticSettings:
     """How long to wait for enough slots, and for a job to save when it is asked to stop."""
 
 
-def parse_hosts(text: str) -> Hosts:
+def parse_hosts(text: str, slots: int = 1) -> Hosts:
     hosts = {}
     for line in filter(None, (line.partition("#")[0].strip() for line in text.lstrip("\ufeff").splitlines())):
         if not (match := re.fullmatch(r"(\w[\w.-]*)(?:\s*(?::|\sslots=)\s*(\d+))?", line)):
             raise UsageError(f"The discovery command printed {line!r}. Each line must be HOST or HOST:SLOTS.")
-        hosts[match[1]] = int(match[2] or 1)
+        hosts[match[1]] = int(match[2] or slots)
     return hosts
 
 
@@ -77,7 +79,10 @@ class Supervisor:
             if status == 0 or (status == UsageError.status and first):
                 return status
             first = False
-            if not asked:
+            if status == REQUEUE_STATUS and not asked:
+                console.say("elastic: a worker was told to stop, and the job has saved")
+                self.stop.wait(self.settings.poll_seconds)
+            elif not asked:
                 failures += 1
                 if failures > self.settings.retries:
                     raise Failure(f"The job has failed {failures} times, last with status {status}. Giving up.")
@@ -97,7 +102,7 @@ class Supervisor:
             )
         except subprocess.SubprocessError as error:
             raise UsageError(f"The discovery command failed: {error}") from None
-        return parse_hosts(output.stdout)
+        return parse_hosts(output.stdout, self.settings.slots)
 
     def _placement(self, current: Hosts) -> Hosts:
         try:

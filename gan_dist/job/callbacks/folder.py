@@ -25,8 +25,11 @@ class OpenFolder(Callback):
     def on_start(self) -> None:
         folder, resumed = self._job.folder, self._job.resumed
         folder.lock()
+        if self._job.restoration:
+            self._job.restoration.move_in()
         folder.rewind(resumed.step if resumed else None)
         folder.write_config(storable(self._job.settings))
         for copy, original in self._copies.items():
-            with replacing(copy) as scratch:
-                shutil.copyfile(original, scratch)
+            if not (resumed and copy.exists()):
+                with replacing(copy) as scratch:
+                    shutil.copyfile(original, scratch)

@@ -1,6 +1,7 @@
 """The callbacks of every run, in order."""
 
 from gan_dist.job.callbacks.average import Average
+from gan_dist.job.callbacks.backup import Backup
 from gan_dist.job.callbacks.base import Callback
 from gan_dist.job.callbacks.checkpoints import Checkpoints
 from gan_dist.job.callbacks.folder import OpenFolder
@@ -18,13 +19,14 @@ from gan_dist.job.prepare import Job
 from gan_dist.job.watching import Audience
 
 
-def standard_callbacks(job: Job, audience: Audience) -> list[Callback]:
+def standard_callbacks(job: Job, audience: Audience, backup: Backup | None) -> list[Callback]:
     """The checkpoint is saved after the log's line, which a resumed run then keeps, and before anything is drawn."""
     s, average, meter, logs = job.settings, Average(job), Meter(job), Logs(job)
     return [
         OpenFolder(job),
         average,
         Checkpoints(job, meter),
+        *([backup] if backup else []),
         *([Scores(job, average)] if s.eval_every else []),
         Measuring(job, audience),
         *([HeldOut(job)] if s.test_data else []),

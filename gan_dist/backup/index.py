@@ -1,0 +1,95 @@
+"""backup.json, which says what a backup holds. It is written last, so whatever it lists is whole."""
+
+import dataclasses
+import hashlib
+import json
+import re
+import urllib.parse
+from dataclasses import dataclass, field
+
+from gan_dist import remote
+from gan_dist.errors import UsageError
+from gan_dist.remote.store import Store
+
+NAME, FORMAT_VERSION = "backup.json", 1
+RUN_ID = ".backup"
+"""The file, in a run folder that has a backup, with a random name that tells the run from all others."""
+_CHECKPOINT = re.compile(r"checkpoints/step-([0-9]{8,})\.safetensors")
+_CODE = re.compile(r"model\.py|modules/(?:[\w-][\w.-]*/)*[\w-][\w.-]*\.py")
+_OTHERS = re.compile(
+    r"config\.toml|metrics\.jsonl|scores\.jsonl|progress\.gif|report\.html|\.sound|\.backup"
+    r"|samples/step-[0-9]{8,}\.png|tracking/\w+\.json"
+)
+
+
+@dataclass(frozen=True)
+class Index:
+    run: str
+    writer: str
+    """The job that wrote this. A job that finds another's name here has been replaced, and stops uploading."""
+    files: dict[str, str] = field(default_factory=dict)
+    """By their paths in the run folder, with a digest. That is empty while the file is being replaced."""
+    loose: list[str] = field(default_factory=list)
+    """Files that this run may have written and does not need. Nothing else is ever removed."""
+    best: int | None = None
+
+    @property
+    def steps(self) -> list[int]:
+        return sorted(step for step in map(step_of, self.files) if step is not None)
+
+    @property
+    def newest(self) -> int:
+        """-1 without a checkpoint."""
+        return max(self.steps, default=-1)
+
+
+def step_of(name: str) -> int | None:
+    return int(match[1]) if (match := _CHECKPOINT.fullmatch(name)) else None
+
+
+def is_code(name: str) -> bool:
+    return bool(_CODE.fullmatch(name))
+
+
+def is_kept(name: str) -> bool:
+    """Whether a file of a run folder belongs in its backup."""
+    return any(pattern.fullmatch(name) for pattern in (_CHECKPOINT, _CODE, _OTHERS))
+
+
+def digest_of(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()[:32]
+
+
+def check_url(url: str) -> str:
+    """Returns it without a closing slash. A run's URL is printed and stored, so it may hold no secret."""
+    if not remote.is_url(url):
+        raise UsageError(f"--backup takes a URL, such as s3://bucket/runs/a or file:///mnt/runs/a, not {url!r}.")
+    parts = urllib.parse.urlsplit(url)
+    if ":" in parts.netloc.rpartition("@")[0] or parts.query:
+        raise UsageError(
+            "The URL of a run cannot hold a password or a token. Put those in the environment, as AWS_ACCESS_KEY_ID "
+            f"and AWS_SECRET_ACCESS_KEY, or as FSSPEC_{parts.scheme.upper()}_PASSWORD."
+        )
+    return url.rstrip("/")
+
+
+def read(store: Store, url: str) -> Index | None:
+    try:
+        text = store.read_whole(f"{url}/{NAME}")
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+    try:
+        fields = json.loads(text)
+        if fields.pop("format_version") > FORMAT_VERSION:
+            raise UsageError(f"The backup at {url} is from a newer gan_dist. Upgrade to read it.")
+        index = Index(**fields)
+        if not all(map(is_kept, [*index.files.keys(), *index.loose])):
+            raise ValueError
+    except (ValueError, TypeError, KeyError, AttributeError):
+        raise UsageError(f"{url}/{NAME} is damaged, or is not the index of a backup. Give another URL.") from None
+    return index
+
+
+def write(store: Store, url: str, index: Index) -> None:
+    fields = {"format_version": FORMAT_VERSION} | dataclasses.asdict(index)
+    store.write(f"{url}/{NAME}", json.dumps(fields, indent=1).encode())

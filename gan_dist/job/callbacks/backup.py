@@ -1,0 +1,32 @@
+"""Upload the run to --backup whenever it has a new checkpoint, and at its end."""
+
+from gan_dist.backup.uploading import Uploader
+from gan_dist.errors import Failure
+from gan_dist.job.callbacks.base import Callback, Moment
+from gan_dist.job.prepare import Job
+
+
+class Backup(Callback):
+    def __init__(self, job: Job) -> None:
+        self._job = job
+        self._uploader: Uploader | None = None
+
+    def on_start(self) -> None:
+        job = self._job
+        assert job.restoration
+        self._uploader = Uploader(job.restoration.url, job.folder, job.restoration.was_reached)
+        self._uploader.nudge()
+
+    def on_state(self, moment: Moment) -> None:
+        if self._uploader and self._job.folder.checkpoint_path(moment.step).exists():
+            self._uploader.nudge()
+
+    def finish(self) -> None:
+        """After all else has been written."""
+        if self._uploader and (problem := self._uploader.finish(self._job.settings.timeout or None)):
+            step, job = self._uploader.step, self._job
+            state = "is behind" if step is None else f"is behind, with step {step}"
+            raise Failure(
+                f"The backup at {job.settings.backup} {state}: {problem.rstrip('.')}. "
+                f"The run is saved in {job.folder.path}, and the same command uploads it from there."
+            )
