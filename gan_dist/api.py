@@ -78,9 +78,9 @@ def load(
     model: type[Model] | None = None,
     device: Literal["auto", "cpu", "gpu"] = "auto",
 ) -> Run:
-    """Open a run folder, a backup's URL, a checkpoint file, or a published .pkl or .pth. `checkpoint` is last, best or a step.
+    """Open a run folder, a backup's URL, a checkpoint file, or a published .pkl or .pth.
 
-    `model` is needed only for a run that `fit` was given a class for.
+    `checkpoint` is last, best or a step. `model` is needed only for a run that `fit` was given a class for.
     """
     return Run(open_trained(os.fspath(run), checkpoint, model, device))
 

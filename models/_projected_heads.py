@@ -53,14 +53,14 @@ def _shape_head(name: str, like: Any, width: int, norm: bool, spectral_norm: boo
     """Halves its maps until they are 4 to 7 pixels wide, and judges them whole."""
     x = maps = keras.Input(like.shape[1:], dtype=like.dtype)
     for level in range(min(like.shape[1:3]).bit_length() - 3):
-        x = nn.Conv(width, 4, 2, bias=not norm, name=f"down{level}", spectral_norm=spectral_norm)(x)
+        x = nn.Conv(width, 4, 2, bias=not norm, name=f"down{level}", stddev=0.02, spectral_norm=spectral_norm)(x)
         x = ops.leaky_relu(nn.BatchNorm(name=f"down{level}_norm")(x) if norm else x, 0.2)
-    logit = nn.Dense(1, name="logit", spectral_norm=spectral_norm)(layers.Flatten(name="flatten")(x))
+    logit = nn.Dense(1, name="logit", stddev=0.02, spectral_norm=spectral_norm)(layers.Flatten(name="flatten")(x))
     return keras.Model(maps, [logit, ops.mean(x, axis=(1, 2))], name=name)
 
 
 def _texture_head(name: str, like: Any, width: int) -> keras.Model:
     """Batch norm hides what a whole group has in common, such as a tint. This head has none."""
     maps = keras.Input(like.shape[1:], dtype=like.dtype)
-    summary = ops.mean(ops.leaky_relu(nn.Conv(width, 1, name="mix")(maps), 0.2), axis=(1, 2))
-    return keras.Model(maps, [nn.Dense(1, name="logit")(summary), summary], name=name)
+    summary = ops.mean(ops.leaky_relu(nn.Conv(width, 1, name="mix", stddev=0.02)(maps), 0.2), axis=(1, 2))
+    return keras.Model(maps, [nn.Dense(1, name="logit", stddev=0.02)(summary), summary], name=name)

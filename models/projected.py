@@ -169,13 +169,13 @@ class ProjectedGAN(AdversarialModel):
         x, image = gated(layer("project_norm", nn.BatchNorm)(x)), None
         for index in range(1, first + level + 1):
             name, width = f"up{index}", widths[index]
-            x = layer(f"{name}_norm", nn.BatchNorm)(layer(name, nn.UpConv, width, bias=False)(x))
+            x = layer(f"{name}_norm", nn.BatchNorm)(layer(name, nn.UpConv, width, bias=False, stddev=0.02)(x))
             x = layer(f"{name}_noise", nn.Noise)(x) if index > first else x
             # One gain and shift for a whole picture is the short way to its colours.
             steering = (layer(f"{name}_{role}", nn.Dense, width, bias=False, stddev=0.03) for role in ("gain", "shift"))
             x = gated(nn.modulate(x, *(dense(styles[index]) for dense in steering)))
             if index == first:
-                image = layer("to_image", nn.Conv, s.channels, 3)(x)
+                image = layer("to_image", nn.Conv, s.channels, 3, stddev=0.02)(x)
             elif index > first:  # it starts by adding nothing
                 detail = layer(f"{name}_detail", nn.Conv, s.channels, 3, stddev=0.0)(x)
                 image = layer(f"{name}_below", nn.BlurUpsample)(image) + detail

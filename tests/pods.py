@@ -1,4 +1,4 @@
-"""The part of Kubeflow's mpi-operator (v0.8.2), with namespaces for pods. Needs root, and a network namespace of its own.
+"""The part of Kubeflow's mpi-operator (v0.8.2), with namespaces for pods. Needs root and a network namespace.
 
 A pod sees this machine's files under an overlay that ends with it, with what the image adds. It runs as the manifest's
 user, who is root outside, so that this environment's Python stands in for the image's.

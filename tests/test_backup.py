@@ -102,8 +102,8 @@ def test_a_kill_between_any_two_requests_leaves_a_whole_checkpoint_and_no_litter
     for allowed in itertools.count():
         url, left = f"file://{shutil.copytree(tmp_path / 'backup', tmp_path / str(allowed))}", iter(range(allowed))
         with monkeypatch.context() as patch:
-            for name in ("write", "remove"):
-                patch.setattr(Store, name, lambda *a, real=getattr(Store, name), n=left: (next(n), real(*a)))
+            for method in (Store.write, Store.remove):
+                patch.setattr(Store, method.__name__, lambda *a, real=method, n=left: (next(n), real(*a)))
             patch.setattr(uploading.remote, "in_flight", lambda function, items, _: (function(one) for one in items))
             problem = uploading.Uploader(url, run, True).finish(30)
         steps.add(open_backup(url, "last").record.step)
@@ -169,7 +169,7 @@ def test_a_store_that_goes_down_is_caught_up_with_or_named_at_the_end(server, tm
     gan_dist.fit(**RUN, stop_at=8, out=tmp_path / "run", backup=url, callbacks=[outage := Outage(5)])
     assert (outage.err + capfd.readouterr().err).count("warning") == 1 and gan_dist.load(url).step == 8
     try:
-        with pytest.raises(Failure, match="is behind.* the same command uploads it") as behind:
+        with pytest.raises(Failure, match=r"is behind.* the same command uploads it") as behind:
             gan_dist.fit(out=tmp_path / "run", backup=url, callbacks=[Outage(None)])
         assert behind.value.status == 1
         with pytest.raises(Failure, match="could not be read"):

@@ -41,7 +41,7 @@ class RunSettings:
     backup: str | None = declare(None, UNSTORED)
     """Keep a copy of the run at this URL, such as s3://bucket/runs/a. On an empty disk, resume from there."""
     init_from: str | None = declare(None, FREE, common=True)
-    """Start from the weights of this run, backup, checkpoint, .pkl or .pth, with its model and shape unless you give others."""
+    """Start from the weights of this run, backup, checkpoint, .pkl or .pth, by default with its model and shape."""
     init_state: bool = declare(True, before=False)
     """With --init-from: take the model's running averages too, such as StyleGAN2's mean w and path length."""
     freeze_d: Natural = declare(0, before=0)
