@@ -1,12 +1,14 @@
 """Find the latent that draws a picture, by the schedule of StyleGAN2's projector (Karras et al., 2020).
 
-The search starts from the nearest of some random pictures. The noise maps stay as they are, so that the latent alone
-draws the picture again.
+The search starts from the nearest few of some random pictures. The noise maps stay as they are, so that the latent
+alone draws the picture again.
 """
 
 import functools
+import itertools
 import math
 from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 import tensorflow as tf
@@ -20,6 +22,8 @@ _BETAS = (0.9, 0.999)
 _JITTER, _JITTER_ENDS = 0.05, 0.75
 _LAYERS_PART_AT = 0.25
 _CANDIDATES, _A_CLASS, _THUMBNAIL = 256, 8, 16
+_TRIALS, _TRIALS_SHARE = 8, 0.4
+"""One start often leads into a poor minimum. So a part of the steps goes to short searches from several."""
 _LARGEST_SEEN = 256
 _FEATURE_WEIGHT = 0.1
 _DRIFT_WEIGHT = 1e-3
@@ -39,25 +43,46 @@ class Projector:
 
     def __call__(self, targets: np.ndarray, report: Callable[[int], None] = lambda step: None) -> list[Latent]:
         """`targets` are floats of the run's shape. Each is searched for by itself, whatever else is in the batch."""
-        run, count = self._run, len(targets)
+        count, done = len(targets), itertools.count(1)
         if count == 1:  # oneDNN has no fast gradient for a single picture
             targets = np.repeat(targets, 2, axis=0)
-        with run.placed():
-            distances = [((self._thumbnails - one) ** 2).sum(axis=1) for one in _thumbnails(targets)]
-            vectors, labels = (part[np.argmin(distances, axis=1)] for part in self._starts)
+        with self._run.placed():
+            nearest = np.argsort([((self._thumbnails - one) ** 2).sum(axis=1) for one in _thumbnails(targets)], axis=1)
             wanted = [tf.constant(targets), *self._seen(tf.constant(targets))]
-            offsets = np.zeros((len(targets), *(run.style_shape or [1, vectors.shape[1]])), np.float32)
-            adams = _Adam(vectors), _Adam(offsets)
-            for step in range(self._steps):
-                progress = step / self._steps
-                rate = self._spread * _rate(progress)
-                of_vectors, of_offsets = self._gradients(vectors + self._jitter(step), offsets, labels, wanted)
-                vectors -= rate * adams[0].step(of_vectors.numpy())
-                if self._per_layer and progress >= _LAYERS_PART_AT:
-                    offsets -= rate * adams[1].step(of_offsets.numpy())
-                report(step + 1)
-        found = vectors[:, None] + offsets if run.style_shape else vectors
-        return [Latent(vector, int(label)) for vector, label in zip(found[:count], labels, strict=False)]
+            search = functools.partial(self._search, wanted=wanted, stepped=lambda: report(next(done)))
+            brief, rows = int(self._steps * _TRIALS_SHARE / _TRIALS), np.arange(len(targets))
+            starts = nearest.T[: _TRIALS if brief else 1]
+            trials = [search(*(part[own] for part in self._starts), brief, per_layer=False) for own in starts]
+            best = np.argmin([trial.losses for trial in trials], axis=0)
+            vectors, labels = (
+                np.array([trial.vectors for trial in trials])[best, rows],
+                self._starts[1][starts[best, rows]],
+            )
+            found = search(vectors, labels, self._steps - _TRIALS * brief, per_layer=self._per_layer)
+        if self._run.style_shape:
+            return [Latent(styles) for styles in (found.vectors[:, None] + found.offsets)[:count]]
+        return [Latent(z, int(label)) for z, label in zip(found.vectors[:count], labels, strict=False)]
+
+    def _search(
+        self,
+        vectors: np.ndarray,
+        labels: np.ndarray,
+        steps: int,
+        *,
+        per_layer: bool,
+        wanted: list[tf.Tensor],
+        stepped: Callable[[], None],
+    ) -> "_Found":
+        offsets = np.zeros((len(vectors), *(self._run.style_shape or [1, vectors.shape[1]])), np.float32)
+        adams, losses = (_Adam(vectors), _Adam(offsets)), np.zeros(len(vectors))
+        for step in range(steps):
+            progress, shaken = step / steps, vectors + self._jitter(step, step / steps)
+            losses, of_vectors, of_offsets = (x.numpy() for x in self._gradients(shaken, offsets, labels, wanted))
+            vectors = vectors - self._spread * _rate(progress) * adams[0].step(of_vectors)
+            if per_layer and progress >= _LAYERS_PART_AT:
+                offsets = offsets - self._spread * _rate(progress) * adams[1].step(of_offsets)
+            stepped()
+        return _Found(vectors, offsets, losses)
 
     @functools.cached_property
     def _thumbnails(self) -> np.ndarray:
@@ -65,10 +90,10 @@ class Projector:
         parts = (slice(first, first + size) for first in range(0, len(vectors), size))
         return np.concatenate([_thumbnails(self._run.render(vectors[part], labels[part])) for part in parts])
 
-    def _jitter(self, step: int) -> np.ndarray:
+    def _jitter(self, step: int, progress: float) -> np.ndarray:
         """It shakes the search out of shallow minima, and dies away."""
         length = self._starts.vectors.shape[1]
-        size = _JITTER * self._spread * math.sqrt(length) * max(0, 1 - step / self._steps / _JITTER_ENDS) ** 2
+        size = _JITTER * self._spread * math.sqrt(length) * max(0, 1 - progress / _JITTER_ENDS) ** 2
         unit = hashing.uniform(hashing.key(hashing.Purpose.SEARCH, step), length)
         return (size * math.sqrt(3) * (2 * unit - 1)).astype(np.float32)
 
@@ -96,7 +121,14 @@ class Projector:
             for made, real in zip(self._seen(images), wanted[1:], strict=True):
                 losses += _FEATURE_WEIGHT * mean_square(made - real) / mean_square(real)
             total = tf.reduce_sum(losses)
-        return tape.gradient(total, [vectors, offsets], unconnected_gradients="zero")
+        return [losses, *tape.gradient(total, [vectors, offsets], unconnected_gradients="zero")]
+
+
+class _Found(NamedTuple):
+    vectors: np.ndarray
+    offsets: np.ndarray
+    """Of each layer's w from the common one."""
+    losses: np.ndarray
 
 
 class _Adam:
