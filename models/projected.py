@@ -10,7 +10,7 @@ import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import keras
 import numpy as np
@@ -41,6 +41,8 @@ class Settings(AdversarialSettings):
     """G's channels from 64 to 256 pixels. Coarser maps have 2, 4, 4 and 8 times as many, and finer ones half."""
     d_width: int = setting(64, least=1, most=65536, inherit="always")
     """Channels in the discriminators."""
+    g_norm: Literal["rms", "batch"] = setting("rms", inherit="always", before="batch")
+    """rms scales each picture's maps by themselves. With batch, small groups leave some pictures far out of range."""
     base_size: int = setting(None, least=32, most=_LARGEST_BASE, inherit="always", before=_LARGEST_BASE)
     """The largest shorter side of the first level. Each further level doubles it. Default: 112."""
     grow_from: int = setting(None, least=1, most=1024, before=_LARGEST_BASE)
@@ -164,16 +166,22 @@ class ProjectedGAN(AdversarialModel):
         s, layer, first = self.settings, self._layer, self._style_count - len(self._levels)
         rows, columns = (side >> (self._style_count - 1) for side in s.height_and_width)
         widths = [2 * max(1, int(s.width * factor)) for factor in _WIDTHS]  # the gate takes half
-        x = layer("project", nn.Dense, rows * columns * widths[0], bias=False)(styles[0])
+        is_batch = s.g_norm == "batch"
+        x = layer("project", nn.Dense, rows * columns * widths[0], bias=not is_batch, stddev=0.02)(styles[0])
         x = layer("reshape", layers.Reshape, [rows, columns, -1])(x)
-        x, image = gated(layer("project_norm", nn.BatchNorm)(x)), None
+        x, image = gated(layer("project_norm", nn.BatchNorm)(x) if is_batch else x * inverse_rms(x)), None
         for index in range(1, first + level + 1):
             name, width = f"up{index}", widths[index]
-            x = layer(f"{name}_norm", nn.BatchNorm)(layer(name, nn.UpConv, width, bias=False, stddev=0.02)(x))
+            x = layer(name, nn.UpConv, width, bias=not is_batch, stddev=0.02)(x)
             x = layer(f"{name}_noise", nn.Noise)(x) if index > first else x
             # One gain and shift for a whole picture is the short way to its colours.
             steering = (layer(f"{name}_{role}", nn.Dense, width, bias=False, stddev=0.03) for role in ("gain", "shift"))
-            x = gated(nn.modulate(x, *(dense(styles[index]) for dense in steering)))
+            x = layer(f"{name}_norm", nn.BatchNorm)(x) if is_batch else x
+            gain, shift = (dense(styles[index]) for dense in steering)
+            if is_batch:
+                x = gated(nn.modulate(x, gain, shift))
+            else:  # the norm is folded into the gain, which saves a pass over the maps
+                x = gated(x * (inverse_rms(x) * (1 + gain)[:, None, None]) + shift[:, None, None])
             if index == first:
                 image = layer("to_image", nn.Conv, s.channels, 3, stddev=0.02)(x)
             elif index > first:  # it starts by adding nothing
@@ -256,6 +264,12 @@ class ProjectedGAN(AdversarialModel):
         """The first level's heads that have more than their logit."""
         found = [layer for layer in self.networks["discriminator"].layers if isinstance(layer, keras.Model)]
         return [head for head in found if any(isinstance(layer, nn.Conv) for layer in head.layers)]
+
+
+def inverse_rms(x: Any) -> Any:
+    """Of each sample's maps, as [samples, 1, 1, 1]."""
+    wide = ops.cast(x, "float32")
+    return ops.cast(ops.rsqrt(ops.mean(wide * wide, axis=(1, 2, 3), keepdims=True) + 1e-6), x.dtype)
 
 
 def gated(x: Any) -> Any:
