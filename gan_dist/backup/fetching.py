@@ -30,19 +30,22 @@ def open_backup(url: str, which: str | int) -> Checkpoint:
     folder = _mirror_of(url)
     for _ in range(_TRIES):
         found = _index_at(url)
-        steps = {"last": found.steps[::-1], "best": [found.best]}.get(str(which), [_number(which)])
-        if which == "best" and found.best is None:
-            raise UsageError(f"{url} has no scored checkpoint. Train with --eval-every, or use --checkpoint last.")
-        if steps[0] not in found.steps:
-            choices = ", ".join(map(str, found.steps))
-            raise UsageError(f"{url} has no checkpoint {which!r}. Choose from: best, last, {choices}.")
         with contextlib.suppress(FileNotFoundError):
-            return _first_whole(url, found, folder, [step for step in steps if step is not None])
+            return _first_whole(url, found, folder, _steps_to_try(url, found, which))
     raise _incomplete(url)
 
 
-def _number(which: str | int) -> int | None:
-    return int(which) if str(which).isdecimal() else None
+def _steps_to_try(url: str, found: Index, which: str | int) -> list[int]:
+    if which == "last":
+        return found.steps[::-1]
+    if which == "best":
+        if found.best is None:
+            raise UsageError(f"{url} has no scored checkpoint. Train with --eval-every, or use --checkpoint last.")
+        return [found.best]
+    if not (str(which).isdecimal() and int(which) in found.steps):
+        choices = ", ".join(map(str, found.steps))
+        raise UsageError(f"{url} has no checkpoint {which!r}. Choose from: best, last, {choices}.")
+    return [int(which)]
 
 
 def _first_whole(url: str, found: Index, folder: RunFolder, steps: list[int]) -> Checkpoint:

@@ -52,12 +52,10 @@ class Projector:
             search = functools.partial(self._search, wanted=wanted, stepped=lambda: report(next(done)))
             brief, rows = int(self._steps * _TRIALS_SHARE / _TRIALS), np.arange(len(targets))
             starts = nearest.T[: _TRIALS if brief else 1]
-            trials = [search(*(part[own] for part in self._starts), brief, per_layer=False) for own in starts]
+            vectors, labels = self._starts
+            trials = [search(vectors[own], labels[own], brief, per_layer=False) for own in starts]
             best = np.argmin([trial.losses for trial in trials], axis=0)
-            vectors, labels = (
-                np.array([trial.vectors for trial in trials])[best, rows],
-                self._starts[1][starts[best, rows]],
-            )
+            vectors, labels = np.array([trial.vectors for trial in trials])[best, rows], labels[starts[best, rows]]
             found = search(vectors, labels, self._steps - _TRIALS * brief, per_layer=self._per_layer)
         if self._run.style_shape:
             return [Latent(styles) for styles in (found.vectors[:, None] + found.offsets)[:count]]

@@ -104,8 +104,16 @@ def prepare(request: Request, folder: RunFolder, cluster: Cluster) -> Job:
     replicas.broadcast(state, cluster)
     trainer = Trainer(state, SCHEMES[s.sync].of(cluster, s))
     feed = Feed(state.model.data_spec, run.datasets, s.seed, s.batch_size, trainer.shares.rows, trainer.draws)
-    parts = dict(cluster=cluster, state=state, trainer=trainer, feed=feed)
-    return Job(**vars(run), **parts, folder=folder, resumed=record, restoration=restoration)
+    return Job(
+        **vars(run),
+        cluster=cluster,
+        state=state,
+        trainer=trainer,
+        feed=feed,
+        folder=folder,
+        resumed=record,
+        restoration=restoration,
+    )
 
 
 @contextlib.contextmanager
