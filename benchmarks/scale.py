@@ -54,7 +54,7 @@ def main(work: Path) -> None:
         write_files(work / str(count), count)
         for state in ("cold", "warm"):
             out = work / f"run-{count}-{state}"
-            data = ["--data", str(work / str(count))] * bool(count)
+            data = ["--data", str(work / str(count))] if count else []
             seconds, memory = watch([*data, "--steps=100", "--log-every=1", "--profile"], out)
             lines = read_metrics(out / "metrics.jsonl")
             waiting = sum(line["profile/input"] for line in lines[1:]) / (lines[-1]["seconds"] - lines[0]["seconds"])

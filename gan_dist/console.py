@@ -102,7 +102,7 @@ def progress(
                 yield live.report
             finally:
                 _live.reset(mark)
-                live.write("" if brief else live.text + "\n" * bool(live.text))
+                live.write(f"{live.text}\n" if live.text and not brief else "")
         return
     if detect().name or not sys.stdout.isatty() or _bar_is_up.get():
         yield _Lines(title, pace, brief).report

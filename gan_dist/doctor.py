@@ -25,7 +25,7 @@ def main(argv: Sequence[str]) -> int:
     from gan_dist.job.trial import try_training
     from gan_dist.supervision.checkup import check_up
 
-    return check_up(options.comm, options.device, [try_training] * options.train)
+    return check_up(options.comm, options.device, [try_training] if options.train else [])
 
 
 if __name__ == "__main__":

@@ -8,6 +8,7 @@ import keras
 from keras import layers, ops
 
 from gan_dist import AdversarialModel, AdversarialSettings, UsageError, nn, setting
+from gan_dist.models._sizes import doubles_from_four
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,9 +46,7 @@ class BigGAN(AdversarialModel):
 
     @classmethod
     def takes_size(cls, height: int, width: int) -> bool:
-        """The coarsest maps are 4 pixels one way, and up to 16 the other."""
-        shorter, longer = sorted((height, width))
-        return shorter in cls.image_sizes and longer in range(shorter, 4 * shorter + 1, shorter // 4)
+        return doubles_from_four(height, width, cls.image_sizes)
 
     @classmethod
     def complete(cls, settings: Any, classes: int) -> Any:

@@ -14,6 +14,7 @@ from keras import layers, ops
 
 import gan_dist
 from gan_dist import Batch, Model, Optimizer, Phase, nn, setting
+from gan_dist.models._sizes import doubles_from_four
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -81,9 +82,7 @@ class StyleALAE(Model):
 
     @classmethod
     def takes_size(cls, height: int, width: int) -> bool:
-        """The coarsest maps are 4 pixels one way, and up to 16 the other."""
-        shorter, longer = sorted((height, width))
-        return shorter in cls.image_sizes and longer in range(shorter, 4 * shorter + 1, shorter // 4)
+        return doubles_from_four(height, width, cls.image_sizes)
 
     # Level 0 is 4x4 and is stage 0. Each further level fades in for one stage, and trains unblended for the next.
 

@@ -13,6 +13,7 @@ import numpy as np
 from keras import layers, ops
 
 from gan_dist import AdversarialModel, AdversarialSettings, Batch, Optimizer, Phase, UsageError, nn, setting
+from gan_dist.models._sizes import doubles_from_four
 
 _GAIN = math.sqrt(2)
 """Of every leaky ReLU. It scales the layer before, which is the same and saves a pass over the maps."""
@@ -82,9 +83,7 @@ class StyleGAN2(AdversarialModel):
 
     @classmethod
     def takes_size(cls, height: int, width: int) -> bool:
-        """The coarsest maps are 4 pixels one way, and up to 16 the other."""
-        shorter, longer = sorted((height, width))
-        return shorter in cls.image_sizes and longer in range(shorter, 4 * shorter + 1, shorter // 4)
+        return doubles_from_four(height, width, cls.image_sizes)
 
     @classmethod
     def complete(cls, settings: Any, classes: int) -> Any:

@@ -213,7 +213,9 @@ def test_the_report_in_a_browser(run, tmp_path, command):
         "--disable-component-update",
         "--disable-sync",
     ]
-    quiet += ["--no-sandbox"] * (os.geteuid() == 0) + [
+    if os.geteuid() == 0:
+        quiet.append("--no-sandbox")
+    quiet += [
         "--host-resolver-rules=MAP * ~NOTFOUND",
         f"--user-data-dir={tmp_path}/profile",
     ]

@@ -162,7 +162,7 @@ def test_reconstruct_redraws_at_the_runs_size(trained, tmp_path, command):
 def test_every_format_of_every_model_runs_without_gan_dist(trained, tmp_path, command):
     for name in MODELS:
         for kind in ("keras", "savedmodel", "onnx"):
-            backwards = ["--direction", "b2a"] * (name == "cyclegan")
+            backwards = ["--direction", "b2a"] if name == "cyclegan" else []
             status, text = command(
                 "export", trained(name), "--format", kind, *backwards, "--out", tmp_path / f"{name}.{kind}"
             )

@@ -98,7 +98,8 @@ def install(machine, monkeypatch):
 
         def step(title, command, remedy, env, say):
             name = f"{command[-2]} {command[-1]}" if "horovodrun" in command else title.split()[0]
-            steps.append(name + " NCCL" * (name == "Compiling" and env.get("HOROVOD_GPU_OPERATIONS") == "NCCL"))
+            with_nccl = name == "Compiling" and env.get("HOROVOD_GPU_OPERATIONS") == "NCCL"
+            steps.append(f"{name} NCCL" if with_nccl else name)
             if name == "Fetching":
                 shutil.make_archive(f"{command[-1]}/horovod-{horovod.VERSION}", "gztar", machine.site)
             if title.startswith(failing):

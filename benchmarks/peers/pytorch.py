@@ -58,7 +58,8 @@ def dcgan(case: str) -> Game:
         g, d = [nn.Linear(100, 8192, bias=False), ToMaps(4)], []
         for a, b in itertools.pairwise((512, 256, 128, 64, 3)):
             g += [nn.BatchNorm2d(a), nn.ReLU(True), nn.ConvTranspose2d(a, b, 4, 2, 1, bias=False)]
-            d = [nn.Conv2d(b, a, 4, 2, 1, bias=False), *[nn.BatchNorm2d(a)] * (b > 3), nn.LeakyReLU(0.2, True), *d]
+            norm = [nn.BatchNorm2d(a)] if b > 3 else []
+            d = [nn.Conv2d(b, a, 4, 2, 1, bias=False), *norm, nn.LeakyReLU(0.2, True), *d]
     generator = nn.Sequential(*g, nn.Tanh())
     discriminator = nn.Sequential(*d, ToRows(), nn.Linear(6272 if case == "mnist" else 8192, 1))
 

@@ -16,8 +16,8 @@ class HorovodCluster(Cluster):
         self.rank, self.size = hvd.rank(), hvd.size()
         self.needs_own_gpu = self.accelerated and bool(hvd.nccl_built())
         self.overlaps = self.size > 1 and self.accelerated  # on CPUs, the all-reduce needs the cores that compute
-        carriers = ["MPI" if hvd.mpi_enabled() else "Gloo", *["NCCL"] * self.needs_own_gpu]
-        self.name = f"Horovod ({' and '.join(carriers)})"
+        controller = "MPI" if hvd.mpi_enabled() else "Gloo"
+        self.name = f"Horovod ({controller} and NCCL)" if self.needs_own_gpu else f"Horovod ({controller})"
 
     def allreduce(self, tensor: tf.Tensor) -> tf.Tensor:
         if self.size == 1:

@@ -62,10 +62,11 @@ class Summary:
         )
 
     def warnings(self) -> list[str]:
-        found = [f"{self.upscaled} of the images in {self.label} are too small, and were upscaled."] * bool(
-            self.upscaled
-        )
-        found += [self.remark] if self.remark else []
+        found = []
+        if self.upscaled:
+            found.append(f"{self.upscaled} of the images in {self.label} are too small, and were upscaled.")
+        if self.remark:
+            found.append(self.remark)
         by_reason = defaultdict(list)
         for name, reason in self.left_out:
             by_reason[reason].append(name)

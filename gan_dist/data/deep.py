@@ -57,12 +57,9 @@ def ranges_of(pictures: Iterable[Values], label: str, beside_8_bits: bool) -> di
     extremes: dict[str, np.ndarray] = {}
     for picture in pictures:
         values = picture.colours
-        seen = [
-            values.min(),
-            values.max(),
-            *extremes.get(values.dtype.name, ()),
-            *[2**picture.bits - 1] * bool(picture.bits),
-        ]
+        seen = [values.min(), values.max(), *extremes.get(values.dtype.name, ())]
+        if picture.bits:
+            seen.append(2**picture.bits - 1)
         extremes[values.dtype.name] = np.array([min(seen), max(seen)], values.dtype)
     return {kind: range_of(ends, label, beside_8_bits) for kind, ends in extremes.items()}
 
@@ -206,7 +203,7 @@ def _dicom_pages(file: BinaryIO) -> list[Page]:
         if (header.get("RescaleSlope", 1), header.get("RescaleIntercept", 0)) != (1, 0):
             array = pydicom.pixels.apply_modality_lut(array, header)
         inverted = header.PhotometricInterpretation == "MONOCHROME1"
-        return _values(array, False, inverted=inverted, bits=header.BitsStored * (array.dtype.kind == "u"))
+        return _values(array, False, inverted=inverted, bits=header.BitsStored if array.dtype.kind == "u" else 0)
 
     header: Any
     try:

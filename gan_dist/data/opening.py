@@ -101,7 +101,7 @@ def open_source(
         label = "the bundled Fashion-MNIST sample" + (f" ({sample_class})" if sample_class else "")
         kept = {name: getattr(settings, name) for name in ("crop", "background", "max_images", "reader", "stream")}
         return ArraySource(open_arrays(named.SAMPLE, None, wanted), label, ReadingSettings(**kept), sample_class)
-    split = " (held out)" * held_out
+    split = " (held out)" if held_out else ""
     if is_named(data):
         return ArraySource(named.open_named(data, wanted), data + split, settings)
     if not remote.is_url(location := existing(data)):

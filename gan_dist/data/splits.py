@@ -62,8 +62,10 @@ def level_of(paths: Collection[str]) -> tuple[int, set[str]] | None:
 
 
 def note(taken: Collection[str], names: Collection[str]) -> list[str]:
-    left = sorted(set(names) - set(taken))
-    return [f"the split {', '.join(sorted(taken))}" + f" (not {', '.join(left)})" * bool(left)] * (len(names) > 1)
+    if len(names) < 2:
+        return []
+    text, left = f"the split {', '.join(sorted(taken))}", sorted(set(names) - set(taken))
+    return [f"{text} (not {', '.join(left)})" if left else text]
 
 
 def are_shards(stems: Collection[str]) -> bool:

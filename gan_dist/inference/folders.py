@@ -66,7 +66,7 @@ def output_names(names: Sequence[str], suffix: str = ".png", clips: Container[st
     taken, result = unique | folders, []
     for name, choice, own in zip(names, short, suffixes, strict=True):
         if choice.casefold() not in unique:
-            options = (f"{name}{f'-{number}' * (number > 1)}{own}" for number in itertools.count(1))
+            options = (f"{name}-{number}{own}" if number > 1 else name + own for number in itertools.count(1))
             choice = next(option for option in options if option.casefold() not in taken)
             taken.add(choice.casefold())
         result.append(choice)

@@ -34,8 +34,8 @@ class Projector:
     def __init__(self, run: Trained, backbone: str, steps: int, per_layer: bool, label: int | str | None) -> None:
         run.require("generate")
         self._run, self._steps, self._per_layer = run, steps, per_layer and bool(run.style_shape)
-        count = max(_CANDIDATES, _A_CLASS * run.model.classes * (run.model.conditional and label is None))
-        self._starts = run.typical(count, label)
+        classes = run.model.classes if run.model.conditional and label is None else 1
+        self._starts = run.typical(max(_CANDIDATES, _A_CLASS * classes), label)
         self._spread = float(np.sqrt(self._starts.vectors.var(axis=0).mean())) or 1.0
         with run.placed():
             self._features = None if backbone == "none" else nn.ProjectedFeatures(backbone, dtype="float32")

@@ -164,7 +164,8 @@ class Run:
         elif "generate" in self._trained.model.abilities:
             drawn = (self._trained.draw(self._trained.of_seed(seed)) for seed in range(16))
             picture = embedded(to_image(square_grid(np.array(list(map(self._trained.shown, drawn))))))
-        return f"<p>{html.escape(repr(self)[1:-1])}</p>" + f'<img alt="samples" src="{picture}">' * bool(picture)
+        caption = f"<p>{html.escape(repr(self)[1:-1])}</p>"
+        return f'{caption}<img alt="samples" src="{picture}">' if picture else caption
 
 
 def _check(value: Any, kind: Any, name: str) -> None:

@@ -105,7 +105,7 @@ def _build(nccl: bool, gpus: list[Gpu], say: Say) -> None:
         apply_patches(source, with_mpi="HOROVOD_WITH_MPI" in env)
         build = [*pip, "install", "--verbose", "--force-reinstall", *plain, str(source)]
         remedy = f"{_COMPILER_REMEDY} {cuda.WITHOUT_NCCL if nccl else WITHOUT_HOROVOD}"
-        run_step(f"Compiling Horovod{' with NCCL' * nccl} (a few minutes)", build, remedy, env, say)
+        run_step(f"Compiling Horovod{' with NCCL' if nccl else ''} (a few minutes)", build, remedy, env, say)
 
 
 def _environment() -> dict[str, str]:

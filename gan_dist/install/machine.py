@@ -25,7 +25,9 @@ def check_build(gpu: bool, nccl: bool) -> None:
         _note(f"Setting up for {len(gpus)} x {gpus[0].name}, {'with' if nccl else 'without'} NCCL.")
     problems = []
     checks = [check_venv, check_tools, lambda: cuda.check_driver(gpus)]
-    for check in checks + [lambda: cuda.check_nvcc(gpus), cuda.check_chosen_nccl] * nccl:
+    if nccl:
+        checks += [lambda: cuda.check_nvcc(gpus), cuda.check_chosen_nccl]
+    for check in checks:
         try:
             check()
         except UsageError as problem:

@@ -122,7 +122,7 @@ def _say_how_it_ended(job: Job, reason: Vote) -> None:
     finished = step >= job.settings.steps
     outcome = "Finished" if finished else "Stopped by a signal" if Vote.STOP in reason else "Paused"
     sample = job.folder.sample_path(step)
-    console.say(f"{outcome} at step {step}." + f" Samples: {sample}" * sample.exists())
+    console.say(f"{outcome} at step {step}." + (f" Samples: {sample}" if sample.exists() else ""))
     if not finished:
         console.say(
             "It is saved, and the same command resumes it." if reason else "It is saved. Raise --stop-at to go on."

@@ -36,25 +36,29 @@ def show_plan(job: Job) -> None:
     lines.append(("parameters", parameters))
     for dataset in job.datasets:
         summary = dataset.summary
-        names = ", ".join([*summary.classes[:4], *["..."] * (len(summary.classes) > 4)])
-        classes = f" in {len(summary.classes)} classes ({names})" * bool(summary.classes)
+        names = ", ".join(summary.classes[:4]) + (", ..." if len(summary.classes) > 4 else "")
+        classes = f" in {len(summary.classes)} classes ({names})" if summary.classes else ""
         lines.append(("data", f"{len(dataset):,} images{classes} from {summary.label}"))
         if summary.reading:
             lines.append(("", f"read {summary.reading}"))
         if summary.converted or summary.ignored or summary.rejected or summary.left_out:
             lines.append(("", f"files: {summary.counts()}"))
     lines.append(("loading", _loading(job)))
-    replicas = f" of {cluster.replicas} devices" * (cluster.replicas > 1)
+    replicas = f" of {cluster.replicas} devices" if cluster.replicas > 1 else ""
+    precision = s.precision + (", bitwise" if s.bitwise else "")
+    if s.compress == "float16":
+        precision += ", all-reduced as float16"
     lines += [
-        ("ranks", f"{len(ranks)}{replicas} on {hosts} host{'s' * (hosts > 1)}, {s.sync} over {library}"),
-        ("devices", kinds + ", XLA" * cluster.accelerated),
-        ("precision", s.precision + ", bitwise" * s.bitwise + ", exchanged as float16" * (s.compress == "float16")),
+        ("ranks", f"{len(ranks)}{replicas} on {hosts} host{'s' if hosts > 1 else ''}, {s.sync} over {library}"),
+        ("devices", f"{kinds}, XLA" if cluster.accelerated else kinds),
+        ("precision", precision),
         *[("", f"the same bits need {machine}") for machine in machines[:1]],
         ("batch", f"{s.batch_size}, as {s.batch_size // s.group_size} groups of {s.group_size}"),
-        *[("", job.remark)] * bool(job.remark),
-        ("steps", f"{s.steps}" + f", resuming at {state.step}" * bool(state.step)),
-        ("run folder", str(job.folder.path)),
     ]
+    if job.remark:
+        lines.append(("", job.remark))
+    lines.append(("steps", f"{s.steps}, resuming at {state.step}" if state.step else str(s.steps)))
+    lines.append(("run folder", str(job.folder.path)))
     if s.backup:
         lines.append(("backup", s.backup))
     if job.is_default_model and s.data:

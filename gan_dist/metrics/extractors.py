@@ -83,7 +83,7 @@ def load_extractor(name: str, weights: str | None = None) -> Extractor:
 def _fid(weights: str | None) -> Extractor:
     """Only the standard weights give a number that may be called FID."""
     if not weights or not (path := Path(weights).expanduser()).is_file():
-        missing = f"{weights} does not exist. " * bool(weights)
+        missing = f"{weights} does not exist. " if weights else ""
         raise UsageError(
             f"{missing}--features fid needs --feature-weights {fid.STANDARD_FILE}, the file of pytorch-fid."
         )

@@ -12,6 +12,7 @@ import numpy as np
 import safetensors
 import safetensors.numpy
 
+from gan_dist import __version__
 from gan_dist.data.dataset import STREAMED, Dataset, fingerprint, origin, outline
 from gan_dist.data.outline import matches
 from gan_dist.errors import Diverged, UsageError
@@ -65,7 +66,7 @@ def save(path: Path, record: Record, tensors: dict[str, np.ndarray]) -> None:
         if not np.isfinite(value).all():
             raise Diverged(f"Training has diverged: {name} is not finite at step {record.step}, so it was not saved.")
     tensors = {name: np.asarray(value, order="C") for name, value in tensors.items()}  # or they are scrambled
-    fields = {"format_version": FORMAT_VERSION} | dataclasses.asdict(record)
+    fields = {"format_version": FORMAT_VERSION, "gan_dist_version": __version__} | dataclasses.asdict(record)
     metadata = {name: value if isinstance(value, str) else json.dumps(value) for name, value in fields.items()}
     metadata["checksum"] = _checksum(metadata, tensors)
     with replacing(path, durable=True) as scratch:
@@ -90,7 +91,8 @@ def peek(path: Path) -> Record:
 def _read(path: Path, with_tensors: bool) -> tuple[dict[str, str], dict[str, np.ndarray]]:
     try:
         with safetensors.safe_open(path, "numpy") as file:
-            return file.metadata() or {}, {name: file.get_tensor(name) for name in file.keys() * with_tensors}
+            names = file.keys() if with_tensors else []
+            return file.metadata() or {}, {name: file.get_tensor(name) for name in names}
     except OSError as error:
         raise UsageError(f"Cannot read {path}: {error}.") from None
     except (safetensors.SafetensorError, TypeError, ValueError) as error:

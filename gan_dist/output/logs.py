@@ -22,7 +22,8 @@ def read_metrics(path: Path) -> list[dict[str, Any]]:
     for text in _lines(path):
         with contextlib.suppress(ValueError, AttributeError):
             line = {name: value for name, value in json.loads(text).items() if isinstance(value, int | float)}
-            lines += [line] * ("step" in line)
+            if "step" in line:
+                lines.append(line)
     return lines
 
 

@@ -107,7 +107,7 @@ def save_gif(path: Path, frames: Sequence[Image.Image], milliseconds: int | list
             "GIF",
             save_all=True,
             append_images=frames[1:],
-            disposal=2 * (frames[0].mode == "RGBA"),
+            disposal=2 if frames[0].mode == "RGBA" else 0,
             duration=milliseconds,
             loop=0,
             comment=comment,

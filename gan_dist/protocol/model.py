@@ -104,7 +104,7 @@ class Model:
         written = [
             name for name in ("translate", "reconstruct") if getattr(type(self), name) is not getattr(Model, name)
         ]
-        return ["generate"] * bool(self.latent_size) + written
+        return ["generate", *written] if self.latent_size else written
 
     @functools.cached_property
     def frozen_networks(self) -> Mapping[str, keras.Layer]:

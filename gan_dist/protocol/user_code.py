@@ -62,7 +62,8 @@ def _imported_names(file: Path, package: str) -> Iterator[str]:
             base = []
             if isinstance(node, ast.ImportFrom):
                 above = package.split(".")
-                base = [*above[: len(above) + 1 - node.level] * bool(node.level), *(node.module or "").split(".")]
+                parent = above[: len(above) + 1 - node.level] if node.level else []
+                base = [*parent, *(node.module or "").split(".")]
             for alias in node.names:
                 parts = [part for part in (*base, *alias.name.split(".")) if part]
                 yield from (".".join(parts[:end]) for end in range(1, len(parts) + 1))

@@ -50,13 +50,16 @@ class Staged(Compiled[tuple[list[tf.Tensor], T]]):
             if op.type == "Placeholder":
                 if (outer := captured.get(op.outputs[0].name)) is not None:
                     free.add(op)
-                    late.update([op] * (id(outer) in self._pending))
+                    if id(outer) in self._pending:
+                        late.add(op)
             elif _static_shapes(op):
                 free.add(op)
             else:
                 is_cheap = op.type == "ReadVariableOp" or not any(s.type in ("Placeholder", *_READS) for s in sources)
-                free.update([op] * (is_cheap and free.issuperset(sources)))
-                late.update([op] * (not late.isdisjoint(sources)))
+                if is_cheap and free.issuperset(sources):
+                    free.add(op)
+                if not late.isdisjoint(sources):
+                    late.add(op)
         goals = [[result.op] for result in results[: ends - 1]] + [[result.op for result in results]]
         if late:
             goals.insert(0, [op for op in _ancestors(goals[-1]) - late - free if op.type != "Placeholder"])

@@ -21,7 +21,7 @@ def describe(cpu_threads: int | None = None) -> str:
     if gpus := gpus_in_use():
         return " + ".join(tf.config.experimental.get_device_details(gpu).get("device_name", "GPU") for gpu in gpus)
     count = cpu_threads or threads_in_use()
-    return f"CPU, {count} thread{'s' * (count > 1)}"
+    return f"CPU, {count} thread{'s' if count > 1 else ''}"
 
 
 def arithmetic() -> str:

@@ -35,9 +35,8 @@ def check_workers(batch_size: int, group_size: int, workers: int, resuming: bool
     if not resuming:
         remedies.append(f"pass --batch-size {workers * group_size} --group-size {group_size}")
     if sizes := [size for size in divisors(group_size if resuming else batch_size) if batch_size // size >= workers]:
-        remedies.append(
-            f"pass --group-size {sizes[-1]}" + f", after which {regrouping(group_size, sizes[-1])}" * resuming
-        )
+        effect = f", after which {regrouping(group_size, sizes[-1])}" if resuming else ""
+        remedies.append(f"pass --group-size {sizes[-1]}{effect}")
     elif resuming:
         remedies.append(
             f"start a new --out from these weights, with --init-from and --batch-size {workers * group_size}"

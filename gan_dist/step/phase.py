@@ -75,7 +75,7 @@ class CompiledPhase:
             return self._sharding.exchange(flats, buckets[-1], earlier), None
         share = len(self._shares.rows) / self._state.settings.batch_size
         exchanged = [
-            self._scheme.exchange(layout.variables, bucket, layout.extras * (bucket is buckets[-1]), share)
+            self._scheme.exchange(layout.variables, bucket, layout.extras if bucket is buckets[-1] else 0, share)
             for bucket in buckets
         ]
         return [one.flat for one in exchanged], exchanged[0].others
