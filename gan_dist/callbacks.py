@@ -48,7 +48,7 @@ class BroadcastGlobalVariablesCallback(keras.callbacks.Callback):
     def _prepare(self) -> None:
         if any(isinstance(getattr(one, "inner_optimizer", None), DistributedOptimizer) for one in self._optimizers()):
             raise UsageError(
-                "A rank whose loss scale overflows would skip the exchange. Put the LossScaleOptimizer inside, as in "
+                "A rank whose loss scale overflows would skip the all-reduce. Put the LossScaleOptimizer inside, as in "
                 "SynchronousSGDOptimizer(keras.optimizers.LossScaleOptimizer(optimizer))."
             )
         if self.model.jit_compile:  # Keras's default on a GPU, but XLA cannot hold the exchange

@@ -20,7 +20,7 @@ class Options(RunOptions):
     out: str = "directions.png"
     """The sheet: a .png file, or a folder for directions.png."""
     count: Annotated[int, Bounds(1, 128)] = 8
-    """How many directions, from the one that changes most."""
+    """How many directions, in order of their variance."""
     reach: Annotated[float, Bounds(0.01, 100)] = 3.0
     """How far each row goes both ways, in standard deviations."""
     seed: Seed = 0
@@ -30,7 +30,7 @@ class Options(RunOptions):
     label: str | None = declare(None, aliases=("--class",))
     """For a conditional run: a class, by name or number."""
     truncation: Truncation = 1.0
-    """Below 1, a more typical picture."""
+    """The truncation trick: below 1, the picture is more typical."""
 
 
 def main(argv: Sequence[str]) -> None:

@@ -14,9 +14,9 @@ class Options:
     comm: Literal["auto", "horovod", "mpi", "tf"] = "auto"
     """The library to try, as for `train`."""
     device: Literal["auto", "cpu", "gpu"] = "auto"
-    """As for `train`."""
+    """cpu ignores GPUs; gpu without one is an error."""
     train: bool = False
-    """Also train for a few seconds: compare the gradient with a CPU's, and measure the speed and the exchange."""
+    """Also train for a few seconds: compare the gradient with a CPU's, and time the step and the all-reduce."""
 
 
 def main(argv: Sequence[str]) -> int:

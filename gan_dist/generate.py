@@ -1,4 +1,4 @@
-"""Draw pictures from a run's averaged weights. A picture depends on its seed or its latent, and on nothing else."""
+"""Draw pictures from a run's EMA generator. A picture depends on its seed or its latent, and on nothing else."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -27,31 +27,31 @@ class Options(RunOptions):
     count: Samples | None = None
     """How many pictures. Default: 16."""
     seed: Seed | None = None
-    """The seed of the first. Default: 0."""
+    """The seed of the first picture. Default: 0."""
     seeds: str | None = None
     """Draw these seeds instead, in this order, as in 3,17,40-42."""
     latents: tuple[str, ...] = ()
     """Draw the z or w in these .npy or .npz files, or in folders of them, as latent-NAME.png."""
     edit: tuple[str, ...] = ()
-    """Move along principal directions by so many standard deviations, as in 3:+2.0,0:-1. `directions` shows them."""
+    """Move along principal directions by N standard deviations, as in 3:+2.0,0:-1. `directions` shows them."""
     label: str | None = declare(None, aliases=("--class",))
     """For a conditional run: a class, by name or number. Default: each in turn."""
     truncation: Truncation = 1.0
-    """Below 1, more typical and less varied pictures."""
+    """The truncation trick: below 1, pictures are more typical and less varied."""
     save_latents: bool = False
     """Beside each picture, write the .npz file from which --latents draws it again."""
     grid: bool = False
     """Also write them all on one sheet, grid.png."""
     mix: bool = False
-    """For a model with styles: also write mixing.png, which crosses the first pictures with the next ones."""
+    """Style mixing: also write mixing.png, which crosses the styles of the first pictures with those of the next."""
     interpolate: bool = False
-    """Also write interpolation.gif, which glides through the pictures in a loop."""
+    """Also write interpolation.gif, a looping latent walk through the pictures."""
     video: str | None = None
     """Write that loop to this .mp4, .mov, .mkv or .webm file instead. It needs the video extra."""
     frames: Samples = 12
     """Frames of the loop from one picture to the next."""
     fps: Annotated[float, Bounds(0.1, 240)] = 24.0
-    """Frames a second of the video."""
+    """The video's frames per second."""
     native: bool = False
     """For a run on data of more than 8 bits: write the pictures in that data's type and unit."""
 

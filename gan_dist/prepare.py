@@ -34,7 +34,7 @@ class Options(ReadingSettings):
     channels: Literal[1, 3, 4] | None = None
     """1 for grey, 3 for colour, 4 for colour and transparency. Default: 1 or 3, as the data."""
     masks: Literal["auto", "none", "all"] = "auto"
-    """all: they are masks of classes, whose values are never blended. auto: grey files of small class numbers."""
+    """all: they are segmentation masks, whose values are never blended. auto: grey files of small class numbers."""
     native: bool = False
     """Write values of more than 8 bits in their own type and unit, and not as uint8."""
 

@@ -26,11 +26,11 @@ _LARGEST_BATCH = 16
 @dataclass(frozen=True, kw_only=True)
 class Options(PictureOptions):
     steps: Samples = 1000
-    """Steps of the search."""
+    """Optimisation steps for each picture."""
     batch_size: Samples | None = None
-    """Pictures searched for at once. Default: 16, and fewer above 128 pixels."""
+    """Pictures that are projected at once. Default: 16, and fewer above 128 pixels."""
     per_layer: bool = True
-    """For a model with styles: find a w for each layer, which comes closer. --no-per-layer finds one for all."""
+    """For a model with styles: project into W+, a w for each layer, which fits better. --no-per-layer stays in W."""
     label: str | None = declare(None, aliases=("--class",))
     """For a conditional run: the pictures' class. Default: for each, that of the nearest of some random pictures."""
     crop: str | None = None

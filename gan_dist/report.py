@@ -27,7 +27,7 @@ def main(argv: Sequence[str]) -> None:
     import_tensorflow(lean=True)
     from gan_dist.inference.reporting import view
     from gan_dist.output.comparison import Comparison, claim_table, write_table
-    from gan_dist.output.report import claim_page, write_report
+    from gan_dist.output.page import claim_page, write_report
 
     home = options.runs[0] if len(options.runs) == 1 and not is_url(options.runs[0]) else ""
     out = Path(options.out or Path(home, "report.html")).expanduser()

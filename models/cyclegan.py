@@ -32,7 +32,7 @@ class Settings(AugmentSettings):
         "paper", inherit="always"
     )
     """paper: reflection padding, plain instance norm. tensorlayer: zero padding, norm with scale and shift.
-    smooth, in the default preset: as paper, without its checkerboard, and with a short way for colours.
+    smooth, in the default preset: as paper, without its checkerboard, and with a colour skip connection.
     residual: without the checkerboard, and a generator adds to its input.
     official-resnet, official-unet: the networks of pytorch-CycleGAN-and-pix2pix, tensor for tensor."""
     norm: Literal["instance", "batch", "none"] = setting("instance", inherit="always", before="instance")
@@ -44,17 +44,17 @@ class Settings(AugmentSettings):
     dropout_layers: int = setting(None, least=0, most=10, before=None)
     """In official-unet: how many of the coarsest up-convolutions have dropout. Default: --depth less 5, at least 1."""
     backbone: str | None = setting(None, adjustable=True, inherit="always", before=None)
-    """The discriminators look through this frozen ResNet: its name on Hugging Face, or its .safetensors file."""
+    """The discriminators see this frozen ResNet's features: its name on Hugging Face, or its .safetensors file."""
     lr: float = setting(None, least=0, most=1e30)
     """The learning rate for half of the run, after which it falls to 0. Default: 2e-4, more below 256 pixels."""
     beta1: float = setting(0.5, least=0, most=0.999999)
-    """Adam's first decay."""
+    """Adam's beta1."""
     cycle_weight: float = setting(10.0, least=0, most=1e30)
-    """The weight of the cycle loss."""
+    """The weight of the cycle-consistency loss."""
     identity_weight: float = setting(5.0, least=0, most=1e30)
-    """The weight of the loss that keeps a generator from changing what is already in its target domain."""
+    """The weight of the identity loss, which keeps a generator from changing pictures of its target domain."""
     pool_size: int = setting(50, least=0, most=100_000)
-    """Past fakes that each discriminator is shown again; 0 is none."""
+    """The size of each discriminator's pool of earlier generated images; 0 is no pool."""
     jitter: float = setting(286 / 256, least=1, most=4)
     """Pictures are enlarged by this factor, and then cropped at random."""
 

@@ -48,7 +48,7 @@ class Settings(PairedSettings, AugmentSettings):
     lr: float = setting(None, least=0, most=1e30)
     """The learning rate for half of the run, after which it falls to 0. Default: 2e-4, more below 256 pixels."""
     beta1: float = setting(0.5, least=0, most=0.999999)
-    """Adam's first decay."""
+    """Adam's beta1."""
     l1_weight: float = setting(100.0, least=0, most=1e30)
     """The weight of the mean absolute error beside the adversarial loss."""
     dropout: float = setting(0.5, least=0, most=0.99, inherit="always")

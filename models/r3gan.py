@@ -22,18 +22,18 @@ class Settings(AdversarialSettings):
     blocks: int = setting(None, least=1, most=100, inherit="always")
     """Residual blocks at each size. Default: 2, or 1 on CPUs."""
     r1: float = setting(None, least=0, most=1e30)
-    """The first gamma of the gradient penalty at real images. Default: by the image size."""
+    """Gamma of the R1 penalty at the start. Default: by the image size."""
     r2: float = setting(None, least=0, most=1e30)
-    """The same at generated images. Default: as --r1."""
+    """Gamma of the R2 penalty at the start. Default: as --r1."""
     ramp_images: int = setting(None, least=1, most=10**15)
-    """Over so many images, by a cosine, the rates and gammas fall, and --beta2, --ema-half-life and --ada-p are
+    """The cosine ramp's length in images: learning rates and gammas fall, and --beta2, --ema-half-life and --ada-p are
     reached from --first-beta2, 0 and 0. Default: the run, up to 20 million, or 120,000 on CPUs."""
     final_lr: float = setting(0.25, least=0, most=1e6)
     """The learning rates end at this factor."""
     final_gamma: float = setting(0.1, least=0, most=1e6)
     """The gammas end at this factor."""
     first_beta2: float = setting(0.9, least=0, most=0.999999)
-    """Adam's second decay at the start."""
+    """Adam's beta2 at the start."""
     conditional: bool = setting(None)
     """Draw by class. Default: whenever the data has labels."""
 

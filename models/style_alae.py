@@ -35,9 +35,9 @@ class Settings(gan_dist.Settings):
     lr: float = setting(0.002, least=0, most=1e30)
     """The learning rate of all optimizers."""
     r1: float = setting(10.0, least=0, most=1e30)
-    """Gamma of the gradient penalty at real images."""
+    """Gamma of the R1 penalty."""
     style_mixing: float = setting(0.9, least=0, most=1)
-    """How often a sample takes its finer styles from a second z."""
+    """The probability of style mixing."""
 
 
 @dataclass(frozen=True)

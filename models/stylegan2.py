@@ -35,7 +35,7 @@ class Settings(AdversarialSettings):
     most_width: int = setting(None, least=1, most=65536, inherit="always")
     """The most channels at any size. Default: 512, or 64 on CPUs."""
     mapping_layers: int = setting(2, least=1, most=100, inherit="always")
-    """Dense layers from z to w."""
+    """Layers of the mapping network, from z to w."""
     d_skips: bool = setting(True, inherit="always")
     """Whether D's blocks are residual."""
     d_mapping_layers: int = setting(None, least=0, most=100, inherit="always", before=_earlier_d_mapping_layers)
@@ -49,13 +49,13 @@ class Settings(AdversarialSettings):
     seeding: Literal["hash", "numpy"] = setting("hash", inherit="always", before="hash")
     """How a seed gives z. numpy is the way of the official generate.py, which published weights bring with them."""
     r1: float = setting(None, least=0, most=1e30)
-    """Gamma of the gradient penalty at real images. Default: pixels / batch times 0.0002, or 0.005 on CPUs."""
+    """Gamma of the R1 penalty. Default: pixels / batch times 0.0002, or 0.005 on CPUs."""
     path_weight: float = setting(2.0, least=0, most=1e30)
-    """The weight of the penalty that evens out how fast images change with w."""
+    """The weight of path length regularisation."""
     path_every: int = setting(4, least=1, most=10**6)
-    """It is an update of its own, every so many steps, at that many times the weight."""
+    """Apply path length regularisation every N steps, at N times the weight."""
     style_mixing: float = setting(0.9, least=0, most=1)
-    """How often a sample takes its finer styles from a second z."""
+    """The probability of style mixing."""
     conditional: bool = setting(None)
     """Draw by class. Default: whenever the data has labels."""
 

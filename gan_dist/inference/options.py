@@ -45,7 +45,7 @@ class PictureOptions(RunOptions):
     value_range: ValueRange = ()
     """Black and white in files of more than 8 bits, such as 0,4095. Default: as in training."""
     frame_every: Natural | Literal["auto"] = "auto"
-    """Take every so many frames of each video and animation. auto is 1 for clips, and 0, for none, among pictures."""
+    """Take every Nth frame of each video and animation; 0 takes none. auto is 1 for clips, and 0 among pictures."""
     native: bool = True
     """Write results of more than 8 bits in the type and the unit of the training data. --no-native writes 8 bits."""
 
@@ -83,9 +83,9 @@ class ScoreOptions(ReadingSettings):
     feature_weights: str | None = None
     """For fid: the .pth file of pytorch-fid."""
     count: Samples = 10_000
-    """The most generated images, and without --real-count the most real ones too."""
+    """The number of generated images, and without --real-count the limit on real ones too."""
     real_count: Count | Literal["all"] | None = None
-    """The most real images, spread evenly over the set; or all. Default: as --count."""
+    """The limit on real images, spread evenly over the set; or all. Default: as --count."""
     seed: Seed = 0
     """The seed of the first generated image."""
     direction: Literal["a2b", "b2a"] | None = None

@@ -184,7 +184,7 @@ class Trained:
             return seed % self.model.classes if self.model.conditional else 0
         if not self.model.conditional:
             raise UsageError(
-                "This run is unconditional, so --class cannot work. Train --model biggan on labelled data."
+                "This run is unconditional, so --class cannot work. Train a conditional model on labelled data."
             )
         if isinstance(label, str) and label in self.classes:
             return self.classes.index(label)

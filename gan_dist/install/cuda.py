@@ -12,7 +12,7 @@ from gan_dist.errors import UsageError
 from gan_dist.install.gpus import Gpu
 from gan_dist.install.tools import compiler, output_of, trial_error
 
-WITHOUT_NCCL = "Without NCCL the GPUs still train, and exchange through the host: `make demo NCCL=0`, or --no-nccl."
+WITHOUT_NCCL = "Without NCCL the GPUs still train, and all-reduce through the host: `make demo NCCL=0`, or --no-nccl."
 _CUDA_EXTRA = "pip install -c constraints.txt '.[cuda]'"
 _TOOLKIT = (
     "Install NVIDIA's CUDA 12 toolkit (Debian 13, from non-free: apt install nvidia-cuda-toolkit), "

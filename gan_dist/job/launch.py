@@ -58,7 +58,7 @@ def _train(job: Job, watchdog: Watchdog, stop: threading.Event, audience: Audien
     callbacks = Callbacks(own)
     show_plan(job)
     if settings.dry_run:
-        console.say("The settings and the data are sound. Nothing was written.")
+        console.say("The settings and the data are valid. Nothing was written.")
         return Vote.NONE
     timetable = Timetable(settings, state.step, stop, audience.wants_stop, keeps_time=cluster.is_chief)
     if job.resumed and state.step >= timetable.end:

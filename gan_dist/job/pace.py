@@ -7,7 +7,7 @@ from collections import deque
 from gan_dist.agreement.votes import VOTES, Vote
 from gan_dist.errors import Failure
 from gan_dist.job.prepare import Job
-from gan_dist.step.report import Outcome, StepReport
+from gan_dist.step.results import Outcome, StepReport
 from gan_dist.step.state import Kind
 from gan_dist.supervision.watchdog import Watchdog
 

@@ -79,5 +79,5 @@ def _time(job: Job, watchdog: Watchdog) -> None:
     waited = sum(report.seconds.get("exchange", 0.0) for report in reports)
     console.say(
         f"training: dcgan, preset {s.preset}, batch {s.batch_size}, {s.precision}: "
-        f"{len(reports) * s.batch_size / seconds:.0f} images/s, {waited / seconds:.0%} of the time in the exchange"
+        f"{len(reports) * s.batch_size / seconds:.0f} images/s, {waited / seconds:.0%} of the time in the all-reduce"
     )

@@ -12,7 +12,7 @@ import tensorflow as tf
 
 from gan_dist import hashing
 from gan_dist.nn import context
-from gan_dist.nn.pairs import Pair
+from gan_dist.nn.uint64 import Pair
 
 
 def uniform(shape: Sequence[int] = (), low: float = 0.0, high: float = 1.0) -> tf.Tensor:

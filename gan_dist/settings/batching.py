@@ -49,4 +49,6 @@ def check_workers(batch_size: int, group_size: int, workers: int, resuming: bool
 
 def regrouping(old: int, new: int) -> str:
     """What it changes when a run goes on in smaller groups."""
-    return f"batch norm and all else that mixes samples see {new} at a time instead of {old}; the batch stays the same"
+    return (
+        f"batch norm and other layers that mix samples see {new} at a time instead of {old}; the batch stays the same"
+    )

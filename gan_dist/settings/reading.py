@@ -15,7 +15,7 @@ class CuttingSettings:
     _section = "reading pictures"
 
     crop: str = "center"
-    """center: the most that has the right shape. random: such a part, anew at every draw. pad: all of it, on
+    """center: the largest centre crop. random: a new random crop each time. pad: the whole picture, on
     --background. stretch: all of it, whatever its proportions. A number: that many pixels, about the centre.
     face: the largest face (needs the mtcnn extra)."""
     background: str = "white"
@@ -31,12 +31,12 @@ class ReadingSettings(CuttingSettings):
     max_images: Count | None = None
     """Use this many images, spread evenly over the source."""
     frame_every: Natural | Literal["auto"] = declare("auto", before=0)
-    """Take every so many frames of each video and animation. 0 takes no video, and an animation's first frame.
+    """Take every Nth frame of each video and animation. 0 takes no video, and an animation's first frame.
     auto is 1 for a set of clips, and 0 for a set of pictures."""
     skip_bad: bool = declare(False, Resume.FREE)
     """Leave out files that cannot be decoded, instead of stopping. A stream draws another picture in their place."""
     stream: bool | None = declare(None, Resume.FREE, before=None)
-    """Read the pictures where they lie and decode them as they are needed, without the cache of decoded pictures.
+    """Read and decode the pictures as they are needed, without the cache of decoded pictures.
     Default: when that cache would be too large."""
     array_key: str | None = None
     """Which array of an .npz, HDF5 or MATLAB file, or which feature of a TFRecord, holds the images."""
@@ -45,7 +45,7 @@ class ReadingSettings(CuttingSettings):
     value_range: ValueRange = ()
     """The values of black and white, such as -1,1 or 0,4095, in an array or in files of more than 8 bits."""
     reader: Literal[1, 2, 3] = declare(3, before=1)
-    """1 and 2 read as the first and the second release did, for the runs that they began."""
+    """The version of the data reader. Runs that began with 1 or 2 keep it."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -55,7 +55,7 @@ class SideSettings:
     _section = "reading pictures"
 
     masks: Literal["auto", "none", "a", "b", "all"] = declare("auto", before="none")
-    """Which sides are masks of classes, whose values are never blended. auto: grey files of small class numbers."""
+    """Which sides are segmentation masks, whose values are never blended. auto: grey files of small class numbers."""
     value_range_a: ValueRange = declare((), before=())
     """--value-range for side A alone."""
     value_range_b: ValueRange = declare((), before=())

@@ -27,7 +27,7 @@ class RunSettings:
     _section = "the run"
 
     model: str = declare("dcgan", common=True)
-    """auto, which chooses by the data; dcgan, projected, stylegan2, r3gan, cyclegan, pix2pix, biggan, style-alae; or
+    """auto, which chooses from the data; dcgan, projected, stylegan2, r3gan, cyclegan, pix2pix, biggan, style-alae; or
     your own FILE.py."""
     preset: str = declare("default", common=True)
     """A named set of the model's settings."""
@@ -41,11 +41,11 @@ class RunSettings:
     backup: str | None = declare(None, UNSTORED)
     """Keep a copy of the run at this URL, such as s3://bucket/runs/a. On an empty disk, resume from there."""
     init_from: str | None = declare(None, FREE, common=True)
-    """Start from the weights of this run, backup, checkpoint, .pkl or .pth, by default with its model and shape."""
+    """Fine-tune from this run, backup, checkpoint, .pkl or .pth, by default with its model and image size."""
     init_state: bool = declare(True, before=False)
     """With --init-from: take the model's running averages too, such as StyleGAN2's mean w and path length."""
     freeze_d: Natural = declare(0, before=0)
-    """With --init-from: keep the discriminator's first so many layers as they are, each with its norm."""
+    """With --init-from: freeze the discriminator's first N layers, with their normalisation (FreezeD)."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -53,7 +53,7 @@ class LengthSettings:
     _section = "length"
 
     steps: Natural | None = declare(None, FREE, common=True)
-    """The length of the whole run. Raising it continues a run."""
+    """The total number of training steps. Raise it to continue a finished run."""
     epochs: Annotated[float, Bounds(0, 1e9)] | None = declare(None, FREE, rival="steps")
     """The length of the whole run, in passes over the data."""
     stop_at: Natural | None = declare(None, UNSTORED)
@@ -67,24 +67,24 @@ class StepSettings:
     _section = "the step"
 
     batch_size: Samples = declare(64, common=True)
-    """Samples a step, over all workers. Without this and --group-size, a new run fits both to its workers."""
+    """The global batch, over all workers. Without this and --group-size, a new run fits both to its workers."""
     group_size: Samples = declare(None, DIVISOR)
-    """Samples that batch norm sees together; a worker takes whole groups. Default: a quarter of the batch,
-    and at most 16. A resumed run may take a divisor of its own."""
+    """Samples that batch norm and minibatch stddev see together. Each worker takes whole groups.
+    Default: a quarter of the batch, and at most 16. A resumed run may take a divisor of its own."""
     micro_batch: Count | None = declare(None, MACHINE)
-    """The most samples that a worker holds at once."""
+    """Gradient accumulation: the most samples in one forward pass of a worker."""
     image_size: Size | None = declare(None, inherit="always", common=True)
     """A side, or width by height as in 96x64. Default: the data's, within the model's range."""
     channels: Literal[1, 3, 4] = declare(None)
     """1 for grey, 3 for colour, 4 for colour and transparency. Default: 1 or 3, as the data."""
     seed: Seed = 0
-    """With the batch and the group, it defines the run."""
+    """Seeds the weights, the order of the data and every random draw."""
     flip: bool = False
-    """Mirror half of the real images."""
+    """Augment the data set with random horizontal flips."""
     ema_half_life: Amount | None = None
-    """Half-life, in images, of the average of the generator's weights; 0 is no averaging. Default: 10000."""
+    """Half-life, in images, of the EMA of the generator's weights; 0 turns the EMA off. Default: 10000."""
     ema_decay: Fraction | None = declare(None, rival="ema_half_life")
-    """The same average, given as a decay a step."""
+    """The EMA's decay per step, in place of --ema-half-life."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -96,20 +96,20 @@ class ClusterSettings:
     sync: Literal["sync-sgd", "sma", "async-sgd"] = declare(
         "sync-sgd", FREE, bitwise=("sync-sgd",), aliases=("--kf-optimizer",)
     )
-    """How the workers keep together."""
+    """sync-sgd all-reduces gradients. sma and async-sgd average weights, and their results depend on the workers."""
     comm: Literal["auto", "horovod", "mpi", "tf"] = declare("auto", MACHINE)
-    """The library that carries the exchange. auto follows the launcher and what is installed, and between the CPUs
+    """The library for the all-reduce. auto follows the launcher and what is installed, and between the CPUs
     of one host uses shared memory."""
     compress: Literal["none", "float16"] = declare("none", MACHINE, bitwise=("none",))
-    """float16 halves the traffic."""
+    """float16 halves the all-reduce's traffic."""
     precision: Literal["auto", "float32", "bfloat16", "float16"] = declare("auto", MACHINE, bitwise=("float32", "auto"))
-    """auto is the fastest that every rank does safely."""
+    """Mixed precision. auto is the fastest type that every rank has hardware for."""
     device: Literal["auto", "cpu", "gpu"] = declare("auto", MACHINE)
     """cpu ignores GPUs; gpu without one is an error."""
     tpu: str | None = declare(None, MACHINE)
     """Train on the TPU of this name, through tf.distribute."""
     bitwise: bool = declare(False, FREE)
-    """The same bits on any number of workers. Implies float32 and sync-sgd."""
+    """Bit-identical results on any number of workers. Implies float32 and sync-sgd."""
     timeout: Amount = declare(300.0, MACHINE)
     """End the job when a rank is silent, or a step is stuck, for this many seconds; 0 is never."""
     eager: bool = declare(False, UNSTORED)
@@ -133,11 +133,11 @@ class OutputSettings:
     keep_checkpoints: Count = declare(3, FREE)
     """How many of the newest checkpoints stay, besides the best."""
     eval_every: Natural = declare(0, FREE)
-    """Steps between scores of the averaged generator; 0 is never."""
+    """Steps between evaluations of the EMA generator; 0 is never."""
     eval_count: Samples = declare(2000, FREE)
-    """How many images, real and generated, make a score."""
+    """The number of real images, and of generated ones, in each evaluation."""
     features: str = declare("builtin", FREE)
-    """The features behind a score: builtin, dinov2, fid, inception, or an .onnx or .keras file."""
+    """The feature network for evaluation: builtin, dinov2, fid, inception, or an .onnx or .keras file."""
     feature_weights: str | None = declare(None, FREE, before=None)
     """For --features fid: the .pth file of pytorch-fid."""
     test_data: str | None = declare(None, FREE, names_data=True)
@@ -147,7 +147,7 @@ class OutputSettings:
     noise_scale: bool = declare(False, FREE)
     """Log the gradient noise scale, a guide to the batch size."""
     profile: bool = declare(False, UNSTORED)
-    """Log how a step divides into input, compute, exchange and apply."""
+    """Log the time that a step spends on input, compute, exchange (the all-reduce) and apply (the optimizer)."""
     dry_run: bool = declare(False, UNSTORED)
     """Check the settings and the data, print the plan, and write nothing."""
 
@@ -184,11 +184,11 @@ class PairedSettings(Settings):
     data_a: str | None = None
     """Side A of the pairs, in place of --data. Files are matched by what their names share."""
     data_b: str | None = None
-    """Side B."""
+    """Side B of the pairs."""
     direction: Literal["a2b", "b2a"] = declare("a2b", inherit="always")
-    """From which side to which it learns. In a side-by-side picture, A is on the left."""
+    """a2b learns to translate A into B. In a side-by-side picture, A is on the left."""
     input_channels: Literal[1, 3, 4] | None = None
-    """--channels is for the output, and this for the input. Default: the data's."""
+    """The channels of the input; --channels is for the output. Default: the data's."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -196,17 +196,17 @@ class AugmentSettings(Settings):
     """The settings of an `Augmentation`."""
 
     augment: tuple[Literal["color", "translation", "cutout", "ada"], ...] = declare((), before=())
-    """Differentiable augmentation of all that D sees: any of color,translation,cutout, or ada, which adapts."""
+    """Augment the discriminator's inputs: ada, or DiffAugment with any of color,translation,cutout."""
     ada_target: Fraction = declare(0.6, before=0.6)
-    """ada augments more while the mean sign of D's real logits is above this, and otherwise less."""
+    """ADA's target: p rises while the mean sign of D's real logits is above this, and otherwise falls."""
     ada_images: Count = declare(100_000, before=100_000)
-    """In so many images, ada's probability can go from 0 to 1; in a fifth of them with --init-from."""
+    """ADA's speed: the number of images in which p can go from 0 to 1. With --init-from, a fifth of that."""
     ada_p: Annotated[float, Bounds(0, 1)] | None = declare(None, before=None)
-    """A fixed probability for ada, which then does not adapt."""
+    """A fixed augmentation probability p, in place of ADA's adaptive one."""
     ada_color: Annotated[float, Bounds(0, 1)] = declare(1.0, before=1.0)
-    """A factor on the probability of ada's colour transforms."""
+    """A factor on the probability of ADA's colour transforms."""
     ada_cutout: bool = declare(False, before=False)
-    """Add cutout to ada's transforms."""
+    """Add cutout to ADA's transforms."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -220,24 +220,24 @@ class AdversarialSettings(AugmentSettings):
     updates: Literal["simultaneous", "alternating"] = declare(None)
     """simultaneous: G and D from one forward pass. alternating: D first, as --n-critic above 1 implies."""
     n_critic: Annotated[int, Bounds(1, 100)] = 1
-    """Updates of D for each one of G."""
+    """Discriminator updates per generator update."""
     lr_g: Amount = declare(None)
     """G's learning rate. Default: as the model chooses, or 2e-4."""
     lr_d: Amount = declare(None)
     """D's learning rate. Default: as the model chooses, or 2e-4."""
     beta1: Fraction = 0.5
-    """Adam's first decay."""
+    """Adam's beta1."""
     beta2: Fraction = 0.999
-    """Adam's second decay."""
+    """Adam's beta2."""
     penalty_weight: Amount = 10.0
     """The weight of the gradient penalty in wgan-gp, wgan-lp and dragan."""
     r1: Amount = declare(0.0, inherit="always")
-    """Gamma of the gradient penalty at real images."""
+    """Gamma of the R1 penalty, on D's gradient at real images."""
     r2: Amount = declare(0.0, inherit="always")
-    """Gamma of the gradient penalty at generated images."""
+    """Gamma of the R2 penalty, on D's gradient at generated images."""
     lazy_every: Count = 1
-    """Apply R1 and R2 only every so many steps, at that many times the weight."""
+    """Lazy regularisation: apply R1 and R2 every N steps, at N times the weight."""
     spectral_norm: bool = declare(False, inherit="always")
-    """Normalise the weights of D (in biggan, of G too) by their largest singular value."""
+    """Spectral normalisation of D, and in biggan of G too."""
     clip_norm: Amount = 0.0
-    """Clip each network's gradient to this global norm, after the exchange; 0 is never."""
+    """Clip each network's gradient to this global norm, after the all-reduce; 0 is never."""

@@ -8,13 +8,13 @@ import tensorflow as tf
 from gan_dist.agreement.votes import VOTES
 from gan_dist.cluster.base import pack
 from gan_dist.data.feed import Reals
-from gan_dist.nn import pairs
+from gan_dist.nn import uint64
 from gan_dist.protocol.variables import Variables
 from gan_dist.step import ema
 from gan_dist.step.division import Pieces
 from gan_dist.step.message import Inputs, Layout
 from gan_dist.step.phase import CompiledPhase
-from gan_dist.step.report import PARTS
+from gan_dist.step.results import PARTS
 from gan_dist.step.state import TrainState
 
 UNCHANGED = -1.0
@@ -23,7 +23,7 @@ UNCHANGED = -1.0
 
 def to_words(values: Sequence[int], on_tpu: bool) -> np.ndarray:
     """Numbers below 2^64, in a type that the device has."""
-    return np.stack([pairs.halves(v) for v in values]) if on_tpu else np.array(values, np.uint64).view(np.int64)
+    return np.stack([uint64.halves(v) for v in values]) if on_tpu else np.array(values, np.uint64).view(np.int64)
 
 
 class Program:

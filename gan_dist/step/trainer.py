@@ -23,7 +23,7 @@ from gan_dist.step.division import Pieces, Shares
 from gan_dist.step.message import Inputs, Layout
 from gan_dist.step.phase import CompiledPhase
 from gan_dist.step.program import UNCHANGED, Program, to_words
-from gan_dist.step.report import StepReport
+from gan_dist.step.results import StepReport
 from gan_dist.step.sharding import Sharding
 from gan_dist.step.state import TrainState
 from gan_dist.step.updates import update_for

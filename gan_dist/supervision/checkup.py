@@ -53,7 +53,7 @@ def check_up(comm: str, device: str, trials: Sequence[Callable[[Cluster, Watchdo
             f"{_MEGABYTES / seconds:.0f} MB/s"
         )
     else:
-        console.say("One rank has nothing to exchange. To try a cluster: horovodrun -np 2 gan-dist doctor")
+        console.say("One rank has nothing to all-reduce. To try a cluster: horovodrun -np 2 gan-dist doctor")
     if not correct:
         problems.append(f"The all-reduce gave a wrong sum. Rebuild with {_build('--force')}, or try --comm mpi.")
     for trial in trials:

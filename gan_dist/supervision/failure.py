@@ -52,7 +52,7 @@ def leave(error: BaseException) -> int:
         abort(None if error.is_agreed else f"error on rank {launch.rank}: {message}", status)
     if any(echo in str(error) for echo in _ECHOES):  # what is left of another rank's failure
         time.sleep(2 * _GRACE_FOR_FAULTS)
-        message = f"the exchange failed, probably because another rank has died: {str(error).strip()[-300:]}"
+        message = f"the all-reduce failed, probably because another rank has died: {str(error).strip()[-300:]}"
     elif launch.rank:
         time.sleep(_GRACE_FOR_FAULTS)
     abort(f"error on rank {launch.rank}: {message}", status)

@@ -1,7 +1,7 @@
 """The ways to keep workers together. Outside this package, nothing asks which one it has."""
 
 from gan_dist.sync.averaging import SynchronousAveraging
-from gan_dist.sync.pairs import PairAveraging
+from gan_dist.sync.pair_averaging import PairAveraging
 from gan_dist.sync.scheme import SyncScheme
 from gan_dist.sync.sgd import SynchronousSGD
 

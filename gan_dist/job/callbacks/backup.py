@@ -2,11 +2,11 @@
 
 from gan_dist.backup.uploading import Uploader
 from gan_dist.errors import Failure
-from gan_dist.job.callbacks.base import Callback, Moment
+from gan_dist.job.callbacks.base import LoopCallback, Moment
 from gan_dist.job.prepare import Job
 
 
-class Backup(Callback):
+class Backup(LoopCallback):
     def __init__(self, job: Job) -> None:
         self._job = job
         self._uploader: Uploader | None = None

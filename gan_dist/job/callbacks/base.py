@@ -8,7 +8,7 @@ from gan_dist.agreement.drift import Drift
 from gan_dist.job.timetable import Due
 from gan_dist.metrics.scorer import Score
 from gan_dist.protocol.variables import Tensors
-from gan_dist.step.report import StepReport
+from gan_dist.step.results import StepReport
 
 
 @dataclass
@@ -25,7 +25,7 @@ class Moment:
     score: Score | None = None
 
 
-class Callback:
+class LoopCallback:
     """A constructor reads and checks, and so runs in a dry run too. `on_start` is the first that may write."""
 
     dispensable = ""
@@ -56,9 +56,9 @@ class Callback:
 class Callbacks:
     """Calls each in turn. Only the chief has any."""
 
-    def __init__(self, callbacks: Sequence[Callback]) -> None:
+    def __init__(self, callbacks: Sequence[LoopCallback]) -> None:
         self._all, self._told = callbacks, set[str]()
-        self._stepping = [callback for callback in callbacks if type(callback).on_step is not Callback.on_step]
+        self._stepping = [callback for callback in callbacks if type(callback).on_step is not LoopCallback.on_step]
 
     def on_start(self) -> None:
         for callback in self._all:
@@ -80,7 +80,7 @@ class Callbacks:
     def on_end(self) -> None:
         self._each(lambda callback: callback.on_end())
 
-    def _each(self, call: Callable[[Callback], None], among: Sequence[Callback] | None = None) -> None:
+    def _each(self, call: Callable[[LoopCallback], None], among: Sequence[LoopCallback] | None = None) -> None:
         for callback in self._all if among is None else among:
             try:
                 call(callback)

@@ -9,19 +9,19 @@ from collections.abc import Sequence
 
 from gan_dist import console
 from gan_dist.data.dataset import fingerprint, origin, outline
-from gan_dist.job.callbacks.base import Callback, Moment
+from gan_dist.job.callbacks.base import LoopCallback, Moment
 from gan_dist.job.callbacks.held_out import mean_losses
 from gan_dist.job.callbacks.meter import Meter
 from gan_dist.job.prepare import Job
 from gan_dist.output.checkpoint import Record
 from gan_dist.settings.layers import storable
-from gan_dist.step.report import StepReport
+from gan_dist.step.results import StepReport
 
 _PROOF = 5
 """So many finite steps in a row show that the checkpoints before them are sound."""
 
 
-class Checkpoints(Callback):
+class Checkpoints(LoopCallback):
     def __init__(self, job: Job, meter: Meter) -> None:
         self._job, self._meter = job, meter
         self._streaks = {job.resumed.step: 0} if job.resumed else {}

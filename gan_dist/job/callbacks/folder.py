@@ -5,14 +5,14 @@ from pathlib import Path
 
 from gan_dist.errors import UsageError
 from gan_dist.files import replacing
-from gan_dist.job.callbacks.base import Callback
+from gan_dist.job.callbacks.base import LoopCallback
 from gan_dist.job.prepare import Job
 from gan_dist.job.resolve import code_copies
 from gan_dist.protocol import registry
 from gan_dist.settings.layers import storable
 
 
-class OpenFolder(Callback):
+class OpenFolder(LoopCallback):
     def __init__(self, job: Job) -> None:
         self._job, folder, model = job, job.folder, job.settings.model
         copies = code_copies(Path(model), folder) if registry.is_file(model) else {}

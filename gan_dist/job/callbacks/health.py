@@ -2,19 +2,19 @@
 
 from gan_dist import console
 from gan_dist.inference.health import diagnose
-from gan_dist.job.callbacks.average import Average
-from gan_dist.job.callbacks.base import Callback, Moment
+from gan_dist.job.callbacks.base import LoopCallback, Moment
+from gan_dist.job.callbacks.ema import EMA
 from gan_dist.job.prepare import Job
 
 _PATIENCE = 3
 """A young run may look collapsed for a while, so on the way a fault counts after this many samples in a row."""
 
 
-class Health(Callback):
+class Health(LoopCallback):
     dispensable = "checking the samples"
 
-    def __init__(self, job: Job, average: Average) -> None:
-        self._job, self._average = job, average
+    def __init__(self, job: Job, ema: EMA) -> None:
+        self._job, self._ema = job, ema
         self._log: list[dict[str, float]] = []
         self._faults: list[str] = []
         self._streak = 0
@@ -24,7 +24,7 @@ class Health(Callback):
 
     def on_state(self, moment: Moment) -> None:
         if moment.due.sample and moment.step:
-            self._faults = diagnose(self._average.model, self._job.datasets, self._log)
+            self._faults = diagnose(self._ema.model, self._job.datasets, self._log)
             self._streak = self._streak + 1 if self._faults else 0
             if self._streak == _PATIENCE and moment.step < self._job.settings.steps:
                 self._warn(f"At step {moment.step}: ")

@@ -8,7 +8,7 @@ from gan_dist.data import domains
 from gan_dist.data.dataset import fingerprint, outline
 from gan_dist.data.feed import Feed
 from gan_dist.errors import UsageError
-from gan_dist.job.callbacks.base import Callback, Moment
+from gan_dist.job.callbacks.base import LoopCallback, Moment
 from gan_dist.job.prepare import Job
 from gan_dist.nn import Metric
 from gan_dist.protocol.variables import assign, read
@@ -16,7 +16,7 @@ from gan_dist.step.state import Kind
 from gan_dist.step.trainer import Trainer
 
 
-class HeldOut(Callback):
+class HeldOut(LoopCallback):
     dispensable = "taking the held-out losses"
 
     def __init__(self, job: Job) -> None:

@@ -1,12 +1,12 @@
 """Write metrics.jsonl, the same for TensorBoard, and scores.jsonl."""
 
-from gan_dist.job.callbacks.base import Callback, Moment
+from gan_dist.job.callbacks.base import LoopCallback, Moment
 from gan_dist.job.prepare import Job
 from gan_dist.output.logs import Log
 from gan_dist.output.scores import add_score
 
 
-class Logs(Callback):
+class Logs(LoopCallback):
     dispensable = "writing the log"
 
     def __init__(self, job: Job) -> None:

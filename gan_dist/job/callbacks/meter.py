@@ -5,15 +5,15 @@ import time
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 
-from gan_dist.job.callbacks.base import Callback, Moment
+from gan_dist.job.callbacks.base import LoopCallback, Moment
 from gan_dist.job.prepare import Job
 from gan_dist.nn import Metric
-from gan_dist.step.report import StepReport
+from gan_dist.step.results import StepReport
 
 _NOISE_DECAY = 0.99
 
 
-class Meter(Callback):
+class Meter(LoopCallback):
     def __init__(self, job: Job) -> None:
         self._settings, self._images_per_step = job.settings, job.trainer.draws * job.settings.batch_size
         self._last = (job.state.step, job.resumed.seconds if job.resumed else 0.0)

@@ -10,8 +10,8 @@ from gan_dist.data import domains
 from gan_dist.data.coding import to_pixels
 from gan_dist.data.opening import open_subfolder
 from gan_dist.errors import UsageError
-from gan_dist.job.callbacks.average import Average
-from gan_dist.job.callbacks.base import Callback, Moment
+from gan_dist.job.callbacks.base import LoopCallback, Moment
+from gan_dist.job.callbacks.ema import EMA
 from gan_dist.job.callbacks.logs import Logs
 from gan_dist.job.prepare import Job
 from gan_dist.output import pictures
@@ -19,16 +19,16 @@ from gan_dist.output import pictures
 _PREVIEWED = 8
 
 
-class Previews(Callback):
+class Previews(LoopCallback):
     dispensable = "drawing the samples"
 
-    def __init__(self, job: Job, average: Average, logs: Logs) -> None:
-        self._job, self._average, self._logs = job, average, logs
+    def __init__(self, job: Job, ema: EMA, logs: Logs) -> None:
+        self._job, self._ema, self._logs = job, ema, logs
         self._reals = fixed_reals(job)
 
     def on_state(self, moment: Moment) -> None:
         folder = self._job.folder
-        if moment.due.sample and len(rows := self._average.model.preview(list(map(tf.constant, self._reals)))):
+        if moment.due.sample and len(rows := self._ema.model.preview(list(map(tf.constant, self._reals)))):
             pictures.save_png(folder.sample_path(moment.step), pictures.grid([to_pixels(row) for row in rows]))
             self._logs.log.picture(moment.step, folder.sample_path(moment.step))
         if moment.due.save:

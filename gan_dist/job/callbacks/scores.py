@@ -3,19 +3,19 @@
 from gan_dist.cluster.base import Cluster
 from gan_dist.errors import UsageError
 from gan_dist.inference.samples import generated_and_real, scored_pairs
-from gan_dist.job.callbacks.average import Average
-from gan_dist.job.callbacks.base import Callback, Moment
+from gan_dist.job.callbacks.base import LoopCallback, Moment
+from gan_dist.job.callbacks.ema import EMA
 from gan_dist.job.prepare import Job
 from gan_dist.metrics import fidelity
 from gan_dist.metrics.extractors import load_extractor
 from gan_dist.metrics.scorer import Score, Scorer
 
 
-class Scores(Callback):
+class Scores(LoopCallback):
     dispensable = "scoring"
 
-    def __init__(self, job: Job, average: Average) -> None:
-        self._datasets, self._count, self._average = job.datasets, job.settings.eval_count, average
+    def __init__(self, job: Job, ema: EMA) -> None:
+        self._datasets, self._count, self._ema = job.datasets, job.settings.eval_count, ema
         self._scorer = Scorer(load_extractor(job.settings.features, job.settings.feature_weights), Cluster())
         if not {"generate", "translate"} & set(job.state.model.abilities):
             raise UsageError("--eval-every needs a model that generates or translates.")
@@ -28,7 +28,7 @@ class Scores(Callback):
 
     def on_measure(self, moment: Moment) -> None:
         if moment.due.score:
-            sides = generated_and_real(self._average.model, self._datasets, self._count, seed=0)
+            sides = generated_and_real(self._ema.model, self._datasets, self._count, seed=0)
             self._latest = {moment.step: self._scorer.score(*sides, self._paired)}
         if score := self._latest.get(moment.step):  # out of lockstep, a pause can save one step a second time
             moment.score = score

@@ -2,14 +2,14 @@
 
 import math
 
-from gan_dist.job.callbacks.base import Callback, Moment
+from gan_dist.job.callbacks.base import LoopCallback, Moment
 from gan_dist.job.callbacks.checkpoints import record_of
 from gan_dist.job.prepare import Job
 from gan_dist.job.watching import Audience
 from gan_dist.output.checkpoint import Checkpoint
 
 
-class Telling(Callback):
+class Telling(LoopCallback):
     dispensable = "telling the callbacks"
 
     def __init__(self, job: Job, audience: Audience) -> None:
@@ -26,7 +26,7 @@ class Telling(Callback):
             self._audience.tell({"step": moment.step, "sample": str(path.absolute())})
 
 
-class Measuring(Callback):
+class Measuring(LoopCallback):
     dispensable = "handing the networks to the callbacks"
 
     def __init__(self, job: Job, audience: Audience) -> None:

@@ -4,13 +4,13 @@ import contextlib
 from collections.abc import Sequence
 
 from gan_dist import console
-from gan_dist.job.callbacks.base import Callback, Moment
+from gan_dist.job.callbacks.base import LoopCallback, Moment
 from gan_dist.job.prepare import Job
 from gan_dist.output.scores import describe_protocol
-from gan_dist.step.report import StepReport
+from gan_dist.step.results import StepReport
 
 
-class Terminal(Callback):
+class Terminal(LoopCallback):
     dispensable = "showing the progress"
 
     def __init__(self, job: Job) -> None:

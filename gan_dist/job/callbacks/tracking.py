@@ -8,13 +8,13 @@ import sys
 from gan_dist import console
 from gan_dist.errors import UsageError
 from gan_dist.files import writing
-from gan_dist.job.callbacks.base import Callback
+from gan_dist.job.callbacks.base import LoopCallback
 from gan_dist.job.prepare import Job
 from gan_dist.tracking import follower
 from gan_dist.tracking.base import Bookmark
 
 
-class Tracking(Callback):
+class Tracking(LoopCallback):
     dispensable = "tracking"
 
     def __init__(self, job: Job, name: str) -> None:
@@ -40,7 +40,7 @@ class Tracking(Callback):
     def on_log(self, step: int, values: dict[str, float]) -> None:
         if not self._has_warned and self._is_down():
             self._has_warned = True
-            console.warn(f"{self._name} takes nothing for now, and training goes on. The cause is in {self._log}.")
+            console.warn(f"{self._name} is not receiving the run, and training goes on. The cause is in {self._log}.")
 
     def close(self) -> None:
         if self._process and self._process.stdin:

@@ -20,7 +20,7 @@ from gan_dist.metrics.extractors import load_extractor
 from gan_dist.metrics.neighbours import nearest
 from gan_dist.metrics.scorer import Images, Scorer
 from gan_dist.output.comparison import RunView
-from gan_dist.output.report import write_report
+from gan_dist.output.page import write_report
 
 METRICS = ("fd", "kid", "precision", "recall")
 

@@ -14,7 +14,7 @@ from gan_dist import nn
 from gan_dist.cluster import join
 from gan_dist.cluster.base import Cluster
 from gan_dist.job import trial
-from gan_dist.nn import context, pairs, random
+from gan_dist.nn import context, random, uint64
 from gan_dist.runtime import devices
 from gan_dist.runtime.launcher import Launch
 
@@ -110,7 +110,9 @@ def test_draws_in_32_bits_are_those_in_64():
             return nn.uniform([501]).numpy(), random.random_bytes(6, 21).numpy()
 
     for key in (0, 2**64 - 1, 0x9E3779B97F4A7C15):
-        for wide, narrow in zip(draws(np.uint64(key), np.int64(7)), draws(pairs.halves(key), np.int32(7)), strict=True):
+        for wide, narrow in zip(
+            draws(np.uint64(key), np.int64(7)), draws(uint64.halves(key), np.int32(7)), strict=True
+        ):
             np.testing.assert_array_equal(wide, narrow)
 
 

@@ -18,7 +18,7 @@ from gan_dist.install import cuda, horovod, patches
 from gan_dist.install.gpus import visible_gpus
 from gan_dist.install.steps import first_error, run_step
 
-ROOT = Path(__file__).parent.parent
+ROOT = Path(__file__).parents[2]
 V100, H100 = "Tesla V100-SXM2-16GB, 7.0", "NVIDIA H100 80GB HBM3, 9.0"
 MAKE = shutil.which("make")
 

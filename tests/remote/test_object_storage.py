@@ -14,6 +14,7 @@ import pytest
 import s3
 from containers import check, png, streamed, write, write_shards, write_zip
 from helpers import PROGRAMS, TINY, differing, flags, metrics, noise, on_ranks, started, tensors, wait_until
+from s3_fixtures import running, server, settings_of_the_client  # noqa: F401
 
 import gan_dist
 from gan_dist import remote
@@ -25,32 +26,6 @@ IMAGES, LABELS = noise(0, 48, 16, 16, 3), [0] * 20 + [1] * 28
 FILES = [png(pixels) for pixels in IMAGES]
 NAMED = {f"{label}/{row:02}.png": FILES[row] for row, label in enumerate(LABELS)}
 SMALL = {name: value for name, value in TINY.items() if name != "max_images"} | dict(bitwise=True, sample_every=0)
-
-
-@pytest.fixture(scope="module")
-def running(tmp_path_factory):
-    if not s3.Minio.is_installed():
-        pytest.skip("minio is not installed: `make test` fetches it with micromamba or conda")
-    with s3.Minio(tmp_path_factory.mktemp("minio")) as server:
-        yield server
-
-
-@pytest.fixture(autouse=True)
-def settings_of_the_client(monkeypatch):
-    for name, value in s3.client_env(s3.free_port()).items():
-        monkeypatch.setenv(name, value)
-    for name in ("AWS_PROFILE", "AWS_ENDPOINT_URL_S3", "AWS_SESSION_TOKEN", "AWS_WEB_IDENTITY_TOKEN_FILE"):
-        monkeypatch.delenv(name, raising=False)
-    for name in ("AWS_CONTAINER_CREDENTIALS_RELATIVE_URI", "AWS_CONTAINER_CREDENTIALS_FULL_URI"):
-        monkeypatch.delenv(name, raising=False)
-    with remote.patience(timeout=2):
-        yield
-
-
-@pytest.fixture
-def server(running, monkeypatch, settings_of_the_client):
-    monkeypatch.setenv("AWS_ENDPOINT_URL", running.env["AWS_ENDPOINT_URL"])
-    return running
 
 
 @pytest.mark.parametrize("kind", ["tar", "tar.gz", "records", "parquet"])

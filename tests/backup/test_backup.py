@@ -8,7 +8,7 @@ import threading
 import numpy as np
 import pytest
 from helpers import ROOT, TINY, differing, flags, metrics, tensors, wait_until
-from test_object_storage import running, server, settings_of_the_client  # noqa: F401
+from s3_fixtures import running, server, settings_of_the_client  # noqa: F401
 
 import gan_dist
 from gan_dist.backup import uploading
@@ -146,7 +146,7 @@ def test_a_users_model_opens_from_the_backup_alone(tmp_path):
 
 
 @pytest.mark.slow
-def test_a_store_that_goes_down_is_caught_up_with_or_named_at_the_end(server, tmp_path, capfd, impatient):  # noqa: F811
+def test_a_store_that_goes_down_is_caught_up_with_or_named_at_the_end(server, tmp_path, capfd, impatient):
     class Outage(gan_dist.Callback):
         def __init__(self, until):
             self.until, self.err = until, ""

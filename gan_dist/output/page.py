@@ -57,7 +57,7 @@ def write_report(path: Path, runs: Sequence[RunView]) -> None:
     logs = [[run.metrics for run in group] for group in groups]
     body += [_charts(title, logs) for title in (*_SECTIONS, "Other values") if title != "Scores"]
     body += [_settings_table(comparison)] if len(runs) == 1 else map(_pictures, runs)
-    template = string.Template(Path(__file__).with_name("report.html").read_text(encoding="utf-8"))
+    template = string.Template(Path(__file__).with_name("page.html").read_text(encoding="utf-8"))
     title = escape(", ".join(Path(run.name).name for run in runs))
     write_text(path, template.substitute(title=title, body="\n".join(body)))
 

@@ -13,7 +13,7 @@ from helpers import TINY, finish, flags, metrics
 
 import gan_dist
 from gan_dist.output.comparison import Comparison, RunView, write_table
-from gan_dist.output.report import write_report
+from gan_dist.output.page import write_report
 from gan_dist.tracking import follower
 
 SETTINGS = TINY | dict(steps=4, log_every=1, sample_every=2, eval_every=4, eval_count=8, eager=True)
@@ -107,7 +107,7 @@ def test_a_tracker_that_is_down_gets_one_warning_on_the_way(tmp_path, store, mon
         closed.bind(("127.0.0.1", 0))
         monkeypatch.setenv("MLFLOW_TRACKING_URI", f"http://user:secret@127.0.0.1:{closed.getsockname()[1]}")
         run = gan_dist.fit(**SETTINGS, track="mlflow", callbacks=[Waiting()], out="run")
-    assert gan_dist.load(run).step == 4 and capfd.readouterr().err.count("mlflow takes nothing for now") == 1
+    assert gan_dist.load(run).step == 4 and capfd.readouterr().err.count("mlflow is not receiving the run") == 1
     assert not any(b"secret" in path.read_bytes() for path in run.rglob("*") if path.is_file())
 
 

@@ -3,12 +3,12 @@
 import functools
 
 from gan_dist.inference.averaged import AveragedCopy
-from gan_dist.job.callbacks.base import Callback, Moment
+from gan_dist.job.callbacks.base import LoopCallback, Moment
 from gan_dist.job.prepare import Job
 from gan_dist.protocol.model import Model
 
 
-class Average(Callback):
+class EMA(LoopCallback):
     def __init__(self, job: Job) -> None:
         self._job = job
 
