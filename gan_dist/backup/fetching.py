@@ -1,4 +1,4 @@
-"""From a backup to a folder: for a command that uses the run, and for a job that resumes it."""
+"""Download a backup into a local folder, for a command that uses the run or for a job that resumes it."""
 
 import contextlib
 import shutil
@@ -17,7 +17,7 @@ from gan_dist.output.checkpoint import Checkpoint, Damaged
 from gan_dist.output.folder import RunFolder
 
 _TRIES = 3
-"""A job that is still running may prune a checkpoint while it is being fetched."""
+"""A fetch is retried, since a job that is still running may prune a checkpoint while it is being fetched."""
 
 
 def is_backup(url: str) -> bool:
@@ -25,7 +25,7 @@ def is_backup(url: str) -> bool:
 
 
 def open_backup(url: str, which: str | int) -> Checkpoint:
-    """One checkpoint, with the code of a user's model beside it. They are kept in the cache."""
+    """Fetch one checkpoint into the cache, with the source code of a user's model beside it, and load it."""
     url = index.check_url(url)
     folder = _mirror_of(url)
     for _ in range(_TRIES):
@@ -62,7 +62,7 @@ def _first_whole(url: str, found: Index, folder: RunFolder, steps: list[int]) ->
 
 
 def fetch_logs(url: str) -> RunFolder:
-    """All but the checkpoints, in the cache."""
+    """Fetch every file of the backup except the checkpoints into the cache."""
     url = index.check_url(url)
     found, folder = _index_at(url), _mirror_of(url)
     try:
@@ -73,13 +73,13 @@ def fetch_logs(url: str) -> RunFolder:
 
 
 class Restoration:
-    """What a job takes from its backup. It waits in the cache until the job is known to be sound."""
+    """The files that a job restores from its backup. They wait in the cache until the job has passed its checks."""
 
     def __init__(self, url: str, folder: RunFolder) -> None:
         """Refuses a URL that holds anything but the backup of this folder's run."""
         self.url, self._folder = url, folder
         self.fetched: RunFolder | None = None
-        """The backup, if it is further on than the folder."""
+        """The downloaded backup, if it has a newer checkpoint than the run folder."""
         self.was_reached = True
         id_file = folder.path / index.RUN_ID
         own_id, own_step = id_file.exists() and id_file.read_text(), max(folder.checkpoints(), default=-1)
@@ -89,7 +89,7 @@ class Restoration:
             except UsageError:
                 raise
             except Failure:
-                if own_step < 0:  # to begin anew might be to train again what is there
+                if own_step < 0:  # with no local checkpoint, going on might repeat training that the backup has
                     raise
                 self.was_reached = False
                 return
@@ -121,7 +121,10 @@ class Restoration:
         return fetched
 
     def move_in(self) -> None:
-        """In an order that leaves, after a kill, a folder that is behind its backup and so is restored again."""
+        """Move the fetched files into the run folder.
+
+        Checkpoints come late, so that a folder left by a kill is behind its backup and is restored again.
+        """
         if self.fetched is None:
             return
         source, folder = self.fetched, self._folder
@@ -153,7 +156,7 @@ def _incomplete(url: str) -> UsageError:
 
 
 def _refresh(url: str, found: Index, folder: RunFolder, names: Iterable[str]) -> None:
-    """Fetch those of these files that are not there yet, and remove what the backup no longer has."""
+    """Fetch the named files that are missing or out of date, and remove local files that the backup no longer has."""
     store, names = remote.store_of(url), list(names)
 
     def fetch(name: str) -> None:
@@ -162,7 +165,7 @@ def _refresh(url: str, found: Index, folder: RunFolder, names: Iterable[str]) ->
             try:
                 content = store.read_whole(f"{url}/{name}")
             except FileNotFoundError:
-                if name.startswith("samples/"):  # a bucket's rules may expire them, and nothing depends on them
+                if name.startswith("samples/"):  # a bucket's lifecycle rules may expire samples, and nothing needs them
                     return
                 raise
             with replacing(path) as scratch:

@@ -1,4 +1,4 @@
-"""backup.json, which says what a backup holds. It is written last, so whatever it lists is whole."""
+"""backup.json, the index of a backup. It is written after the files, so every file that it lists is complete."""
 
 import dataclasses
 import hashlib
@@ -13,7 +13,7 @@ from gan_dist.remote.store import Store
 
 NAME, FORMAT_VERSION = "backup.json", 1
 RUN_ID = ".backup"
-"""The file, in a run folder that has a backup, with a random name that tells the run from all others."""
+"""A run folder that has a backup keeps a random ID in this file, which tells the run apart from all others."""
 _CHECKPOINT = re.compile(r"checkpoints/step-([0-9]{8,})\.safetensors")
 _CODE = re.compile(r"model\.py|modules/(?:[\w-][\w.-]*/)*[\w-][\w.-]*\.py")
 _OTHERS = re.compile(
@@ -26,11 +26,11 @@ _OTHERS = re.compile(
 class Index:
     run: str
     writer: str
-    """The job that wrote this. A job that finds another's name here has been replaced, and stops uploading."""
+    """The ID of the job that wrote this index. A job that finds another ID here was replaced, and stops uploading."""
     files: dict[str, str] = field(default_factory=dict)
-    """By their paths in the run folder, with a digest. That is empty while the file is being replaced."""
+    """Each file's digest, by its path in the run folder. The digest is empty while the file is being replaced."""
     loose: list[str] = field(default_factory=list)
-    """Files that this run may have written and does not need. Nothing else is ever removed."""
+    """Files that this run may have uploaded and does not need. No other file is ever removed from the store."""
     best: int | None = None
 
     @property
@@ -39,7 +39,7 @@ class Index:
 
     @property
     def newest(self) -> int:
-        """-1 without a checkpoint."""
+        """The step of the newest checkpoint, or -1 if there is none."""
         return max(self.steps, default=-1)
 
 
@@ -61,7 +61,7 @@ def digest_of(content: bytes) -> str:
 
 
 def check_url(url: str) -> str:
-    """Returns it without a closing slash. A run's URL is printed and stored, so it may hold no secret."""
+    """Return the URL without a trailing slash. A run's URL is printed and stored, so it must hold no secret."""
     if not remote.is_url(url):
         raise UsageError(f"--backup takes a URL, such as s3://bucket/runs/a or file:///mnt/runs/a, not {url!r}.")
     parts = urllib.parse.urlsplit(url)

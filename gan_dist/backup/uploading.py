@@ -1,4 +1,4 @@
-"""Keep a backup up with its run folder, from a thread of its own."""
+"""Keep a backup up to date with its run folder, from a background thread."""
 
 import dataclasses
 import secrets
@@ -15,16 +15,16 @@ from gan_dist.output.folder import RunFolder
 
 _LONGEST_PAUSE = 30.0
 LAST_TRIES_SECONDS = 15.0
-"""At a job's end, a store that is down is tried for so long."""
+"""When a job ends, the upload to a store that is down is retried for this long."""
 
 
 class Displaced(Failure):
-    """The URL is not this job's to write."""
+    """The backup holds another run, or another job has taken it over, so this job must not write to it."""
 
 
 class Uploader:
     def __init__(self, url: str, folder: RunFolder, was_reached: bool) -> None:
-        """`was_reached` says that the job has seen the backup, and so does not lag behind it."""
+        """`was_reached` says that the job could read the backup at its start, so the run folder is not behind it."""
         self._url, self._folder, self._store = url, folder, remote.store_of(url, retries=False)
         self._writer, self._has_written, self._was_reached = secrets.token_hex(8), False, was_reached
         self._digests: dict[str, tuple[tuple[int, int], str]] = {}
@@ -32,7 +32,7 @@ class Uploader:
         self._give_up_at: float | None = None
         self._problem: Exception | None = None
         self.step: int | None = None
-        """Of the newest checkpoint that is known to be there."""
+        """The step of the newest checkpoint that is known to be in the backup."""
         if not (id_file := folder.path / index.RUN_ID).exists():
             write_text(id_file, secrets.token_hex(16))
         self._run = id_file.read_text()
@@ -40,7 +40,7 @@ class Uploader:
         self._thread.start()
 
     def nudge(self) -> None:
-        """The folder has changed. This returns at once."""
+        """Tell the upload thread that the run folder has changed. Does not block."""
         with self._changed:
             self._asked += 1
             self._changed.notify()
@@ -65,7 +65,7 @@ class Uploader:
             try:
                 while self._upload_some():
                     pass
-            except Exception as error:  # training goes on, whatever it is
+            except Exception as error:  # no error in an upload may stop training
                 is_last = isinstance(error, Displaced) or time.monotonic() > (self._give_up_at or float("inf"))
                 if not (self._problem or self._give_up_at):
                     outlook = "It has stopped" if is_last else "It will catch up"
@@ -77,7 +77,7 @@ class Uploader:
                 self._problem, self._done, pause = None, wanted, 0.0
 
     def _upload_some(self) -> bool:
-        """One checkpoint at most, the newest first, since time may be short. Returns whether more are due."""
+        """Upload changed files, but of checkpoints only the newest, as time may be short. True if more remain."""
         before, local = self._claimed(), self._local_files()
         due = [name for name, digest in local.items() if before.files.get(name) != digest]
         checkpoints = sorted((name for name in due if index.step_of(name) is not None), key=lambda n: (len(n), n))
@@ -86,12 +86,12 @@ class Uploader:
         if not (due or gone or before.loose):
             self.step = max(before.steps, default=None)
             return False
-        # First the intent, so that what a kill leaves behind is known to be ours.
+        # Record the planned uploads in the index first, so that files left by a kill are known to be this run's.
         files = {name: "" if name in due else digest for name, digest in before.files.items()}
         loose = sorted({*before.loose, *due} - files.keys())
         self._write(dataclasses.replace(before, files=files, loose=loose))
         sent = dict(zip(due, remote.in_flight(self._send, due, True), strict=True))
-        if None in sent.values():  # it has just been pruned, so the folder has a newer checkpoint
+        if None in sent.values():  # a file has just been pruned, so the folder has a newer checkpoint
             return True
         files = {name: sent.get(name) or files[name] for name in local if name in sent or name in files}
         loose = sorted({*loose, *gone} - files.keys())
@@ -119,7 +119,7 @@ class Uploader:
         self._has_written = True
 
     def _local_files(self) -> dict[str, str]:
-        """With their digests, each of which is worked out once."""
+        """The digest of each file that belongs in the backup. A file is hashed again only when it has changed."""
         found = {}
         for path in self._folder.path.rglob("*"):
             if index.is_kept(name := path.relative_to(self._folder.path).as_posix()):
@@ -127,7 +127,7 @@ class Uploader:
                     stamp = _stamp_of(path)
                     if self._digests.get(name, [None])[0] != stamp:
                         self._digests[name] = stamp, index.digest_of(path.read_bytes())
-                except FileNotFoundError:  # pruned, for a checkpoint that this pass may have missed
+                except FileNotFoundError:  # pruned in favour of a checkpoint that this scan may have missed
                     return self._local_files()
                 found[name] = self._digests[name][1]
         return found

@@ -1,1 +1,1 @@
-"""From people's files to batches: sources, decoding, the cache and the sampler. Needs no TensorFlow."""
+"""From the user's files to batches: sources, decoding, the cache and the sampler. Needs no TensorFlow."""

@@ -1,7 +1,7 @@
 """Decode a source once, into a memory-mapped file.
 
-The work is cut into parts, each claimed by a lock and written atomically. So any processes that want the
-same data share it out without knowing of each other, and a killed build goes on where it was.
+The work is split into parts, each claimed by a lock and written atomically. So processes that need the same
+data divide the work without communicating, and a build that was killed resumes where it stopped.
 """
 
 import contextlib
@@ -36,11 +36,11 @@ _DAMAGE = (OSError, ValueError, EOFError, KeyError, zipfile.BadZipFile)
 
 
 def load(source: Source, cut: Cut | int, threads: int = 1, keep: bool = True) -> Decoded:
-    """The source's images, as squares if `cut` is a number. Without `keep`, a cold cache stays cold."""
+    """The source's images, as squares if `cut` is a number. With `keep` false, nothing new is left in the cache."""
     cut = Cut(cut, cut) if isinstance(cut, int) else cut
     crop.check_rule(source.settings.crop)
     if (dataset := _find(source, cut)) is None:
-        source.reading()  # what an array leaves in doubt is refused before anything is written
+        source.reading()  # refuses an ambiguous array before anything is written
         if not len(source):
             Summary(source.label, ignored=source.ignored(), remark=source.remark).check(skip_bad=True)
         with contextlib.ExitStack() as stack:
@@ -58,7 +58,7 @@ def has(source: Source, cut: Cut) -> bool:
 
 def _find(source: Source, cut: Cut) -> Decoded | None:
     dataset, given = _open(_folder(source, cut)), source.settings.value_range
-    if dataset is None and given:  # a run has recorded the range that was found when it began
+    if dataset is None and given:  # a resumed run passes the range that was detected when it began
         found = _open(_folder(source, cut, value_range=()))
         return found if found and tuple(found.summary.value_range) == given else None
     return dataset
@@ -87,7 +87,7 @@ def _open(folder: Path) -> Decoded | None:
 class _Build:
     def __init__(self, source: Source, cut: Cut, folder: Path, threads: int) -> None:
         self.source, self.cut, self.shape, self.folder = source, cut, (cut.height, cut.width), folder
-        # Small pictures spend their time in Python, where threads only get in each other's way.
+        # Decoding small images is mostly Python code, where threads only contend for the GIL.
         self.threads = max(threads, IN_FLIGHT) if source.is_remote else threads if source.typical_side() >= 128 else 1
         self.threads = 1 if source.reads_in_order else self.threads
         per_part = max(1, min(_PART_IMAGES, _PART_BYTES // (3 * math.prod(self.shape)), -(-len(source) // 16)))
@@ -96,11 +96,11 @@ class _Build:
     def run(self) -> Decoded:
         with writing(self.folder):
             (self.folder / "locks").mkdir(parents=True, exist_ok=True)
-            # Builders share this lock; the one that joins the parts and removes them has it alone.
+            # Decoding holds this lock shared. The process that joins and removes the parts holds it exclusively.
             with locked(self.folder / "locks" / "all", shared=True):
                 if (dataset := _open(self.folder)) is not None:
                     return dataset
-                # The parts and the joined file are both there at the end.
+                # Room for two copies: at the end, the parts and the joined file exist together.
                 done = sum(path.stat().st_size for path in self.folder.glob("parts/*.npz"))
                 check_room(self.folder, 2 * cutting.decoded_bytes(self.source, self.cut) - done)
                 self._decode_parts()
@@ -178,7 +178,7 @@ class _Build:
         digest = hashlib.sha256(repr(shape).encode())
         self._join("images", shape, digest.update)
         self._save("proportions", proportions[used])
-        if self.source.coding != PLAIN:  # levels alone do not say what they stand for
+        if self.source.coding != PLAIN:  # the same levels mean different values under different codings
             digest.update(summary.coding.encode())
         if shapes:
             self._join("wholes", (sum(map(math.prod, shapes)), channels), digest.update)
@@ -207,17 +207,17 @@ class _Build:
             np.save(file, array)
 
     def _tidy(self) -> None:
-        """Remove the scaffolding, and the caches of this source as it used to be.
+        """Remove the parts, the scratch files, and the cache entries for earlier versions of this source.
 
-        Hosts that share the cache may each have a copy of the source, with times of its own, and so an entry.
-        Of entries with the same pictures one keeps them, and the others name it in the file `same`.
+        Hosts that share the cache may each have a copy of the source with its own file times, and so their own entry.
+        When entries hold the same images, one keeps the arrays, and the others point to it in the file `same`.
         """
         shutil.rmtree(self.folder / "parts", ignore_errors=True)
         remove_scratch(self.folder)
         own = json.loads((self.folder / "summary.json").read_text())["fingerprint"]
         with locked(self.folder.parent / "lock"):
             for other in set(self.folder.parent.iterdir()) - {self.folder}:
-                with contextlib.suppress(OSError, ValueError):  # it is being built or removed
+                with contextlib.suppress(OSError, ValueError):  # the other entry is being built or removed
                     if json.loads((other / "summary.json").read_text())["fingerprint"] != own:
                         if may_remove(other / "summary.json", (other / "host").read_text()):
                             shutil.rmtree(other)

@@ -18,19 +18,19 @@ from gan_dist.data.index.tree import Tree
 from gan_dist.errors import UsageError
 
 INDEX = "dataset.json"
-"""StyleGAN's: {"labels": [[path, number], ...] or null}."""
+"""StyleGAN's file of labels: {"labels": [[path, number], ...] or null}."""
 BY_FOLDER = "classes by folder"
 _BY_STYLEGAN = re.compile(r"(^|/)\d{5}/img\d{8}\.\w+$")
 _ONE_HOT = re.compile(r"-r\d\d\.tfrecords$")
 Pictures = Callable[[], Iterator[Entry]]
-"""They may be too many for a list, so each call goes through them anew."""
+"""Returns a new iterator over the image files at each call, since they may be too many for a list."""
 
 
 class Classes(NamedTuple):
     labels: np.ndarray | None = None
     names: list[str] = []
     note: str = ""
-    """Where they came from, or why there are none."""
+    """Where the classes came from, or why there are none."""
     remark: str | None = None
 
 
@@ -59,7 +59,7 @@ def of_folders(paths: Callable[[], Iterable[str]]) -> Classes:
 
 
 def of_download(tree: Tree, pictures: Pictures, split_depth: int | None, tables: bool) -> Classes:
-    """`tree` has all the files, and `pictures` are those that are used. Without `tables`, metadata.csv is ignored."""
+    """`tree` has all the files, and `pictures` gives those in use. With `tables` false, metadata.csv is ignored."""
     indices, sidecars, sheets = array("q"), array("q"), array("q")
     for row, name in enumerate(tree.entries.names()):
         if name.endswith(".cls"):
@@ -94,7 +94,7 @@ def of_download(tree: Tree, pictures: Pictures, split_depth: int | None, tables:
 
 
 def _of_records(tree: Tree, pictures: Pictures) -> Classes | None:
-    """Those of parquet and TFRecord files."""
+    """The classes that are stored in the records of parquet and TFRecord files."""
     if not (origin := tree.entries.about.get("from")):
         return None
     if one_hot := _of_one_hot_file(tree, pictures):
@@ -105,7 +105,7 @@ def _of_records(tree: Tree, pictures: Pictures) -> Classes | None:
 
 
 def _names_beside(tree: Tree) -> Mapping[str, str]:
-    """TensorFlow Datasets lists them in a file that is named after the feature."""
+    """The class names, which TensorFlow Datasets lists in a file that is named after the label feature."""
     wanted = f"{tree.entries.about['from'].rpartition(' ')[2]}.labels.txt"
     assert tree.holder
     found = [entry for entry in tree.holder.entries if posixpath.basename(entry.name) == wanted]
@@ -141,7 +141,8 @@ def _of_index(tree: Tree, rows: np.ndarray, pictures: Pictures) -> Classes | Non
     labels: dict[str, Any] = {}
     indices = []
     for entry in tree.entries.at(rows):
-        with contextlib.suppress(OSError, ValueError, LookupError, TypeError), tree.open(entry) as file:  # another's
+        # Another tool's dataset.json is ignored.
+        with contextlib.suppress(OSError, ValueError, LookupError, TypeError), tree.open(entry) as file:
             index, folder = json.load(file), entry.name.removesuffix(INDEX)
             labels |= {folder + path.replace("\\", "/"): label for path, label in index.pop("labels") or ()}
             indices.append(index)
@@ -197,7 +198,7 @@ def _listed(tree: Tree, labels: Iterable[tuple[str, Any]], origin: str, names: M
 
 
 def _of_sidecars(tree: Tree, rows: np.ndarray, pictures: Pictures) -> Classes | None:
-    """WebDataset's: N.cls holds the class of N.png. They are matched by the hashes of their names."""
+    """WebDataset's labels: N.cls holds the class of N.png. The files are matched by the hashes of their names."""
     if not len(rows):
         return None
 

@@ -18,8 +18,8 @@ from gan_dist.errors import UsageError
 VIDEOS = (".mp4", ".m4v", ".mov", ".mkv", ".webm", ".avi", ".mpg", ".mpeg", ".mts", ".m2ts", ".ogv", ".wmv", ".flv")
 ANIMATIONS = (".gif", ".webp", ".apng")
 ORIGIN = "origin"
-"""The key, in a frame's `info`, of a checksum that no decoder's version can change."""
-# FFmpeg goes by the content, and would follow a playlist to other files and to URLs.
+"""The key in a frame's `info` for the checksum of its encoded packet, which no decoder's version can change."""
+# FFmpeg detects the format from the content, and would follow a playlist to other files and to URLs.
 _ONLY_THIS_FILE = {"format_whitelist": "mov,matroska,avi,mpeg,mpegts,ogg,asf,flv", "protocol_whitelist": "none"}
 _USUAL_RATE, _USUAL_MILLISECONDS = 25, 100
 
@@ -37,9 +37,9 @@ def is_video(name: str) -> bool:
 
 class Animation:
     def __init__(self, file: BinaryIO) -> None:
-        """A file that is still, or no picture at all, has a count of 0."""
+        """`count` is 0 for a still image, and for a file that is not an image."""
         self._file, self.count = file, 0
-        with contextlib.suppress(Exception):  # Pillow's readers raise all kinds, and decoding names it
+        with contextlib.suppress(Exception):  # Pillow can raise any exception; decoding reports the file later
             self._image = image = Image.open(file, formats=decode.formats())
             if image.width * image.height <= decode.MAX_PIXELS and (count := getattr(image, "n_frames", 1)) > 1:
                 self.count = count
@@ -51,12 +51,12 @@ class Animation:
         return self._image.convert("RGBA")
 
     def seconds(self) -> list[float]:
-        """For which each frame is shown."""
+        """How long each frame is shown."""
         return [(self.frame(n).info.get("duration") or _USUAL_MILLISECONDS) / 1000 for n in range(self.count)]
 
 
 class Video:
-    """Frames come fastest in their order. One thread at a time may ask."""
+    """The frames of a video. Reading them in order is fastest. Not thread-safe."""
 
     def __init__(self, file: BinaryIO) -> None:
         self._file = file
@@ -74,7 +74,7 @@ class Video:
             raise Unreadable("it has no frames")
         self.count, times = len(packets), {packet[0] for packet in packets}
         self._is_timed = None not in times and len(times) == self.count and self._container.format.name != "avi"
-        """Only then can a frame be found by its time. An AVI's times are in the order of decoding."""
+        """Whether a frame can be found by its timestamp. An AVI's timestamps are in decoding order, so they cannot."""
         self._times, self._origins, are_keys = zip(*(sorted(packets) if self._is_timed else packets), strict=True)
         self._keys = [number for number, is_key in enumerate(are_keys) if is_key]
         self._next = self.count
@@ -115,7 +115,7 @@ class Video:
         return frame
 
     def _go_to(self, number: int) -> Any:
-        at, self._next = self._next, self.count  # after a failure, the decoder is nowhere
+        at, self._next = self._next, self.count  # after a failure, the decoder's position is unknown
         for place, frame in enumerate(self._frames, start=at):
             if frame.pts >= self._times[number] if self._is_timed else place == number:
                 self._next = number + 1
@@ -125,7 +125,7 @@ class Video:
 
 @functools.cache
 def _exact_scaling() -> Any:
-    """The default is a few levels off, in a way that depends on the CPU."""
+    """FFmpeg's flags for exact scaling. Its default is a few levels off, in a way that depends on the CPU."""
     flags = import_av().video.reformatter.Interpolation
     return flags.BICUBIC | flags.ACCURATE_RND | flags.BITEXACT | flags.FULL_CHR_H_INT
 

@@ -1,6 +1,6 @@
-"""How a set's pixels go from its files to the networks and back: as 8-bit pictures, with more bits, or as classes.
+"""How pixels are converted between a data set's files and the networks: as 8-bit images, with more bits, or as masks.
 
-In between they are `levels`, which the cache holds: uint8 or uint16 from black to white, or the place of a class.
+The form in between, which the cache holds, is called `levels`: uint8 or uint16 from black to white, or a class index.
 """
 
 import colorsys
@@ -19,7 +19,7 @@ _DEEP_TYPES = ("uint16", "int16", "uint32", "int32", "float32")
 
 
 def to_pixels(images: Any, dtype: type = np.uint8) -> np.ndarray:
-    """From [-1, 1]."""
+    """Convert floats in [-1, 1] to integers that span the range of `dtype`."""
     half = np.iinfo(dtype).max / 2
     return np.rint((np.nan_to_num(np.asarray(images, np.float32)).clip(-1, 1) + 1) * half).astype(dtype)
 
@@ -30,7 +30,7 @@ def from_pixels(pixels: np.ndarray) -> np.ndarray:
 
 @dataclass(frozen=True)
 class Coding:
-    """Pictures of 8 bits. `str` gives the text that a run records."""
+    """The coding of 8-bit images, and the base of the other codings. `str` gives the text that a run records."""
 
     level_type: ClassVar[type[np.unsignedinteger]] = np.uint8
 
@@ -41,11 +41,11 @@ class Coding:
         return "8-bit pictures"
 
     def of_values(self, values: Values, background: Colour) -> np.ndarray:
-        """The levels of a file. Ordinary pictures come through `Source.read` instead."""
+        """Convert a file's stored values to levels. 8-bit images come through `Source.read` instead."""
         raise NotImplementedError
 
     def kept_channels(self, channels: int) -> int:
-        """Those of the levels, for a network that takes so many."""
+        """How many channels the levels have, for a network that takes `channels`."""
         return channels
 
     def to_floats(self, levels: np.ndarray, channels: int) -> np.ndarray:
@@ -55,15 +55,15 @@ class Coding:
         return to_pixels(images, self.level_type)
 
     def to_picture(self, levels: np.ndarray) -> np.ndarray:
-        """What is shown and scored: uint8 or uint16."""
+        """The levels as an image to show and to score: uint8 or uint16."""
         return levels
 
     def to_native(self, levels: np.ndarray) -> np.ndarray:
-        """In the type and the unit of the training files."""
+        """The levels in the dtype and the unit of the training files."""
         return levels
 
     def about(self, channels: int) -> dict[str, Any]:
-        """For an export's card: what a network's values stand for."""
+        """What a network's values stand for, for the model card of an export."""
         return {}
 
 
@@ -73,7 +73,7 @@ PLAIN = Coding()
 @dataclass(frozen=True)
 class Deep(Coding):
     dtype: str
-    """Empty if the user has given the range for whatever the files hold."""
+    """The files' dtype. Empty if the user has given a range that applies to whatever dtype they hold."""
     black: float
     white: float
 
@@ -107,7 +107,7 @@ class Deep(Coding):
 
 @dataclass(frozen=True)
 class Mask(Coding):
-    """Grey files give numbers, palette files numbers and colours, and RGB files colours."""
+    """A segmentation mask. Its classes are numbers in grey files, colours in RGB files, and both in palette files."""
 
     numbers: tuple[int, ...]
     colours: tuple[int, ...]
@@ -130,12 +130,12 @@ class Mask(Coding):
 
     @property
     def channels(self) -> int:
-        """Enough to tell the classes apart."""
+        """Enough channels to tell the classes apart."""
         return 3 if len(self) > 2 else 1
 
     def of_values(self, values: Values, background: Colour) -> np.ndarray:
         numbers, colours, places = values.classes(background)
-        # Tools that shrink a PNG reorder its palette, so colours come first.
+        # PNG optimisers reorder the palette, so matching by colour is preferred to matching by number.
         is_by_colour = len(set(self.colours)) == len(self) and set(colours) <= set(self.colours)
         is_by_colour = is_by_colour and (values.palette is not None or not set(numbers) <= set(self.numbers))
         found, known = (numbers, self.numbers)
@@ -150,7 +150,7 @@ class Mask(Coding):
         return 1
 
     def table(self, channels: int) -> np.ndarray:
-        """What a network sees of each class: one-hot if it has a channel for each, or else a colour or a grey."""
+        """A network's input for each class: one-hot if it has a channel for each, or else a colour or a grey."""
         if channels == len(self):
             return 2 * np.eye(channels, dtype=np.float32) - 1
         if channels == 1:
@@ -161,7 +161,7 @@ class Mask(Coding):
         return self.table(channels)[levels[..., 0]]
 
     def of_floats(self, images: Any) -> np.ndarray:
-        """The nearest class."""
+        """For each pixel, the class whose row of `table` is nearest."""
         table = self.table((images := np.asarray(images, np.float32)).shape[-1])
         return (images @ table.T - np.square(table).sum(axis=1) / 2).argmax(axis=-1, keepdims=True).astype(np.uint8)
 
@@ -187,7 +187,7 @@ class Mask(Coding):
 
     @functools.cached_property
     def _shown(self) -> np.ndarray:
-        """A colour for each class: its own, if that tells it apart. Made-up ones go round the hues."""
+        """A display colour for each class: the files' own if they all differ, or else colours spread over the hues."""
         if len(set(self.colours)) == len(self):
             return _unpacked(self.colours)
         made = [colorsys.hsv_to_rgb(n * 0.618034 % 1, 1 - 0.4 * (n // 8 % 2), 1 - 0.25 * (n % 3)) for n in range(255)]
@@ -218,7 +218,7 @@ def sides_of_domains(settings: Any, paired: bool, count: int) -> range:
 
 
 def codings_of(settings: Any, paired: bool, count: int) -> list[Coding]:
-    """For each of a model's domains."""
+    """The coding that the settings record for each of a model's domains."""
     recorded = settings.pixel_types
     return [parse(recorded[at]) if at < len(recorded) else PLAIN for at in sides_of_domains(settings, paired, count)]
 

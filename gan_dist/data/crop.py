@@ -15,12 +15,12 @@ FACE_MARGIN = 1.4
 FACE_CONFIDENCE = 0.9
 _DETECT_AT = 640
 _LONGEST = 32
-"""Random crops are drawn from at most so many times their length."""
+"""The region that random crops are drawn from is at most this many times as long as a crop's longer side."""
 _detecting = threading.Lock()
 
 
 class Levels(NamedTuple):
-    """What Pillow has no mode for, with as much of an image's interface as cutting needs."""
+    """Pixels that Pillow has no mode for, with the part of its `Image` interface that cropping and resizing need."""
 
     array: np.ndarray
     """[height, width, channels]: uint16, or the uint8 classes of a mask."""
@@ -66,7 +66,7 @@ def check_rule(rule: str) -> None:
 
 
 def fit(image: Raster, rule: str, shape: tuple[int, int], background: Colour, alpha: bool) -> tuple[Raster, int]:
-    """The picture cut by the rule and brought to this height and width with Lanczos, and how high the cut was."""
+    """Crop the image by `rule` and resize it to `shape` with Lanczos. Also returns its height between the two steps."""
     if rule == "pad":
         return _padded(image, shape, background, alpha)
     part = image.crop(_box(image, rule, shape))
@@ -102,9 +102,9 @@ def _box(image: Raster, rule: str, shape: tuple[int, int]) -> tuple[int, int, in
 
 
 def covering(image: Raster, shape: tuple[int, int], background: Colour, slack: float) -> Raster:
-    """What --crop random draws from: the picture at the least size that covers `shape`.
+    """The image that --crop random draws its crops from, resized to the smallest size that covers `shape`.
 
-    It stays `slack` times larger if it has the pixels, so that a picture of that very shape moves too.
+    It stays up to `slack` times larger if it has the pixels, so that crops vary even if the aspect ratios are equal.
     """
     cover = max(shape[0] / image.height, shape[1] / image.width)
     scale = max(cover, min(1, cover * slack))

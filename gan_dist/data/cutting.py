@@ -1,4 +1,4 @@
-"""One picture of a source as training gets it. The cache and the stream both go through here, and so agree."""
+"""Decode, crop and resize one image for training. Caching and streaming both use this, so their pixels agree."""
 
 import dataclasses
 import zlib
@@ -18,12 +18,12 @@ _PROBES = 16
 
 
 class Cut(NamedTuple):
-    """What is made of each picture."""
+    """The size and the form that each image is brought to."""
 
     height: int
     width: int
     margin: int = 0
-    """So much of both is there for a model to crop, and a picture that lacks it does not count as upscaled."""
+    """The part of the height and width that a model crops off. An image that lacks only this is not called upscaled."""
     alpha: bool = False
     slack: float = 9 / 8
     """See `crop.covering`."""
@@ -36,9 +36,9 @@ class Cutting(NamedTuple):
     upscaled: bool
     origin: int
     whole: np.ndarray | None
-    """What --crop random draws from."""
+    """The larger image that --crop random draws its crops from."""
     proportion: float
-    """The width of what was stored, over its height."""
+    """The aspect ratio of the stored image: its width over its height."""
 
 
 def cut_out(source: Source, cut: Cut, index: int) -> Cutting | decode.Unreadable | decode.LeftOut:
@@ -70,13 +70,13 @@ def as_array(image: Image.Image | crop.Levels) -> np.ndarray:
 
 
 def probes(source: Source, cut: Cut) -> list[Cutting]:
-    """A few pictures from all over the source, without those that cannot be used."""
+    """A few images spread evenly over the source, leaving out those that cannot be used."""
     source.expect(indices := spread(len(source), _PROBES))
     return [found for index in indices if isinstance(found := cut_out(source, cut, index), Cutting)]
 
 
 def decoded_bytes(source: Source, cut: Cut) -> int:
-    """About how many all its pictures take. Only some headers are read."""
+    """Estimate how many bytes the source's images take once decoded. Only a few headers are read."""
     is_grey = source.seems_grey() and len(set(source.background)) == 1
     pixels = float(cut.height * cut.width)
     if source.settings.crop == "random":
@@ -88,9 +88,9 @@ def decoded_bytes(source: Source, cut: Cut) -> int:
 
 
 def recipe(source: Source, cut: Cut, **changes: tuple[float, ...]) -> list[object]:
-    """All that decides the pixels, but for the files."""
+    """Everything that determines the decoded pixels, apart from the files themselves."""
     names = [name for name, declared in declarations(ReadingSettings).items() if declared.resume is Resume.FIXED]
     settings = dataclasses.replace(source.settings, **changes)  # type: ignore[arg-type]
-    if source.coding != PLAIN:  # which holds the range
+    if source.coding != PLAIN:  # the coding already holds the value range
         settings = dataclasses.replace(settings, value_range=())
     return [PIL.__version__, cut, str(source.coding), *(getattr(settings, name) for name in names)]

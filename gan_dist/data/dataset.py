@@ -1,4 +1,4 @@
-"""Decoded images, with the account of how they came about."""
+"""Decoded images, with a summary of how they were read."""
 
 import abc
 import math
@@ -19,7 +19,7 @@ from gan_dist.errors import UsageError
 from gan_dist.files import replacing
 
 STREAMED = "streamed-"
-"""What the fingerprint and the origin of a streamed set start with. They are hashes of its outline."""
+"""The prefix of a streamed data set's fingerprint and origin, which are hashes of its outline (see `outline.py`)."""
 _LISTED = 50
 
 
@@ -36,13 +36,13 @@ class Summary:
     reading: str | None = None
     remark: str | None = None
     value_range: list[float] = field(default_factory=list)
-    """If it was found from files of more than 8 bits."""
+    """The values of black and white, if they were detected from files of more than 8 bits."""
     coding: str = str(PLAIN)
     typical_shape: list[int] = field(default_factory=list)
     """The height and width of the pictures as they are stored."""
     used: int = 0
     dropped: list[int] = field(default_factory=list)
-    """The places in the source of those that were not."""
+    """The indices in the source of the images that were not used."""
     converted: int = 0
     upscaled: int = 0
     ignored: int = 0
@@ -54,7 +54,7 @@ class Summary:
         return self.fingerprint.startswith(STREAMED)
 
     def counts(self) -> str:
-        if self.is_streamed:  # the rest shows only once a picture is drawn
+        if self.is_streamed:  # conversions and rejections show only once an image is read
             return f"{self.used} used, {self.ignored} ignored, {len(self.left_out)} left out"
         return (
             f"{self.used} used, {self.converted} converted, {self.ignored} ignored, "
@@ -101,14 +101,14 @@ def listing(lines: list[str]) -> str:
 
 
 class Wholes:
-    """For --crop random: pictures of any shapes, one after the other as rows of [channels]."""
+    """The images that --crop random draws from. Their shapes differ, so they are joined as one [pixels, channels]."""
 
     def __init__(self, rows: np.ndarray, shapes: np.ndarray) -> None:
         self._rows, self.shapes, self._ends = rows, shapes, np.cumsum(shapes.prod(axis=1))
         self.nbytes = rows.nbytes
 
     def windows(self, indices: np.ndarray, places: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
-        """`places` say, from 0 to 1, how far down and across each is."""
+        """A crop of each image. `places` gives each crop's vertical and horizontal position, from 0 to 1."""
         found = []
         for index, (top, left) in zip(
             indices, np.rint(places * (self.shapes[indices] - shape[:2])).astype(int), strict=True
@@ -119,7 +119,7 @@ class Wholes:
 
 
 class Dataset(abc.ABC):
-    """Numbered pictures of one size."""
+    """Images of one size, accessed by index."""
 
     labels: np.ndarray | None
     summary: Summary
@@ -131,40 +131,40 @@ class Dataset(abc.ABC):
     @property
     @abc.abstractmethod
     def channels(self) -> int:
-        """1, 3 or 4: the fewest that all its pictures need."""
+        """1, 3 or 4: the fewest channels that can represent all the images."""
 
     @abc.abstractmethod
     def subset(self, indices: np.ndarray) -> "tuple[Decoded, np.ndarray]":
-        """A decoded set that has these pictures, and their places in it."""
+        """A decoded data set that contains these images, and their indices in it."""
 
     @property
     def coding(self) -> Coding:
         return parse(self.summary.coding)
 
     def forgiving(self) -> "Dataset":
-        """The same, for a use in which another picture may stand in for one that cannot be read."""
+        """This data set, but with any unreadable image replaced by another instead of raising an error."""
         return self
 
     def warnings(self) -> list[str]:
-        """Of the pictures that have been taken, beyond what the summary says."""
+        """Warnings about the images that have been read so far, beyond those of the summary."""
         return []
 
     def take(self, indices: np.ndarray, channels: int) -> np.ndarray:
         return self.middles(indices, (*self.shape, channels))
 
     def middles(self, indices: np.ndarray, shape: tuple[int, int, int]) -> np.ndarray:
-        """Only this much of each, about its centre."""
+        """The centre crop of each image, of this shape."""
         (height, width, channels), (decoded, places) = shape, self.subset(indices)
         top, left = (self.shape[0] - height) // 2, (self.shape[1] - width) // 2
         levels = decoded.pixels[places, top : top + height, left : left + width]
         return with_channels(levels, self.coding.kept_channels(channels))
 
     def floats(self, indices: np.ndarray, shape: tuple[int, int, int]) -> np.ndarray:
-        """The same, as a network takes them."""
+        """The centre crops as floats in [-1, 1], as a network takes them."""
         return self.coding.to_floats(self.middles(indices, shape), shape[2])
 
     def save(self, path: Path, channels: int, comment: str) -> None:
-        """As an .npz, written in blocks so that the images need not fit in memory."""
+        """Save the data set as an .npz, in blocks so that the images need not fit in memory."""
         with replacing(path) as scratch, zipfile.ZipFile(scratch, "w") as archive:
             archive.comment, labels = comment.encode(), []
             like = self.coding.to_native(np.zeros((1, self.coding.kept_channels(channels)), self.coding.level_type))
@@ -195,7 +195,7 @@ class Decoded(Dataset):
     ) -> None:
         """`pixels` are levels [count, height, width, channels], usually mapped from the cache.
 
-        If there are `wholes`, they are the middles of those. `proportions` are those of the stored pictures.
+        With `wholes`, `pixels` are the centre crops of the same images. `proportions` are the stored aspect ratios.
         """
         self.proportions = np.ones(len(pixels)) if proportions is None else proportions
         self.pixels, self.labels, self.summary, self.wholes = pixels, labels, summary, wholes

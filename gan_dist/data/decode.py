@@ -1,4 +1,4 @@
-"""One file to the picture that a viewer shows, or to the reason why there is none."""
+"""Decode one file to the image that a viewer would show, or raise the reason why it cannot be used."""
 
 import contextlib
 import enum
@@ -35,11 +35,11 @@ class Hint(enum.IntEnum):
 
     UNKNOWN = 0
     FOREIGN = 1
-    """It is no picture."""
+    """Not an image."""
     PLAIN = 2
     """A JPEG, or a PNG of at most 8 bits."""
     GREY = 3
-    """The same, and grey."""
+    """As `PLAIN`, and grey."""
 
 
 class Unreadable(Exception):
@@ -47,7 +47,7 @@ class Unreadable(Exception):
 
 
 class LeftOut(Exception):
-    """A sound file that cannot be used."""
+    """A valid file that cannot be used."""
 
 
 @dataclass(frozen=True)
@@ -55,7 +55,7 @@ class Picture:
     content: Image.Image | np.ndarray
     """Upright and in sRGB: grey or RGB, or RGBA if transparency was asked for and there is any."""
     converted: bool = False
-    """Whether the file held anything else."""
+    """Whether the file held anything but upright 8-bit grey or RGB, and so had to be converted."""
     origin: int = 0
     """A checksum of what was stored, which no decoder's version can change."""
 
@@ -89,7 +89,7 @@ def named_like_image(name: str) -> bool:
 
 
 def hint_of(head: bytes) -> Hint:
-    """From the first `HEAD` bytes of a file."""
+    """Classify a file from its first `HEAD` bytes."""
     if head.startswith(b"\xff\xd8\xff"):
         at = 2
         while at + 9 < len(head) and head[at] == 0xFF and head[at + 1] not in jpeg.FRAMES:
@@ -117,7 +117,7 @@ def header_of(file: BinaryIO) -> tuple[int, int, bool] | None:
     try:
         image = Image.open(file, formats=formats())
         return image.width, image.height, image.mode in GREY_MODES
-    except Exception:  # Pillow's readers raise all kinds
+    except Exception:  # Pillow can raise any exception
         return None
 
 
@@ -130,7 +130,7 @@ def decode(
 
 @contextlib.contextmanager
 def loaded(file: BinaryIO, least_side: int | None = None) -> Iterator[Image.Image]:
-    """The first frame of a file. With `least_side`, a JPEG may come at a reduced size that is at least that."""
+    """The first frame of a file. With `least_side`, a JPEG may be decoded smaller, with no side shorter than that."""
     head = file.read(16)
     if not head:
         raise Unreadable("the file is empty")
@@ -156,7 +156,7 @@ def loaded(file: BinaryIO, least_side: int | None = None) -> Iterator[Image.Imag
         raise
     except (OSError, SyntaxError, ValueError) as error:
         raise Unreadable(str(error)) from None
-    except Exception as error:  # Pillow's readers raise all kinds
+    except Exception as error:  # Pillow can raise any exception
         raise Unreadable(f"it is damaged ({error!r})") from None
 
 
@@ -189,7 +189,7 @@ def flatten(image: Image.Image, background: Colour, keep_alpha: bool = False, gr
 
 
 def cleared(image: Image.Image, background: Colour) -> Image.Image:
-    """With one colour under all fully transparent pixels, since no viewer shows what a file has there."""
+    """Give all fully transparent pixels the background colour, since no viewer shows what a file stores there."""
     if image.mode != "RGBA":
         return image
     shown = image.getchannel("A").point(lambda value: 255 * (value > 0))
@@ -221,7 +221,7 @@ def _scale_transparent_colour(image: Image.Image) -> None:
 
 
 def _from_deep_grey(image: Image.Image, kind: str | None) -> Image.Image:
-    """Pillow's own conversion clips deep grey at 255."""
+    """Convert grey of more than 8 bits to 8 bits. Pillow's own conversion would clip the values at 255."""
     values = np.asarray(image)
     black, white = 0.0, 65535.0
     if image.mode == "F" or (image.mode == "I" and kind == "TIFF"):  # 32 bits, with no agreed white
@@ -236,7 +236,7 @@ def _from_deep_grey(image: Image.Image, kind: str | None) -> Image.Image:
 
 
 def with_channels(images: np.ndarray, channels: int) -> np.ndarray:
-    """[..., 1, 3 or 4] to [..., channels], with Pillow's weights for grey. Transparency is laid on white."""
+    """[..., 1, 3 or 4] to [..., channels], with Pillow's weights for grey. Alpha is composited over white."""
     if images.shape[-1] == channels:
         return images
     if channels == 4:

@@ -28,7 +28,7 @@ def is_dicom(head: bytes) -> bool:
 
 
 def pages_of(file: BinaryIO, name: str, reader: int) -> list[Page]:
-    """Empty for an ordinary picture. The pages read from `file`."""
+    """The pages of a file, or an empty list for an ordinary image. Loading a page reads `file`, so keep it open."""
     head = file.read(132)
     file.seek(0)
     if head.startswith((b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")):
@@ -45,7 +45,7 @@ def load(page: Page) -> Values | Image.Image:
         loaded = page.load()
     except (LeftOut, Unreadable, MemoryError):
         raise
-    except Exception as error:  # the formats' libraries raise all kinds
+    except Exception as error:  # the formats' libraries can raise any exception
         raise Unreadable(f"it is damaged ({error})") from None
     if isinstance(loaded, Values) and not np.isfinite(loaded.colours).all():
         raise Unreadable("it holds NaN or infinity")
@@ -53,7 +53,7 @@ def load(page: Page) -> Values | Image.Image:
 
 
 def ranges_of(pictures: Iterable[Values], label: str, beside_8_bits: bool) -> dict[str, Range]:
-    """Black and white for each type of number in a set, from all its pictures."""
+    """The values of black and white for each dtype in a data set, from all its images."""
     extremes: dict[str, np.ndarray] = {}
     for picture in pictures:
         values = picture.colours
@@ -65,7 +65,7 @@ def ranges_of(pictures: Iterable[Values], label: str, beside_8_bits: bool) -> di
 
 
 def range_of(ends: np.ndarray, label: str, beside_8_bits: bool) -> Range:
-    """Black and white, from a set's least and greatest value."""
+    """The values of black and white, given a data set's minimum and maximum."""
     if ends.dtype.name != "uint16" or ends[1] <= 1:
         return axes.choose_range(ends, (), label)
     white = next(2**bits - 1 for bits in (8, 10, 12, 14, 16) if ends[1] < 2**bits)
@@ -78,7 +78,7 @@ def range_of(ends: np.ndarray, label: str, beside_8_bits: bool) -> Range:
 
 
 def _values(array: np.ndarray, has_alpha: bool, **more: Any) -> Values:
-    """Of [height, width] or [height, width, bands]."""
+    """Split an array [height, width] or [height, width, bands] into colours and alpha."""
     array = np.atleast_3d(array)
     if array.dtype.kind not in "buif" or array.ndim != 3:
         raise LeftOut(f"it holds {array.dtype} {list(array.shape)}, which is no picture")
@@ -102,7 +102,7 @@ def _tiff_pages(file: BinaryIO, name: str, reader: int) -> list[Page]:
         stored = (tiff := tifffile.TiffFile(file)).pages
         kept = [page.aspage() for page in (stored if is_stack else stored[:1])]
         frames, is_cut = _frames(tiff) if is_stack and reader >= 3 else (1, False)
-    except Exception:  # Pillow says what is wrong with it
+    except Exception:  # Pillow then reads the file, and reports what is wrong with it
         return []
     by_pillow = functools.cache(lambda: Image.open(file, formats=["TIFF"]))
 
@@ -129,7 +129,7 @@ def _tiff_pages(file: BinaryIO, name: str, reader: int) -> list[Page]:
         return most is not None and (page.dtype not in (np.uint8, np.bool_) or bands > most)
 
     def later(page: Any, frame: int) -> Image.Image:
-        """Of 8 bits, in the mode and the colours of the first."""
+        """A later frame of an 8-bit stack, in the mode and with the palette of the first frame."""
         image, array = shallow(page), _frame(tiff, page, frame)
         if page.photometric == photometric.MINISWHITE:
             array = 255 - array
@@ -150,7 +150,7 @@ def _tiff_pages(file: BinaryIO, name: str, reader: int) -> list[Page]:
 
 
 def _frames(tiff: Any) -> tuple[int, bool]:
-    """How many frames share the only directory, as in ImageJ's large stacks, and whether directories are lost."""
+    """How many frames share a TIFF's only IFD, as in ImageJ's large stacks, and whether the file is cut short."""
     tiff.filehandle.seek(tiff.pages.next_page_offset)
     is_cut = tiff.filehandle.read(tiff.tiff.offsetsize) != bytes(tiff.tiff.offsetsize)
     first = tiff.pages.first
@@ -209,6 +209,6 @@ def _dicom_pages(file: BinaryIO) -> list[Page]:
     try:
         header = pydicom.dcmread(file, stop_before_pixels=True)
         count = int(header.get("NumberOfFrames") or 1)
-    except Exception as error:  # it is told when the page is loaded
+    except Exception as error:  # the error is raised when the page is loaded
         header, count = error, 1
     return [Page(functools.partial(frame, index)) for index in range(count)]

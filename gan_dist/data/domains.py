@@ -34,14 +34,14 @@ class Asker(Protocol):
 
     @property
     def domains(self) -> Mapping[str, str | None]:
-        """Each name, with the class of the bundled sample that stands in for it."""
+        """Each domain's name, with the class of the bundled sample that stands in when no data is given."""
 
     @property
     def paired(self) -> bool: ...
 
 
 def open_domains(model: Asker, settings: Settings, held_out: bool = False) -> list[Source]:
-    """Each with the coding that the settings record."""
+    """Open a source for each of the model's domains, with the coding that the settings record."""
     domains = model.domains
     data, split = (settings.test_data, "test") if held_out else (settings.data, settings.split or "train")
     own = {name: None if held_out else getattr(settings, f"data_{name}", None) for name in domains}
@@ -64,7 +64,7 @@ def open_domains(model: Asker, settings: Settings, held_out: bool = False) -> li
 
 
 def of_side(settings: Settings, side: int) -> Settings:
-    """With that side's range of values."""
+    """The settings, with `value_range` set to that of side A (0) or side B (1), if the side has its own."""
     own = dict(enumerate((settings.value_range_a, settings.value_range_b))).get(side)
     return dataclasses.replace(settings, value_range=own or settings.value_range)
 
@@ -80,7 +80,7 @@ def list_together(team: sharing.Team, model: Asker, settings: Settings) -> None:
     own = [getattr(settings, f"data_{name}", None) for name in model.domains]
     for data in [settings.data, *own]:
         location = None
-        with contextlib.suppress(UsageError):  # opening it says so
+        with contextlib.suppress(UsageError):  # reported later, when the data is opened
             location = existing(data) if data and not is_named(data) else None
         if location and data is settings.data and os.path.isdir(location) and not ("" in model.domains or model.paired):
             location = None  # only some of its folders are read
@@ -89,7 +89,7 @@ def list_together(team: sharing.Team, model: Asker, settings: Settings) -> None:
 
 
 def check_outside(model: Asker, settings: Settings, out: Path) -> None:
-    """Pictures that are written there would be read as data the next time."""
+    """Refuse an --out inside the data, since the images written there would be read as data the next time."""
     own = {split + name for split in ("train", "test") for name in model.domains}
     for name, path in data_paths(settings).items():
         root, place = Path(location := places.locate(path)).resolve(), out.expanduser().resolve()
@@ -104,7 +104,7 @@ def check_outside(model: Asker, settings: Settings, out: Path) -> None:
 
 
 def warn_of_old_reading(model: Asker, settings: Settings) -> None:
-    """For a run that goes on with the first reader."""
+    """Warn a run that resumes with --reader 1, if the current reader would read its data differently."""
     try:
         probes = dataclasses.replace(settings, reader=3, max_images=_PROBES, halves=True)
         found = [correction for source in open_domains(model, probes) for correction in source.corrections()]
@@ -118,13 +118,13 @@ def warn_of_old_reading(model: Asker, settings: Settings) -> None:
 
 
 def _open_pairs(settings: Settings, data: str | None, own: Sequence[str], held_out: bool) -> list[Source]:
-    """The input first."""
+    """The two sides of the pairs, with the model's input first."""
     sides = open_pairs(data, own, [of_side(settings, side) for side in range(2)], held_out, settings.halves)
     return _coded([sides[side] for side in sides_of_domains(settings, True, 2)], settings, paired=True)
 
 
 def held_out_pairs(spec: DataSpec, settings: Settings, most: int, keep: bool = True) -> tuple[list[Dataset], bool]:
-    """Those of --test-data, or else of the data's test or val split. Failing that, the training pairs and False."""
+    """The pairs of --test-data, or else of the test or val split, with True. Or else the training pairs, with False."""
     settings = dataclasses.replace(
         settings, max_images=most, crop="center" if settings.crop == "random" else settings.crop
     )
@@ -153,7 +153,7 @@ def decode(source: Source, domain: Domain, keep: bool = True) -> Dataset:
 
 
 def decode_all(sources: Sequence[Source], spec: DataSpec, keep: bool = True, way: Way | None = None) -> list[Dataset]:
-    """Without `keep`, a cold cache stays cold."""
+    """With `keep` false, nothing new is left in the cache."""
     datasets = _decode_all(sources, spec, keep, way)
     if spec.paired and isinstance(sources[0], Side) and not sources[0].is_half:
         note_unlike_proportions(sources[0], datasets)

@@ -17,14 +17,14 @@ from gan_dist.errors import Failure
 
 _BYTES_AHEAD, _MOST_STEPS = 2**20, 32
 FORESIGHT = 3
-"""A stream has at least so many steps under way."""
+"""A streamed data set is read at least this many steps ahead."""
 
 
 class Reals(NamedTuple):
     images: tuple[np.ndarray, ...]
     """For each domain, levels [samples, height, width, channels]."""
     labels: np.ndarray
-    """int32 [samples], of the first domain; zeros where it has none."""
+    """int32 [samples]: the labels of the first domain, or zeros if it has none."""
 
 
 class Feed:
@@ -40,7 +40,7 @@ class Feed:
         ]
 
     def read(self, step: int, replaced: list[str] | None = None) -> list[Reals]:
-        """`replaced` gains a line for each picture of a stream that another stood in for."""
+        """The batches of one step. A line is added to `replaced` for each unusable streamed image that was replaced."""
         numbers = range(step * self.draws, (step + 1) * self.draws)
         return [self._batch(number, [] if replaced is None else replaced) for number in numbers]
 
@@ -84,7 +84,7 @@ class _Step(NamedTuple):
 
 
 class ReadAhead:
-    """The batches of one step after another. Other threads read them and send them to the device."""
+    """Prefetches each step's batches: background threads read them and send them to the device."""
 
     def __init__(self, feed: Feed, step: int, send: Callable[[Reals], Reals]) -> None:
         self._feed, self._next, self._send = feed, step, send
@@ -92,7 +92,7 @@ class ReadAhead:
         """See `Feed.read`. Only the steps that have been handed out count."""
         pictures = feed.draws * len(feed.rows)
         size = pictures * sum(math.prod(domain.stored_shape) for domain in feed.spec.domains)
-        # Waking a thread costs as much as a small cached batch, so one task takes several of those.
+        # Waking a thread costs as much as reading a small cached batch, so one task reads several steps.
         self._stride, depth = min(_MOST_STEPS, max(1, _BYTES_AHEAD // size)), 1
         if isinstance(first := feed.datasets[0], Streamed):
             self._stride, depth = 1, FORESIGHT + math.ceil(2 * first.threads / pictures)
@@ -110,7 +110,7 @@ class ReadAhead:
         return step.reals
 
     def fault_within(self, steps: int) -> Failure | None:
-        """Wait for a stream's next few steps, and say why one of them cannot be had."""
+        """Wait until the next `steps` steps of a stream have been read, and return the first failure among them."""
         faults = (self._coming[at].result()[0].fault for at in range(steps if self._feed.streams else 0))
         return next(filter(None, faults), None)
 

@@ -1,4 +1,4 @@
-"""The files of a tree, as numbered pictures."""
+"""A `Source` whose images come from the files of a tree."""
 
 import contextlib
 import errno
@@ -33,14 +33,14 @@ _PROBES = 64
 _OPEN_STACKS, _STACKS_IN_MEMORY = 128, 16
 _NEVER_DEEP = (".jpg", ".jpeg", ".webp", ".gif", ".bmp", *clips.VIDEOS)
 _ALONE = -1
-"""The page of a file that has no other."""
+"""The page number given to a file that holds a single image."""
 
 
 class FileSource(Source):
     def __init__(
         self, tree: Tree, settings: ReadingSettings, wanted: splits.Wanted | None = None, more: tuple[str, ...] = ()
     ) -> None:
-        """Without `wanted`, every picture is taken, whatever its folder. `more` are further suffixes of pictures."""
+        """Without `wanted`, the images of every split are taken. `more` are extra suffixes that count as images."""
         super().__init__(settings)
         self._is_first_reader = settings.reader == 1
         self.tree, self.files = tree, Selection(tree, wanted, more, self._is_first_reader)
@@ -63,7 +63,7 @@ class FileSource(Source):
 
     @functools.cached_property
     def _headers(self) -> list[tuple[int, int, bool]]:
-        """Of some: the width, the height, and whether it is grey."""
+        """For a sample of the files: the width, the height, and whether the image is grey."""
 
         def header_of(entry: Entry) -> tuple[int, int, bool] | None:
             with contextlib.suppress(decode.Unreadable, decode.LeftOut), self._opened(entry) as file:
@@ -74,7 +74,7 @@ class FileSource(Source):
                         return loaded.width, loaded.height, False
                     height, width, channels = loaded.colours.shape
                     return width, height, channels == 1
-            return None  # decoding names it
+            return None  # decoding reports the bad file later
 
         rows = self.files.named if len(self.files.named) else self.files.pictures
         entries = list(self.tree.entries.at(rows[:: max(1, len(rows) // _PROBES)]))
@@ -97,7 +97,7 @@ class FileSource(Source):
 
     @functools.cached_property
     def _chosen(self) -> tuple[np.ndarray, np.ndarray | None]:
-        """The row of each picture's file, and its page if any file has several."""
+        """The row of each image's file in the listing, and each image's page if any file has several."""
         if not (self.settings.max_images or len(self.files.stacks) or len(self._clip_rows)):
             return self.files.pictures, None
         key = ("chosen", self.files.key, self.settings.reader, self.settings.max_images, self.frames.step)
@@ -120,7 +120,7 @@ class FileSource(Source):
 
     def _count_pages(self, entry: Entry) -> int:
         if self._may_have_pages(entry):
-            with contextlib.suppress(decode.Unreadable), self._opened(entry) as file:  # decoding names it
+            with contextlib.suppress(decode.Unreadable), self._opened(entry) as file:  # decoding reports it later
                 return max(1, len(self._pages_of(entry, file)))
         return 1
 
@@ -139,14 +139,14 @@ class FileSource(Source):
     def _item(self, index: int) -> tuple[Entry, int]:
         (rows, pages), entries = self._chosen, self.tree.entries
         entry = entries[row := int(rows[index])]
-        if self.settings.reader < 3 and entry.shard >= 0:  # of an archive's members of one name, they read the last
+        if self.settings.reader < 3 and entry.shard >= 0:  # old readers take an archive's last member of a name
             while (row := row + 1) < len(entries) and entries[row][:2] == entry[:2]:
                 entry = entries[row]
         return entry, _ALONE if pages is None else int(pages[index])
 
     @contextlib.contextmanager
     def _page(self, entry: Entry, number: int) -> Iterator[tuple[BinaryIO, deep.Page | None]]:
-        """None for an ordinary picture. The last few stacks stay open, since their other pages will come."""
+        """The open file and its page (None for an ordinary image). Recent multi-page files stay open for reuse."""
         if number == _ALONE:
             with self._opened(entry) as file:
                 yield file, next(iter(self._pages_of(entry, file)), None)
@@ -175,7 +175,7 @@ class FileSource(Source):
 
     @functools.cached_property
     def _ranges(self) -> dict[str, deep.Range]:
-        """By the name of a type, or under the empty name for all."""
+        """The values of black and white, by the name of the dtype. The key "" applies to every dtype."""
         shelf = self._stream_shelf or Shelf()
         found = shelf.values(
             ("ranges", self.label, self.settings.max_images, self.settings.value_range), self._find_ranges
@@ -186,7 +186,7 @@ class FileSource(Source):
         return ranges
 
     def _find_ranges(self) -> dict[str, deep.Range]:
-        """A stream looks at all the files only if some of a sample, or of the TIFF and DICOM files, are deep."""
+        """A stream scans every file only if a sample, or a TIFF or DICOM file, has more than 8 bits."""
         indices = np.arange(len(self))
         if self._stream_shelf and len(self) > 4 * _PROBES:
             sample = self._deep_among(np.unique(hashing.words(0, 4 * _PROBES) % np.uint64(len(self))).astype(int))
@@ -208,7 +208,7 @@ class FileSource(Source):
     def _range_of(self, kind: str) -> deep.Range:
         if found := self._ranges.get("") or self._ranges.get(kind):
             return found
-        # A stream has met one of a few deep files among many of 8 bits.
+        # A stream's sample has missed this file, one of a few with more than 8 bits among many 8-bit files.
         if self.settings.value_range or kind == "uint16":
             return given_range(self.settings.value_range or (0, 65535))
         raise decode.Unreadable(f"it holds {kind} values, unlike the others, so white is unknown: give --value-range")
@@ -231,7 +231,7 @@ class FileSource(Source):
         return f"{stem}-page{page + 1}{suffix}" if page > 0 else entry.name
 
     def clips(self) -> dict[str, range]:
-        """The pictures that are the frames of each clip, by its name."""
+        """The indices of the frames of each video or animation, by the file's name."""
         rows, pages = self._chosen
         files, firsts, counts = np.unique(rows, return_index=True, return_counts=True)
         return {
@@ -241,7 +241,7 @@ class FileSource(Source):
         }
 
     def seconds(self, clip: range) -> list[float]:
-        """From each of a clip's pictures to the next."""
+        """The time from each frame that is taken from a clip to the next one that is taken."""
         entry = self._item(clip.start)[0]
         with self._opened(entry) as file:
             each = clips.open_clip(file, entry.name).seconds()
@@ -264,7 +264,7 @@ class FileSource(Source):
             return functools.reduce(lambda crc, block: zlib.crc32(block, crc), iter(lambda: file.read(2**24), b""), 0)
 
     def _load(self, index: int) -> Values | Image.Image | bytes:
-        """An ordinary picture comes as its file."""
+        """An ordinary image is returned as the bytes of its file, not yet decoded."""
         entry, number = self._item(index)
         if not self._may_have_pages(entry):
             with self._explained(entry):
@@ -308,7 +308,7 @@ class FileSource(Source):
         except OSError as error:
             if error.errno in (None, errno.ENOENT, errno.EACCES, errno.ELOOP):
                 raise decode.Unreadable(error.strerror or str(error)) from None
-            # The machine's trouble and not the file's, so the cache must not remember it.
+            # A fault of the machine and not of the file, so the cache must not record the file as unreadable.
             raise Failure(f"Reading {entry.name} failed: {error.strerror}. Run the command again.") from None
 
     def _classes_of(self, rows: np.ndarray) -> classes.Classes:

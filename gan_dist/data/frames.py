@@ -1,6 +1,6 @@
-"""Which files of a set are taken frame by frame.
+"""Which videos and animations (clips) of a data set are read frame by frame.
 
-Unless the user says so, a few clips among pictures are not: their frames would outnumber the pictures.
+By default, a few clips among still images are not, since their frames would outnumber the images.
 """
 
 import contextlib
@@ -17,12 +17,12 @@ _PROBES = 32
 
 class Frames:
     def __init__(self, files: Selection, every: int | Literal["auto"]) -> None:
-        """`files` are selected without the videos."""
+        """`files` is a selection that leaves out the videos."""
         self._files, self._every = files, every
 
     @functools.cached_property
     def step(self) -> int:
-        """Every so many frames are taken. 0 takes no video, and an animation for its first."""
+        """One frame in `step` is taken. 0 skips videos, and takes only the first frame of an animation."""
         if self._every != "auto":
             return self._every
         return int(self._files.videos_left_out + 2 * self._animations > len(self._files.named))
@@ -46,11 +46,11 @@ class Frames:
 
     @functools.cached_property
     def _animations(self) -> float:
-        """About how many there are, by some of the files that are named so."""
+        """An estimate of the number of animations, from a sample of the files with a suffix such as .gif."""
         tree, rows = self._files.tree, self._files.clips
 
         def moves(entry: Entry) -> bool:
-            with contextlib.suppress(OSError), tree.open(entry) as file:  # decoding names it
+            with contextlib.suppress(OSError), tree.open(entry) as file:  # decoding reports the bad file later
                 return clips.Animation(file).count > 0
             return False
 

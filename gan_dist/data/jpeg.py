@@ -1,4 +1,4 @@
-"""The plainest JPEG files, which most large sets consist of, without Pillow's copies. The pixels are the same."""
+"""A fast path for plain JPEG files, which most large data sets use. It gives Pillow's pixels without its copies."""
 
 import numpy as np
 import simplejpeg
@@ -8,12 +8,12 @@ FRAMES = b"\xc0\xc1\xc2"
 _SCAN, _WITHOUT_EFFECT = 0xDA, b"\xe0\xdb\xc4\xdd\xfe"
 """JFIF, the tables, the restart interval and a comment. Others may hold an orientation or a colour profile."""
 _COMPONENTS = {b"\1\x11", b"\1\x22", *(b"\1%c\2\x11\3\x11" % luma for luma in (0x11, 0x21, 0x22))}
-"""The number and the sampling of each: grey, 4:4:4, 4:2:2 and 4:2:0."""
+"""The ID and the sampling factors of each component, for grey, 4:4:4, 4:2:2 and 4:2:0."""
 _MOST_PIXELS = 2**24
 
 
 def decode_plain(data: bytes, least_side: int | None) -> np.ndarray | None:
-    """uint8 [height, width, 1 or 3]. None for any other file, for a flawed one, and where a smaller size would do."""
+    """uint8 [height, width, 1 or 3]. None if the file is not plain, is damaged, or could be decoded smaller."""
     at, frame = 2, b""
     if not data.startswith(b"\xff\xd8"):
         return None

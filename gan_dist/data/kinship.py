@@ -1,4 +1,4 @@
-"""Whether what could be read as pairs really shows the same things on both sides."""
+"""Whether images that could be read as pairs really show the same scene on both sides."""
 
 import contextlib
 
@@ -12,7 +12,7 @@ from gan_dist.data.sources import Source, spread
 
 _PROBES, _SIDE = 32, 32
 _SURE = 4.0
-"""Standard errors by which partners have to be more alike than strangers."""
+"""By how many standard errors the two sides of a pair must be more alike than unpaired images."""
 
 
 def are_pairs(a: Side, b: Side) -> bool:
@@ -22,7 +22,7 @@ def are_pairs(a: Side, b: Side) -> bool:
 
 
 def _are_akin(a: Source, b: Source) -> bool:
-    """Whether partners have their edges in the same places, which holds whatever their colours mean."""
+    """Whether the two sides of a pair have their edges in the same places, which holds whatever their colours mean."""
     pairs, indices = [], spread(len(a), _PROBES)
     for source in (a, b):
         source.expect(indices)

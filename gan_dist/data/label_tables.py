@@ -22,7 +22,7 @@ def is_table(name: str) -> bool:
 
 
 def read(tree: Tree, entry: Entry) -> dict[str, int | str] | None:
-    """The label of each picture, by its name in the tree. None if the table lacks the columns, as one of captions."""
+    """Each image's label, by its name in the tree. None without file_name and label columns, as in a caption table."""
     where, labels, has_columns = tree.describe(entry), dict[str, int | str](), False
     for line, found in _rows(tree, entry):
         row = {_letters(column): value for column, value in found.items()}
@@ -53,7 +53,7 @@ def _rows(tree: Tree, entry: Entry) -> Iterator[tuple[int, dict[Any, Any]]]:
                     if line.strip():
                         yield number, dict(json.loads(line))
                 return
-            for first, header in enumerate(file, start=1):  # a title may stand above it
+            for first, header in enumerate(file, start=1):  # a title may stand above the header row
                 # A spreadsheet separates with semicolons where the comma is the decimal mark.
                 delimiter = max(",;\t", key=header.count)
                 columns = next(csv.reader([header], delimiter=delimiter, skipinitialspace=True), [])

@@ -21,7 +21,7 @@ class Way(NamedTuple):
 
 
 def choose(sources: Sequence[Source], cuts: Sequence[Cut]) -> Way:
-    """For the sets of one run, which are read alike."""
+    """Choose between caching and streaming, once for all the data sets of a run."""
     settings = sources[0].settings
     if settings.stream is not None:
         return Way(settings.stream, f"by --{'' if settings.stream else 'no-'}stream")
@@ -40,7 +40,7 @@ def choose(sources: Sequence[Source], cuts: Sequence[Cut]) -> Way:
 
 
 def load(source: Source, cut: Cut, threads: int) -> Dataset:
-    """One set by itself."""
+    """Cache or stream a single data set, whichever `choose` picks for it alone."""
     return Streamed(source, cut, threads) if choose([source], [cut]).streams else cache.load(source, cut, threads)
 
 

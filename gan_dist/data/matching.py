@@ -19,10 +19,10 @@ from gan_dist.errors import UsageError
 
 
 class Matching:
-    """For each pair its place in either source, and the files that have no partner."""
+    """The index of each pair in both sources, and the files that have no partner."""
 
     def __init__(self, a: Source, b: Source, are_one: bool) -> None:
-        """`are_one` says that both read the same pictures."""
+        """`are_one` says that both sources read the same images."""
         self.sources, self._are_one = (a, b), are_one
 
     @property
@@ -69,7 +69,7 @@ class Matching:
         return {"pairs": pairs, "note": note}
 
     def _without(self, affixes: tuple[Affixes, Affixes]) -> tuple[np.ndarray, list[str]]:
-        """The pairs, and of each side a name that has no partner."""
+        """Match the names with these affixes removed. Returns the pairs, and one unmatched name from each side."""
         found, examples = array("I"), ["none", "none"]
         both = listing.merged([_in_order(source, side, affixes[side]) for side, source in enumerate(self.sources)])
         for stem, group in itertools.groupby(both, lambda entry: entry.name):
@@ -82,14 +82,14 @@ class Matching:
 
 
 def _stems(source: Source) -> Iterator[str]:
-    """The relative names without their extensions, and without the folders that wrap them all."""
+    """The relative names, without their extensions and without the leading folders that they all share."""
     ends = [source.name(0), source.name(len(source) - 1)] if len(source) else [""]
     wrapping = posixpath.commonpath([posixpath.dirname(name) for name in ends])
     return (posixpath.splitext(name[len(wrapping) + bool(wrapping) :])[0] for name in source.names())
 
 
 def _in_order(source: Source, side: int, affixes: Affixes) -> Iterator[Entry]:
-    """Named by what is left of their stems, with `side` as their shard and their place as offset."""
+    """Entries sorted by stem without the affixes. `shard` holds the side, and `offset` the index in the source."""
     stems = enumerate(_stems(source))
     entries = (Entry(affixes.removed_from(stem), shard=side, offset=at) for at, stem in stems if affixes.fits(stem))
     before = None

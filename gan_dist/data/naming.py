@@ -1,4 +1,4 @@
-"""What the names of two sides share, as 17_photo.jpg and 17_mask.png do, and which files of a folder form the sides."""
+"""Match the two sides of pairs by name, as in 17_photo.jpg and 17_mask.png, and find which files form each side."""
 
 import heapq
 import itertools
@@ -17,7 +17,7 @@ _TOKEN = re.compile(r"[^\W\d_]+|\d+|.", re.DOTALL)
 
 
 class Affixes(NamedTuple):
-    """What one side's names have and the other's lack."""
+    """The prefix and the suffix that one side's names have and the other side's lack."""
 
     prefix: str = ""
     suffix: str = ""
@@ -37,7 +37,7 @@ class Affixes(NamedTuple):
 
 
 class Part(NamedTuple):
-    """One side's files among those of a tree: those in a folder of some name, or those whose names end or begin so."""
+    """Selects one side's files in a tree: by the name of a folder, or by a prefix, a suffix or an extension."""
 
     folder: str = ""
     depth: int = 0
@@ -45,13 +45,13 @@ class Part(NamedTuple):
     suffix: str = ""
     extension: str = ""
     others: bool = False
-    """The files that lack this prefix, suffix and extension."""
+    """Select instead the files that do not match the prefix, suffix and extension."""
 
     def __str__(self) -> str:
         return self.folder or f"{'all but ' if self.others else ''}{self.prefix}*{self.suffix}{self.extension}"
 
     def rename(self, name: str) -> str | None:
-        """None for a file of the other side. The side's folder is dropped, but for the split that it names."""
+        """The name without the side's folder, but with any split that the folder names. None for the other side."""
         if self.folder:
             parts = name.split("/")
             if parts[self.depth : -1][:1] != [self.folder]:
@@ -63,12 +63,12 @@ class Part(NamedTuple):
 
 
 def sample(names: Iterable[str]) -> list[str]:
-    """By the numbers in them, so that partners are taken together."""
+    """The first names when sorted by the numbers in them, so that both files of a pair fall in the sample."""
     return heapq.nsmallest(_SAMPLE, names, key=lambda name: (re.findall(r"\d+", posixpath.basename(name)), name))
 
 
 def own_affixes(a: Sequence[str], b: Sequence[str], label: str) -> tuple[Affixes, Affixes] | None:
-    """Without which most of these stems of the smaller side have a partner. The shortest, if several do as well."""
+    """The affixes whose removal gives most stems of the smaller side a partner. The shortest, if several do as well."""
     options = [
         {
             affixes: {affixes.removed_from(stem): stem for stem in side if affixes.fits(stem)}
@@ -138,7 +138,7 @@ def _stems(part: Part, names: Iterable[str]) -> list[str]:
 
 
 def _affixes(stems: Sequence[str]) -> list[Affixes]:
-    """Those that a good share of the names have. An affix holds a word, and takes no part of a name's number."""
+    """The affixes that at least a fifth of the stems have. An affix contains a letter, and never splits a number."""
     ends: dict[bool, Counter[str]] = defaultdict(Counter)
     for stem in stems:
         tokens = _TOKEN.findall(posixpath.basename(stem))

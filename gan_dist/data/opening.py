@@ -37,7 +37,7 @@ _remembered: list[dict[str, Tree]] = []
 
 @contextlib.contextmanager
 def remembering() -> Iterator[None]:
-    """Inside, each folder is walked only once."""
+    """Within this context, each folder is walked only once."""
     _remembered.append({})
     try:
         yield
@@ -50,7 +50,7 @@ def is_named(data: str) -> bool:
 
 
 def existing(data: str) -> str:
-    """As an absolute path or a URL."""
+    """`data` as an absolute path or a URL. Refuses a local path that does not exist."""
     location = places.locate(data)
     if not data or not (remote.is_url(location) or places.is_pattern(location) or os.path.exists(location)):
         kinds = f"a folder, an archive, a file of arrays, a URL, or one of {', '.join(named.KERAS_FILES)}"
@@ -70,7 +70,7 @@ def open_files(location: str, version: str | None = None) -> Tree:
 
 
 def shards_of(files: Tree, settings: ReadingSettings) -> list[Shard]:
-    """Its containers, if they are the data."""
+    """The containers among `files`, if they hold the data."""
     is_folder = not (files.is_one_file or files.shards)
     if settings.reader == 1 and is_folder:
         return []
@@ -78,7 +78,7 @@ def shards_of(files: Tree, settings: ReadingSettings) -> list[Shard]:
 
 
 def open_tree(location: str, settings: ReadingSettings, whole: bool | None = None) -> Tree:
-    """With what its containers hold in their place. `whole` unpacks what needs it at once, not picture by picture."""
+    """The files, with containers replaced by their members. `whole` unpacks containers at once, not image by image."""
     tree, unpack = open_files(location), settings.max_images is None if whole is None else whole
     if zips := containers.zip_among(tree):
         tree = containers.contents(tree, zips, unpack, strict=True)
@@ -93,7 +93,7 @@ def open_source(
     held_out: bool = False,
     whole: bool | None = None,
 ) -> Source:
-    """None is the bundled sample, or one class of it. `held_out` takes the test split of data that has one."""
+    """`data=None` opens the bundled sample, or one class of it. `held_out` takes the test split, if there is one."""
     wanted = Wanted(None if held_out else settings.split, held_out)
     if settings.split and settings.reader == 1:
         raise UsageError("--reader 1 knows no --split. Leave out one of them.")
@@ -116,7 +116,7 @@ def open_source(
 
 
 def _of_tree(tree: Tree, settings: ReadingSettings, wanted: Wanted, suffix: str = "") -> Source:
-    """Pictures come first: the tables beside them are likely to be about them."""
+    """Image files are preferred to array and CSV files, which probably only describe the images beside them."""
     if any(map(decode.named_like_image, tree.entries.names())) or settings.reader == 1:
         return FileSource(tree, settings, wanted)
     if file := open_cifar(tree, wanted):
@@ -135,7 +135,7 @@ def _of_tree(tree: Tree, settings: ReadingSettings, wanted: Wanted, suffix: str 
 
 
 def open_subfolder(data: str, name: str, settings: ReadingSettings) -> Source | None:
-    """The folder of this name, in any letter case, in a folder or an archive, or in the folders that wrap it."""
+    """Open the subfolder of this name, in any letter case, in a folder or an archive. It may be nested."""
     location, settings = existing(data), replace(settings, split=None)
     if not os.path.isdir(location):
         return _inside(location, name, settings)

@@ -1,6 +1,6 @@
 """What identifies a data set without reading all of it.
 
-An outline is its count, a hash of its labels and its files' sizes, and the checksums of up to 64 of its pictures.
+An outline is the number of images, a hash of the labels and the file sizes, and the checksums of up to 64 images.
 """
 
 import contextlib
@@ -14,7 +14,7 @@ from gan_dist.data.sources import Source
 
 _PROBES = 64
 FLAWED = "*"
-"""It follows the outline of a set in which a stream has met bad pictures, which the user may then repair."""
+"""Appended to the outline when streaming has met unreadable images, which the user may repair before resuming."""
 
 
 def outline_of(source: Source, used: np.ndarray, labels: np.ndarray | None) -> str:
@@ -33,7 +33,7 @@ def outline_of(source: Source, used: np.ndarray, labels: np.ndarray | None) -> s
 
 
 def matches(stored: str, now: str) -> bool:
-    """Of one or several sets, joined by +. A flawed set keeps its count, and most of the pictures that were probed."""
+    """Compare outlines, several joined by +. A `FLAWED` one needs only the same count and half of its checksums."""
     ours, theirs = stored.split("+"), now.replace(FLAWED, "").split("+")
     return len(ours) == len(theirs) and all(map(_matches, ours, theirs))
 

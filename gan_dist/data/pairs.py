@@ -34,14 +34,14 @@ class Side(Source):
     def __init__(
         self, matching: Matching, side: int, settings: ReadingSettings, is_half: bool, guess: str = ""
     ) -> None:
-        """`guess` is a warning of how the sides were chosen."""
+        """`guess` is a warning that says how the sides were chosen, if they had to be guessed."""
         super().__init__(settings)
         self._matching, self._side, self.is_half, self._guess = matching, side, is_half, guess
         self.whole = matching.sources[side]
         self.label = self.whole.label + f", side {'AB'[side]}"
         self.is_remote, self.reads_in_order = self.whole.is_remote, self.whole.reads_in_order
         self.excluded: Sequence[int] = ()
-        """The pairs whose other side cannot be used."""
+        """The indices of the pairs whose other side cannot be used."""
 
     @property
     def coding(self) -> Coding:
@@ -124,7 +124,7 @@ class Side(Source):
 
 
 class _Silhouette(Side):
-    """It makes pairs of the bundled sample."""
+    """Side A of the bundled sample's pairs: each image thresholded to a silhouette."""
 
     def read(self, index: int, least_side: int | None = None, alpha: bool = False) -> decode.Picture:
         picture = super().read(index, least_side, alpha)
@@ -134,7 +134,7 @@ class _Silhouette(Side):
 def open_pairs(
     data: str | None, own: Sequence[str], settings: Sequence[ReadingSettings], held_out: bool, as_halves: bool | None
 ) -> list[Side]:
-    """A and B, each by its settings: from their `own` sources if there are any, or else from `data`."""
+    """Open sides A and B, each with its settings: from the paths in `own` if there are any, or else from `data`."""
     if (rule := settings[0].crop) not in ("center", "random", "pad", "stretch"):
         raise UsageError(
             f"--crop {rule} would not cut both sides of a pair alike. Give center, random, pad or stretch."
@@ -164,7 +164,7 @@ def open_pairs(
 def _lettered_folders(
     data: str | None, settings: Sequence[ReadingSettings], held_out: bool, whole: bool
 ) -> list[Source]:
-    """Such as A/train, train/A and trainA, each as a tree whose names lack the letter."""
+    """The sides in folders such as A/train, train/A or trainA, each as a tree whose paths lack the letter."""
     if data is None or is_named(data):
         return []
     tree = open_tree(existing(data), settings[0], whole)
@@ -182,7 +182,7 @@ def _lettered_folders(
 
 
 def _parts(source: Source, as_halves: bool | None, held_out: bool) -> Sequence[naming.Part]:
-    """The files of each side, or nothing if each picture holds both. Held-out data may be laid out in its own way."""
+    """Which files form each side, or nothing if each image holds both. Held-out data may have a layout of its own."""
     if source.settings.reader < 3 or (as_halves and not held_out) or not len(source):
         return ()
     middle = None if as_halves is False else middle_of(source)
@@ -204,17 +204,17 @@ def _parts(source: Source, as_halves: bool | None, held_out: bool) -> Sequence[n
 
 
 def middle_of(source: Source) -> Middle:
-    """That of most of a few pictures."""
+    """Whether the images have a seam in the middle, by a majority vote over a few of them."""
     source.expect(indices := spread(len(source), _PROBES))
     votes = Counter[Middle]()
     for index in indices:
-        with contextlib.suppress(decode.Unreadable, decode.LeftOut):  # decoding names it
+        with contextlib.suppress(decode.Unreadable, decode.LeftOut):  # decoding reports the bad file later
             votes[halves.middle_of(source.values(index))] += 1
     return next((middle for middle in Middle if 2 * votes[middle] > votes.total()), Middle.UNCLEAR)
 
 
 def note_unlike_proportions(source: Source, datasets: Sequence[Dataset]) -> None:
-    """Cut alike, the sides of such a pair show different parts of the scene. A stream is judged by a sample."""
+    """Warn of pairs whose sides differ in aspect ratio, as their crops do not line up. A stream is only sampled."""
     summary, (a, b) = datasets[0].summary, (dataset.shape for dataset in datasets)
     if source.settings.crop == "stretch" or a[0] * b[1] != a[1] * b[0]:
         return

@@ -1,4 +1,4 @@
-"""From a file's colour profile to sRGB. As in a viewer, one that is broken or for other channels is ignored."""
+"""Convert from a file's ICC profile to sRGB. As in a viewer, a broken profile or one for other channels is ignored."""
 
 import functools
 import io
@@ -8,7 +8,7 @@ from PIL import Image, ImageCms
 
 
 def image_to_srgb(image: Image.Image, profile: bytes) -> Image.Image:
-    """For L, RGB and CMYK."""
+    """For images of Pillow's modes L, RGB and CMYK."""
     if image.mode == "L":
         return image.point(np.rint(_grey_curve(profile)[::257] / 257).astype(int).tolist())
     transform = _transform(profile, image.mode)
@@ -27,7 +27,7 @@ def levels_to_srgb(levels: np.ndarray, profile: bytes) -> np.ndarray:
 def _transform(profile: bytes, mode: str) -> ImageCms.ImageCmsTransform | None:
     try:
         source = ImageCms.ImageCmsProfile(io.BytesIO(profile))
-        # Without its cache of the last pixel, threads can share a transform.
+        # NOCACHE turns off the transform's cache of the last pixel, so that threads can share the transform.
         return ImageCms.buildTransform(
             source, ImageCms.createProfile("sRGB"), mode, "RGB", flags=ImageCms.Flags.NOCACHE
         )
@@ -38,7 +38,7 @@ def _transform(profile: bytes, mode: str) -> ImageCms.ImageCmsTransform | None:
 @functools.lru_cache(maxsize=16)
 def _grey_curve(profile: bytes) -> np.ndarray:
     every = np.arange(65536, dtype=np.uint16)
-    # Optimised, the curve would be a table of 33 points.
+    # Without NOOPTIMIZE, the curve would be approximated by a table of 33 points.
     converted = _converted(every.reshape(256, 256), profile, "gray", int(ImageCms.Flags.NOOPTIMIZE))
     return every if converted is None else converted[..., 1].ravel()
 

@@ -1,4 +1,4 @@
-"""Who reads which image when. All of it is a function of the seed and a position in the stream."""
+"""Which rank reads which image at which step. The order depends only on the seed and the position in the stream."""
 
 import functools
 import threading
@@ -9,7 +9,7 @@ from gan_dist import hashing
 
 
 def shard(groups: int, workers: int, worker: int) -> range:
-    """A worker's contiguous run of groups. The first workers, and so the chief, get the smaller shares."""
+    """A worker's contiguous range of groups. If the shares are uneven, rank 0 gets one of the smaller."""
     return range(groups * worker // workers, groups * (worker + 1) // workers)
 
 
@@ -26,7 +26,7 @@ class Sampler:
 
     def indices(self, start: int, length: int) -> np.ndarray:
         count, stop = self.count, start + length
-        with self._lock:  # or each of a stream's threads would sort a new epoch
+        with self._lock:  # or each prefetching thread would compute a new epoch's permutation
             parts = [
                 self._epoch(first // count)[max(0, start - first) : stop - first]
                 for first in range(start - start % count, stop, count)

@@ -1,4 +1,4 @@
-"""Which files of a tree are the pictures of the wanted split. It goes by names, and opens only what they leave open."""
+"""Which files of a tree are the images of the wanted split. A file is opened only if its name does not settle that."""
 
 import contextlib
 import functools
@@ -16,14 +16,14 @@ from gan_dist.data.index.tree import Tree, check_size
 _OVERVIEWS = ("grid.png", "interpolation.gif", "mixing.png", "directions.png")
 _STACKS = (".tif", ".tiff", ".dcm", ".dicom")
 _SIDECARS = (".cls", ".json", ".jsonl", ".txt", ".csv", ".xml", ".md")
-"""Behind a URL, where a look costs a request, these are taken for what they are named."""
+"""Behind a URL, where reading a header costs a request, files with these suffixes are assumed not to be images."""
 
 
 class Selection:
     """Files are given as their rows in the tree's listing, in ascending order."""
 
     def __init__(self, tree: Tree, wanted: splits.Wanted | None, more: tuple[str, ...], is_first_reader: bool) -> None:
-        """Without `wanted`, every picture is taken, whatever its folder. `more` are further suffixes of pictures."""
+        """Without `wanted`, the images of every split are taken. `more` are extra suffixes that count as images."""
         self.tree, self.label, self.notes = tree, tree.label, list[str]()
         self._is_first_reader = is_first_reader
         self._more = more if is_first_reader else (*more, ".dcm", ".dicom")
@@ -35,7 +35,7 @@ class Selection:
 
     @property
     def named(self) -> np.ndarray:
-        """Those with a picture's suffix."""
+        """The files that have an image suffix."""
         return self._listed["named"]
 
     @functools.cached_property
@@ -49,7 +49,7 @@ class Selection:
 
     @property
     def clips(self) -> np.ndarray:
-        """The pictures that are named as videos or as animations."""
+        """The selected files that have the suffix of a video or an animation."""
         return self._listed["clips"]
 
     @property

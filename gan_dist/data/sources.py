@@ -1,4 +1,4 @@
-"""Numbered pictures with labels."""
+"""The interface of a data source: images and their labels, accessed by index."""
 
 import abc
 import copy
@@ -19,25 +19,25 @@ _LARGEST_NATURAL = 256
 
 
 class Source(abc.ABC):
-    """Opening one, `version` and `typical_side` are cheap. The rest is needed only when the cache is cold."""
+    """Opening a source, `version` and `typical_side` are cheap. The rest is needed only when the cache is cold."""
 
     label: str
     remark: str | None = None
     """Something that the user should know, found while reading."""
     value_range: tuple[float, ...] = ()
-    """Black and white, if one pair was found for all files of more than 8 bits."""
+    """The values of black and white, if one range was detected for all files of more than 8 bits."""
     is_remote = False
     reads_in_order = False
     """Whether a picture comes much faster after the one before it, as the frames of a video do."""
     coding: Coding = PLAIN
-    """Whoever opens it may set another, before it is read."""
+    """The code that opens the source may set another coding, before any image is read."""
 
     def __init__(self, settings: ReadingSettings) -> None:
         self.settings = settings
         self.background = decode.parse_colour(settings.background)
 
     def with_settings(self, settings: ReadingSettings) -> Self:
-        """A twin that may have another range of values and another coding. Neither may have been `read` yet."""
+        """A copy that may have another value range and coding. Call this before any image has been `read`."""
         twin = copy.copy(self)
         twin.settings = settings
         return twin
@@ -52,10 +52,10 @@ class Source(abc.ABC):
 
     @abc.abstractmethod
     def seems_grey(self) -> bool:
-        """By a few headers."""
+        """Whether the images are grey, judging by a few headers."""
 
     def variant(self) -> str:
-        """Tells apart readings of one source that are cached side by side."""
+        """A cache key that tells apart different readings of one source, which are cached side by side."""
         return ""
 
     def typical_side(self) -> int:
@@ -76,18 +76,18 @@ class Source(abc.ABC):
 
     @abc.abstractmethod
     def values(self, index: int) -> Values:
-        """The same, upright, with the numbers that are stored."""
+        """Like `read`, and also upright, but with the values as they are stored."""
 
     @abc.abstractmethod
     def checksum(self, index: int) -> int:
-        """Of a picture as it is stored. Raises as `read` does."""
+        """A checksum of the image as it is stored. Raises the same errors as `read`."""
 
     @abc.abstractmethod
     def labels(self, used: np.ndarray) -> tuple[np.ndarray | None, list[str]]:
         """The class number of each of these pictures, and the names of the classes."""
 
     def sizes(self) -> np.ndarray:
-        """The bytes that each picture is stored in, if they differ."""
+        """The stored size of each image in bytes, or zeros if the sizes cannot differ."""
         return np.zeros(len(self), np.uint32)
 
     def known_grey(self) -> np.ndarray:
@@ -95,11 +95,11 @@ class Source(abc.ABC):
         return np.zeros(len(self), bool)
 
     def expect(self, indices: np.ndarray) -> None:  # noqa: B027
-        """Say which pictures will be read."""
+        """Announce which images will be read, so that a container can unpack them in one pass."""
 
     @abc.abstractmethod
     def stay_in_place(self, shelf: Shelf) -> None:
-        """Get ready for reading in any order, without a pass over all the pictures where that can be avoided."""
+        """Prepare for streaming in any order, without a pass over all the images where that can be avoided."""
 
     def natural_size(self) -> int:
         """The image size to use when none is given."""
@@ -107,13 +107,13 @@ class Source(abc.ABC):
         return min(self.typical_side(), fixed or _LARGEST_NATURAL, _LARGEST_NATURAL)
 
     def natural_shape(self) -> tuple[int, int]:
-        """The same for a model that keeps the pictures' proportions."""
+        """The height and width to use when none is given, for a model that keeps the images' aspect ratio."""
         height, width = self.typical_shape()
         scale = min(1, _LARGEST_NATURAL / math.sqrt(height * width))
         return max(1, round(height * scale)), max(1, round(width * scale))
 
     def left_out(self) -> list[tuple[str, str]]:
-        """The names of sound files that are not among the pictures, each with the reason."""
+        """The names of valid files that are not used, each with the reason."""
         return []
 
     def ignored(self) -> int:
@@ -128,11 +128,11 @@ class Source(abc.ABC):
         return []
 
     def corrections(self) -> list[str]:
-        """What of that --reader 1 gets wrong."""
+        """The parts of this interpretation that --reader 1 gets wrong."""
         return []
 
     def _limited(self, items: np.ndarray, labels: Callable[[], np.ndarray | None] = lambda: None) -> np.ndarray:
-        """--max-images of them, evenly spaced. A class that this would miss gets a place from the largest."""
+        """Keep --max-images of `items`, evenly spaced. A class that would be missed takes a place from the largest."""
         limit = self.settings.max_images
         if not limit or limit >= len(items):
             return items

@@ -15,7 +15,7 @@ class Domain:
     width: int
     channels: int
     margin: int = 0
-    """They arrive this much higher and wider, for a model that crops them itself."""
+    """The images arrive this many pixels higher and wider, for a model that crops them itself."""
     coding: Coding = PLAIN
 
     @property
@@ -35,7 +35,7 @@ class Domain:
 class DataSpec:
     domains: tuple[Domain, ...]
     classes: int = 0
-    """How many the first domain's labels have; 0 without labels."""
+    """The number of classes in the first domain's labels; 0 without labels."""
     paired: bool = False
     """Whether image i of one domain belongs to image i of the others."""
 

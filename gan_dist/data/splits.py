@@ -1,4 +1,4 @@
-"""Which names are those of a download's splits, and which of them is wanted."""
+"""Recognise the names of a data set's splits (train, val, test), and choose the wanted one."""
 
 import re
 from collections.abc import Collection
@@ -24,7 +24,7 @@ class Wanted(NamedTuple):
     held_out: bool = False
 
     def among(self, names: Collection[str], label: str) -> list[str]:
-        """Those of these names that are wanted. If they are not splits, that is all of them."""
+        """The wanted splits among `names`. If the names are not splits, all of them are wanted."""
         kinds = {name: kind_of(name) for name in names}
         if self.name in names and not self.held_out:
             return [str(self.name)]
@@ -41,16 +41,16 @@ class Wanted(NamedTuple):
         )
 
     def one_of(self, names: Collection[str], label: str) -> str:
-        """For sets of which only one can be read at a time."""
+        """Like `among`, but refuses several matches, for formats of which only one file or array is read at a time."""
         if len(found := self.among(names, label)) > 1:
             raise UsageError(f"{label} holds several sets: {', '.join(sorted(found))}. Give the one that you mean.")
         return found[0]
 
 
 def level_of(paths: Collection[str]) -> tuple[int, set[str]] | None:
-    """How deep in these folders' paths those of splits lie, and their names.
+    """The depth at which these paths have the folders of splits, and the names of those folders.
 
-    A class may be called train too, so that takes two kinds of split or nothing else.
+    A class may be called train too, so a level counts only if it has two kinds of split, or one split and nothing else.
     """
     folders = [path.split("/") for path in paths if path]
     levels = [{parts[depth] for parts in folders if len(parts) > depth} for depth in range(_DEEPEST)]
@@ -69,5 +69,5 @@ def note(taken: Collection[str], names: Collection[str]) -> list[str]:
 
 
 def are_shards(stems: Collection[str]) -> bool:
-    """Such as part-000 and part-001. ImageNet's n01440764 and n01443537 are classes."""
+    """Whether the names are numbered shards, such as part-000. ImageNet's n01440764 and n01443537 are classes."""
     return all(re.search(r"(^|[-_.])\d+$", stem) for stem in stems)

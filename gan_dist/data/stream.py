@@ -1,4 +1,4 @@
-"""Pictures that stay where they lie, and are decoded when they are asked for."""
+"""Streaming: images are read from their source and decoded on demand, instead of being cached."""
 
 import copy
 import dataclasses
@@ -26,7 +26,7 @@ from gan_dist.remote.store import IN_FLIGHT
 T = TypeVar("T")
 _MOST_TRIES = 100
 _SURVEYED = 4096
-"""Pictures in one job of a pass over all of them."""
+"""How many images make one job, in a pass over the whole data set."""
 
 
 class BadPicture(UsageError):
@@ -35,9 +35,9 @@ class BadPicture(UsageError):
 
 class Drawn(NamedTuple):
     sides: list[Decoded]
-    """The pictures that were asked for, in that order, of each side."""
+    """For each side, the images that were asked for, in that order."""
     replaced: list[str]
-    """For each that could not be used, its name and the cause."""
+    """The name of each image that had to be replaced, with the cause."""
 
 
 class Streamed(Dataset):
@@ -47,7 +47,7 @@ class Streamed(Dataset):
             raise UsageError("--stream would look for faces at every draw. Crop them once, with `gan-dist prepare`.")
         self.source, self.cut, self.shape = source, cut, (cut.height, cut.width)
         self.sides: Sequence[Streamed] = [self]
-        """The sides of a pair, if it is one. They are replaced together."""
+        """Both sides' data sets for paired data, or else only this one. A bad pair is replaced on both sides."""
         self.skips_bad, self._replaced = source.settings.skip_bad, dict[str, None]()
         self.threads = max(threads, IN_FLIGHT) if source.is_remote else threads
         self._pool = ThreadPoolExecutor(self.threads, "decoding")
@@ -55,7 +55,7 @@ class Streamed(Dataset):
         self._shelf = Shelf.of(("stream", source.label, source.variant()), source.version())
         reading = ("reading", source.label, settings.array_key, settings.split, settings.reader)
         source.stay_in_place(Shelf.of(reading, source.version()))
-        source.reading()  # what it leaves in doubt is refused now, and not by a thread
+        source.reading()  # refuses ambiguous data now, and not later in a decoding thread
         if not len(source):
             Summary(source.label, ignored=source.ignored(), remark=source.remark).check(skip_bad=True)
         source.expect(np.arange(len(source), dtype=np.uint32))
@@ -66,7 +66,7 @@ class Streamed(Dataset):
         source, every = self.source, np.arange(len(self.source), dtype=np.uint32)
         summary = Summary(source.label, used=len(source), ignored=source.ignored(), left_out=source.left_out())
         if not (probes := cutting.probes(source, self.cut)):
-            self._one(0, 0, skips_bad=True)  # which gives up, unless the probes were unlucky
+            self._one(0, 0, skips_bad=True)  # raises, unless the probes were unlucky and other images are usable
         labels, summary.classes = source.labels(every)
         summary.reading, summary.value_range = source.reading(), list(source.value_range)
         summary.coding, summary.typical_shape = str(source.coding), list(source.typical_shape())
@@ -86,7 +86,7 @@ class Streamed(Dataset):
 
     @functools.cached_property
     def channels(self) -> int:
-        """As the cache finds them. Where a sample is all grey, that takes a look at each picture that may not be."""
+        """As many as the cache would find. If the probes are all grey, every image not known to be grey is checked."""
         if isinstance(self.coding, Mask):
             return self.coding.channels
         if self._probed > 1:
@@ -122,7 +122,7 @@ class Streamed(Dataset):
         return twin
 
     def draw(self, indices: np.ndarray, salt: int) -> Drawn:
-        """What stands in for a bad picture is a function of its number and `salt`."""
+        """Decode these images. The replacement for a bad image is a function of its index and `salt`."""
         found = self._map(lambda index: self._one(index, salt, self.skips_bad), indices)
         if faults := [one for one in found if isinstance(one, _Fault)]:
             raise _bad(faults)
@@ -158,7 +158,7 @@ class Streamed(Dataset):
         return Decoded(pixels, labels, self.summary, wholes, np.array([one.proportion for one in found]))
 
     def _map(self, function: Callable[[int], T], indices: np.ndarray) -> list[T]:
-        """Each thread takes a stretch, since handing over a small picture costs as much as decoding it."""
+        """Each thread takes a run of indices, since handing a thread one small image costs as much as decoding it."""
         stretches = np.array_split(indices, max(1, min(len(indices), self.threads)))
         done = self._pool.map(lambda stretch: [function(index) for index in stretch.tolist()], stretches)
         return list(itertools.chain.from_iterable(done))

@@ -20,30 +20,30 @@ from gan_dist.errors import UsageError
 T = TypeVar("T")
 _PROBES = 16
 _KEPT_FROM = 1000
-"""From so many pictures on, the answer is kept in the cache."""
+"""For a source with at least this many images, the result is cached."""
 _FEW_VALUES = 64
 _FLAT, _PERHAPS_FLAT = 0.7, 0.4
-"""The share of pixels that equal their neighbour, from which few values are taken for masks, or get a warning."""
+"""Shares of pixels that equal their neighbour, above which images of few values count as masks, or get a warning."""
 _VOID = 255
 _LOSSY = (".jpg", ".jpeg")
 
 
 class Wishes(NamedTuple):
     mask: bool | None = None
-    """None is to go by the looks."""
+    """Whether the images are masks. None decides from their content."""
     flag: str = "--masks all"
-    """What makes this set masks."""
+    """The flag that declares this data set to be masks, for messages."""
     may_guess: bool = True
-    """Whether class numbers are taken for masks without that flag."""
+    """Whether images that look like class numbers are taken for masks without that flag."""
     earlier: Coding = PLAIN
-    """That of the run whose weights are taken."""
+    """The coding of the run whose weights this run starts from."""
     deep: bool = True
     any_range: bool = False
-    """Whether the least and the greatest value will do as black and white, since results come back in their unit."""
+    """Whether the minimum and maximum may serve as black and white, since outputs are converted back to that unit."""
 
 
 def find_coding(source: Source, wishes: Wishes) -> Coding:
-    """Warns if it takes for pictures what may be masks."""
+    """Detect the source's coding. Warns if data that may be masks is treated as ordinary images."""
     s, warnings = source.settings, list[str]()
     whose = ("survey", source.label, source.variant(), s.array_key, s.layout, s.max_images, s.background, s.reader)
     shelf = Shelf.of(whose, source.version()) if len(source) >= _KEPT_FROM else Shelf()
@@ -83,7 +83,7 @@ def _are_masks(source: Source, probes: list[Values], wishes: Wishes, warnings: l
     are_numbers = are_grey and values - {0, _VOID} and all(0 <= value < _FEW_VALUES for value in values - {_VOID})
     if (are_numbers and has_no_white and wishes.may_guess and flat >= _FLAT) or isinstance(wishes.earlier, Mask):
         return True
-    if values not in ({0, 1}, {0, _VOID}) or (are_numbers and has_no_white):  # line art is better blended
+    if values not in ({0, 1}, {0, _VOID}) or (are_numbers and has_no_white):  # no warning for line art
         warnings.append(
             f"The pictures of {source.label} have only {len(values)} values. If they are masks of classes, pass "
             f"{wishes.flag}, or resizing will blend the classes. --masks none ends this warning."
@@ -149,7 +149,7 @@ def _range(source: Source, dtype: np.dtype, any_range: bool) -> tuple[float, flo
 
 
 def _are_8_bit(arrays: list[np.ndarray], given: tuple[float, ...]) -> bool:
-    """Floats that are only 8-bit pictures, scaled."""
+    """Whether these floats are only 8-bit images, rescaled."""
 
     def are_on_levels(black: float, white: float) -> bool:
         levels = ((array.astype(np.float64) - black) * (255 / (white - black)) for array in arrays)
@@ -159,7 +159,7 @@ def _are_8_bit(arrays: list[np.ndarray], given: tuple[float, ...]) -> bool:
 
 
 def _each(source: Source, indices: np.ndarray, measure: Callable[[Values], T]) -> Iterator[T]:
-    """Without the pictures that cannot be used, which decoding names."""
+    """Measure each image, skipping those that cannot be used. Decoding reports them later."""
 
     def measured(index: int) -> T | None:
         with contextlib.suppress(Unreadable, LeftOut):

@@ -18,15 +18,15 @@ class Values(NamedTuple):
     alpha: np.ndarray | None = None
     inverted: bool = False
     bits: int = 0
-    """If the file says that it uses only so many."""
+    """The bit depth, if the file says that it uses only this many bits. Otherwise 0."""
     profile: bytes | None = None
     orientation: int = 1
     palette: np.ndarray | None = None
-    """uint8 [256, 3], if `colours` are places in it."""
+    """uint8 [256, 3], if `colours` holds indices into a palette."""
 
     @classmethod
     def of_array(cls, array: np.ndarray) -> "Values":
-        """Of [height, width, 1, 3 or 4]."""
+        """From an array [height, width, 1, 3 or 4]."""
         return cls(array[..., :3], array[..., 3] if array.shape[2] == 4 else None)
 
     @classmethod
@@ -44,7 +44,7 @@ class Values(NamedTuple):
 
     def upright(self) -> "Values":
         def turned(array: np.ndarray) -> np.ndarray:
-            """By the eight orientations of EXIF."""
+            """Undo `orientation`, which is one of the eight of EXIF."""
             array = array.swapaxes(0, 1) if self.orientation > 4 else array
             down, across = ((1, 1), (1, -1), (-1, -1), (-1, 1))[(self.orientation - 1) % 4]
             return array[::down, ::across]
@@ -66,8 +66,8 @@ class Values(NamedTuple):
     def shown(
         self, black: float, white: float, background: decode.Colour, alpha: bool, grey_profile: bool
     ) -> decode.Picture:
-        """In 8 bits. Without `grey_profile`, the colour profile of a grey picture is ignored."""
-        if grey_profile and self.profile and self.colours.shape[2] == 1:  # the darks of linear light need all bits
+        """Convert to an 8-bit image. With `grey_profile` false, the colour profile of a grey image is ignored."""
+        if grey_profile and self.profile and self.colours.shape[2] == 1:  # dark linear values need all 16 bits
             pixels = decode.to_8_bits(self._levels(black, white))
         else:
             pixels = axes.to_uint8(self.colours, *((white, black) if self.inverted else (black, white)))
@@ -79,7 +79,7 @@ class Values(NamedTuple):
         return decode.Picture(flat.image, True, zlib.crc32(self.colours.tobytes()))
 
     def laid_on(self, background: decode.Colour, black: float, white: float) -> np.ndarray:
-        """uint16 [height, width, 1 or 3], in sRGB."""
+        """Levels in sRGB, composited over the background: uint16 [height, width, 1 or 3]."""
         levels = self._levels(black, white)
         if self.alpha is None:
             return levels
@@ -87,7 +87,7 @@ class Values(NamedTuple):
         return np.rint(cover * levels + (1 - cover) * 257 * _fewest(background).astype(float)).astype(np.uint16)
 
     def classes(self, background: decode.Colour) -> tuple[list[int], list[int], np.ndarray]:
-        """Of a mask: the number and the colour of each class that occurs, and each pixel's place among those.
+        """For a mask: the number and the colour of each class that occurs, and each pixel's index into those lists.
 
         An RGB file has no numbers, unless it is grey. A colour is 0xRRGGBB, or -1 for a number that is no grey.
         """
@@ -117,11 +117,11 @@ def _opaque(alpha: np.ndarray) -> int:
 
 
 def _fewest(colour: decode.Colour) -> np.ndarray:
-    """One channel for a grey."""
+    """The colour with one channel if it is a grey, or else with three."""
     return np.array(colour[: 1 if len(set(colour)) == 1 else 3], np.uint8)
 
 
 def _distinct(keys: np.ndarray) -> tuple[list[int], np.ndarray]:
-    """Only the pixels that differ from their left neighbour are sorted."""
+    """The distinct keys and each pixel's index among them. For speed, only the first pixel of each run is sorted."""
     found = np.unique(np.concatenate([keys[:, 0], keys[:, 1:][keys[:, 1:] != keys[:, :-1]]]))
     return found.tolist(), np.searchsorted(found, keys)

@@ -28,7 +28,7 @@ MAKERS: Makers = dict.fromkeys(
 
 @dataclass(eq=False, repr=False)
 class Storage:
-    """The numbers that tensors are views of. A file has them after its pickle, so they are filled in later."""
+    """The buffer that tensors are views of. A file stores it after the pickle, so `data` is filled in later."""
 
     dtype: np.dtype
     data: bytes | memoryview = b""
@@ -54,7 +54,7 @@ def array_of(node: Any) -> np.ndarray:
 
 
 def plain(node: Any) -> Any:
-    """A setting that was stored as a NumPy scalar, as a Python number."""
+    """Convert a setting that was stored as a NumPy scalar to a Python number. Other values pass unchanged."""
     return array_of(node).item() if isinstance(node, Instance) and node.name in _SCALARS else node
 
 
@@ -66,7 +66,7 @@ def view(storage: Storage, offset: int, shape: tuple[int, ...], strides: tuple[i
         tensor: np.ndarray = np.ndarray(shape, storage.dtype, storage.data, int(offset) * size, steps)
     except (TypeError, ValueError):
         raise ValueError("a tensor lies outside its storage") from None
-    if tensor.nbytes > len(storage.data):  # by strides of 0, a few bytes could claim gigabytes
+    if tensor.nbytes > len(storage.data):  # with strides of 0, a few bytes could claim gigabytes
         raise ValueError("a tensor is larger than its storage")
     return tensor
 

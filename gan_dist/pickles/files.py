@@ -11,7 +11,7 @@ from gan_dist.pickles import arrays, reader
 from gan_dist.pickles.arrays import Storage
 
 PERSISTENT_OBJECT = "torch_utils.persistence._reconstruct_persistent_obj"
-"""NVIDIA's PyTorch modules. Each holds its source code, which stays a string here."""
+"""How NVIDIA's PyTorch modules are pickled. Each holds its source code, which is never run here."""
 TF_NETWORK = "dnnlib.tflib.network.Network"
 
 _MAGIC = 0x1950A86A20F9469CFC6C
@@ -27,7 +27,7 @@ def load(path: Path) -> Any:
             return _zipped(file, path.stat().st_size)
         snapshot: reader.Makers = {
             "dnnlib.util.EasyDict": reader.as_dict,
-            "builtins.set": None,  # in every module, before protocol 4
+            "builtins.set": None,  # every torch module has a set, pickled by name before protocol 4
             "torch.storage._load_from_bytes": _old_layout,
             PERSISTENT_OBJECT: None,
             TF_NETWORK: None,
@@ -41,7 +41,7 @@ def read_state_dict(path: Path) -> dict[str, np.ndarray]:
 
 
 def _with_storages(file: IO[bytes]) -> tuple[Any, dict[str, Storage]]:
-    """The next pickle, and its storages by key, still empty."""
+    """Read the next pickle. Returns its content, and its storages by key, whose data is not yet filled in."""
     storages: dict[str, Storage] = {}
 
     def storage(identity: Any) -> Storage:
@@ -65,7 +65,10 @@ def _zipped(file: IO[bytes], size: int) -> Any:
 
 
 def _old_layout(data: bytes) -> Any:
-    """Five pickles, of which the fourth is the content and the last lists its storages. Then these, with lengths."""
+    """Read torch.save's old layout.
+
+    It is five pickles (the fourth is the content, the fifth lists the storages), then each storage after its length.
+    """
     file = io.BytesIO(data)
     magic, _version, _system = (reader.read(file, {}) for _ in range(3))
     if magic != _MAGIC:

@@ -20,7 +20,7 @@ _CONSTANTS: dict[str, Callable[[], Any]] = {
     "NEWFALSE": lambda: False,
     "EMPTY_TUPLE": tuple,
     "EMPTY_LIST": list,
-    "EMPTY_SET": list,  # no set is ever looked into, and a list hashes nothing
+    "EMPTY_SET": list,  # sets are never inspected, and a list avoids hashing untrusted items
     "EMPTY_DICT": dict,
 }
 
@@ -59,7 +59,7 @@ def as_dict(pairs: Any = ()) -> dict[Any, Any]:
 
 
 def read(file: IO[bytes], makers: Makers, persistent: Callable[[Any], Any] | None = None) -> Any:
-    """The next pickle in `file`. `persistent` stands in for what is stored beside it.
+    """The next pickle in `file`. `persistent` resolves persistent IDs, which refer to data outside the pickle.
 
     For a pickle that is malformed, this raises any kind of exception.
     """

@@ -15,7 +15,7 @@ T = TypeVar("T")
 R = TypeVar("R")
 _SCHEME = re.compile(r"([a-zA-Z][a-zA-Z0-9+]+)://")
 _stores: list[dict[tuple[str, bool], Store]] = [{}]
-"""The last are in use. The others are kept, since s3fs fails noisily when it is collected inside an event loop."""
+"""Only the last dict is in use. The others stay, as s3fs fails noisily if garbage-collected inside an event loop."""
 _connecting = threading.Lock()
 
 
@@ -24,7 +24,7 @@ def is_url(text: str) -> bool:
 
 
 def store_of(url: str, retries: bool = True) -> Store:
-    """One for each scheme and host, which any thread may use. Without `retries`, it raises its client's errors."""
+    """The thread-safe store for this scheme and host. With `retries` false, it raises its client's errors at once."""
     root = "/".join(url.split("/")[:3])
     with _connecting:
         if (root, retries) not in _stores[-1]:
@@ -33,7 +33,7 @@ def store_of(url: str, retries: bool = True) -> Store:
 
 
 def in_flight(function: Callable[[T], R], items: Iterable[T], is_remote: bool) -> Iterator[R]:
-    """`map` for a function that opens files. Behind a URL, many calls are under way at once."""
+    """`map` for a function that opens files. For remote files, many calls run concurrently."""
     if not is_remote:
         yield from map(function, items)
         return
@@ -45,9 +45,9 @@ def in_flight(function: Callable[[T], R], items: Iterable[T], is_remote: bool) -
 
 @contextlib.contextmanager
 def patience(timeout: float) -> Iterator[None]:
-    """Give up on a store in time to save, before a job's --timeout ends the ranks that wait.
+    """Give up on an unreachable store in time to save a checkpoint, before --timeout ends the ranks that are waiting.
 
-    Stores are connected anew, with the environment as it is now.
+    Stores are connected anew, with the current environment variables.
     """
     _stores.append({})
     Store.patience = min(PATIENCE, timeout / 2 or PATIENCE)

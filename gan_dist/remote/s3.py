@@ -1,4 +1,4 @@
-"""S3, through the client of s3fs. Its own methods hold a whole listing in memory, and drop the ETag of a range."""
+"""S3, through s3fs's botocore client. s3fs's own methods hold a whole listing in memory, and drop a range's ETag."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -61,7 +61,7 @@ class S3Store(Store):
 
         if isinstance(error, exceptions.ClientError):
             status, code = error.response["ResponseMetadata"]["HTTPStatusCode"], error.response["Error"].get("Code")
-            if status in (404, 416):  # a range past the end is in a file that is no longer there
+            if status in (404, 416):  # 416: a range past the end means that the listed file was replaced
                 raise FileNotFoundError(url) from None
             if status < 500 and status not in (408, 429) and code != "RequestTimeout":
                 raise UsageError(f"Access to {url} is denied ({error}). {_KEYS}") from None
@@ -69,7 +69,7 @@ class S3Store(Store):
             raise UsageError(f"There are no keys for {url}. {_KEYS}") from None
         elif isinstance(error, exceptions.ParamValidationError | exceptions.ProfileNotFound | ValueError):
             raise UsageError(f"Cannot open {url}: {error}") from None
-        else:  # the methods of s3fs translate errors
+        else:  # the methods of s3fs raise built-in errors in place of botocore's
             super().raise_if_final(url, error)
 
     def _call(self, url: str, method: str, **arguments: Any) -> dict[str, Any]:

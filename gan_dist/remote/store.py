@@ -1,4 +1,4 @@
-"""Any file system of fsspec, with bounded retries. A file is a size and a version, such as its ETag."""
+"""Any fsspec file system, with bounded retries. A file is described by its size and a version, such as its ETag."""
 
 import contextlib
 import datetime
@@ -16,11 +16,11 @@ from gan_dist.errors import Failure, UsageError
 
 T = TypeVar("T")
 IN_FLIGHT = 32
-"""Requests that a process has under way at once."""
+"""How many requests a process makes concurrently."""
 PATIENCE = 120.0
 """Seconds for which a store that has stopped answering is tried again."""
 _FIRST_PATIENCE = 10.0
-"""The same for one that has never answered, whose address is probably wrong."""
+"""The seconds of retrying for a store that has never answered, whose address is probably wrong."""
 _LONGEST_PAUSE, _TRUSTED_SECONDS = 2.0, 60.0
 _VERSION_KEYS = ("ETag", "etag", "generation", "blob_id", "mtime", "last_modified", "LastModified", "created")
 
@@ -32,7 +32,7 @@ class Listed(NamedTuple):
 
 class Store:
     patience = PATIENCE
-    """For the stores that are made from now on."""
+    """The seconds of retrying. A change affects only the stores that are created afterwards."""
 
     def __init__(self, root: str, retries: bool = True, **options: Any) -> None:
         import fsspec
@@ -50,7 +50,7 @@ class Store:
             raise UsageError(f"Cannot open {root}: {error}.") from None
 
     def find(self, url: str) -> Listed | None:
-        """None for a folder, and for nothing."""
+        """None if the URL is a folder or does not exist."""
         try:
             info = self.retried(url, lambda: self.fs.info(self._path(url)))
         except FileNotFoundError:
@@ -71,7 +71,7 @@ class Store:
                 yield inside, _listed(info) if info["size"] is not None else self.find(name) or Listed(0, "")
 
     def read(self, url: str, start: int, end: int) -> tuple[bytes, str]:
-        """These bytes, and the file's version, which is up to a minute old. Raises `FileNotFoundError`."""
+        """The byte range, and the file's version, which may be a minute out of date. Raises `FileNotFoundError`."""
         data = self.retried(url, lambda: self.fs.cat_file(self._path(url), start, end))
         if len(data) > end - start:
             raise UsageError(f"The server of {url} does not serve ranges, so it cannot be read in place. Download it.")
@@ -104,7 +104,7 @@ class Store:
             raise UsageError(f"{url} can only be read. Give a URL such as s3://bucket/runs/a.")
 
     def remove(self, url: str) -> None:
-        """Also what a `write` that was cut short has left of it."""
+        """Remove the file, and any partial copy that an interrupted `write` has left."""
         for path in (self._path(url), self._path(url) + ".partial"):
             with contextlib.suppress(FileNotFoundError):
                 self.retried(url, functools.partial(self.fs.rm_file, path))
@@ -125,7 +125,7 @@ class Store:
                 return result
 
     def raise_if_final(self, url: str, error: Exception) -> None:
-        """Return if another try may succeed."""
+        """Raise if retrying cannot help, and return if another try may succeed."""
         status = getattr(error, "status", None) or getattr(error.__cause__, "status", None)
         if isinstance(error, PermissionError) or status in (401, 403):
             raise UsageError(f"Access to {url} is denied ({error}). Check the credentials.") from None

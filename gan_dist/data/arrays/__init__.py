@@ -1,1 +1,1 @@
-"""Sets that are arrays of numbers, a file a format."""
+"""Data sets that are stored as arrays of numbers, with a module for each file format."""

@@ -9,11 +9,11 @@ from gan_dist.errors import UsageError
 
 _CHANNELS = (1, 3, 4)
 _SLACK = 0.02
-"""Resizing overshoots a little."""
+"""How far float values may lie outside their range, since resizing overshoots a little."""
 
 
 def choose_layout(shape: tuple[int, ...], given: str | None, name: str) -> str:
-    """A letter for each axis. NP is a row of pixels for each square grey image."""
+    """The order of the axes, such as NHWC. NP means that each square grey image is flattened to one row of pixels."""
     if 0 in shape:
         raise UsageError(f"No images in {name}: its shape is {shape}.")
     if given:
@@ -28,9 +28,9 @@ def choose_layout(shape: tuple[int, ...], given: str | None, name: str) -> str:
     found = []
     if len(shape) == 4:
         found = [layout for layout in ("NHWC", "NCHW", "HWCN") if shape[layout.index("C")] in _CHANNELS]
-        if len(found) > 1:  # no picture is as narrow as an axis of channels, unless all readings say so
+        if len(found) > 1:  # prefer the layouts whose height and width are too large to be channels
             found = [layout for layout in found if min(shape[layout.index(a)] for a in "HW") > 4] or found
-    elif len(shape) == 3 and shape[2] not in (3, 4):  # or else it may be one colour picture
+    elif len(shape) == 3 and shape[2] not in (3, 4):  # a last axis of 3 or 4 may mean a single colour image
         found = ["NHW", "HWN"] if shape[0] == shape[1] != shape[2] else ["NHW"]
     elif len(shape) == 2 and math.isqrt(shape[1]) ** 2 == shape[1]:
         found = ["NP"]
@@ -78,7 +78,7 @@ def choose_range(array: np.ndarray, given: tuple[float, ...], name: str) -> tupl
     elif low >= 0 and high != 1:  # zeros and ones may be a mask, or may be very dark
         if high <= 255:
             return 0, 255
-        if array.dtype.itemsize == 2 and array.dtype.kind == "u" and high >= 2**14:  # not 10, 12 or 14 bits
+        if array.dtype.itemsize == 2 and array.dtype.kind == "u" and high >= 2**14:  # too large for 10, 12 or 14 bits
             return 0, 65535
     raise UsageError(
         f"The values of {name} run from {low:g} to {high:g}, which leaves black and white in doubt. "
@@ -87,7 +87,7 @@ def choose_range(array: np.ndarray, given: tuple[float, ...], name: str) -> tupl
 
 
 def range_of_blocks(blocks: Iterable[np.ndarray], given: tuple[float, ...], name: str) -> tuple[float, float]:
-    """`choose_range` for an array that comes in blocks. It takes only as many as can change the answer."""
+    """`choose_range` for an array that comes in blocks. It stops reading once no later block can change the answer."""
     ends: list[np.ndarray] = []
     for block in blocks:
         if block.dtype.kind not in "buif":
@@ -111,7 +111,7 @@ def to_uint8(values: np.ndarray, black: float, white: float) -> np.ndarray:
 
 
 def read_labels(labels: np.ndarray, count: int, name: str) -> np.ndarray:
-    """One value an image, from a column or a one-hot table too."""
+    """One label for each image, from a vector, a column or a one-hot table."""
     if labels.ndim == 2 and labels.shape[1] > 1 and np.isin(labels, (0, 1)).all() and (labels.sum(1) == 1).all():
         labels = labels.argmax(axis=1)
     if labels.size != count:

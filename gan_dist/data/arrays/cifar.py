@@ -17,7 +17,7 @@ from gan_dist.errors import UsageError
 
 _BATCH = re.compile(r"(?:^|/)(?:(?:data_batch_\d|test_batch)|cifar-100-\w+/(?:train|test))(?:\.bin)?$")
 _OF_100 = {"meta": ("train", "test"), "fine_label_names.txt": ("train.bin", "test.bin")}
-"""In a folder of any name, CIFAR-100's files are known by the one that lies beside them."""
+"""In a folder of any name, CIFAR-100's data files (the values) are recognised by the file beside them (the key)."""
 _PIXELS = 3 * 32 * 32
 _ALLOWED = {
     **{f"numpy.{core}.multiarray": ("_reconstruct", "scalar") for core in ("core", "_core")},
@@ -65,7 +65,7 @@ def open_cifar(tree: Tree, wanted: splits.Wanted, with_names: bool = True) -> Ar
 
 
 def _batch(tree: Tree, entry: Entry) -> tuple[np.ndarray, np.ndarray]:
-    """Rows of pixels, and labels."""
+    """The images of one batch file, each as a row of pixels, and their labels."""
 
     def read(file: IO[bytes]) -> tuple[np.ndarray, np.ndarray]:
         if entry.name.endswith(".bin"):
@@ -100,5 +100,5 @@ def _explained(tree: Tree, entry: Entry, read: Any) -> Any:
     try:
         with tree.open(entry) as file:
             return read(file)
-    except Exception as error:  # a pickle raises all kinds
+    except Exception as error:  # unpickling can raise any exception
         raise UsageError(f"{tree.describe(entry)} is not a file of CIFAR's: {error}. Download it again.") from None

@@ -16,7 +16,7 @@ from gan_dist.errors import UsageError
 
 
 def open_csv(tree: Tree, entry: Entry) -> ArrayFile:
-    """A row of pixels a picture, perhaps with a label in the first column or in the one named so."""
+    """Each row holds one image's pixels, and perhaps a label: in a column named label or class, or else the first."""
 
     def rows() -> Iterator[list[str]]:
         with io.TextIOWrapper(tree.stream(entry), "utf-8-sig", newline="") as file:

@@ -1,4 +1,4 @@
-"""HDF5 files, and so MATLAB's from version 7.3 on."""
+"""HDF5 files, which include MATLAB files from version 7.3 on."""
 
 import contextlib
 import functools
@@ -17,7 +17,7 @@ from gan_dist.data.index.tree import Tree
 from gan_dist.errors import UsageError
 
 _LARGEST_CHUNK = 16
-"""In pictures. Where a chunk has more, reading them one by one would unpack each many times over."""
+"""The most images in a chunk for reading them one by one, which decompresses the chunk again for each image."""
 
 
 def is_matlab(tree: Tree, entry: Entry) -> bool:
@@ -62,7 +62,7 @@ def members(tree: Tree, entry: Entry, reader: int) -> Members:
 
 
 def _by_path(array: StoredArray, place: storage.File, name: str, label: str) -> StoredArray:
-    """HDF5 finds the sources of a virtual data set only if it opens the file itself."""
+    """Read the array through the file's path: HDF5 finds a virtual data set's sources only if it opens the file."""
     import h5py
 
     def load() -> np.ndarray:
@@ -115,7 +115,7 @@ def _rows(array: Any, place: storage.File | None, label: str) -> Rows | None:
 
 
 def _source_stamps(array: Any, path: str | None, label: str, depth: int = 0) -> Iterator[int]:
-    """Of the files behind a virtual data set. HDF5 reads what it does not find as zeros."""
+    """The stamps of a virtual data set's source files. A missing one is refused, as HDF5 would read it as zeros."""
     import h5py
 
     if array.external:

@@ -1,4 +1,4 @@
-"""An array that a program passes as data becomes a file in the cache, where ranks and later commands find it."""
+"""Save an array that is passed as data through the API to the cache, where all ranks and later commands find it."""
 
 import hashlib
 import zipfile
@@ -16,7 +16,7 @@ def is_inline(value: Any) -> bool:
 
 
 def stored(value: Any) -> Path:
-    """`value` is the images, or a tuple of those and their labels."""
+    """`value` is the images, or a tuple of the images and their labels."""
     is_pair = isinstance(value, tuple) and len(value) == 2
     try:
         arrays = dict(zip(("images", "labels"), map(np.asarray, value if is_pair else [value]), strict=False))

@@ -20,7 +20,7 @@ KERAS_FILES = {
 
 
 def open_named(name: str, wanted: Wanted) -> ArrayFile:
-    """Keras downloads what its cache lacks. A cache that was filled by hand is read as it is."""
+    """Keras downloads the data set if its cache lacks it. A cache that was filled by hand is read as it is."""
     path = Path(os.environ.get("KERAS_HOME") or Path.home() / ".keras").expanduser() / "datasets" / KERAS_FILES[name]
     if not path.exists():
         try:
@@ -28,7 +28,7 @@ def open_named(name: str, wanted: Wanted) -> ArrayFile:
             path.stat()
         except UsageError:
             raise
-        except Exception as error:  # Keras raises the base class
+        except Exception as error:  # Keras raises a bare Exception
             raise UsageError(
                 f"{name} is not in Keras's cache and could not be downloaded ({error}). "
                 f"Connect to the internet, or copy {path} and the files beside it from a machine that has them."

@@ -1,4 +1,4 @@
-"""An array as numbered pictures."""
+"""A `Source` whose images come from an array."""
 
 import functools
 import math
@@ -23,7 +23,7 @@ _BLOCK_VALUES = 2**24
 
 class ArraySource(Source):
     def __init__(self, file: ArrayFile, label: str, settings: ReadingSettings, only: str | None = None) -> None:
-        """`only` keeps the class of that name."""
+        """If `only` names a class, only the images of that class are kept."""
         super().__init__(settings)
         self.file, self.label, self._only = file, label, only
         self.remark, self.is_remote = file.images.remark, file.is_remote
@@ -45,12 +45,12 @@ class ArraySource(Source):
         return self._channels == 1
 
     def stay_in_place(self, shelf: Shelf) -> None:
-        """A large array whose pictures cannot be read one by one is unpacked onto the shelf."""
+        """A large array whose images cannot be read one by one is unpacked into the cache, on `shelf`."""
         images = self.file.images
         if not fits_in_memory(math.prod(images.shape)):
             self._shelf, self._rows = shelf, self._rows_in_place
         if self._rows is None:
-            self._pixels  # noqa: B018 (before several threads want it)
+            self._pixels  # noqa: B018 (load it now, before several threads ask for it)
 
     @property
     def _rows_in_place(self) -> Rows | None:

@@ -23,7 +23,7 @@ from gan_dist.errors import UsageError, suggest
 from gan_dist.files import cache_root, check_room, writing
 
 _IDX_TYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}
-# The names that images usually have, and those of their labels.
+# The usual names of an array of images, each with the usual names of its labels.
 _KEYS = {
     "images": ("labels", "y"),
     "x_train": ("y_train",),
@@ -38,10 +38,10 @@ Header = tuple[tuple[int, ...], bool, np.dtype]
 
 
 class Rows(NamedTuple):
-    """How to read a stretch of an array where it lies."""
+    """How to read a slice of an array straight from its file, without loading the rest."""
 
     axis: int
-    """Along which: 0 or -1."""
+    """The axis that is sliced: 0 or -1."""
     dtype: np.dtype
     read: Callable[[int, int], np.ndarray]
 
@@ -57,7 +57,7 @@ class StoredArray(NamedTuple):
     remark: str | None = None
 
     def transposed(self) -> "StoredArray":
-        """With its axes in reverse order."""
+        """The array with its axes in reverse order."""
         rows = self.rows
         turned = rows and Rows(-1 - rows.axis, rows.dtype, lambda start, stop: rows.read(start, stop).T)
         return self._replace(shape=self.shape[::-1], load=lambda: self.load().T, rows=turned)
@@ -74,7 +74,7 @@ class ArrayFile(NamedTuple):
     notes: Sequence[str] = ()
     """The choices that were made in opening it."""
     layout: str | None = None
-    """If its name says more than its shape."""
+    """The order of the axes, where the file's name implies it and the shape does not."""
     is_remote: bool = False
 
     def named(self, name: str) -> "ArrayFile":
@@ -97,7 +97,7 @@ def is_array_file(path: Path) -> bool:
 
 
 def idx_in_folder(folder: Path, held_out: bool = False) -> Path | None:
-    """The images of a folder laid out as MNIST is."""
+    """The IDX file of images in a folder that is laid out as MNIST is."""
     split = "t10k" if held_out else "train"
     names = (f"{split}-images{joint}idx3-ubyte{suffix}" for joint in "-." for suffix in ("", ".gz"))
     return next((folder / name for name in names if (folder / name).is_file()), None)
@@ -132,12 +132,12 @@ def npz_members(label: str, stamp: int, file: Path | IO[bytes], place: File | No
 
 
 def names_images(name: str) -> bool:
-    """Such as images and x_test, but not image_007."""
+    """Whether the name suggests an array of many images: images and x_test do, but image_007 does not."""
     return bool(_IMAGES.search(name.lower())) and not re.search(r"\d", name)
 
 
 def choose(members: Members, key: str | None, wanted: Wanted, label: str, reader: int = 2) -> ArrayFile:
-    """The images among a file's arrays, with their labels."""
+    """Pick the array of images among a file's arrays, with its labels."""
     lowered = {name.lower(): name for name in members}
 
     def optional(*names: str) -> StoredArray | None:
@@ -184,14 +184,14 @@ def _header(file: IO[bytes]) -> Header:
 
 
 def stored(label: str, stamp: int, opener: Callable[[], IO[bytes]], place: File | None = None) -> StoredArray:
-    """`place` is where the file lies, if that can be read by offset."""
+    """Read the header of an .npy or IDX file. `place` gives the file's bytes, if they can be read by offset."""
 
     def blocks(file: IO[bytes], left: int) -> Iterator[bytes]:
         with explained(label):
             while left > 0 and (block := file.read(min(left, 2**24))):
                 left -= len(block)
                 yield block
-            file.read(1)  # at its end, a compressed file is checked
+            file.read(1)  # reaching the end makes a compressed file verify its checksum
 
     def load() -> np.ndarray:
         with explained(label), opener() as file:
@@ -216,7 +216,7 @@ def stored(label: str, stamp: int, opener: Callable[[], IO[bytes]], place: File 
 
 
 def rows_at(place: File, shape: tuple[int, ...], dtype: np.dtype) -> Rows:
-    """Of an array that lies there in C order."""
+    """A reader for slices of an array that is stored at `place` in C order."""
     size = math.prod(shape[1:]) * dtype.itemsize
 
     def read(start: int, stop: int) -> np.ndarray:
@@ -236,7 +236,7 @@ def fits_in_memory(size: int) -> bool:
 
 
 def spooled(shape: tuple[int, ...], dtype: np.dtype, blocks: Iterable[bytes]) -> np.ndarray:
-    """These bytes as an array: in memory if they are few, or else mapped from a nameless file in the cache."""
+    """The blocks as one array: in memory if it is small, or else memory-mapped from a temporary file in the cache."""
     size = math.prod(shape) * dtype.itemsize
     if fits_in_memory(size):
         return np.frombuffer(b"".join(blocks), dtype, math.prod(shape)).reshape(shape)

@@ -1,4 +1,4 @@
-"""Sets that are one or a few files of numbers: HDF5, MATLAB, CSV, IDX, and .npy or .npz files in a folder."""
+"""Data sets in one or a few files of numbers: HDF5, MATLAB, CSV, IDX, and .npy or .npz files in a folder."""
 
 import functools
 import math
@@ -20,7 +20,7 @@ from gan_dist.settings.reading import ReadingSettings
 
 _IDX = re.compile(r"images([-.])idx3-ubyte")
 _BUFFER = 2**16
-"""Small, since of most arrays only the header is read."""
+"""The read buffer is small, since for most arrays only the header is read."""
 
 
 def _stem(entry: Entry) -> str:
@@ -32,7 +32,7 @@ def _with(tree: Tree, *suffixes: str) -> list[Entry]:
 
 
 def open_table(tree: Tree, settings: ReadingSettings, wanted: splits.Wanted) -> ArrayFile | None:
-    """None if the tree has no such files, or only .npy files that are a picture each."""
+    """None if the tree has no array files, or only .npy files that hold one image each."""
     file = _open(tree, settings.array_key, wanted, settings.layout, settings.reader)
     return file and file._replace(is_remote=tree.is_remote)
 

@@ -1,4 +1,4 @@
-"""Containers of pictures, a file a format. The cache and the stream read all of them through `Format`."""
+"""Container formats that hold many images, a module for each. Caching and streaming read them through `Format`."""
 
 from gan_dist.data.formats.base import Format
 from gan_dist.data.formats.parquet import Parquet

@@ -1,4 +1,4 @@
-"""What a format of container has to do: list its members, and give one's bytes."""
+"""The interface of a container format: list the members, and give the bytes of one member."""
 
 import abc
 import bz2
@@ -12,7 +12,7 @@ from gan_dist.data.index.listing import About, Entry
 
 BLOCK = 2**20
 UNKNOWN_LABEL = "[]"
-"""Of a damaged record. It is no class, and no reason to doubt the others' labels."""
+"""The label of a damaged record. It is not a class, and it does not count as a missing label."""
 _OPENERS: dict[bytes, Any] = {b"\x1f\x8b": gzip.open, b"BZh": bz2.open, b"\xfd7zXZ\0": lzma.open}
 
 
@@ -23,24 +23,24 @@ class Damaged(Exception):
 class Format(abc.ABC):
     name: str
     suffix: re.Pattern[str]
-    """What marks a file's name."""
+    """Matches the names of files in this format."""
     has_paths = True
     """Whether members have names of their own. If not, they are numbered, and files are always shards of one set."""
 
     def recognises(self, file: IO[bytes]) -> bool:
-        """For a format whose files often have no suffix."""
+        """Detect the format from a file's content. For formats whose files often have no suffix."""
         return False
 
     def unpacked(self, file: IO[bytes], label: str, key: str | None) -> Iterator[bytes] | None:
-        """For a file that cannot be read by offset: in blocks, one that can. `members` and `open` then get that."""
+        """If the file cannot be read by offset, the blocks of a copy that can. `members` and `open` get that copy."""
         return None
 
     @abc.abstractmethod
     def members(self, file: IO[bytes], label: str, key: str | None, about: About) -> Iterator[Entry]:
-        """Where each one's bytes are. Raises `Damaged`. If `unpacked` gave the file, it may only seek forward.
+        """Yield each member's location. Raises `Damaged`. A file that came from `unpacked` can only seek forward.
 
-        `key` is --array-key. `about` is for notes, which `open` gets. These are read by others too: `classes`, a name
-        for each label; `from`, where the labels are; `remark`, a warning; and `version`, a hash of the content.
+        `key` is --array-key. Notes written to `about` are passed to `open`. Other code reads these keys too: `classes`,
+        a name for each label; `from`, where the labels are; `remark`, a warning; and `version`, a hash of the content.
         """
 
     def open(self, span: IO[bytes], entry: Entry, about: About) -> IO[bytes]:
@@ -53,7 +53,7 @@ class Format(abc.ABC):
 
 
 def decompressed(file: IO[bytes]) -> Iterator[bytes] | None:
-    """None unless it is gzip, bzip2 or xz. Their checksums are compared at the end."""
+    """The decompressed blocks of a gzip, bzip2 or xz file, or else None. The checksum is verified at the end."""
     file.seek(0)
     head = file.read(6)
     file.seek(0)

@@ -1,4 +1,4 @@
-"""Parquet, as Hugging Face stores pictures. It is unpacked into frames: first the notes, and then a row each."""
+"""Parquet, as Hugging Face stores images. It is unpacked into frames: one of metadata, then one for each row."""
 
 import importlib.util
 import json
@@ -15,7 +15,7 @@ from gan_dist.errors import UsageError
 _LABELS = ("label", "labels", "fine_label", "class")
 _ROWS = 64
 _FRAME = struct.Struct("<IQ")
-"""The lengths of a JSON text and of the picture that follows it."""
+"""A frame's header: the lengths of its JSON text and of the image that follows the text."""
 
 
 class Parquet(Format):
@@ -42,7 +42,7 @@ class Parquet(Format):
                 about |= json.loads(text)
             else:
                 hint = decode.hint_of(file.read(min(size, decode.HEAD)))
-                name = f"{number:09d}.{about['column']}.png"  # the reader goes by content
+                name = f"{number:09d}.{about['column']}.png"  # decoding ignores the suffix
                 yield Entry(name, label=text, offset=position, length=size, size=size, hint=hint)
             position, number = file.seek(position + size), number + 1
 

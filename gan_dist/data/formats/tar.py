@@ -1,6 +1,6 @@
 """Tar files, WebDataset's among them.
 
-`tarfile` takes ten times as long for a header, and it takes a damaged one for the end of the archive.
+Headers are parsed here, as `tarfile` is ten times slower and mistakes a damaged header for the end of the archive.
 """
 
 import contextlib
@@ -21,7 +21,7 @@ _HEADER, _RECORD, _LARGEST_RECORD = 512, 10240, 2**20
 _FILES, _LINK, _SYMLINK, _GNU_SPARSE, _WITHOUT_DATA = b"0\x007", b"1", b"2", b"S", b"123456"
 _LONG = {b"L": b"path", b"K": b"linkpath"}
 _SPARSE = 1
-"""As a member's stamp: its span starts at its headers, and `tarfile` fills its holes."""
+"""The `stamp` of a sparse member. Its span starts at its headers, so that `tarfile` can fill its holes."""
 _LONGEST_LABEL, _LONGEST_HEADER = 256, 2**26
 
 
@@ -62,7 +62,7 @@ class Tar(Format):
 
 
 def _headers(file: IO[bytes]) -> Iterator[tuple[bytes, bytes, bytes, Entry]]:
-    """The type, name, link and place of each file and link. `file` stands at its data."""
+    """The type, name, link target and location of each file and link. At each yield, `file` is at the member's data."""
     start = position = 0
     extended: dict[bytes, bytes] = {}
     while True:
@@ -112,7 +112,7 @@ def _is_header(block: bytes) -> bool:
 
 
 def _check_end(file: IO[bytes], block: bytes, position: int, expects_more: bool) -> None:
-    """An archive ends with zeros, up to the end of a record. More of them are what a download had yet to fill."""
+    """A tar ends with zeros up to the end of a record. More zeros than that mean an unfinished download."""
     if len(block) < _HEADER:
         raise Damaged("it is cut short")
     if any(block) or expects_more:
@@ -141,7 +141,7 @@ def _name(header: bytes) -> bytes:
 
 
 def _pax(data: bytes) -> dict[bytes, bytes]:
-    """Of lines that each start with their own length."""
+    """Parse a pax extended header, in which each line starts with its own length."""
     found, position = {}, 0
     while position < len(data) and data[position]:
         space = data.index(b" ", position)
@@ -154,7 +154,7 @@ def _pax(data: bytes) -> dict[bytes, bytes]:
 
 
 class _Targets:
-    """The earlier members, which a hard link may name. Until one does, they take a few bytes each."""
+    """The members seen so far, which a hard link may point to. Until one does, they take only a few bytes each."""
 
     def __init__(self) -> None:
         self._numbers, self._labels = array("q"), dict[str, int]()

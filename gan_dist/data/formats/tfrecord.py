@@ -53,8 +53,8 @@ class TFRecord(Format):
         while header := file.read(_HEADER.size):
             if (length := _length(header)) is None or length > _LARGEST:
                 raise Damaged("it is cut short" if len(header) < _HEADER.size else f"record {number} is damaged")
-            name, position = f"{number:09d}.png", position + _HEADER.size  # the reader goes by content
-            if alike and alike.length == length + _FOOTER:  # StyleGAN's are large, and tell nothing new
+            name, position = f"{number:09d}.png", position + _HEADER.size  # decoding ignores the suffix
+            if alike and alike.length == length + _FOOTER:  # skip StyleGAN's large, uniform raw records
                 file.seek(position + length)
                 entry, is_whole = alike._replace(name=name, offset=position), len(file.read(_FOOTER)) == _FOOTER
             else:
@@ -76,7 +76,7 @@ class TFRecord(Format):
 
 
 def _described(span: bytes, name: str, offset: int, label: str, key: str | None, about: About) -> Entry:
-    """A damaged record is listed too, so that it is named as unreadable."""
+    """The entry for one record. A damaged record is listed too, so that it is reported as unreadable."""
     try:
         features = _features(span)
     except OSError:
@@ -100,7 +100,7 @@ def _picture_key(features: Features, key: str | None, label: str) -> str:
             raise UsageError(f"The records of {label} have no feature {key!r} of bytes. {suggest(key, texts)}")
         return key
     pictures = [name for name in texts if decode.hint_of(_picture(features, name)[0]) != decode.Hint.FOREIGN]
-    # The name counts for more than the content, since this record's picture may be a bad one.
+    # A feature's name counts for more than its content, since this record's image may be damaged.
     if usual := [name for name in _PICTURES if name in (pictures if name == "data" else texts)]:
         return usual[0]
     if len(pictures) == 1:
@@ -114,7 +114,7 @@ def _picture_key(features: Features, key: str | None, label: str) -> str:
 
 
 def _picture(features: Features, key: str) -> tuple[bytes, bool]:
-    """As a file, and whether it was stored as raw pixels. StyleGAN's have the channels first."""
+    """The bytes of an image file, and whether the record held raw pixels. StyleGAN stores those channels first."""
     content = next(iter(features[key].bytes_list.value), b"")
     shapes = [list(features["shape"].int64_list.value)] if "shape" in features else []
     shapes += [[_single(features[name]) for name in names] for names in _SIDES if all(n in features for n in names)]
@@ -129,7 +129,7 @@ def _picture(features: Features, key: str) -> tuple[bytes, bool]:
 
 
 def _single(feature: Any) -> int | str | None:
-    """TensorFlow Datasets writes -1 for a label that is not known."""
+    """The feature's only value, or None. TensorFlow Datasets writes -1 for an unknown label, which gives None too."""
     values = [*feature.int64_list.value, *(text.decode(errors="replace") for text in feature.bytes_list.value)]
     return values[0] if len(values) == 1 and values != [-1] else None
 
@@ -159,7 +159,7 @@ def _features(span: bytes) -> Features:
 
 @functools.cache
 def _example() -> Any:
-    """tf.train.Example without its floats, since importing TensorFlow's takes seconds."""
+    """Define tf.train.Example here, without its float lists, since importing TensorFlow takes seconds."""
     from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
 
     file = descriptor_pb2.FileDescriptorProto(name="example.proto", syntax="proto3")

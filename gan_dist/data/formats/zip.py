@@ -52,7 +52,7 @@ class Zip(Format):
 
 
 def read_header(span: IO[bytes]) -> tuple[int, int]:
-    """A member's method of compression, and how far its data lies from its header."""
+    """A member's compression method, and the offset of its data from the start of its header."""
     magic, flags, method, name, extra = _LOCAL_HEADER.unpack(span.read(_LOCAL_HEADER.size).ljust(_LOCAL_HEADER.size))
     if magic != b"PK\x03\x04":
         raise OSError("cannot be unpacked (its header is damaged)")

@@ -1,4 +1,4 @@
-"""What containers hold, as one tree. Any processes that see the same cache share the work of listing them."""
+"""The members of containers (tar, zip and so on) as one tree. Processes that share a cache share the listing work."""
 
 import contextlib
 import functools
@@ -25,17 +25,17 @@ from gan_dist.files import cache_root, locked, writing
 
 _TFRECORD, _ZIP = formats.FORMATS["TFRecord"], formats.FORMATS["zip"]
 _FEW_PICTURES = 10
-"""So many beside larger shards are the illustrations of a data set's page."""
+"""Up to this many images beside much larger shards are taken for illustrations of the data set's web page."""
 _LEVEL = re.compile(r"(.*)-r(\d\d)\.tfrecords$")
 _ONE_OF = re.compile(r"(.*)-\d+-of-(\d+)[^/]*$")
 _SMALL_ZIP = 2**28
-"""Its directory is quick to read, so it needs no cache."""
+"""A zip smaller than this has a directory that is quick to read, so its listing is not cached."""
 _REMOTE_SHARDS, _SNIFFED, _MOST_FAMILIES, _MOST_UNNAMED = 8, 3, 256, 20_000
 _FOR_THE_TREE = ("classes", "from", "host", "location", "stamp")
 
 
 def zip_among(files: Tree) -> list[Shard]:
-    """The zip that was given by itself, if one was."""
+    """The zip file, if `files` is a single zip. Otherwise an empty list."""
     if not files.is_one_file:
         return []
     entry = files.entries[0]
@@ -47,7 +47,7 @@ def zip_among(files: Tree) -> list[Shard]:
 
 
 def shards_among(files: Tree, key: str | None, reader: int) -> list[Shard]:
-    """Its containers, if they are the data. Each gets a folder of its name, unless it is a shard."""
+    """The containers in `files`, if they hold the data. Unless they are shards of one set, each becomes a folder."""
     found = files.shelf.values(("containers", files.view, reader), lambda: _survey(files, reader))
     entries, kinds = list(files.entries.at(found["rows"])), [formats.FORMATS[name] for name in found["formats"]]
     stems = [kind.suffix.sub("", entry.name) for entry, kind in zip(entries, kinds, strict=True)]
@@ -65,7 +65,7 @@ def shards_among(files: Tree, key: str | None, reader: int) -> list[Shard]:
 
 
 def _survey(files: Tree, reader: int, most: float = _MOST_UNNAMED) -> About:
-    """Of files without a known suffix, it looks at more than `most` only if those are containers."""
+    """Find the containers. Only `most` files of unknown suffix are examined, unless those include TFRecord files."""
     pictures, weight, is_unpacked, others = 0, 0, False, list[tuple[int, Entry]]()
     for row, entry in enumerate(files.entries):
         if decode.named_like_image(entry.name):
@@ -76,7 +76,7 @@ def _survey(files: Tree, reader: int, most: float = _MOST_UNNAMED) -> About:
         if pictures > _FEW_PICTURES or is_unpacked:
             return {"rows": np.zeros(0, int), "formats": []}
     kinds = {row: kind for row, entry in others if (kind := formats.named(entry.name))}
-    takes_zips = places.is_pattern(files.label) and not files.shards  # in a folder, a zip is a download's leftover
+    takes_zips = places.is_pattern(files.label) and not files.shards  # in a folder, a zip is left from a download
     kinds = {row: kind for row, kind in kinds.items() if (takes_zips or kind is not _ZIP)}
     if reader < 3:
         kinds = {row: kind for row, kind in kinds.items() if kind is not _TFRECORD}
@@ -96,7 +96,7 @@ def _survey(files: Tree, reader: int, most: float = _MOST_UNNAMED) -> About:
 
 
 def _records_by_content(files: Tree, others: Sequence[tuple[int, Entry]]) -> list[int]:
-    """Files whose names differ only in their digits are of one format, so a damaged one is not passed over."""
+    """Detect TFRecord files by content. Names that differ only in digits go together, so damaged files count too."""
     families = defaultdict(list)
     for row, entry in others:
         families[re.sub(r"\d+", "0", entry.name)].append((row, entry))
@@ -116,7 +116,7 @@ def _records_by_content(files: Tree, others: Sequence[tuple[int, Entry]]) -> lis
 
 
 def _largest_level(entries: Sequence[tuple[int, Entry]]) -> list[tuple[int, Entry]]:
-    """StyleGAN stores one set at every power of two, in files whose names end in its exponent."""
+    """Keep the highest resolution. StyleGAN stores a data set at every power of two, as in set-r08.tfrecords."""
     levels = [_LEVEL.match(entry.name) for _, entry in entries]
     last = {level[1]: level[2] for level in levels if level}
     return [pair for pair, level in zip(entries, levels, strict=True) if not level or last[level[1]] == level[2]]
@@ -127,7 +127,7 @@ def _home(files: Tree) -> Path:
 
 
 def index(shards: Sequence[Shard], unpack: bool, strict: bool) -> None:
-    """List those that are not listed yet. With `unpack`, copy those that cannot be read by offset."""
+    """List the shards that have no listing yet. With `unpack`, also unpack those that cannot be read by offset."""
     home = shards[0].home
     with contextlib.ExitStack() as stack:
         with writing(home):
@@ -141,14 +141,14 @@ def index(shards: Sequence[Shard], unpack: bool, strict: bool) -> None:
 
 
 def _remove_outdated(shards: Sequence[Shard]) -> None:
-    """The listings and copies of containers that have changed or gone."""
+    """Remove the cached listings and unpacked copies of containers that have changed or gone."""
     home, current = shards[0].home, {shard.content for shard in shards}
     stamp_now = functools.cache(lambda location: (found := storage.find(location)) and found.stamp)
     for path in list(home.glob("*.members")):
         content = path.name.partition(".")[0]
         if content in current or (listed := Listing.load(path, mapped=False)) is None:
             continue
-        with contextlib.suppress(OSError):  # another process is at it
+        with contextlib.suppress(OSError):  # another process is removing the same files
             if may_remove(path, listed.about["host"]) and stamp_now(listed.about["location"]) != listed.about["stamp"]:
                 shutil.rmtree(home / f"{content}.picked", ignore_errors=True)
                 for own in (home / f"{content}.unpacked", home / "locks" / content, path):
@@ -156,7 +156,7 @@ def _remove_outdated(shards: Sequence[Shard]) -> None:
 
 
 def contents(files: Tree, shards: Sequence[Shard], unpack: bool, strict: bool) -> Tree:
-    """Without `unpack`, only the members that are opened are unpacked. Without `strict`, damage is a warning."""
+    """With `unpack` false, members are unpacked only when opened. With `strict` false, damage is only a warning."""
     shelf = Shelf.of(("contents", files.label, files.shards != (), shards[0].key), [shard.name for shard in shards])
     entries = shelf.existing_listing(())
     if entries is None:
@@ -206,7 +206,7 @@ def _parts(shards: Sequence[Shard], unpack: bool, strict: bool) -> list[Listing]
     if missing := [shard for shard, part in zip(shards, parts, strict=True) if part is None]:
         index(missing, unpack, strict)
     found = [shard.listed() if part is None else part for shard, part in zip(shards, parts, strict=True)]
-    if None in found:  # another job has found it outdated
+    if None in found:  # another job has removed the listing as outdated
         raise shards[found.index(None)].file.changed()
     return [part for part in found if part is not None]
 

@@ -1,4 +1,4 @@
-"""Millions of entries in order of name, in a few bytes each: compressed blocks, of which any can be read alone."""
+"""A listing of millions of files, sorted by name, at a few bytes each: compressed blocks that can be read singly."""
 
 import heapq
 import io
@@ -26,17 +26,17 @@ class Entry(NamedTuple):
     name: str
     """The relative path, with forward slashes."""
     stored: str = ""
-    """The same as the folder or the archive spells it, if that differs."""
+    """The path as the folder or the archive spells it, if that differs from `name`."""
     label: str = ""
     """The class that a record gives its picture, or the text of a .cls file, as JSON."""
     shard: int = -1
     """The number of the container that holds it. A file of its own has -1."""
     offset: int = 0
     length: int = 0
-    """Of its bytes in the container."""
+    """How many bytes it occupies in the container."""
     size: int = 0
     stamp: int = 0
-    """Of a file, it changes when the content does. In a container it is the format's, such as a zip's CRC."""
+    """A file's stamp changes when its content does. A container member's is set by the format, such as a zip's CRC."""
     hint: int = 0
     """A `decode.Hint`, if its first bytes were seen."""
 
@@ -57,13 +57,13 @@ class Listing:
 
     @classmethod
     def of(cls, entries: Iterable[Entry], about: About | None = None) -> "Listing":
-        """In memory, and in the order given."""
+        """Build a listing in memory, with the entries in the order given."""
         write(file := io.BytesIO(), entries, about or {})
         return cls(file.getvalue())
 
     @classmethod
     def load(cls, path: Path, mapped: bool = True) -> "Listing | None":
-        """None if it is absent or damaged. A mapping holds a file descriptor."""
+        """None if the file is absent or damaged. A memory-mapped listing keeps a file descriptor open."""
         try:
             with path.open("rb") as file:
                 return cls(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) if mapped else file.read())
@@ -83,7 +83,7 @@ class Listing:
         return itertools.chain.from_iterable(map(self._entries, range(len(self._bounds) - 1)))
 
     def in_shard(self, number: int) -> Iterator[Entry]:
-        """The entries, as those of this container."""
+        """The entries, with their `shard` set to `number`."""
         for block in range(len(self._bounds) - 1):
             yield from self._entries(block, number)
 
@@ -99,7 +99,7 @@ class Listing:
         return values
 
     def at(self, rows: np.ndarray) -> Iterator[Entry]:
-        """The entries in these rows, which is quickest if they ascend."""
+        """The entries in these rows. Fastest if the rows are in ascending order."""
         block, entries = -1, list[Entry]()
         for start in range(0, len(rows), _RUN):
             for row in rows[start : start + _RUN].tolist():
@@ -123,11 +123,11 @@ class Listing:
 
 
 def write(file: IO[bytes], entries: Iterable[Entry], about: About) -> None:
-    """`about` is read after the last entry."""
+    """`about` is serialised after the last entry, so iterating over `entries` may still fill it."""
     bounds, count, crc = [0], 0, 0
     for block in _batches(entries, _BLOCK):
         columns = list(zip(*block, strict=True))
-        # A row for each byte of a number, since their high bytes compress well together.
+        # Store the numbers as byte planes, since their high bytes compress well together.
         planes = np.array(columns[_TEXTS:], "<i8").T.copy().view(np.uint8).T.tobytes()
         texts = "\0".join(itertools.chain(*columns[:_TEXTS])).encode(errors="surrogatepass")
         file.write(data := zlib.compress(planes + texts, 3))
@@ -144,7 +144,7 @@ def save(path: Path, entries: Iterable[Entry], about: About) -> None:
 
 
 def runs(entries: Iterable[Entry]) -> list[Listing]:
-    """Sorted stretches, so that the entries are never all in memory as objects."""
+    """The sorted runs of a merge sort, so that the entries are never all in memory as objects."""
     return [Listing.of(sorted(batch, key=_order)) for batch in _batches(entries, _RUN)]
 
 
@@ -153,7 +153,7 @@ def merged(sorted_runs: Iterable[Iterable[Entry]]) -> Iterator[Entry]:
 
 
 def in_order(entries: Iterable[Entry]) -> Iterator[Entry]:
-    """Entries of one name stay in the order given."""
+    """Sort by name. Entries with the same name stay in the order given."""
     batches = _batches(entries, _RUN)
     if len(first := next(batches, [])) < _RUN:
         return iter(sorted(first, key=_order))

@@ -31,12 +31,12 @@ def locate(data: str) -> str:
 
 
 def is_pattern(location: str) -> bool:
-    """A file or folder that has such a name is meant itself."""
+    """Whether this is a glob or a brace pattern. The name of an existing file or folder is taken literally."""
     return bool(_magic(location).search(location)) and not os.path.lexists(location)
 
 
 def root_of(location: str) -> str:
-    """The folder that a pattern's files are named from."""
+    """The folder above a pattern's first wildcard or brace. The names of the matches are relative to it."""
     parts = location.split("/")
     depth = next(depth for depth in range(len(parts)) if is_pattern("/".join(parts[: depth + 1])))
     return "/".join(parts[:depth]) or "/"
@@ -52,12 +52,12 @@ def entry_of(stored: str, size: int, stamp: int) -> Entry:
 
 
 def walk(folder: str, prefix: str = "") -> Iterator[Entry]:
-    """Without hidden files and what file managers leave behind. `prefix` is put before their names."""
+    """The files under a folder, except hidden files and file managers' clutter. `prefix` is put before their names."""
     return _walk_remote(folder, prefix) if remote.is_url(folder) else _walk_local(folder, prefix, frozenset())
 
 
 def matches(pattern: str) -> Iterator[Entry]:
-    """Each once, named from the pattern's root. A folder stands for its files."""
+    """The files that match, once each, named relative to the pattern's root. A folder that matches gives its files."""
     root = root_of(pattern).rstrip("/")
     names = _names(pattern, root)
 
@@ -88,7 +88,7 @@ def would_match(pattern: str, path: str) -> bool:
 
 
 def _names(pattern: str, root: str) -> list[str]:
-    """What its braces give, from the root on."""
+    """The pattern's brace expansions, relative to `root`."""
     try:
         names = list(dict.fromkeys(islice(braceexpand(pattern[len(root) + 1 :]), _MOST_NAMES + 1)))
     except ValueError:
@@ -109,12 +109,12 @@ def _translated(pattern: str) -> re.Pattern[str]:
 
 
 def _folders_to(name: str) -> Iterator[str]:
-    """And the name itself."""
+    """Each folder on the path to `name`, and then `name` itself."""
     return accumulate(name.rstrip("/").split("/"), lambda above, part: f"{above}/{part}")
 
 
 def _magic(location: str) -> re.Pattern[str]:
-    return re.compile(r"[{]" if location.startswith("http") else r"[{*?[]")  # the web has no listings
+    return re.compile(r"[{]" if location.startswith("http") else r"[{*?[]")  # HTTP cannot list, so no globs
 
 
 def _under(root: str, name: str) -> Iterator[Entry]:
@@ -148,7 +148,7 @@ def _walk_remote(folder: str, prefix: str, starting: str = "") -> Iterator[Entry
 
 def _walk_local(folder: str, prefix: str, above: frozenset[str]) -> Iterator[Entry]:
     real = os.path.realpath(folder)
-    if real in above:  # a link that leads back up
+    if real in above:  # a symbolic link that forms a cycle
         return
     with _explained(folder), os.scandir(folder) as children:
         for child in children:
@@ -159,7 +159,7 @@ def _walk_local(folder: str, prefix: str, above: frozenset[str]) -> Iterator[Ent
                 yield from _walk_local(child.path, stored + "/", above | {real})
             elif child.is_file():
                 yield entry_of(stored, child.stat().st_size, storage.stamp_of(child.stat()))
-            elif child.is_symlink() and not os.path.exists(child.path):  # listed, so that it is named as unreadable
+            elif child.is_symlink() and not os.path.exists(child.path):  # listed, to be reported as unreadable
                 yield entry_of(stored, 0, 0)
 
 

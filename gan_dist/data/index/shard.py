@@ -34,10 +34,10 @@ class Shard:
     home: Path
     """Its folder in the cache."""
     unzip: Callable[[], IO[bytes]] | None = None
-    """Opens it, if it lies in a zip."""
+    """Opens the container, if it lies inside a zip."""
     folder: str = ""
     prefix: str = ""
-    """These two are put before a member's folder and before its name."""
+    """`folder` is put before each member's path, and `prefix` before its base name."""
     key: str | None = None
 
     def __post_init__(self) -> None:
@@ -57,11 +57,11 @@ class Shard:
         return False
 
     def lacks_copy(self, about: About) -> bool:
-        """Whether it has to be unpacked, and is not, or not in full."""
+        """Whether the container needs an unpacked copy, and that copy is missing or incomplete."""
         return "unpacked" in about and _size(self._copy) != about["unpacked"]
 
     def index(self, unpack: bool, strict: bool) -> None:
-        """Unless that is done. Without `strict`, a damaged container is listed up to the damage."""
+        """List the members, if not yet done. With `strict` false, a damaged container is listed up to the damage."""
         if (listed := self.listed()) is not None and not (unpack and self.lacks_copy(listed.about)):
             return
         with contextlib.ExitStack() as stack:
@@ -82,7 +82,7 @@ class Shard:
             raise UsageError(about["damage"])
 
     def members(self, about: About, copy: Callable[[], IO[bytes]] | None = None) -> Iterator[Entry]:
-        """Damage ends them, and is noted in `about`."""
+        """The container's members. Damage ends the iteration, and is recorded in `about`."""
         try:
             with self._explained(), self._scan(about, copy) as file:
                 for entry in self.format.members(file, self.label, self.key, about):
@@ -101,7 +101,7 @@ class Shard:
             return whole.part(entry.offset, entry.length)
         if _size(self._picked(entry)) != entry.length:
             self._unexpected += 1
-            if self._unexpected > _MOST_UNEXPECTED:  # each takes a pass over the container
+            if self._unexpected > _MOST_UNEXPECTED:  # each `pick` costs a pass over the container
                 with writing(self.home), locked(self.home / "locks" / self.content):
                     self.index(unpack=True, strict=False)
                 if whole := storage.find(str(self._copy)):
@@ -130,7 +130,7 @@ class Shard:
     def _write(self, path: Path, file: IO[bytes], length: int) -> None:
         with replacing(path) as scratch, scratch.open("wb") as target:
             for start in range(0, length, BLOCK):
-                with self._explained():  # or the cache would be blamed
+                with self._explained():  # or a read error would be reported as a failure to write the cache
                     block = file.read(min(BLOCK, length - start))
                 target.write(block)
 
@@ -143,7 +143,7 @@ class Shard:
 
     @contextlib.contextmanager
     def _scan(self, about: About, copy: Callable[[], IO[bytes]] | None) -> Iterator[IO[bytes]]:
-        """What `Format.members` reads."""
+        """Open the container for `Format.members`, unpacking it on the fly if necessary."""
         with self.unzip() if self.unzip else self.file.open(None if self.file.is_remote else _SCAN_BUFFER) as file:
             blocks = self.format.unpacked(file, self.label, self.key)
             file.seek(0)
@@ -170,7 +170,7 @@ class Shard:
         except PermissionError as error:
             raise UsageError(f"Cannot read {self.label}: {error.strerror}.") from None
         except _FAULTS as error:
-            if getattr(error, "errno", None):  # the machine's trouble and not the file's
+            if getattr(error, "errno", None):  # a fault of the machine and not of the file
                 raise Failure(f"Reading {self.label} failed: {error}. Run the command again.") from None
             raise Damaged(error) from None
 
@@ -181,7 +181,7 @@ class Shard:
 
 
 def _tidied(path: str) -> str | None:
-    """None for folders and clutter."""
+    """The normalised path, or None for a folder, a hidden file or a file manager's clutter."""
     path = unicodedata.normalize("NFC", path).replace("\\", "/")
     # Dropping .. keeps whatever is written under such a name inside its output folder.
     parts = [part for part in path.split("/") if part not in ("", ".", "..")]
@@ -196,7 +196,7 @@ def _size(path: Path) -> int | None:
 
 
 class _Forward(io.RawIOBase):
-    """Blocks as a file that can seek ahead."""
+    """A file object over an iterator of blocks. It can only seek forward."""
 
     def __init__(self, blocks: Iterator[bytes]) -> None:
         self._blocks, self._block, self._start, self._position = blocks, memoryview(b""), 0, 0

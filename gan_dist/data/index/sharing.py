@@ -1,4 +1,4 @@
-"""Listing files and containers as a team. Locks share that work on one host; this shares it among hosts too."""
+"""Divide the listing of files and containers among ranks. Locks do that within a host; this does it across hosts."""
 
 import contextlib
 import socket
@@ -14,11 +14,11 @@ from gan_dist.files import cache_root, replacing
 
 T = TypeVar("T")
 _A_ROUND = 16
-"""Shards that each rank lists between two exchanges, which bounds the size of a message."""
+"""How many shards each rank lists between two all-gathers, which bounds the size of a message."""
 
 
 class Team(Protocol):
-    """The ranks of a job. All make the same calls."""
+    """The ranks of a job. Its methods are collective, so every rank must make the same calls."""
 
     rank: int
     size: int
@@ -35,7 +35,7 @@ def list_together(
     shards_of: Callable[[Tree], list[Shard]],
     strict: bool,
 ) -> None:
-    """Leave in each host's cache what opening this source needs. Mistakes are left for that to report."""
+    """Put the listings that this source needs in each host's cache. A bad `location` is reported when it is opened."""
     places = team.gather((socket.gethostname(), str(cache_root()), location))
     leader = places.index(places[team.rank])
 
@@ -52,7 +52,7 @@ def list_together(
 
 
 def _index_across_hosts(team: Team, shards: Sequence[Shard], strict: bool) -> None:
-    """Each is listed by one of the ranks that lack it. One that needs unpacking is left to each host."""
+    """Each shard is listed by one of the ranks that lack its listing. One that needs unpacking is left to each host."""
     own = {shard.name: shard for shard in shards if not (shard.home / shard.name).exists()}
     lacking = defaultdict(list)
     for rank, names in enumerate(team.gather(list(own))):

@@ -1,4 +1,4 @@
-"""What takes long to find out about a source is kept in the cache, and worked out once by whoever needs it first."""
+"""A disk cache for facts about a source that are slow to compute. The first process to need one computes it."""
 
 import contextlib
 import hashlib
@@ -28,12 +28,12 @@ def key_of(*parts: object) -> str:
 
 
 def may_remove(path: Path, host: str) -> bool:
-    """For what `host` made of another version of a source. Hosts that share a cache may each have their own copy."""
+    """Whether `host`'s entry for another version of a source may go. Another host may still use it for its own copy."""
     return host == socket.gethostname() or time.time() - path.stat().st_mtime > _OTHERS_STAY_SECONDS
 
 
 class Shelf:
-    """Holds results about one version of one source. Without a folder, it works them out each time."""
+    """Cached results about one version of one source. Without a folder, they are computed at every call."""
 
     def __init__(self, folder: Path | None = None) -> None:
         self.folder = folder
@@ -43,7 +43,7 @@ class Shelf:
         return cls(cache_root() / "index" / key_of(source) / key_of(version))
 
     def values(self, key: object, work: Callable[[], dict[str, Any]]) -> dict[str, Any]:
-        """Arrays come back mapped from their files, and the rest through JSON."""
+        """The result of `work`, cached under `key`. Arrays come back memory-mapped, and other values through JSON."""
         return self._kept(key, _load_values, lambda path: _save_values(path, work())) if self.folder else work()
 
     def listing(self, key: object, work: Callable[[], tuple[Iterable[Entry], About]]) -> Listing:
@@ -55,7 +55,7 @@ class Shelf:
         return Listing.load(self.folder / key_of(key)) if self.folder else None
 
     def prepare(self) -> Path:
-        """Make the folder, and remove those of the source as it used to be."""
+        """Make the folder, and remove the folders of earlier versions of the source."""
         assert self.folder
         if not (self.folder / "host").exists():
             write_text(self.folder / "host", socket.gethostname())
@@ -96,9 +96,9 @@ def _load_values(path: Path) -> dict[str, Any] | None:
 
 
 def share(title: str, folder: Path, names: Sequence[str], do: Callable[[int], None], threads: int = 1) -> None:
-    """Call `do` on each job's number while no other process does. It is to return at once if the job is done.
+    """Call `do` with each job's number, under that job's file lock. `do` must return at once if the job is done.
 
-    So any processes that want the same work share it out without knowing of each other.
+    So processes that need the same work divide it among themselves without communicating.
     """
 
     def claim(job: int, wait: bool = False) -> bool:
@@ -116,12 +116,12 @@ def share(title: str, folder: Path, names: Sequence[str], do: Callable[[int], No
         for job, held in enumerate((pool.map if threads > 1 else map)(claim, range(len(names)))):
             busy += [] if held else [job]
             report(job + 1, "")
-        for job in busy:  # its owner may have died
+        for job in busy:  # the process that held the lock may have died
             claim(job, wait=True)
 
 
 def remove_abandoned(folder: Path) -> None:
-    """The scratch files of killed processes, unless one is at work in the folder."""
+    """Remove the scratch files of killed processes, unless some process is working in the folder."""
     with writing(folder), locked(folder / "lock", wait=False) as alone:
         if alone:
             remove_scratch(folder)

@@ -1,4 +1,4 @@
-"""Ranges of a file, on a disk or behind a URL, that are read only while the file is what it was."""
+"""Read byte ranges of a file, on a disk or behind a URL, and fail if the file has changed since it was listed."""
 
 import hashlib
 import io
@@ -13,7 +13,7 @@ _LOCAL_BUFFER, _REMOTE_BUFFER = 2**13, 2**23
 
 
 class Changed(UsageError):
-    """A file is not what was indexed."""
+    """A file has changed since it was indexed."""
 
 
 class File(NamedTuple):
@@ -50,7 +50,7 @@ class File(NamedTuple):
         return io.BufferedReader(ranges, max(1, min(size, self.size)))
 
     def open_local(self) -> BinaryIO:
-        """The whole file, for the libraries that want a descriptor. It is checked only now."""
+        """Open the whole file, for libraries that need a file descriptor. Changes are checked for only at opening."""
         if self.stamp and not os.path.exists(self.location):
             raise self.changed()
         file = open(self.location, "rb")  # noqa: SIM115
@@ -82,7 +82,7 @@ class File(NamedTuple):
 
 
 def find(location: str) -> File | None:
-    """None for a folder, and for nothing."""
+    """None if the location is a folder or does not exist."""
     if remote.is_url(location):
         listed = remote.store_of(location).find(location)
         return listed and File(location, stamp_of_version(listed.version), listed.size)

@@ -1,4 +1,4 @@
-"""Files in one order and under one spelling, wherever they lie: in a folder, in a bucket or in containers."""
+"""A sorted listing of files with normalised names, whether they are in a folder, in a bucket or in containers."""
 
 import dataclasses
 import hashlib
@@ -24,18 +24,18 @@ from gan_dist.errors import UsageError
 T = TypeVar("T")
 R = TypeVar("R")
 MOST_BYTES = 2**29
-"""Of one picture's file, which is read whole."""
+"""The largest size of one image's file, which is read into memory whole."""
 MANY = 20_000
-"""From so many files on, what is found out about a tree is kept in the cache."""
+"""For a tree with at least this many files, the listing and what is computed from it are cached."""
 
 
 @dataclass(frozen=True)
 class Tree:
-    """Files in order of relative path, without hidden ones and what file managers leave behind."""
+    """Files in order of relative path, except hidden files and file managers' clutter."""
 
     label: str
     root: str
-    """The folder that its own files, or its containers, are named from."""
+    """The folder that the paths of its files, or of its containers, are relative to."""
     entries: Listing
     version: str
     """Changes when any file does."""
@@ -43,18 +43,18 @@ class Tree:
     shards: Sequence[Shard] = ()
     is_one_file: bool = False
     holder: "Tree | None" = None
-    """The files that its containers are among."""
+    """For a tree of containers' members, the tree that holds the containers themselves."""
     remarks: Sequence[str] = ()
     """Warnings about its containers."""
     view: tuple[str, ...] = ()
-    """How it was derived from the tree that owns the shelf."""
+    """The `derived` steps that made this tree from the tree that owns the shelf."""
 
     @property
     def is_remote(self) -> bool:
         return remote.is_url(self.root)
 
     def read(self, entry: Entry) -> bytes:
-        """For a picture. Raises `OSError` if it cannot be read."""
+        """The bytes of an image file. Raises `OSError` if it cannot be read."""
         check_size(entry)
         if entry.shard < 0:
             return self.file_of(entry).read()
@@ -69,12 +69,12 @@ class Tree:
             raise OSError(f"cannot be unpacked ({error})") from None
 
     def open(self, entry: Entry) -> BinaryIO:
-        """The same, for a picture of which only a part may be needed."""
+        """Like `read`, but as a file object, for an image of which only a part may be needed."""
         is_on_disk = entry.shard < 0 and not self.is_remote
         return self.file_of(entry).open_local() if is_on_disk else io.BytesIO(self.read(entry))
 
     def stream(self, entry: Entry, buffer: int | None = None) -> IO[bytes]:
-        """For a file of any size."""
+        """Open a file of any size, without reading it into memory."""
         try:
             if entry.shard < 0:
                 return self.file_of(entry).open(buffer) if self.is_remote else self.open(entry)
@@ -84,24 +84,24 @@ class Tree:
             raise UsageError(f"Cannot read {self.describe(entry)}: {error}.") from None
 
     def file_of(self, entry: Entry) -> File:
-        """The file that it is, or that holds it."""
+        """The entry's own file, or the container that holds it."""
         if entry.shard >= 0:
             return self.shards[entry.shard].file
         return File(f"{self.root.rstrip('/')}/{entry.stored or entry.name}", entry.stamp, entry.size)
 
     def in_place(self, entry: Entry) -> File | None:
-        """Where its content lies, if that can be read by offset."""
+        """The byte range of the entry's content, or None if that cannot be read by offset."""
         if entry.shard < 0:
             return self.file_of(entry)
         shard = self.shards[entry.shard]
         return shard.span(entry) if shard.format.is_verbatim(entry) else None
 
     def stamp_of(self, entry: Entry) -> int:
-        """Changes when its content does."""
+        """A number that changes when the entry's content does."""
         return entry.stamp if entry.shard < 0 else zlib.crc32(f"{self.version} {entry.name}".encode(errors="replace"))
 
     def expect(self, entries: Iterable[Entry]) -> None:
-        """Say which will be opened, so that a shard that is not unpacked whole is gone through once."""
+        """Announce the entries that will be opened, so that a shard without an unpacked copy is scanned only once."""
         if any(shard.lacks_copy(shard.about) for shard in self.shards):
             by_shard = defaultdict(list)
             for entry in entries:
@@ -117,7 +117,7 @@ class Tree:
         return self.label if self.is_one_file else os.path.join(self.label, entry.name)
 
     def derived(self, view: str, label: str, rename: Callable[[str], str | None]) -> "Tree":
-        """The files that `rename` gives a name, under that name. `view` identifies the function."""
+        """A tree of the files that `rename` gives a name, under that name. `view` identifies `rename` in the cache."""
 
         def renamed() -> Iterator[Entry]:
             for entry in self.entries:
@@ -135,7 +135,7 @@ def check_size(entry: Entry) -> None:
 
 
 def of_files(location: str, version: str | None = None) -> Tree:
-    """The files of a folder, a pattern or a single path. With the `version` of a kept listing, it is not walked."""
+    """The files of a folder, a pattern or a single path. Given the `version` of a cached listing, no walk is needed."""
     is_pattern = places.is_pattern(location)
     if not is_pattern and (file := storage.find(location)):
         root, name = posixpath.split(location)
@@ -150,7 +150,7 @@ def of_files(location: str, version: str | None = None) -> Tree:
         nonlocal total
         for entry in entries:
             text = f"{entry.name}\0{entry.stamp}".encode(errors="surrogateescape")
-            total += int.from_bytes(hashlib.blake2b(text, digest_size=16).digest())  # whatever their order
+            total += int.from_bytes(hashlib.blake2b(text, digest_size=16).digest())  # a sum ignores the order
             yield entry
 
     runs = listing.runs(summed(places.matches(location) if is_pattern else places.walk(location)))
