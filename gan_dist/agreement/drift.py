@@ -1,4 +1,4 @@
-"""Find the tensors that differ between ranks, and bring them together again. All ranks call these together."""
+"""Find the tensors that differ between ranks, and resynchronise them. All ranks call these functions together."""
 
 import hashlib
 from collections.abc import Mapping
@@ -13,16 +13,16 @@ _ROUNDING = 1e-3
 
 
 class Drift(NamedTuple):
-    """The largest difference that was found between a rank's state and the chief's."""
+    """The largest difference that was found between a rank's state and rank 0's."""
 
     size: float
-    """As a part of the tensor's largest value."""
+    """As a fraction of the tensor's largest absolute value."""
     tensor: str
     rank: int
 
     @property
     def is_rounding(self) -> bool:
-        """Unlike hardware, thread counts or autotuning give this much."""
+        """Whether the difference is small enough to come from different hardware, thread counts or autotuning."""
         return self.size <= _ROUNDING
 
     def __str__(self) -> str:
@@ -39,7 +39,7 @@ def mean(cluster: Cluster, value: np.ndarray) -> np.ndarray:
 
 
 def repair(cluster: Cluster, variables: Mapping[str, Any]) -> Drift:
-    """Give these variables the chief's values."""
+    """Overwrite these variables with rank 0's values, and return the largest difference that any rank had."""
     before = {name: np.asarray(variable.numpy()) for name, variable in variables.items()}
     cluster.broadcast_variables(variables.values())
     own = [Drift(_difference(before[name], v.numpy()), name, cluster.rank) for name, v in variables.items()]
@@ -47,6 +47,6 @@ def repair(cluster: Cluster, variables: Mapping[str, Any]) -> Drift:
 
 
 def _difference(own: np.ndarray, chiefs: np.ndarray) -> float:
-    if own.dtype.kind in "iub":  # counters do not round
+    if own.dtype.kind in "iub":  # integers and booleans have no rounding error
         return float((own != chiefs).any())
     return float(np.nan_to_num(np.abs(own - chiefs).max() / max(np.abs(chiefs).max(), 1e-12), nan=np.inf))

@@ -1,4 +1,4 @@
-"""What each rank reads for itself has to be the same on all."""
+"""Check that the inputs which each rank reads for itself are the same on all ranks."""
 
 import hashlib
 from collections import defaultdict

@@ -1,4 +1,4 @@
-"""What one rank may ask of all. Votes travel with the gradients, so everybody hears them at the same step."""
+"""A vote is one rank's request to all. Votes are all-reduced with the gradients, so all ranks act at the same step."""
 
 import enum
 import functools
@@ -10,7 +10,7 @@ class Vote(enum.Flag):
     SAVE = enum.auto()
     PAUSE = enum.auto()
     STOP = enum.auto()
-    """A signal has come."""
+    """A signal such as SIGTERM has arrived, or the data for a coming step cannot be read."""
     SAMPLE = enum.auto()
 
 

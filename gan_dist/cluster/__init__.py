@@ -1,1 +1,1 @@
-"""Rank, size and collectives, a file a back end: one process, Horovod, MPI or tf.distribute."""
+"""Rank, size and collectives, with one file per back end: a single process, Horovod, MPI or tf.distribute."""

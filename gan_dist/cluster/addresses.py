@@ -1,4 +1,4 @@
-"""By which address the ranks of a job reach one of its hosts."""
+"""Find the address at which the ranks of a job can reach one of its hosts."""
 
 import contextlib
 import ipaddress
@@ -42,7 +42,7 @@ def private_bridges() -> list[str]:
 
 
 def route(host: Host, everyone: Sequence[Host]) -> str:
-    """An address of `host` on a subnet that all share, or else its name."""
+    """An address of `host` on a subnet that all the hosts share, or else its host name."""
     others = [other for other in everyone if other.identity != host.identity]
     if not others:
         return LOOPBACK

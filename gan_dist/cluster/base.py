@@ -1,4 +1,4 @@
-"""The collectives that training needs. The base class is the cluster of one."""
+"""The collectives that training needs. The base class implements them for a single process."""
 
 import contextlib
 from collections import defaultdict
@@ -20,14 +20,14 @@ class Cluster:
     rank = 0
     size = 1
     replicas = 1
-    """Workers inside this process. Only tf.distribute has several."""
+    """The number of workers (devices) in this process. Only tf.distribute has several."""
     needs_own_gpu = False
     """NCCL cannot connect two ranks on one GPU."""
     on_tpu = False
     has_plain_variables = True
-    """tf.distribute has its own kind."""
+    """False under tf.distribute, which has its own distributed variables."""
     overlaps = False
-    """Whether an all-reduce goes on beside the arithmetic, and leaves the processor to it."""
+    """Whether an all-reduce can overlap with computation without competing with it for the processor."""
 
     def allreduce(self, tensor: tf.Tensor) -> tf.Tensor:
         """The sum over processes, the same on each. Works inside `tf.function` too."""
@@ -41,19 +41,19 @@ class Cluster:
         return [value]
 
     def broadcast(self, value: T) -> T:
-        """The chief's value."""
+        """Rank 0's value, on every rank."""
         return self.gather(value if self.is_chief else None)[0]  # type: ignore[return-value]
 
     def scope(self) -> contextlib.AbstractContextManager[Any]:
-        """Where variables are to be made."""
+        """The context in which to create variables."""
         return contextlib.nullcontext()
 
     def copies(self, variable: tf.Variable) -> Sequence[tf.Variable]:
-        """One for each of this process's devices."""
+        """The variable's copy on each of this process's devices."""
         return [variable]
 
     def across_replicas(self, work: Callable[..., Any], inputs: Sequence[Any]) -> tuple[list[tf.Tensor], list[Any]]:
-        """`work` returns tensors and anything else. Run it on each replica's input, and sum the tensors."""
+        """Run `work` on each replica's input. Sum the tensors that it returns, and list its second results."""
         tensors, rest = work(inputs[0])
         return tensors, [rest]
 
@@ -72,19 +72,19 @@ class Cluster:
 
     @property
     def compiles_updates(self) -> bool:
-        """An XLA function cannot touch variables on several devices."""
+        """Whether XLA compiles the optimizer update. An XLA function cannot touch variables on several devices."""
         return self.accelerated and self.replicas == 1
 
     @property
     def compiles_steps(self) -> bool:
-        """XLA cannot hold our collectives."""
+        """Whether XLA can compile the whole step. It cannot compile our collectives."""
         return self.accelerated and self.size == 1
 
     def fast_precisions(self) -> set[str]:
         return hardware.fast_precisions()
 
     def together(self, action: Callable[[], T]) -> T:
-        """Run `action` on every rank. If it raises a `Failure` on any, it does on all."""
+        """Run `action` on every rank. If it raises a `Failure` on any rank, raise that on all of them."""
         result, failure = _attempt(action)
         failures = self.gather(failure)
         if failed := [rank for rank, failure in enumerate(failures) if failure]:
@@ -95,7 +95,7 @@ class Cluster:
         return result
 
     def on_chief(self, action: Callable[[], T]) -> T:
-        """Run `action` on the chief alone, and hand every rank its result or its `Failure`."""
+        """Run `action` on rank 0 alone, and hand every rank its result or its `Failure`."""
         result, failure = self.broadcast(_attempt(action) if self.is_chief else _attempt(lambda: None))
         if failure:
             raise failure.agreed()
@@ -126,7 +126,7 @@ def _attempt(action: Callable[[], Any]) -> tuple[Any, Failure | None]:
 
 
 def pack(tensors: Iterable[Any]) -> tf.Tensor:
-    """Many tensors as one vector."""
+    """Flatten the tensors and concatenate them into one vector."""
     return tf.concat([tf.reshape(tf.convert_to_tensor(tensor), [-1]) for tensor in tensors], axis=0)
 
 

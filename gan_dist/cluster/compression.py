@@ -1,4 +1,4 @@
-"""Sums that travel as float16 and cannot overflow."""
+"""An all-reduce that sends float16 and cannot overflow."""
 
 import tensorflow as tf
 

@@ -15,14 +15,14 @@ class HorovodCluster(Cluster):
         hvd.init()
         self.rank, self.size = hvd.rank(), hvd.size()
         self.needs_own_gpu = self.accelerated and bool(hvd.nccl_built())
-        self.overlaps = self.size > 1 and self.accelerated  # on CPUs, the all-reduce needs the cores that compute
+        self.overlaps = self.size > 1 and self.accelerated  # on CPUs, the all-reduce competes for the cores
         controller = "MPI" if hvd.mpi_enabled() else "Gloo"
         self.name = f"Horovod ({controller} and NCCL)" if self.needs_own_gpu else f"Horovod ({controller})"
 
     def allreduce(self, tensor: tf.Tensor) -> tf.Tensor:
         if self.size == 1:
             return tensor
-        # hvd.allreduce is this call, after eager operations that only its average needs.
+        # hvd.allreduce makes this same call, after eager operations that only averaging needs.
         return hvd.mpi_ops._allreduce(tensor, _name("sum", tensor), hvd.Sum)
 
     def broadcast_tensor(self, tensor: tf.Tensor, root: int = 0) -> tf.Tensor:

@@ -1,7 +1,7 @@
-"""Memory that all ranks of one host map, and a barrier at which they sleep.
+"""Shared memory for the ranks of one host, and a barrier that sleeps instead of spinning.
 
-Both are file descriptors that the ranks open through /proc. So they need no MPI and no room in /dev/shm, and they
-end with the processes.
+Both are file descriptors that the ranks open through /proc. So they need no MPI and no room in /dev/shm, and they are
+freed when the processes end.
 """
 
 import contextlib
@@ -18,9 +18,9 @@ from gan_dist.cluster.base import Cluster
 from gan_dist.runtime.launcher import detect
 
 ALIGNMENT = 64
-"""Of a tensor's memory, in bytes."""
+"""The alignment of a tensor's memory, in bytes."""
 LEAST_ELEMENTS = 256
-"""Of a tensor over shared memory. A graph would take a smaller one for a constant."""
+"""The minimum size of a tensor over shared memory. A graph would treat a smaller one as a constant."""
 
 
 class Host:
@@ -30,7 +30,7 @@ class Host:
 
     @staticmethod
     def of(cluster: Cluster, size: int) -> "Host | None":
-        """All ranks call this together. None unless they can share memory. Only the bytes that are used take room."""
+        """All ranks call this together. None unless they can share memory. Of `size`, only the bytes used take RAM."""
         can_share = detect().local_size == cluster.size and hasattr(os, "memfd_create")
         if set(cluster.gather((socket.gethostname(), can_share))) != {(socket.gethostname(), True)}:
             return None
@@ -51,15 +51,16 @@ class Host:
             _close(own)
 
     def allocate(self, shape: tuple[int, ...], dtype: type) -> np.ndarray:
-        """The same memory on every rank that makes the same calls."""
+        """Ranks that make the same sequence of calls get arrays over the same memory."""
         array: np.ndarray = np.ndarray(shape, dtype, self._memory, self._used)
         self._used += array.nbytes + -array.nbytes % ALIGNMENT
         return array
 
     def wait(self) -> None:
-        """Until all ranks have come. Each tells all the others, and counts what it is told.
+        """A barrier: write a byte to every other rank's pipe, and read as many bytes from this rank's own.
 
-        A rank that is already at the next barrier may be counted for a slower one. It has seen that one arrive.
+        A byte from a rank that is already at the next barrier may be counted in place of a slower rank's. That is safe,
+        because the faster rank has seen the slower one arrive.
         """
         for rank, pipe in enumerate(self._pipes):
             if rank != self.rank:
@@ -69,7 +70,7 @@ class Host:
             missing -= len(os.read(self._pipes[self.rank], missing))
 
     def after_all(self, earlier: list[tf.Tensor]) -> tf.Tensor:
-        """`wait` as an operation, which begins once these are done."""
+        """`wait` as a graph operation, which begins once the `earlier` tensors are computed."""
 
         def wait() -> np.ndarray:
             self.wait()
@@ -80,14 +81,14 @@ class Host:
 
 
 def as_tensor(array: np.ndarray) -> tf.Tensor:
-    """Over the same memory. `write` changes it, and an operation sees what is there when it runs."""
+    """A tensor over the array's memory. `write` changes it, and an operation sees the contents at the time it runs."""
     assert array.size >= LEAST_ELEMENTS and not array.ctypes.data % ALIGNMENT
     with tf.init_scope():
         return tf.experimental.dlpack.from_dlpack(array.__dlpack__())
 
 
 def write(target: tf.Tensor, start: int, rows: tf.Tensor) -> tf.Tensor:
-    """Into the memory of `target`, from this row on."""
+    """Write `rows` into the memory of `target` in place, from row `start` on."""
     return tf.raw_ops.InplaceUpdate(x=target, i=np.arange(start, start + rows.shape[0], dtype=np.int32), v=rows)
 
 
@@ -97,7 +98,7 @@ def _offer(descriptor: int) -> tuple[str, str]:
 
 
 def _open(path: str, name: str) -> int:
-    """Only if it is what its owner has there."""
+    """Open another rank's descriptor, but only if `path` links to the same `name` here as it does for that rank."""
     if os.readlink(path) != name:
         raise FileNotFoundError(path)
     return os.open(path, os.O_RDWR)

@@ -1,4 +1,4 @@
-"""Choose the library that carries this job, and become one of its ranks."""
+"""Choose the communication library for this job, and join the job as one of its ranks."""
 
 import importlib.metadata
 import importlib.util
@@ -21,7 +21,7 @@ _DEFAULTS = {
     "OMPI_MCA_mpi_yield_when_idle": "1",
     "HOROVOD_SLEEP_WHEN_IDLE": "1",  # see install/patches.py; other builds of Horovod ignore it
     "HOROVOD_CYCLE_TIME": "0.5",
-    # Open MPI's defaults, less "put": that protocol holds a large all-reduce to 60% of a link's rate.
+    # Open MPI's defaults without "put": that protocol limits a large all-reduce to 60% of a link's bandwidth.
     "OMPI_MCA_btl_tcp_flags": "send,inplace,need-ack,need-csum,hetero-rdma",
     # Our watchdog tells a dead rank from one that is compiling. Horovod's own timers cannot.
     "HOROVOD_STALL_CHECK_DISABLE": "1",
@@ -61,7 +61,7 @@ def join(comm: str = "auto", device: str = "auto", bitwise: bool = False, tpu: s
 
 
 def has_mpi() -> bool:
-    """Whether mpi4py is here and spans the job. Asking starts MPI."""
+    """Whether mpi4py is usable and spans all ranks of the job. Calling this initialises MPI."""
     launch = detect()
     if launch.name in ("horovodrun --gloo", "TF_CONFIG"):
         return False
@@ -123,7 +123,7 @@ def require_mpi(what: str) -> None:
 
 
 def library_for(comm: str, workers: int) -> str:
-    """The name of what would carry this many local ranks."""
+    """The name of the communication library that this many local ranks would use."""
     names = {"horovod": "Horovod", "mpi": "MPI", "tf": "tf.distribute"}
     return names[_choose(comm, Launch("mpirun", size=workers))]
 

@@ -14,7 +14,7 @@ T = TypeVar("T")
 
 
 def wait(request: MPI.Request) -> None:
-    """MPI waits by spinning, on a core that the rank being waited for may need. This sleeps."""
+    """Wait by sleeping. MPI's own wait spins, on a core that the rank being waited for may need."""
     began = time.monotonic()
     while not request.Test():
         time.sleep(min(0.002, (time.monotonic() - began) / 16))
@@ -64,12 +64,12 @@ class MPICluster(Cluster):
 
 
 def on_host(function: Callable[[np.ndarray], np.ndarray], tensor: tf.Tensor) -> tf.Tensor:
-    """Call NumPy code that keeps type and shape. In a graph, such calls run in the order that they were made."""
+    """Call a NumPy function that keeps dtype and shape. In a graph, such calls run in the order they were traced."""
     if tf.executing_eagerly():
         return tf.convert_to_tensor(function(np.asarray(memoryview(tensor)) if _viewable(tensor) else tensor.numpy()))
     return tf.ensure_shape(tf.numpy_function(function, [tensor], tensor.dtype, stateful=True), tensor.shape)
 
 
 def _viewable(tensor: tf.Tensor) -> bool:
-    """`numpy()` would copy it."""
+    """Whether NumPy can view the tensor's memory directly, which saves the copy that `numpy()` makes."""
     return "CPU" in tensor.device and tensor.dtype == tf.float32 and tensor.shape.rank > 0

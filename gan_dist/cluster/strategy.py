@@ -55,14 +55,14 @@ class StrategyCluster(Cluster):
             raise UsageError(f"A TPU needs equal shares: make the groups a multiple of its {self.replicas} cores.")
         spread = tf.nest.map_structure(lambda *parts: self._spread(parts), *inputs)
         tensors, rest = zip(*self.strategy.experimental_local_results(self.strategy.run(work, (spread,))), strict=True)
-        # Only the local sum: `allreduce` adds the other processes', as for any cluster.
+        # Sum over this process's replicas only. As in any cluster, `allreduce` then sums over the processes.
         return [tf.add_n(same) for same in zip(*tensors, strict=True)], list(rest)
 
     def allreduce(self, tensor: tf.Tensor) -> tf.Tensor:
         return tensor if self.size == 1 else self._sum(tensor)
 
     def broadcast_tensor(self, tensor: tf.Tensor, root: int = 0) -> tf.Tensor:
-        # As integers, which add to zero without losing a sign or a NaN's payload.
+        # All-reduce the bits as integers: adding the other ranks' zeros then keeps -0 and a NaN's payload.
         bits = tf.bitcast(tensor, tf.int32 if tensor.dtype.size == 4 else tf.int64)
         total = self.allreduce(tf.cast(bits, tf.int64) * int(self.rank == root))
         return tf.bitcast(tf.cast(total, bits.dtype), tensor.dtype)
@@ -84,7 +84,7 @@ class StrategyCluster(Cluster):
 
     def _sum_over_processes(self, tensor: tf.Tensor) -> tf.Tensor:
         def on_replica(value: tf.Tensor) -> tf.Tensor:
-            return tf.distribute.get_replica_context().all_reduce("SUM", tf.identity(value))  # now it has a device
+            return tf.distribute.get_replica_context().all_reduce("SUM", tf.identity(value))  # the copy has a device
 
         spread = self._spread([tensor] + [tf.zeros_like(tensor)] * (self.replicas - 1))
         return self.strategy.experimental_local_results(self.strategy.run(on_replica, (spread,)))[0]
@@ -108,7 +108,7 @@ def multi_worker(launch: Launch) -> StrategyCluster:
 
 
 def tpu(name: str) -> StrategyCluster:
-    """Only for a name that the user gave: the resolver asks the cloud's metadata server."""
+    """Call this only with a name that the user gave, because the resolver queries the cloud's metadata server."""
     resolver = tf.distribute.cluster_resolver.TPUClusterResolver(tpu=name)
     tf.config.experimental_connect_to_cluster(resolver)
     tf.tpu.experimental.initialize_tpu_system(resolver)

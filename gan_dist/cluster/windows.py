@@ -1,4 +1,4 @@
-"""Memory that other ranks read and add to without its owner's help: MPI's one-sided windows."""
+"""MPI's one-sided windows: memory that other ranks read and add to without its owner taking part."""
 
 import atexit
 import functools
@@ -17,7 +17,7 @@ def _world() -> MPI.Intracomm:
     finished = threading.Event()
 
     def make_progress() -> None:
-        """Across hosts, a request is served only while its target is inside MPI."""
+        """Keep calling MPI: across hosts, a one-sided request is served only while its target is in an MPI call."""
         while not finished.wait(_PROGRESS_SECONDS):
             world.Iprobe()
 
@@ -54,7 +54,7 @@ class Counters:
         self._window, _ = _allocate(count, np.int64)
 
     def add(self, rank: int, index: int, amount: int) -> int:
-        """Add atomically, and return the value before."""
+        """Add atomically, and return the previous value."""
         before = np.zeros(1, np.int64)
         self._window.Fetch_and_op(np.array([amount], np.int64), before, rank, index, MPI.SUM)
         self._window.Flush(rank)
@@ -62,11 +62,11 @@ class Counters:
 
 
 class Store:
-    """Each rank's last published vector. Nobody waits, and nobody reads a vector that is being written.
+    """Each rank's last published vector. No rank waits, and none reads a vector that is being written.
 
-    There are two slots. One word says which is current and how many readers each has. A reader enters both
-    slots in the same addition that tells it which is current. The writer fills the other slot, if it has no
-    readers, and then turns the word to it.
+    The vector is double-buffered in two slots. One 64-bit word holds the current slot's index and each slot's reader
+    count. A reader increments both counts in the same atomic addition that tells it which slot is current. The writer
+    fills the spare slot, if that has no readers, and then marks it as current.
     """
 
     _CURRENT = 1
@@ -82,7 +82,7 @@ class Store:
         _world().Barrier()
 
     def publish(self, values: np.ndarray) -> None:
-        """Skipped while somebody still reads the version before the last; the next call makes up for it."""
+        """Does nothing while a rank is still reading the spare slot. The next call publishes newer values anyway."""
         word = self._word.add(self._rank, 0, 0)
         spare = 1 - (word & self._CURRENT)
         if word // self._READER[spare] % self._MOST_READERS == 0:

@@ -1,4 +1,4 @@
-"""--model auto: a model and its first settings, by a look at the data and the devices."""
+"""--model auto: choose a model and its initial settings from the data and the devices."""
 
 import contextlib
 import math
@@ -16,7 +16,7 @@ from gan_dist.settings.schema import Size, sides_of
 from gan_dist.settings.training import PairedSettings
 
 _LEAST_PHOTO, _LEAST_GREY_PHOTO = 32, 64
-"""The side from which a pretrained network sees something in a picture."""
+"""The smallest image side, in pixels, at which a pretrained feature network is useful."""
 _PLENTY = 20_000
 _LABELS_SEEN = 4096
 _LARGEST_ON_CPUS = {"pix2pix": 128}
@@ -27,12 +27,12 @@ _BATCH_ON_GPUS = {"projected": 64}
 class Choice(NamedTuple):
     model: str
     values: dict[str, Any]
-    """They beat the preset, and nothing that the user gave."""
+    """Settings that override the preset, but nothing that the user gave."""
     reason: str
 
 
 def choose(given: dict[str, Any], accelerated: bool) -> Choice:
-    """`given` are the user's settings, as far as a model of pairs has them."""
+    """`given` holds those of the user's settings that are fields of `PairedSettings`."""
     s = PairedSettings(**given)
     own = [path for path in (s.data_a, s.data_b) if path]
     if len(own) == 1:
@@ -59,7 +59,7 @@ def choose(given: dict[str, Any], accelerated: bool) -> Choice:
 
 def _pairs(s: PairedSettings, own: Sequence[str]) -> list[Source]:
     if own or (s.data and not is_named(s.data)):
-        with contextlib.suppress(UsageError):  # what is wrong with the data is said when it is opened as something else
+        with contextlib.suppress(UsageError):  # any error in the data is reported when it is opened as unpaired
             a, b = open_pairs(s.data, own, [s, s], False, s.halves)
             if len(a) and (s.halves or kinship.are_pairs(a, b)):
                 return [a, b]
@@ -76,7 +76,7 @@ def _two_domains(s: PairedSettings, own: Sequence[str]) -> list[Source]:
 
 
 def _generator(source: Source, s: PairedSettings, accelerated: bool) -> tuple[str, str, str]:
-    """The model, its preset, and what the data is."""
+    """Choose a generative model for one set of images. Returns its name, its preset and a description of the data."""
     classes = len(source.labels(spread(len(source), _LABELS_SEEN))[1]) if len(source) else 0
     what = f"{len(source):,} {'grey' if source.seems_grey() else 'colour'} pictures"
     what += " with labels" if classes > 1 else ""
@@ -93,7 +93,7 @@ def _are_photos(source: Source, s: PairedSettings) -> bool:
 
 
 def _size(model: str, sources: Sequence[Source], largest: int) -> tuple[Size, bool]:
-    """And whether the pictures have more. Pairs keep their proportions."""
+    """The image size, and whether it is reduced from the data's own. Pairs keep their aspect ratio."""
     model_class, side = registry.find(model), min(source.natural_size() for source in sources)
     height, width = sources[0].natural_shape() if model_class.paired else (side, side)
     scale = min(1.0, largest / math.sqrt(height * width))

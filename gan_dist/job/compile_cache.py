@@ -1,4 +1,4 @@
-"""Keep what XLA compiles and autotunes for a GPU, so that other ranks and later starts need not do it again."""
+"""Cache XLA's compiled programs and autotuning results for GPUs, for other ranks and later runs to reuse."""
 
 import contextlib
 import hashlib
@@ -19,13 +19,13 @@ _KEPT_SECONDS = 30 * 24 * 3600
 
 
 def use_for_gpus() -> None:
-    """Before TensorFlow is imported, which is when XLA reads its flags."""
+    """Call this before TensorFlow is imported, which is when XLA reads its flags."""
     if cards := sorted({(gpu.name, gpu.driver) for gpu in visible_gpus(say=lambda message: None)}):
         use("GPU", cards)
 
 
 def use(device: str, cards: object) -> None:
-    """XLA's own keys do not cover the card, the libraries or its flags. A folder that the user has named stands."""
+    """One folder per GPU model, libraries and flags, which XLA's keys omit. A cache that the user has set is kept."""
     packages = sorted(f"{one.name} {one.version}" for one in importlib.metadata.distributions())
     libraries = [name for name in packages if name.startswith(("tensorflow", "nvidia"))]
     flags = {name: os.environ.get(name, "") for name in ("TF_XLA_FLAGS", "XLA_FLAGS")}
@@ -34,7 +34,7 @@ def use(device: str, cards: object) -> None:
     folder = (
         cache_root().absolute() / "xla" / hashlib.sha256(ascii((cards, libraries, flags)).encode()).hexdigest()[:16]
     )
-    with contextlib.suppress(OSError):  # XLA would fail where it cannot write
+    with contextlib.suppress(OSError):  # XLA would fail on a cache that it cannot write, so go without
         programs, tuning = (_writable(folder / name) for name in ("programs", "tuning"))
         _remove_spoilt(folder)
         ours = f"{_PROGRAMS}={programs} --tf_xla_persistent_cache_device_types={device}"
@@ -43,9 +43,9 @@ def use(device: str, cards: object) -> None:
 
 
 def _remove_spoilt(folder: Path) -> None:
-    """XLA fails on a file that a crash has cut short, and never removes an old one."""
+    """Delete truncated and expired files. XLA fails on a file that a crash has truncated, and never evicts any."""
     for path in [*folder.glob("programs/*.pb"), *folder.glob("tuning/*.textproto")]:
-        with contextlib.suppress(FileNotFoundError):  # another rank is at it too
+        with contextlib.suppress(FileNotFoundError):  # another rank may be deleting the same files
             if not _is_whole(path) or time.time() - path.stat().st_mtime > _KEPT_SECONDS:
                 path.unlink()
 

@@ -14,7 +14,7 @@ _GENERAL = (Settings, AdversarialSettings, AugmentSettings, PairedSettings)
 
 
 def heritage(model_class: type[Model], name: str, source: Checkpoint, image_size: Size | None) -> dict[str, Any]:
-    """Those that shape the networks. A user's own fields that declare nothing may do so, and are taken too."""
+    """The source's settings that define the architecture, and a user's undeclared fields, which may define it too."""
     schema, stored = model_class.Settings, source.record.settings
     is_same_model = registry.short_name(name) in (registry.short_name(stored["model"]), "model")
     ancestors = [base.Settings for base in model_class.__mro__ if issubclass(base, Model)]
@@ -46,7 +46,7 @@ def _general_names(schema: type) -> set[str]:
 
 
 def _fits(schema: type, stored: dict[str, Any]) -> bool:
-    """Whether a run has all the settings that are particular to this class, as those of its subclasses do."""
+    """Whether the stored run has every setting that is specific to `schema`, as a run of any subclass does."""
     general = _general_names(schema)
     own = [
         name

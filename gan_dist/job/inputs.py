@@ -1,4 +1,4 @@
-"""A run's training data: open it, fit the settings to it, and check that a resumed run gets the same."""
+"""Open a run's training data, fit the settings to it, and check that a resumed run gets the same data."""
 
 import dataclasses
 import math
@@ -28,7 +28,7 @@ from gan_dist.settings.training import PairedSettings, Settings
 def open_data(
     model_class: type[Model], draft: Settings, record: Record | None, source: Checkpoint | None, cluster: Cluster
 ) -> tuple[Settings, list[Dataset], Way]:
-    """All ranks call this together. It fills in the size, the channels, what the pixels hold, and absolute paths."""
+    """All ranks call this together. Fills in the settings' image size, channels, pixel types and absolute paths."""
     cluster.together(lambda: domains.check_outside(model_class, draft, Path(str(draft.out))))
     if cluster.size > 1:
         domains.list_together(cluster, model_class, draft)
@@ -42,7 +42,7 @@ def open_data(
     sized = cluster.together(lambda: _sized(model_class, draft, sources, source, cluster))
     spec = data_spec_of(model_class, sized)
     if record and record.data_fingerprint and not record.data_outline and draft.stream is None:
-        way = Way(False, "as the run began")  # it is older than streams, and may have left out bad pictures
+        way = Way(False, "as the run began")  # the run predates streaming, and may have left out bad pictures
     else:
         own = cluster.together(lambda: loading.choose(sources, domains.cuts_of(sources, spec.domains)))
         way = max(cluster.gather(own))
@@ -69,11 +69,12 @@ def _sized(
 def _fitted(
     model_class: type[Model], draft: Settings, datasets: Sequence[Dataset], source: Checkpoint | None
 ) -> Settings:
-    """A stream may have to look at every picture to tell its channels, so it is asked only if they are not given."""
+    """Fill in value ranges and channels. A stream may read every picture to find its channels, so ask only if unset."""
     draft = pixels.with_ranges(draft, datasets, model_class.paired)
     if datasets[0].summary.is_streamed or any(dataset.summary.dropped for dataset in datasets):
-        draft = dataclasses.replace(draft, stream=datasets[0].summary.is_streamed)  # the two treat bad pictures unalike
-    theirs = source.record.settings if source else {}  # colour data stays colour, whatever the source
+        # Record which way was used, because the cache leaves out bad pictures and a stream replaces them.
+        draft = dataclasses.replace(draft, stream=datasets[0].summary.is_streamed)
+    theirs = source.record.settings if source else {}  # colour data stays colour, even with a grey --init-from source
     if isinstance(draft, PairedSettings):
         if draft.input_channels is None:
             least = min(theirs.get("input_channels") or 1, 3)

@@ -38,13 +38,13 @@ def train(request: Request, stop: threading.Event, audience: Audience) -> Path:
         with devices.placement(), stock_keras(), remembering(), remote.patience(timeout):
             reason = _train(prepare(request, folder, cluster), watchdog, stop, audience)
     except BaseException as error:
-        # After a failure of this rank alone, it beats on until it has said why.
+        # If only this rank has failed, keep sending heartbeats until it has printed the error and exited.
         if cluster.size == 1 or (isinstance(error, Failure) and error.is_agreed):
             watchdog.close()
         raise
     finally:
         folder.unlock()
-        audience.wants_stop()  # a request at the last step is not for the callback's next run
+        audience.wants_stop()  # clear a stop request from the last step, or it would stop the callback's next run
     watchdog.close()
     if Vote.STOP in reason:
         raise SystemExit(signals.REQUEUE_STATUS)
@@ -77,14 +77,14 @@ def _train(job: Job, watchdog: Watchdog, stop: threading.Event, audience: Audien
         _say_how_it_ended(job, reason)
         if Vote.STOP not in reason:  # after a signal, time may be short
             cluster.on_chief(callbacks.on_end)
-        # The others wait here, since a launcher ends every rank at the first non-zero status.
+        # The other ranks wait here for rank 0, since a launcher ends every rank at the first non-zero exit status.
         cluster.on_chief(lambda: backup.finish() if backup else None)
         cluster.gather(None)
     return reason
 
 
 def _catch_up(job: Job, backup: Backup | None) -> None:
-    """For a run that has no step to take."""
+    """Bring the run folder, the trackers and the backup up to date, for a run that has no steps left to take."""
     if job.restoration:
         job.restoration.move_in()
     catch_up(job)
@@ -95,7 +95,7 @@ def _catch_up(job: Job, backup: Backup | None) -> None:
 
 @contextlib.contextmanager
 def _uploading_what_is_saved(backup: Backup | None) -> Iterator[None]:
-    """After a failure whose cause is known. The backup then lacks the checkpoints that have been set aside too."""
+    """Finish the backup after a `Failure` too. That also removes from it the checkpoints that have been set aside."""
     try:
         yield
     except Failure:

@@ -15,13 +15,13 @@ from gan_dist.supervision.watchdog import Watchdog
 
 
 def run(job: Job, callbacks: Callbacks, timetable: Timetable, watchdog: Watchdog) -> Vote:
-    """Train to the end, or until the ranks agree to stop early. Returns their reason."""
+    """Train to the end, or until the ranks agree to stop early. Returns the votes that stopped them, if any."""
     state = job.state
     with contextlib.closing(pace_for(job, watchdog, timetable.end)) as pace:
         mishaps = Mishaps(job, pace)
         pace.foresee(first=True)
         if fault := mishaps.fault():
-            if job.resumed:  # so that it takes these pictures once they are repaired
+            if job.resumed:  # save, so that the checkpoint accepts the data once its bad pictures are repaired
                 record(job, callbacks, Due(log=False, sample=False, score=False, save=True))
             raise fault
         while True:
@@ -40,7 +40,7 @@ def run(job: Job, callbacks: Callbacks, timetable: Timetable, watchdog: Watchdog
 
 
 def record(job: Job, callbacks: Callbacks, due: Due, values: Mapping[str, float] | None = None) -> None:
-    """Gather what is due from all ranks, and hand it to the chief's callbacks."""
+    """Gather what is due from all ranks, and hand it to rank 0's callbacks."""
     scheme, step = job.trainer.scheme, job.state.step
     tensors, drift = replicas.collect(job.trainer) if due.needs_state else ({}, None)
     faulty = drift is not None and not drift.is_rounding
@@ -49,7 +49,7 @@ def record(job: Job, callbacks: Callbacks, due: Due, values: Mapping[str, float]
         moment.values["replica_distance"] = distance
     if due.needs_state or scheme.lockstep:
         job.cluster.on_chief(lambda: callbacks.record(moment))
-    else:  # the others are elsewhere, and do not wait
+    else:  # under async-sgd the other ranks are at other steps, and do not wait for a log line
         callbacks.record(moment)
     if faulty:
         raise Failure(

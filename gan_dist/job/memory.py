@@ -1,4 +1,4 @@
-"""The least memory that a run needs, from the shapes of its networks, before anything is decoded or allocated."""
+"""A lower bound on a run's memory, from the shapes of its networks, before anything is decoded or allocated."""
 
 import math
 
@@ -15,14 +15,14 @@ from gan_dist.runtime.launcher import detect
 from gan_dist.settings.training import PairedSettings, Settings
 
 MOST_PASSES = 4096
-"""Each is a call in the step's graph."""
+"""The limit on gradient accumulation passes, each of which is a call in the step's graph."""
 _COPIES_A_RANK = 5
-"""A weight, its two moments, and its gradient before and after the exchange."""
+"""A weight, Adam's two moments, and its gradient before and after the all-reduce."""
 _COPIES_TO_SAVE = 6
 
 
 def planned_ranks(settings: Settings, cluster: Cluster) -> int:
-    """Above 1 in a dry run of --workers, where this process stands for all."""
+    """How many ranks this process stands for: all of them in a dry run of --workers, and otherwise 1."""
     return settings.workers or 1 if cluster.size == 1 else 1
 
 
@@ -38,7 +38,7 @@ def check_memory(model_class: type[Model], draft: Settings, cluster: Cluster, pl
         )
     grey = dict(channels=1, input_channels=1) if isinstance(draft, PairedSettings) else dict(channels=1)
     try:
-        with tf.Graph().as_default():  # in which variables have shapes and no values
+        with tf.Graph().as_default():  # in a graph, variables have shapes but allocate no values
             model = build_model(
                 model_class, completed(model_class, draft.with_defaults(**grey), 2, cluster.accelerated), 2
             )
@@ -47,11 +47,11 @@ def check_memory(model_class: type[Model], draft: Settings, cluster: Cluster, pl
             )
             trained = sum(_elements(v) for network in model.networks.values() for v in network.trainable_weights)
             activations, draws = _activations(model), draws_of(model)
-    except Exception:  # it needs the data or eager execution; if it is at fault, building it for training says so
+    except Exception:  # the model needs data or eager execution; a real fault shows when it is built for training
         return
     pixels = sum(math.prod(domain.stored_shape) for domain in model.data_spec.domains)
     a_rank = 2 * draws * share * pixels  # one batch is read while another is used
-    if not cluster.accelerated:  # a device that runs out says so itself
+    if not cluster.accelerated:  # an accelerator reports its own out-of-memory error
         a_rank += 4 * (weights + (_COPIES_A_RANK - 1) * trained)
         a_rank += held * activations * (4 if draft.precision == "float32" else 2)
     ranks = detect().local_size * planned
@@ -69,7 +69,7 @@ def _elements(variable: keras.Variable) -> int:
 
 
 def _activations(model: Model) -> int:
-    """A sample's, in one pass through every network. The backward pass needs what each layer with weights has made."""
+    """Activations per sample in one pass through every network. Backprop keeps each weighted layer's output."""
     made = (
         getattr(layer, "output", None)
         for layer in layers_of(model.networks).values()

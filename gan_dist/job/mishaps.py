@@ -1,4 +1,4 @@
-"""What the ranks' streams meet in mid-run, brought together. All ranks make the same calls."""
+"""Gather the read errors and bad pictures that the ranks' data streams meet in mid-run. All ranks call together."""
 
 from gan_dist import console
 from gan_dist.data.dataset import listing, outline
@@ -22,7 +22,7 @@ class Mishaps:
             console.warn("Some pictures have changed since this run met bad ones. They are taken as repaired.")
 
     def fault(self, saved_at: int | None = None) -> Failure | None:
-        """Why some rank cannot go on."""
+        """The data error that stops some rank from continuing, or None."""
         faults = list(filter(None, self._job.cluster.gather(self._pace.fault))) if self._job.feed.streams else []
         if not faults:
             return None
@@ -33,7 +33,7 @@ class Mishaps:
         return type(faults[0])(text + ("" if saved_at is None else f"\nThe run is saved at step {saved_at}.")).agreed()
 
     def count(self, due: Due) -> dict[str, float]:
-        """For a line of the log: how many pictures were replaced since the last. Each is named once."""
+        """For the log: how many bad pictures were replaced since the last line. A warning names each picture once."""
         are_together = due.needs_state or (due.log and self._job.trainer.scheme.lockstep)
         if self._job.feed.streams and are_together:
             self._add([line for lines in self._job.cluster.gather(self._pace.replaced()) for line in lines])
@@ -43,7 +43,7 @@ class Mishaps:
         return {"replaced_pictures": count}
 
     def _allow_repairs(self) -> None:
-        """From here on, checkpoints take the data with its bad pictures repaired."""
+        """Mark the data as flawed, so that later checkpoints can be resumed after its bad pictures are repaired."""
         for summary in (dataset.summary for dataset in self._job.datasets):
             summary.outline = summary.outline.removesuffix(FLAWED) + FLAWED
 

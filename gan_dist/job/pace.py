@@ -12,7 +12,7 @@ from gan_dist.step.state import Kind
 from gan_dist.supervision.watchdog import Watchdog
 
 _SKIPPED = 1 + len(VOTES)
-"""The place of a counter, after those of the groups and the votes."""
+"""The index of the counter of skipped updates, after the counters of groups and of votes."""
 
 
 class Lockstep:
@@ -24,12 +24,12 @@ class Lockstep:
         self._waits = deque[float]()
         self._heard, self._foreseeing = Vote.NONE, 0.0
         self.fault: Failure | None = None
-        """Why this rank's data for one of the next steps cannot be had."""
+        """Why this rank cannot read its data for one of the next steps."""
 
     def foresee(self, first: bool = False) -> Vote:
-        """A vote to stop, in time for all ranks to hear it before a step whose data cannot be had.
+        """Vote to stop if a coming step's data cannot be read, early enough for all ranks to stop before that step.
 
-        The `first` steps come too soon for a vote, so their `fault` has to be asked for.
+        A vote would arrive too late for the first steps, so after a call with `first` the caller must check `fault`.
         """
         began, steps = time.perf_counter(), self.job.trainer.shares.lag + (1 if first else 2)
         self.fault = self.fault or self._stream.fault_within(min(steps, self._end - self._count))
@@ -37,23 +37,23 @@ class Lockstep:
         return Vote.STOP if self.fault else Vote.NONE
 
     def replaced(self) -> list[str]:
-        """The pictures that others have stood in for, since the last call."""
+        """The bad pictures that the stream has replaced with others since the last call."""
         found, self._stream.replaced = self._stream.replaced, []
         return found
 
     def advance(self, vote: Vote, meeting: int) -> Vote:
-        """Take a step, and return the votes that have come. The ranks next have to be together at step `meeting`."""
+        """Take a step, and return the votes that have arrived. All ranks must next synchronise at step `meeting`."""
         self._step(vote)
         if self._count == self._first + 1 and self.job.trainer.scheme.identical:
-            # The first step is where state could come into being, and with it a difference between ranks.
+            # The first step could create state, and so make the ranks differ. Broadcast rank 0's state again.
             variables = self.job.state.variables(Kind.REPLICATED)
-            spared = self.job.state.averages if self.job.trainer.sharding else {}  # each has one rank that keeps it
+            spared = self.job.state.averages if self.job.trainer.sharding else {}  # each EMA is kept by one rank
             self.job.cluster.broadcast_variables(v for name, v in variables.items() if name not in spared)
         heard, self._heard = self._heard, Vote.NONE
         return heard
 
     def reports(self, wait: bool) -> list[StepReport]:
-        """Those that have come since the last call. With `wait`, that of the newest step too."""
+        """The step reports that have arrived since the last call. With `wait`, the newest step's too."""
         if wait:
             with self._watchdog.expecting(quick=True):
                 self._listen(wait=True)
@@ -81,16 +81,16 @@ class Lockstep:
 
 
 class FreeRunning(Lockstep):
-    """The chief's window counts the groups that all workers have begun; a batch of them is a step."""
+    """For async-sgd. A counter on rank 0 counts the groups that all workers have begun; one batch of them is a step."""
 
     def __init__(self, job: Job, watchdog: Watchdog, end: int) -> None:
         from gan_dist.cluster.windows import Counters
 
-        super().__init__(job, watchdog, sys.maxsize)  # a fast worker's own count passes the end
+        super().__init__(job, watchdog, sys.maxsize)  # a fast worker's own step count can exceed `end`
         self._counters = Counters(_SKIPPED + 1)
         self._per_step = job.settings.batch_size // job.settings.group_size
         self._done = job.state.step * self._per_step
-        """Groups done before the counter last stood at zero."""
+        """The number of groups that were done before the counter was last reset."""
 
     def advance(self, vote: Vote, meeting: int) -> Vote:
         state, groups = self.job.state, len(self.job.trainer.shares.groups)
@@ -107,7 +107,7 @@ class FreeRunning(Lockstep):
         return self._meet(meeting)
 
     def reports(self, wait: bool) -> list[StepReport]:
-        """The chief's also tell of the updates that the others have skipped."""
+        """Rank 0's reports also include the updates that the other ranks have skipped."""
         reports = super().reports(wait)
         if wait and self.job.cluster.is_chief and (skipped := self._counters.add(0, _SKIPPED, 0)):
             self._counters.add(0, _SKIPPED, -skipped)

@@ -1,4 +1,4 @@
-"""The settings in which a new run records what its data holds: 8-bit pictures, deep values or masks."""
+"""Fill in the settings that record a new run's pixel types: 8-bit pictures, higher bit depths or masks."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -17,7 +17,7 @@ from gan_dist.settings.training import Settings
 
 
 def survey(draft: Settings, sources: Sequence[Source], paired: bool, start: Checkpoint | None) -> dict[str, Any]:
-    """The changes to `draft`. `start` is what --init-from names."""
+    """Inspect the data's pixels, and return the changes to `draft`. `start` is the checkpoint of --init-from."""
     count, changes = len(sources), dict[str, Any]()
     if count == 1 and (draft.masks in ("a", "b") or draft.value_range_a or draft.value_range_b):
         raise UsageError(
@@ -42,7 +42,7 @@ def survey(draft: Settings, sources: Sequence[Source], paired: bool, start: Chec
 
 
 def with_ranges(draft: Settings, datasets: Sequence[Dataset], paired: bool) -> Settings:
-    """Black and white, where they were found from the files."""
+    """Record in the settings the values of black and white, where those were found from the files."""
     if draft.value_range:
         return draft
     ranges = [

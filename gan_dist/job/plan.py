@@ -1,4 +1,4 @@
-"""What a job is about to do, in a few lines."""
+"""Print a short summary of what a job is about to do."""
 
 import socket
 from collections import Counter

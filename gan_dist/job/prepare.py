@@ -43,13 +43,13 @@ class Job(Resolution):
     feed: Feed
     folder: RunFolder
     resumed: Record | None
-    """Of the checkpoint that the run goes on from."""
+    """The record of the checkpoint that the run resumes from."""
     restoration: Restoration | None
-    """With --backup, on the chief."""
+    """Set only with --backup, and only on rank 0."""
 
 
 def connect(request: Request) -> Cluster:
-    """Join the cluster, by the few settings that have to be known before TensorFlow starts."""
+    """Join the cluster, using the few settings that have to be known before TensorFlow starts."""
     given = request.general()
     bitwise = given.get("bitwise")
     if bitwise is None:
@@ -69,7 +69,7 @@ def connect(request: Request) -> Cluster:
 def prepare(request: Request, folder: RunFolder, cluster: Cluster) -> Job:
     """All ranks call this together."""
     given = request.general()
-    found: list[Checkpoint] = []  # the tensors stay with the chief
+    found: list[Checkpoint] = []  # the checkpoint's tensors stay on rank 0
 
     restoration: Restoration | None = None
     origin = folder
@@ -118,7 +118,7 @@ def prepare(request: Request, folder: RunFolder, cluster: Cluster) -> Job:
 
 @contextlib.contextmanager
 def _named_after(url: str | None, origin: RunFolder, folder: RunFolder) -> Iterator[None]:
-    """A run that has been fetched from this URL is in neither folder, as far as the user knows."""
+    """Make errors name the backup URL that the run was fetched from. The user knows of no run in either folder."""
     try:
         yield
     except UsageError as error:
@@ -130,14 +130,14 @@ def _named_after(url: str | None, origin: RunFolder, folder: RunFolder) -> Itera
 
 
 def _family(request: Request) -> str | None:
-    """A published file is read for the built-in model that the requested one is or descends from."""
+    """The built-in model to read a published weights file for: the requested model, or the one it subclasses."""
     if not ((name := request.model) and has_suffix(Path(request.given()["init_from"]))):
         return None
     return registry.family(request.model_class or registry.find(name, last=user_code.search_path(Path(name))))
 
 
 def _check_source(request: Request, record: Record, folder: RunFolder) -> None:
-    """A folder that is named after a published file may hold the run of another, since many have the same name."""
+    """Refuse to resume a folder that is named after the --init-from file but began from another: such names recur."""
     given, began = request.given(), record.settings.get("init_from")
     source = Path(given.get("init_from") or "").expanduser()
     is_named_after = has_suffix(source) and not given.keys() & {"out", "model"}
@@ -159,7 +159,7 @@ def _build(run: Resolution, cluster: Cluster) -> TrainState:
 
 
 def _check_invariance(run: Resolution) -> None:
-    """The built-in models are checked by the tests."""
+    """Check that a user's model does not depend on the number of workers. The tests check the built-in models."""
     if registry.is_built_in(run.model_class):
         return
     try:
@@ -178,7 +178,7 @@ def _check_invariance(run: Resolution) -> None:
 
 
 def _load(state: TrainState, found: Checkpoint | None, classes: list[str], own: bool) -> None:
-    """`own` says that the checkpoint lies in the run folder: it is the run's last, or imported weights."""
+    """`own` says that `found` lies in the run folder: it is the run's last checkpoint, or imported weights."""
     s = state.settings
     if found and own and found.record.data_fingerprint:
         if s.steps < found.record.step:
@@ -187,7 +187,7 @@ def _load(state: TrainState, found: Checkpoint | None, classes: list[str], own: 
                 "Raise that, or use a new --out."
             )
         state.restore(found)
-    elif found or s.init_from:  # a preset may name one
+    elif found or s.init_from:  # a preset may set init_from
         origin = found or open_weights(str(s.init_from), model=registry.family(type(state.model)), for_training=True)
         console.say(f"Starting from {origin.path}: {transfer(state, origin, classes, whole=own)}.")
     elif s.freeze_d:

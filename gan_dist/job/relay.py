@@ -1,4 +1,4 @@
-"""Between rank 0 and the callbacks, when those are in the process that started the ranks. The two share a folder."""
+"""Relay events between rank 0 and callbacks in the process that started the ranks, through a shared folder."""
 
 import dataclasses
 import json
@@ -15,12 +15,12 @@ if TYPE_CHECKING:
     from gan_dist.output.checkpoint import Checkpoint
 
 FOLDER = "GAN_DIST_RELAY"
-"""In the environment of the ranks."""
+"""The environment variable that gives the ranks the shared folder."""
 _EVENTS, _MEASURES, _STOP, _WEIGHTS, _ANSWER = "events", "measures", "stop", "weights", "answer"
 
 
 class Relay(Audience):
-    """Rank 0's end."""
+    """Rank 0's end of the relay."""
 
     def __init__(self, folder: str) -> None:
         self._folder = Path(folder)
@@ -46,7 +46,7 @@ class Relay(Audience):
 
 
 class Listener:
-    """The callbacks' end. A notebook shows only what its own process prints, so there it passes the output on too."""
+    """The callbacks' end. A notebook shows only its own process's output, so there this reprints the ranks' output."""
 
     def __init__(self, folder: Path, audience: Audience) -> None:
         self.output = folder / "output" if console.in_notebook() else None

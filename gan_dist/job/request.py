@@ -17,7 +17,7 @@ from gan_dist.settings.training import Settings
 @dataclass(frozen=True)
 class Request:
     values: Callable[[type, bool], Mapping[str, Any]]
-    """The unchecked values for a settings class. The flag says whether to refuse those that it lacks."""
+    """Returns the unchecked values for a settings class. Its bool says whether to refuse names that the class lacks."""
     model_class: Any = None
 
     def layers(self, schema: type, strict: bool = True) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -44,17 +44,17 @@ class Request:
 
     @property
     def model(self) -> str | None:
-        """The one that was named."""
+        """The model that the user named, or None if they named none or auto."""
         return None if (name := self.given().get("model")) == registry.AUTO else name
 
     def general(self) -> dict[str, Any]:
-        """The same, with the run folder filled in."""
+        """Like `given`, with the default run folder filled in."""
         given = self.given()
         if given.get("out") == "":
             raise UsageError("--out is empty. Give a folder for the run.")
         name = registry.short_name(given.get("model", Settings.model))
         if "model" not in given and has_suffix(source := Path(given.get("init_from") or "")):
-            name = source.stem  # not the model in it: the same command must resume once that file is gone
+            name = source.stem  # not the model that it holds: the same command must resume once the file is gone
         given.setdefault("out", str(Path("runs", name)))
         return given
 

@@ -41,9 +41,9 @@ class Resolution:
     datasets: list[Dataset]
     way: Way
     remark: str
-    """How the batch and its groups came about, if that needs saying."""
+    """A note for the plan, if the batch size or the group size was adjusted."""
     choice: Choice | None
-    """What --model auto made of the data."""
+    """What --model auto chose."""
     is_default_model: bool
 
     @property
@@ -56,7 +56,7 @@ def resolve(
 ) -> Resolution:
     """All ranks call this together. Nothing changes the result later.
 
-    `record` is that of the checkpoint to resume, and `source` the one that a new run starts from.
+    `record` belongs to the checkpoint to resume, and `source` is the checkpoint that a new run starts from.
     """
     accelerated, given = all(cluster.gather(cluster.accelerated)), request.given()
     is_auto = given.get("model") == registry.AUTO and not (record or source)
@@ -86,7 +86,7 @@ def check_model(name: str | None, record: Record, folder: RunFolder) -> None:
     if not (registry.is_file(name) and registry.is_file(stored)):
         check_resume(Settings, {"model": name}, record.settings, folder.path)
     elif folder.model_file.exists() and Path(name).exists():
-        for copy, original in code_copies(Path(name), folder).items():  # the files may move
+        for copy, original in code_copies(Path(name), folder).items():  # compare the code, as the files may move
             if copy.exists() and not user_code.is_same_code(original, copy):
                 raise UsageError(
                     f"The code in {original} has changed since {folder.path} began. Resume with --model "
@@ -95,7 +95,7 @@ def check_model(name: str | None, record: Record, folder: RunFolder) -> None:
 
 
 def code_copies(model_file: Path, folder: RunFolder) -> dict[Path, Path]:
-    """A user's files, by the places of their copies in the run. Nothing, if the model is the run's own copy."""
+    """Map each copy's path in the run folder to the user's original. Empty if the model is the run's own copy."""
     if model_file.resolve() == folder.model_file.resolve():
         return {}
     modules = {folder.modules / place: file for place, file in user_code.own_modules(model_file).items()}
@@ -133,7 +133,7 @@ def _as_asked(
     stored = as_stored(schema, record.settings, out) if record else {}
     if record and record.data_fingerprint:
         check_resume(schema, file | flags | {"model": stored["model"]}, stored, out)
-    elif record:  # imported weights fix the networks, which loading them checks, and nothing else
+    elif record:  # imported weights fix only the architecture, which is checked when they are loaded
         for key in ("batch_size", "group_size", "reader", "stream", "masks", "pixel_types", "frame_every"):
             del stored[key]
     layers = Layers(stored, file, flags | {"model": name, "out": out}, chosen=choice.values if choice else {})
@@ -162,7 +162,7 @@ def _precision(settings: Settings, cluster: Cluster) -> str:
 
 
 def _completed(model_class: type[Model], draft: Settings, datasets: Sequence[Dataset], accelerated: bool) -> Resolved:
-    """With the model's own defaults, and the length in steps."""
+    """The settings with the model's own defaults filled in, and --epochs converted to steps."""
     classes = len(datasets[0].summary.classes)
     draft = completed(model_class, draft, classes, accelerated)
     steps = DEFAULT_STEPS if draft.steps is None else draft.steps

@@ -1,4 +1,4 @@
-"""When a run logs, samples, scores, saves and ends. Every rank keeps one, and they come to the same answers."""
+"""When a run logs, samples, scores, saves and ends. Every rank has a timetable, and they all agree."""
 
 import threading
 import time
@@ -9,8 +9,8 @@ from gan_dist.agreement.votes import Vote
 from gan_dist.settings.training import Resolved
 
 _FIRST_GLIMPSE, _GLIMPSES_APART, _SOON = 10.0, 3, 50
-"""A run's first regular samples may be far off. So until they are a few steps away, it draws some after so many
-seconds, and again each time that it is so many times as old."""
+"""The first regular samples may be far off. So draw early ones after 10 seconds, and again whenever the elapsed time
+has tripled, until the regular ones are within 50 steps."""
 
 
 class Due(NamedTuple):
@@ -28,7 +28,7 @@ class Timetable:
     def __init__(
         self, settings: Resolved, step: int, stop: threading.Event, wants_pause: Callable[[], bool], keeps_time: bool
     ) -> None:
-        """Clocks differ, so one rank keeps the time, and tells the others by its vote. It also has the callbacks."""
+        """Clocks differ, so only the rank with `keeps_time` reads its clock and the callbacks, and votes for all."""
         self._wants_pause = wants_pause
         self._settings, self._stop, self._keeps_time = settings, stop, keeps_time
         self.end = settings.steps if settings.stop_at is None else min(settings.steps, settings.stop_at)
@@ -44,14 +44,14 @@ class Timetable:
             vote |= Vote.PAUSE
         if self._keeps_time and s.checkpoint_minutes and now - self._saved >= 60 * s.checkpoint_minutes:
             vote |= Vote.SAVE
-            self._saved = now  # a vote may be heard a step late, and is not to be cast twice
+            self._saved = now  # a vote may take effect a step late, and must not be cast twice
         if self._keeps_time and step < self._glimpses_end and now - self._began >= self._glimpse:
             vote |= Vote.SAMPLE
             self._glimpse = _GLIMPSES_APART * (now - self._began)
         return vote
 
     def next_meeting(self, step: int) -> int:
-        """The next step at which all ranks have to be together."""
+        """The next step at which all ranks have to synchronise, to sample, score, save or end."""
         s = self._settings
         intervals = (s.sample_every, s.eval_every, s.checkpoint_every)
         return min([self.end, *((step // every + 1) * every for every in intervals if every)])
@@ -66,7 +66,7 @@ class Timetable:
             return step == meeting and every > 0 and step % every == 0
 
         score = Vote.STOP not in votes and (hits(s.eval_every) or (s.eval_every > 0 and step >= s.steps))
-        # Out of lockstep the chief sees only some of the step numbers, so it may pass a multiple without hitting it.
+        # Under async-sgd, rank 0 sees only some of the step numbers, so it may skip over a multiple of log_every.
         passed = s.log_every > 0 and step // s.log_every > self._logged // s.log_every
         log = step > self._logged and (last or score or passed)
         sample = last or Vote.SAMPLE in votes or hits(s.sample_every)

@@ -20,7 +20,7 @@ from gan_dist.step import replicas
 from gan_dist.supervision.watchdog import Watchdog
 
 _TOLERANCE = 0.01
-"""Rounding turns a few activations on or off, which moves a gradient by up to about a tenth of this."""
+"""Rounding turns a few activations on or off, which changes a gradient by up to about a tenth of this tolerance."""
 _BATCH_A_WORKER, _WARM_UP, _SECONDS = 64, 3, 3.0
 
 
@@ -53,7 +53,7 @@ def _job(cluster: Cluster, **settings: Any) -> Job:
 
 
 def _first_gradient(job: Job) -> np.ndarray:
-    """Times a constant: it is Adam's momentum after one step."""
+    """The first gradient times a constant, read from Adam's first moment after one step."""
     job.trainer.take_step([job.trainer.to_device(reals) for reals in job.feed.read(0)])
     tensors = sorted(replicas.collect(job.trainer)[0].items())
     return np.concatenate([[], *(values.ravel() for name, values in tensors if name.endswith("/momentum"))])

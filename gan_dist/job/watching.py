@@ -1,4 +1,4 @@
-"""What a program sees of its run: its own callbacks, and in a notebook the progress and the samples."""
+"""How a program observes its run: through its own callbacks, and in a notebook through a progress bar and samples."""
 
 import html
 import math
@@ -17,18 +17,18 @@ _RESERVED = ("step", "images", "seconds", "images_per_second")
 
 
 class Callback:
-    """Subclass this, and pass it to `fit`. An exception in it is a warning."""
+    """Subclass this, and pass an instance to `fit`. An exception in a callback becomes a warning."""
 
     _wants_stop = False
 
     def on_log(self, step: int, values: dict[str, float]) -> None:
-        """With each line of metrics.jsonl."""
+        """Called with each line of metrics.jsonl."""
 
     def on_sample(self, step: int, path: Path) -> None:
-        """With the file of each sample grid."""
+        """Called with the path of each sample grid."""
 
     def on_measure(self, step: int, run: "Run") -> Mapping[str, float] | None:
-        """At each step that has samples, with its EMA networks. What this returns is added to that step's log."""
+        """Called with the EMA networks at each step that has samples. The result is added to that step's log line."""
         return None
 
     def request_stop(self) -> None:
@@ -45,7 +45,7 @@ class Audience:
         self._callbacks += [self._view] if self._view else []
         self._stopping = False
         self.measures = any(map(_measures, callbacks))
-        """Whether `measure` has anyone to ask."""
+        """Whether any callback defines `on_measure`."""
 
     def tell(self, event: dict[str, Any]) -> None:
         if "steps" in event and self._view:
@@ -57,7 +57,7 @@ class Audience:
             self._each(lambda callback: callback.on_sample(step, path) if hasattr(callback, "on_sample") else None)
 
     def measure(self, checkpoint: "Checkpoint") -> dict[str, float]:
-        """`checkpoint` need not be on the disk."""
+        """Gather the values of the callbacks' `on_measure`. `checkpoint` need not be on the disk."""
         from gan_dist.inference.run import Run
         from gan_dist.inference.trained import trained_from
 
@@ -73,7 +73,7 @@ class Audience:
         return values
 
     def wants_stop(self) -> bool:
-        """A callback's request is used up, so that it can go on to another run."""
+        """Whether a callback has asked to stop. Its request is cleared, so that it can be reused in another run."""
         for callback in self._callbacks:
             if getattr(callback, "_wants_stop", False):
                 callback._wants_stop, self._stopping = False, True

@@ -1,4 +1,4 @@
-"""Three ways to keep workers together, each around any Keras optimizer."""
+"""Three ways to synchronise workers, each a wrapper around any Keras optimizer."""
 
 from gan_dist.runtime.quiet import import_tensorflow
 

@@ -1,4 +1,4 @@
-"""A Keras optimizer and a `SyncScheme`, for `compile` or a training loop of the user's own."""
+"""Combine a Keras optimizer with a `SyncScheme`, for `compile` or the user's own training loop."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
@@ -17,9 +17,9 @@ _ONLY = "optimizer"
 
 
 class DistributedOptimizer:
-    """It becomes an optimizer of the wrapped one's class, with the very same state, and adds only the exchange.
+    """Becomes an instance of the wrapped optimizer's class, shares its state, and adds only the synchronisation.
 
-    So all that Keras does to an optimizer works on it, and a saved model holds the plain one.
+    So everything that Keras does to an optimizer works on the wrapper, and a saved model holds the plain optimizer.
     """
 
     optimizer: keras.optimizers.Optimizer
@@ -37,11 +37,11 @@ class DistributedOptimizer:
         self.__dict__, self.__class__ = vars(optimizer), type(plain.__name__, (type(self), plain), own)
 
     def __dir__(self) -> list[str]:
-        """Keras saves whatever it finds here, and would save the state twice."""
+        """Hide `optimizer`: Keras saves every attribute listed here, and would save the state twice."""
         return [name for name in super().__dir__() if name != "optimizer"]
 
     def apply_gradients(self, grads_and_vars: Iterable[tuple[Any, Any]], *, samples: Any = None) -> None:
-        """Exchange and apply. Every rank passes the same variables, in the same order.
+        """Synchronise with the other ranks and update. Every rank passes the same variables, in the same order.
 
         `samples` is how many samples this rank's gradient is the mean of, where that differs between ranks.
         """
@@ -53,7 +53,7 @@ class DistributedOptimizer:
             self.build(variables)
         weight = 1.0 if samples is None else tf.cast(samples, tf.float32)
         dense = [tf.zeros(v.shape) if g is None else tf.cast(tf.convert_to_tensor(g), tf.float32) for g, v in pairs]
-        # A rank cannot know whose gradient is None elsewhere, so each sends zeros and says which it has.
+        # A gradient may be None on some ranks only, so each rank sends zeros for None, and flags those that it has.
         extras = tf.constant([1.0] + [float(gradient is not None) for gradient, _ in pairs])
         flat, others = self._scheme.exchange(
             {_ONLY: variables}, pack([*dense, extras]) * weight, len(pairs) + 1, weight
@@ -66,7 +66,7 @@ class DistributedOptimizer:
         self.apply_gradients(zip(grads, trainable_variables or self._built_for(), strict=True))
 
     def build(self, variables: Sequence[Any]) -> None:
-        """Make the optimizer's state. All ranks call this together; the first update does it otherwise."""
+        """Create the optimizer's state. All ranks call this together, or else the first update calls it."""
         if not self.optimizer.built:
             self.optimizer.build(list(variables))
         if not self._attached:
@@ -74,7 +74,7 @@ class DistributedOptimizer:
             type(self)._attached, type(self)._slots = True, self._find_slots()
 
     def _built_for(self) -> list[Any]:
-        """The user may have built the optimizer, and Keras has no public way to ask for which variables."""
+        """The variables that the optimizer was built for, perhaps by the user. Keras has no public way to get them."""
         return list(self.optimizer._trainable_variables)
 
     def _apply_present(
@@ -86,15 +86,15 @@ class DistributedOptimizer:
         kept = [(i, own, tf.identity(own)) for i in doubtful for own in (variables[i], *self._slots[id(variables[i])])]
         self._scheme.move(variables, others)
         self.optimizer.apply([tf.cast(g, v.dtype) for g, v in zip(gradients, variables, strict=True)], variables)
-        for i, own, before in kept:  # momentum, weight decay and averaging move a variable even on zeros
+        for i, own, before in kept:  # undo: momentum, weight decay and averaging act even on a zero gradient
             own.assign(tf.where(present[i], own, before))
 
     def _find_slots(self) -> dict[int, list[Any]]:
-        """By the id of each variable, the optimizer's state for it."""
+        """The optimizer's slots for each variable, by the variable's id."""
         variables, found = self._built_for(), defaultdict(list)
         owners = owners_of_slots(self.optimizer, variables)
         for slot, (owner, role) in zip(self.optimizer.variables, owners, strict=True):
-            if owner is not None and role != "average":  # Keras moves the EMA of every variable
+            if owner is not None and role != "average":  # Keras updates its EMA even without a gradient
                 found[id(variables[owner])].append(slot)
         return found
 
@@ -119,11 +119,11 @@ class SynchronousAveragingOptimizer(DistributedOptimizer):
         super().__init__(optimizer, SynchronousAveraging(join.current(), compress, alpha))
 
     def apply_gradients(self, grads_and_vars: Any, *, samples: Any = None) -> None:
-        super().apply_gradients(grads_and_vars, samples=1 / self._scheme.cluster.size)  # the gradient stays this rank's
+        super().apply_gradients(grads_and_vars, samples=1 / self._scheme.cluster.size)  # gradients are not averaged
 
 
 class PairAveragingOptimizer(DistributedOptimizer):
-    """Every worker averages its weights with those that a random other last published. Nobody waits."""
+    """Every worker averages its weights with those that a random peer last published. No worker waits."""
 
     def __init__(self, optimizer: keras.optimizers.Optimizer, *, seed: int = 0) -> None:
         super().__init__(optimizer, PairAveraging(join.current(), seed))

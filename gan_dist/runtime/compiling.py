@@ -1,4 +1,4 @@
-"""`tf.function` for small steps, where its own dispatch would take a quarter of the time."""
+"""A `tf.function` with less call overhead, which would otherwise take a quarter of a small step's time."""
 
 import functools
 from collections.abc import Callable, Iterator
@@ -15,8 +15,8 @@ _TENSOR = object()
 class Compiled(Generic[T]):
     """The arguments are nests of tensors, NumPy values and None, in which only the shapes change from call to call.
 
-    The result is a nest too. What is not a tensor in it must follow from those shapes, and is returned as it is.
-    Inside another graph it stays a call, so it is optimised once, and alike wherever it stands.
+    The result is a nest too. Its non-tensor leaves must depend only on those shapes, and are returned as they are.
+    Inside another graph the function is not inlined, so it is optimised once, and identically at every call site.
     """
 
     def __init__(self, function: Callable[..., T], xla: bool) -> None:
@@ -46,7 +46,7 @@ class Compiled(Generic[T]):
         return self._general(*args)
 
     def _structure(self, tensors: list[tf.Tensor]) -> Any:
-        """Of the result, once it has been traced for these arguments."""
+        """The nest structure of the result. The function must already have been traced for these arguments."""
         return self._results[_shapes(tensors)][0]
 
     def _tensors_only(self, *args: Any) -> list[tf.Tensor]:
@@ -59,7 +59,7 @@ class Compiled(Generic[T]):
 
 
 def _rebuild(structure: Any, leaves: Iterator[Any]) -> Any:
-    """`tf.nest.pack_sequence_as`, whose checks would be felt in a small step."""
+    """`tf.nest.pack_sequence_as` without its checks, which would noticeably slow a small step."""
     if isinstance(structure, dict):
         values = {key: _rebuild(structure[key], leaves) for key in sorted(structure)}
         return {key: values[key] for key in structure}

@@ -16,24 +16,24 @@ from gan_dist.runtime.launcher import Launch, detect
 from gan_dist.runtime.threads import claim_threads, require_one_thread
 
 _most_gpus: int | None = None
-"""How many of the visible GPUs this rank computes on. None before the first claim."""
+"""How many of the visible GPUs this rank computes on. None until `claim_gpus` is called."""
 
 
 def claim_gpus(device: str, launch: Launch, every: bool) -> None:
-    """Take one GPU for this rank or, with `every`, its whole share of those that it sees."""
+    """Take one GPU for this rank or, with `every`, its whole share of the visible GPUs."""
     global _most_gpus
     gpus = [] if device == "cpu" else tf.config.list_physical_devices("GPU")
     _require(device, gpus)
     _most_gpus = 0 if device == "cpu" else len(gpus) if every else 1
     mine = gpus[launch.local_rank % len(gpus) :: launch.local_size] if gpus else []
-    with contextlib.suppress(RuntimeError):  # the user's program has started TensorFlow, and its choice stands
+    with contextlib.suppress(RuntimeError):  # the user's program has started TensorFlow, so keep its devices
         tf.config.set_visible_devices(mine[:_most_gpus], "GPU")
         for gpu in gpus:
             tf.config.experimental.set_memory_growth(gpu, True)
 
 
 def for_inference(device: str) -> str:
-    """The name of the device to draw on. It hides nothing that a later `fit` in this process could need."""
+    """The name of the device for inference. No GPU is hidden that a later `fit` in this process could need."""
     if device not in ("auto", "cpu", "gpu"):
         raise UsageError(f"device must be auto, cpu or gpu, not {device!r}.")
     if _most_gpus is None:
@@ -51,7 +51,7 @@ def _require(device: str, gpus: Sequence[Any]) -> None:
 
 
 def use_whole_float32() -> None:
-    """From Ampere on, TensorFlow would multiply float32 as TF32, with 10 bits."""
+    """Turn off TF32. From Ampere on, TensorFlow would otherwise multiply float32 with a 10-bit mantissa."""
     tf.config.experimental.enable_tensor_float_32_execution(False)
 
 
@@ -64,12 +64,12 @@ def on_gpu() -> bool:
 
 
 def placement() -> contextlib.AbstractContextManager[Any]:
-    """Keeps to the CPU where TensorFlow had started before a GPU could be hidden."""
+    """A context that forces the CPU if TensorFlow had started before its GPUs could be hidden."""
     return tf.device("CPU:0") if tf.config.get_visible_devices("GPU") and not on_gpu() else contextlib.nullcontext()
 
 
 def gpu_uuids() -> list[str]:
-    """Of the GPUs in use. Ranks number their GPUs each in their own way, so only these tell two apart."""
+    """The UUIDs of the GPUs in use. Each rank numbers its GPUs in its own way, so only a UUID identifies one."""
     uuids = []
     for gpu in gpus_in_use():
         driver, handle, uuid = ctypes.CDLL("libcuda.so.1"), ctypes.c_int(), ctypes.create_string_buffer(16)
@@ -85,7 +85,7 @@ def gpu_uuids() -> list[str]:
 
 
 def check_gpu_count(device: str, ranks: int) -> None:
-    """For ranks that will all see what this process sees."""
+    """Refuse more ranks than GPUs, assuming that every rank will see the GPUs that this process sees."""
     if device != "cpu" and 0 < (count := len(tf.config.list_physical_devices("GPU"))) < ranks:
         raise UsageError(f"This host has {count} GPUs for {ranks} ranks. Start one rank a GPU, or use --device cpu.")
 

@@ -10,16 +10,16 @@ from gan_dist.runtime.compiling import Compiled
 
 T = TypeVar("T")
 Values = dict[str, tf.Tensor]
-"""What stands for each tensor of a traced graph, by its name there."""
+"""Maps the name of each tensor of a traced graph to the tensor that replaces it."""
 
 _READS = ("ReadVariableOp", "ResourceGather")
 
 
 class Staged(Compiled[tuple[list[tf.Tensor], T]]):
-    """For use inside another graph. Each tensor of the result's list ends a stage, which is compiled by itself.
+    """For use inside another graph. Each tensor of the result's list ends a stage, which is compiled separately.
 
-    All that needs none of the `pending` variables is a stage before those, and can run before they are updated.
-    A function that has side effects or control flow stays in one piece.
+    The operations that read none of the `pending` variables form an extra first stage, which can run before those
+    variables are updated. A function that has side effects or control flow is not split.
     """
 
     def __init__(
@@ -44,7 +44,7 @@ class Staged(Compiled[tuple[list[tf.Tensor], T]]):
     def _cut(self, trace: Any, ends: int) -> list[tuple[Compiled[list[tf.Tensor]], list[str], list[str]]]:
         operations, results = trace.graph.get_operations(), [output.op.inputs[0] for output in trace.outputs]
         captured = {inner.name: outer for outer, inner in trace.graph.captures}
-        free, late = set(), set()  # what any stage can make for itself, and what needs a pending variable
+        free, late = set(), set()  # free: any stage can recompute the op; late: it needs a pending variable
         for op in operations:
             sources = [tensor.op for tensor in op.inputs]
             if op.type == "Placeholder":
@@ -82,7 +82,7 @@ class Staged(Compiled[tuple[list[tf.Tensor], T]]):
 
 
 def replay(operations: Iterable[tf.Operation], values: Values) -> None:
-    """Repeat these in the graph that is being traced, and add their outputs to `values`."""
+    """Copy the operations into the graph that is being traced, and add their outputs to `values`."""
     graph = tf.compat.v1.get_default_graph()
     for op in operations:
         if op.type == "Placeholder":
@@ -111,7 +111,7 @@ def _can_move(op: tf.Operation) -> bool:
 
 
 def _static_shapes(op: tf.Operation) -> list[list[int]]:
-    """XLA needs shapes as constants, so they must not travel from stage to stage."""
+    """A Shape op's values, if they are static. XLA needs shapes as constants, so they must not pass between stages."""
     is_static = op.type in ("Shape", "ShapeN") and all(tensor.shape.is_fully_defined() for tensor in op.inputs)
     return [tensor.shape.as_list() for tensor in op.inputs] if is_static else []
 

@@ -1,4 +1,4 @@
-"""What this rank computes on: its name, how it rounds, and the precisions that it does fast."""
+"""This rank's hardware: its name, what affects its rounding, and the precisions that it computes fast."""
 
 import contextlib
 import functools
@@ -25,7 +25,7 @@ def describe(cpu_threads: int | None = None) -> str:
 
 
 def arithmetic() -> str:
-    """What decides how this rank rounds, apart from its threads."""
+    """Describe the hardware and libraries that determine this rank's rounding, apart from its thread count."""
     libraries = f"TensorFlow {tf.__version__}, Keras {importlib.metadata.version('keras')}"
     if on_gpu():
         return f"{describe()}, {libraries}"
@@ -34,7 +34,7 @@ def arithmetic() -> str:
 
 
 def memory() -> int:
-    """The bytes of this machine and its swap, or a container's limit."""
+    """This machine's RAM plus swap in bytes, or its container's limit if that is lower."""
     whole = psutil.virtual_memory().total + psutil.swap_memory().total
     with contextlib.suppress(OSError, ValueError):
         return min(whole, int(Path("/sys/fs/cgroup/memory.max").read_text()))
@@ -49,20 +49,20 @@ def _cpu_info() -> dict[str, str]:
 
 
 def _vector_units() -> list[str]:
-    """The newest first."""
+    """The CPU's vector instruction sets, the newest first."""
     flags = _cpu_info().get("flags", "").split()
     return [name for name in ("amx_bf16", "avx512_bf16", "avx512f", "avx2") if name in flags]
 
 
 @functools.cache
 def has_only_avx2() -> bool:
-    """Whether oneDNN computes here, and has nothing newer."""
+    """Whether oneDNN is enabled, and AVX2 is the newest instruction set that it can use."""
     is_capped = os.environ.get("ONEDNN_MAX_CPU_ISA", "").upper().startswith("AVX2")
     return os.environ.get("TF_ENABLE_ONEDNN_OPTS") == "1" and (is_capped or _vector_units() == ["avx2"])
 
 
 def fast_precisions() -> set[str]:
-    """The narrow types for which this rank has hardware."""
+    """The 16-bit float types that this rank's hardware supports."""
     if gpus := gpus_in_use():
         major = tf.config.experimental.get_device_details(gpus[0]).get("compute_capability", (0, 0))[0]
         return {name for name, least in (("bfloat16", 8), ("float16", 7)) if major >= least}

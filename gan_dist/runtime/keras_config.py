@@ -1,4 +1,4 @@
-"""Keras as it comes, whatever ~/.keras/keras.json says."""
+"""Use Keras's default configuration, whatever ~/.keras/keras.json says."""
 
 import contextlib
 from collections.abc import Iterator
@@ -9,7 +9,7 @@ _STOCK = {"image_data_format": "channels_last", "floatx": "float32", "epsilon": 
 
 
 def use_stock_keras() -> dict[str, object]:
-    """Returns what the configuration was."""
+    """Returns the previous configuration."""
     before = {name: getattr(keras.config, name)() for name in _STOCK}
     _configure(dict(_STOCK))
     return before
@@ -17,7 +17,7 @@ def use_stock_keras() -> dict[str, object]:
 
 @contextlib.contextmanager
 def stock_keras() -> Iterator[None]:
-    """For a process that is the user's, whose own networks may need their configuration."""
+    """Restores the configuration afterwards: in the user's process, their own networks may need it."""
     before = use_stock_keras()
     try:
         yield

@@ -31,7 +31,7 @@ def detect() -> Launch:
     if "HOROVOD_RANK" in env and "HOROVOD_SIZE" in env:
         return launch("horovodrun --gloo", "HOROVOD_RANK", "HOROVOD_SIZE", "HOROVOD_LOCAL_RANK", "HOROVOD_LOCAL_SIZE")
     if "OMPI_COMM_WORLD_RANK" in env and "OMPI_COMM_WORLD_SIZE" in env:
-        # horovodrun leaves no mark but the pair of options that it always hands to mpirun.
+        # horovodrun can be recognised only by the two options that it always passes to mpirun.
         by_horovod = env.get("OMPI_MCA_pml") == "ob1" and "^openib" in env.get("OMPI_MCA_btl", "")
         names = (f"OMPI_COMM_WORLD_{name}" for name in ("RANK", "SIZE", "LOCAL_RANK", "LOCAL_SIZE"))
         return launch("horovodrun" if by_horovod else "mpirun", *names)
@@ -45,7 +45,7 @@ def detect() -> Launch:
 
 
 def launcher_process() -> psutil.Process | None:
-    """The nearest one above this process."""
+    """The nearest ancestor of this process that is a launcher."""
     with contextlib.suppress(psutil.Error):
         if detect().name not in (None, "TF_CONFIG"):
             return next((parent for parent in psutil.Process().parents() if parent.name() in _LAUNCHERS), None)
@@ -77,4 +77,4 @@ def _from_tf_config(text: str) -> Launch:
         hosts = [address.rpartition(":")[0] for address in chiefs + workers]
         return Launch("TF_CONFIG", rank, len(hosts), hosts[:rank].count(hosts[rank]), hosts.count(hosts[rank]))
     except (ValueError, LookupError, TypeError, AttributeError):
-        return Launch()  # `join` refuses it, at a point where it can be reported
+        return Launch()  # `join` refuses the bad TF_CONFIG later, where the error can be reported

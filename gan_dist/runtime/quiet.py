@@ -1,4 +1,4 @@
-"""TensorFlow without its start-up chatter. Set TF_CPP_MIN_LOG_LEVEL=0 to hear it."""
+"""Import TensorFlow without its start-up messages. Set TF_CPP_MIN_LOG_LEVEL=0 to see them."""
 
 import contextlib
 import gc
@@ -13,7 +13,7 @@ _WANTED = os.environ.get("TF_CPP_MIN_LOG_LEVEL", "3") != "3"
 
 @contextlib.contextmanager
 def hushed() -> Iterator[None]:
-    """Hold back what is written to standard error, some of which obeys no log level, unless the block fails."""
+    """Capture standard error, some of which ignores log levels, and print it only if the block raises."""
     if _WANTED:
         yield
         return
@@ -34,21 +34,21 @@ def hushed() -> Iterator[None]:
 
 
 def import_tensorflow(lean: bool = False) -> None:
-    """`lean` is for a process that is ours, and saves seconds on every rank.
+    """`lean` is for gan_dist's own processes, not the user's, and saves seconds on every rank.
 
-    Keras is kept from loading the plotting and table libraries that it finds, and the garbage collector from
-    walking TensorFlow's own objects again and again while graphs are traced.
+    It stops Keras from importing the plotting and table libraries that it finds, and the garbage collector from
+    scanning TensorFlow's own objects again and again while graphs are traced.
     """
     if "tensorflow" in sys.modules:
         return
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
     os.environ["KERAS_BACKEND"] = "tensorflow"
-    if platform.machine() == "x86_64":  # TensorFlow leaves it off without AVX-512, and then has half the speed
+    if platform.machine() == "x86_64":  # without AVX-512 TensorFlow leaves oneDNN off, and runs at half the speed
         os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")
     hidden = [name for name in ("matplotlib", "pandas", "scipy", "sklearn") if lean and name not in sys.modules]
     sys.modules.update(dict.fromkeys(hidden))  # type: ignore[arg-type]
     if lean:
-        os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")  # or any command would take all of every GPU
+        os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")  # else any command takes all GPU memory
         gc.disable()
     try:
         with hushed():

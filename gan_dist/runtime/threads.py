@@ -14,7 +14,7 @@ from gan_dist.runtime.launcher import Launch
 
 
 def thread_share(local_size: int) -> int:
-    """The host's cores divided among its ranks, and no more than a launcher has bound this one to."""
+    """The host's cores divided among its ranks, but no more than the cores that the launcher has bound this rank to."""
     own = cores_of()
     shared = set(own)
     with contextlib.suppress(psutil.Error):
@@ -23,7 +23,7 @@ def thread_share(local_size: int) -> int:
 
 
 def _cpu_quota() -> float:
-    """A container's limit, which the list of cores does not show."""
+    """A container's CPU limit in cores, which the affinity mask does not show."""
     try:
         quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
         return math.ceil(int(quota) / int(period))
@@ -32,13 +32,13 @@ def _cpu_quota() -> float:
 
 
 def thread_count(local_size: int, bitwise: bool) -> int:
-    """How a sum is split over threads changes its rounding, so `bitwise` pins them to one."""
+    """How a sum is split over threads changes its rounding, so `bitwise` uses one thread."""
     return 1 if bitwise else int(os.environ.get("TF_NUM_INTRAOP_THREADS") or thread_share(local_size))
 
 
 def claim_threads(launch: Launch, bitwise: bool) -> None:
     count = thread_count(launch.local_size, bitwise)
-    with contextlib.suppress(RuntimeError):  # the user's program has started TensorFlow, and its choice stands
+    with contextlib.suppress(RuntimeError):  # the user's program has started TensorFlow, so keep its threads
         tf.config.threading.set_intra_op_parallelism_threads(count)
         tf.config.threading.set_inter_op_parallelism_threads(min(2, count))
 

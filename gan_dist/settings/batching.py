@@ -1,4 +1,4 @@
-"""The batch and its groups: their defaults, and whether there is a group for every worker."""
+"""Defaults for the batch size and the group size, and the check that every worker gets a group."""
 
 import math
 
@@ -6,7 +6,7 @@ from gan_dist.errors import UsageError
 
 _LARGEST_DEFAULT_GROUP = 16
 _SMALLEST_FITTED_GROUP = 4
-"""Batch norm over fewer samples trains badly, so from here on the batch grows instead."""
+"""Batch norm over fewer samples trains badly, so the batch grows rather than a group shrinking below this size."""
 
 
 def divisors(number: int) -> list[int]:
@@ -19,10 +19,10 @@ def default_group(batch_size: int) -> int:
 
 
 def fitted(batch_size: int, group_size: int, workers: int) -> tuple[int, int]:
-    """A batch and a group near these with a group for every worker. What has enough groups stays as it is."""
+    """A batch size and group size near these that give every worker a group. Unchanged if there are enough groups."""
     if batch_size // group_size >= workers:
         return batch_size, group_size
-    even = 2 * math.ceil(batch_size / workers / 2)  # so that a resume on more workers can halve it
+    even = 2 * math.ceil(batch_size / workers / 2)  # even, so that a resume on more workers can halve the group
     size = min(group_size, max(_SMALLEST_FITTED_GROUP, even))
     return size * workers, size
 
@@ -48,7 +48,7 @@ def check_workers(batch_size: int, group_size: int, workers: int, resuming: bool
 
 
 def regrouping(old: int, new: int) -> str:
-    """What it changes when a run goes on in smaller groups."""
+    """Describe the effect of resuming a run with smaller groups."""
     return (
         f"batch norm and other layers that mix samples see {new} at a time instead of {old}; the batch stays the same"
     )

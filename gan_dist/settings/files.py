@@ -14,11 +14,11 @@ from gan_dist.ownership import has_text
 
 _RUN_MARK = "# The settings of this gan_dist run."
 _TO_BYTES = {0x10FF00 + byte: 0xDC00 + byte for byte in range(128, 256)}
-"""TOML cannot hold the bytes of a path that are not UTF-8, so characters for private use stand for them."""
+"""TOML cannot hold the bytes of a path that are not UTF-8, so private-use characters stand for them."""
 
 
 class RunConfig(dict[str, Any]):
-    """The keys of a file that a run wrote. One that it lacks did not exist then."""
+    """The settings from a file that a run wrote. A missing key is a setting that did not exist at the time."""
 
 
 def read_config(path: str | Path) -> dict[str, Any]:
@@ -27,7 +27,8 @@ def read_config(path: str | Path) -> dict[str, Any]:
         raw = Path(path).expanduser().read_bytes()
         utf16 = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
         text = raw.decode("utf-16" if utf16 else "utf-8-sig").replace("\r\n", "\n").replace("\r", "\n")
-        table = tomllib.loads(re.sub(r"(?<!\\)\\udc(?=[89a-f][0-9a-f])", r"\\U0010FF", text))  # once written so
+        # Older runs wrote a path's non-UTF-8 bytes as surrogate escapes, which TOML forbids. Convert those.
+        table = tomllib.loads(re.sub(r"(?<!\\)\\udc(?=[89a-f][0-9a-f])", r"\\U0010FF", text))
     except OSError as error:
         raise UsageError(f"Cannot read the settings file {path}: {error.strerror}.") from None
     except UnicodeDecodeError:

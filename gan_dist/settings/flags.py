@@ -21,7 +21,7 @@ _COMMON = "most used"
 
 
 class Parser(argparse.ArgumentParser):
-    """Yields only what the user gave, so that flags can be laid over files and presets."""
+    """Returns only the flags that the user gave, so that they can override files and presets."""
 
     def __init__(
         self,
@@ -31,7 +31,7 @@ class Parser(argparse.ArgumentParser):
         positional: Sequence[str] = (),
         defaults: Mapping[str, Any] | None = None,
     ) -> None:
-        """The help shows `defaults` in place of the fields' own."""
+        """The help shows `defaults` in place of the fields' own defaults."""
         super().__init__(
             f"gan-dist {command}",
             usage=" ".join(["%(prog)s", *map(str.upper, positional), "[flags]"]),
@@ -88,7 +88,7 @@ class Parser(argparse.ArgumentParser):
 
 
 def parse(schema: type[T], command: str, argv: Sequence[str], positional: Sequence[str] = ()) -> T:
-    """The options of a command, whose module's docstring describes it."""
+    """Parse a command's options. The docstring of the schema's module is the description in --help."""
     parser = Parser(command, sys.modules[schema.__module__].__doc__, schema, positional)
     return schema(**check(schema, parser.given(argv)))
 
@@ -107,7 +107,7 @@ def _as_text(value: Any) -> str:
 
 @functools.cache
 def _docstrings(schema: type) -> dict[str, str]:
-    """Of the fields that this class itself declares. Python keeps them only in the source."""
+    """The docstrings of the fields that this class itself declares. Python keeps them only in the source."""
     try:
         (node,) = ast.parse(textwrap.dedent(inspect.getsource(schema))).body
     except (OSError, TypeError, SyntaxError):  # defined in a notebook, or made by a function

@@ -1,4 +1,4 @@
-"""Lay a preset, a stored run, a file and flags over one another, and refuse what contradicts itself."""
+"""Merge the settings of a preset, a stored run, a file and flags, and refuse contradictions."""
 
 import dataclasses
 from collections.abc import Mapping
@@ -18,15 +18,15 @@ _DEFAULT_HALF_LIFE = 10_000.0
 
 @dataclass(frozen=True)
 class Layers:
-    """Checked values. Flags beat the file, which beats the stored run, which beats the preset."""
+    """Checked values. Flags override the file, which overrides the stored run, which overrides the preset."""
 
     stored: Values = field(default_factory=dict)
     file: Values = field(default_factory=dict)
     flags: Values = field(default_factory=dict)
     source: Values = field(default_factory=dict)
-    """What --init-from brings. It beats only the default preset."""
+    """The settings inherited through --init-from. They override only the default preset."""
     chosen: Values = field(default_factory=dict)
-    """What --model auto found. It beats any preset."""
+    """The settings that --model auto chose. They override any preset."""
 
     @property
     def given(self) -> dict[str, Any]:
@@ -34,7 +34,7 @@ class Layers:
 
 
 def merge(schema: type[S], presets: Mapping[str, Values], layers: Layers, workers: int = 1) -> S:
-    """What follows from the data or the machine is left open."""
+    """Merge the layers. Settings that depend on the data or the machine are left unresolved."""
     declared, mentioned = declarations(schema), {**layers.stored, **layers.given}
     name = {**layers.chosen, **mentioned}.get("preset", "default")
     inherited = {key: value for key, value in layers.stored.items() if declared[key].resume is not Resume.MACHINE}
@@ -122,7 +122,7 @@ def storable(settings: Settings) -> dict[str, Any]:
 
 
 def data_paths(settings: Settings) -> dict[str, str]:
-    """The settings that name data, where they are set."""
+    """The settings that hold a data path, if they are set."""
     named = (name for name, declared in declarations(type(settings)).items() if declared.names_data)
     return {name: value for name in named if (value := getattr(settings, name))}
 

@@ -86,19 +86,19 @@ class Declaration:
     resume: Resume = Resume.FIXED
     bounds: Bounds | None = None
     before: Any = ALWAYS_STORED
-    """For a setting that stored runs may lack: the value under which they go on as they did, or a function from their
-    settings to that value."""
+    """For a setting that older runs lack: the value that keeps their behaviour, or a function that computes that value
+    from their stored settings."""
     inherit: Inherit = "never"
-    """Whether a run that starts from another's weights takes its value."""
+    """Whether --init-from takes this setting's value from its source."""
     names_data: bool = False
-    """Its path is stored as an absolute one. The data is known by its content, and so may move."""
+    """The setting is a data path, and is stored as an absolute one. Data is identified by content, and so may move."""
     rival: str | None = None
-    """Another way to say the same thing. Giving either hides the other in the layers below."""
+    """A mutually exclusive setting for the same thing. Giving either clears the other from lower-priority layers."""
     bitwise: tuple[Any, ...] = ()
-    """The values that --bitwise allows, if it minds. It implies the first."""
+    """The values that --bitwise allows, or empty for any. --bitwise implies the first."""
     aliases: tuple[str, ...] = ()
     common: bool = False
-    """Most people need it, so --help shows it first."""
+    """Most people need this setting, so --help shows it first."""
 
 
 _DOMAIN_DATA = Declaration(Resume.FREE, names_data=True, rival="data")
@@ -119,9 +119,10 @@ def setting(
 ) -> Any:
     """A field of a model's `Settings`, with its range, and whether it may change when a run is resumed.
 
-    `inherit` is for one that shapes the networks: --init-from then takes it from its source, always or only at the
-    same image size. `before` is for a setting that is newer than some runs: they get that value, and not the default.
-    It may be a function of the run's stored settings. A default of None is for `Model.complete` to fill in.
+    `inherit` is for a setting that defines the architecture: --init-from then takes its value from the source, always
+    or only at the same image size. `before` is for a setting that is newer than some runs: they get that value, and not
+    the default. It may be a function of the run's stored settings. A default of None is for `Model.complete` to fill
+    in.
     """
     return declare(
         default, Resume.FREE if adjustable else Resume.FIXED, bounds=Bounds(least, most), inherit=inherit, before=before
@@ -129,7 +130,7 @@ def setting(
 
 
 def declarations(schema: type) -> dict[str, Declaration]:
-    """A subclass that only gives a field another default keeps its declaration."""
+    """Each field's declaration. A subclass that only changes a field's default keeps the inherited declaration."""
     found = {
         field.name: _DOMAIN_DATA if re.fullmatch("data_[ab]", field.name) else Declaration()
         for field in dataclasses.fields(schema)
@@ -149,7 +150,7 @@ def annotations(schema: type, bounded: bool = True) -> dict[str, Any]:
 
 
 def check(schema: type, values: Mapping[str, Any], origin: str | None = None, bounded: bool = True) -> dict[str, Any]:
-    """The values as the schema's types. `origin` names the file that they came from; None is flags."""
+    """Convert and check the values against the schema. `origin` names the file that they came from; None is flags."""
     kinds, declared = annotations(schema, bounded), declarations(schema)
     checked, optional = {}, {field.name for field in dataclasses.fields(schema) if field.default is None}
     for name, value in values.items():
@@ -164,9 +165,9 @@ def check(schema: type, values: Mapping[str, Any], origin: str | None = None, bo
 
 
 def as_stored(schema: type, values: Mapping[str, Any], origin: str) -> dict[str, Any]:
-    """A run's checked settings. Those that were added after it began have the value that means "as before".
+    """Check a stored run's settings. Settings that were added after the run began get their `before` value.
 
-    Ranges are for new values: a run may be older than its setting's range.
+    Bounds are not checked, because a run may be older than a setting's bounds.
     """
     earlier = {name: d.before for name, d in declarations(schema).items() if d.before is not ALWAYS_STORED}
     derived = {name: rule(values) for name, rule in earlier.items() if callable(rule) and values.get(name) is None}
@@ -174,7 +175,7 @@ def as_stored(schema: type, values: Mapping[str, Any], origin: str) -> dict[str,
 
 
 def plain(value: Any) -> Any:
-    """NumPy's numbers and vectors as Python's. A float32 is the number that it prints as."""
+    """Convert NumPy scalars and vectors to Python numbers and tuples. A float32 becomes the decimal it prints as."""
     if isinstance(value, list | tuple) or getattr(value, "ndim", 0) == 1:
         return tuple(map(plain, value))
     if getattr(value, "ndim", None) != 0 or not hasattr(value, "item"):

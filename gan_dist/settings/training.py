@@ -165,7 +165,7 @@ class Settings(
         return sides_of(self.image_size)
 
     def with_defaults(self, **values: Any) -> Self:
-        """A copy in which those of these fields that are None have these values."""
+        """A copy in which each of these fields takes the given value if it is None."""
         return replace(self, **{name: value for name, value in values.items() if getattr(self, name) is None})
 
 

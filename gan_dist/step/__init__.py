@@ -1,1 +1,1 @@
-"""One training step on one rank, and the state that it moves."""
+"""One training step on one rank, and the state that it updates."""

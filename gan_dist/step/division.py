@@ -1,4 +1,4 @@
-"""How one rank divides its step: into replicas, passes, buckets and compiled pieces."""
+"""How one rank divides its step: into replicas, gradient accumulation passes, all-reduce buckets and functions."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -12,7 +12,7 @@ from gan_dist.sync import SyncScheme
 
 T = TypeVar("T")
 _LEAST_BUCKET = 2**20
-"""In elements. Below that, an all-reduce of its own costs more than it hides."""
+"""In elements. For a smaller bucket, a separate all-reduce costs more than overlapping it with computation saves."""
 
 
 @dataclass(frozen=True)
@@ -20,12 +20,12 @@ class Shares:
     """This process's part of every step."""
 
     replicas: list[range]
-    """For each of its devices, the positions in the global batch."""
+    """For each of this process's devices, the positions of its samples in the global batch."""
     group_size: int
     chunk: int
-    """The most samples that pass through the networks at once."""
+    """The micro-batch size: the most samples that pass through the networks at once."""
     least_bucket: int | None
-    """The same on all ranks. None is one bucket a phase."""
+    """The minimum size of an all-reduce bucket, the same on all ranks. None means one bucket per phase."""
     lag: int
     """How many steps late the results are read. The same on all ranks."""
 
@@ -36,7 +36,7 @@ class Shares:
         replicas = range(cluster.rank * cluster.replicas, (cluster.rank + 1) * cluster.replicas)
         groups = [shard(s.batch_size // size, cluster.workers, replica) for replica in replicas]
         most = size if s.bitwise else s.micro_batch or s.batch_size
-        if s.noise_scale and cluster.workers == 1:  # it compares parts of the batch with the whole
+        if s.noise_scale and cluster.workers == 1:  # the noise scale needs at least two parts of the batch
             most = min(most, max(size, s.batch_size // 2))
         accelerated, overlaps = map(any, zip(*cluster.gather((cluster.accelerated, cluster.overlaps)), strict=True))
         return Shares(
@@ -62,7 +62,7 @@ class Shares:
 
 @dataclass(frozen=True)
 class Pieces:
-    """A step is one graph. This says which parts of it are functions of their own, and what XLA compiles."""
+    """A step is one graph. This says which parts of it are separate functions, and which of those XLA compiles."""
 
     whole_xla: bool = False
     gradients_xla: bool = False
@@ -70,17 +70,17 @@ class Pieces:
     reused: bool = False
     """Whether a phase's functions are called in several places, and so are better traced and optimised once."""
     staged: bool = False
-    """Whether the buckets leave the backward pass one by one."""
+    """Whether the backward pass yields its buckets one by one, so that their all-reduces overlap with it."""
 
     @staticmethod
     def of(s: Resolved, scheme: SyncScheme, shares: Shares, phases: Sequence[Phase]) -> "Pieces":
         if s.eager:
             return Pieces()
         cluster = scheme.cluster
-        # Under --bitwise, a pass has to be compiled alike however many of them a worker takes.
+        # Under --bitwise, a pass has to be compiled identically however many passes a worker takes.
         repeats = s.bitwise or not shares.is_one_pass or any(phase.repeat > 1 for phase in phases)
         reused = repeats or any(phase.every > 1 for phase in phases)
-        if cluster.compiles_steps and not (repeats or s.profile):  # a program for each set of phases that are due
+        if cluster.compiles_steps and not (repeats or s.profile):  # one XLA program per set of due phases
             return Pieces(whole_xla=True, reused=reused)
         staged = shares.least_bucket is not None and shares.is_one_pass
         return Pieces(False, cluster.accelerated, cluster.compiles_updates, reused, staged)

@@ -1,4 +1,4 @@
-"""The moving average of the generators' weights."""
+"""The exponential moving average (EMA) of the generators' weights."""
 
 import tensorflow as tf
 
@@ -7,11 +7,11 @@ from gan_dist.settings.training import Settings
 from gan_dist.step.state import TrainState
 
 WARM_UP = 0.05
-"""Early on, the half-life is at most this part of the images seen, so the first weights are soon forgotten."""
+"""Early on, the half-life is at most this fraction of the images seen, so the initial weights are soon forgotten."""
 
 
 def decay(settings: Settings, step: int, scheduled: float | None = None) -> float:
-    """The weight that the EMA keeps in the update that ends `step`, counted from 1.
+    """The EMA's decay for the update at the end of `step`, counted from 1.
 
     A `scheduled` half-life takes the place of the settings and of the warm-up.
     """
@@ -26,7 +26,7 @@ def decay(settings: Settings, step: int, scheduled: float | None = None) -> floa
 
 
 def move(state: TrainState, averages: Variables, rate: tf.Tensor) -> None:
-    """`rate` is 1 less the decay."""
+    """Update the EMA of each weight in `averages`. `rate` is 1 - decay."""
     for name, average in averages.items():
         change = rate * (tf.convert_to_tensor(state.weights[live_name(name)]) - average.value)
         average.value.assign_add(change, read_value=False)

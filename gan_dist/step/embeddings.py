@@ -14,17 +14,17 @@ from gan_dist.protocol.variables import Tensors, layers_of, variables_of
 
 class Rearranged(NamedTuple):
     tensors: Tensors
-    """With the source's rows for the classes that it has, and the model's own for the others."""
+    """The embeddings, with the source's rows for the classes that it has, and freshly initialised rows for the rest."""
     unrelated: list[str]
-    """The tensors that have a row a class, if the runs share no class."""
+    """If the runs share no class, the names of the tensors that have one row per class."""
     remark: str = ""
 
 
 def by_class_name(model: Model, classes: Sequence[str], source_classes: Sequence[str], source: Tensors) -> Rearranged:
-    """A tensor has a row a class if it grows by one when the model is built with one class more."""
+    """A tensor has one row per class if it grows by one when the model is built with one more class."""
     shared = [name for name in classes if name in source_classes]
     are_unnamed = not shared and any(all(map(str.isdecimal, side)) for side in (classes, source_classes))
-    if list(classes) == list(source_classes) or are_unnamed:  # numbers match names by position, if as many
+    if list(classes) == list(source_classes) or are_unnamed:  # numbered classes match by position, if equally many
         return Rearranged({}, [])
     ours, layers = variables_of(model.networks, "network"), layers_of(model.networks, "network")
     larger = variables_of(build_model(type(model), model.settings, len(classes) + 1).networks, "network")
@@ -41,7 +41,7 @@ def by_class_name(model: Model, classes: Sequence[str], source_classes: Sequence
             unrelated.append(name)
         elif source[name].shape == (*shape[:axis], len(source_classes), *shape[axis + 1 :]):
             layer = layers[name.rpartition("/")[0]]
-            # An equalised layer divides by the root of its inputs, which here are the classes.
+            # An equalised learning rate divides by the square root of the fan-in, here the number of classes.
             is_scaled = isinstance(layer, nn.Dense) and layer.equalized and len(shape) == 2 and axis == 0
             factor = math.sqrt(len(classes) / len(source_classes)) if is_scaled else 1.0
             tensors[name] = np.array(ours[name].numpy())

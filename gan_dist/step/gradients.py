@@ -1,4 +1,4 @@
-"""A phase's forward and backward pass on some whole groups. It changes nothing."""
+"""A phase's forward and backward pass on a whole number of groups. It changes no variable."""
 
 import contextlib
 
@@ -36,7 +36,7 @@ class Objective:
             return {name: tf.reduce_mean(loss) for name, loss in self._losses(inputs).items()}
 
     def gradients(self, inputs: Inputs) -> tuple[list[tf.Tensor], Contents]:
-        """Everything is weighted by the part's share of the global batch, so the sum of all parts is the mean."""
+        """Everything is weighted by these samples' share of the global batch, so summing all parts gives the mean."""
         s = self.settings
         share = inputs.labels.shape[0] / s.batch_size
         scaled = s.precision == "float16"

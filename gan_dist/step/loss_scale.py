@@ -1,10 +1,10 @@
-"""The factor that keeps float16's gradients in range."""
+"""Dynamic loss scaling, which keeps float16 gradients in range."""
 
 import tensorflow as tf
 
 
 class LossScale:
-    """Halves at each overflow, and doubles after a long run without one. It lives on the device."""
+    """Halves at each overflow, and doubles after `GROWTH_INTERVAL` steps without one. It is kept on the device."""
 
     GROWTH_INTERVAL = 2000
     LARGEST = 2.0**24

@@ -1,4 +1,4 @@
-"""What goes into a phase on one worker, and the buckets that come out of it to be exchanged."""
+"""A phase's inputs on one worker, and the layout of its outputs in flat buckets for the all-reduce."""
 
 import functools
 import itertools
@@ -14,7 +14,7 @@ from gan_dist.cluster.base import pack, sizes
 from gan_dist.step.sharding import Sharding
 
 _MOST_BUCKETS = 3
-"""Each ends an XLA program, which every rank has to compile."""
+"""Each bucket ends an XLA program, which every rank has to compile."""
 
 
 class Inputs(NamedTuple):
@@ -24,7 +24,7 @@ class Inputs(NamedTuple):
     labels: Any
     first: Any
     key: Any
-    """The bits of a uint64 as an int64, or for a TPU as uint32 [2]."""
+    """The random key: the bits of a uint64 as an int64, or for a TPU as uint32 [2]."""
     progress: Any
     loss_scale: Any
     votes: Any
@@ -36,7 +36,7 @@ class Inputs(NamedTuple):
         return self._replace(images=images, labels=self.labels[start:stop], first=self.first + start)
 
     def after(self, earlier: Sequence[tf.Tensor]) -> "Inputs":
-        """Left to itself, a graph would begin all passes at once, and hold all their activations."""
+        """Wait for `earlier`. Otherwise a graph would begin all passes at once, and hold all their activations."""
         if not earlier:
             return self
         with tf.control_dependencies(earlier):
@@ -45,19 +45,19 @@ class Inputs(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Layout:
-    """The pieces of a phase's message, in order: gradients, statistics, and the scalars (losses, noise and votes)."""
+    """A phase's pieces in order: gradients, then the extras: layer statistics and scalars (losses, noise, votes)."""
 
     variables: dict[str, list[Any]]
-    """By optimizer, those that the phase has a gradient for."""
+    """For each optimizer, the variables that the phase has a gradient for."""
     reporters: list[Any]
     statistics: list[int]
     losses: list[str]
     noise: int
     holders: list[nn.GroupState]
     least_bucket: int | None
-    """In elements. None puts everything into one bucket."""
+    """The minimum size of a bucket, in elements. None puts everything into one bucket."""
     sharding: Sharding | None = None
-    """With it, each optimizer has a bucket, and the extras another."""
+    """With sharding, each optimizer has a bucket, and the extras have another."""
 
     @functools.cached_property
     def gradients(self) -> list[int]:
@@ -77,7 +77,7 @@ class Layout:
 
     @functools.cached_property
     def _buckets(self) -> list[list[int]]:
-        """The pieces in each. Gradients go in the order in which a backward pass gives them, and the extras last."""
+        """The indices of the pieces in each bucket. Gradients go in backward-pass order, and the extras last."""
         if self.sharding:
             return [list(range(len(self._sizes) - len(self.statistics) - 1, len(self._sizes)))]
         if self.least_bucket is None:
@@ -104,7 +104,7 @@ class Layout:
         return [*flats, *(pack(pieces[index] for index in bucket) for bucket in self._buckets)]
 
     def unpack(self, buckets: Sequence[tf.Tensor]) -> list[tf.Tensor]:
-        """The pieces, flat; with sharding, only the extras. What a bucket has gained at its end is dropped."""
+        """The flat pieces; with sharding, only the extras. Values appended to a bucket since `pack` are dropped."""
         pieces: dict[int, tf.Tensor] = {}
         for flat, bucket in zip(buckets[-len(self._buckets) :], self._buckets, strict=True):
             pieces |= zip(bucket, tf.split(flat, [*(self._sizes[index] for index in bucket), -1]), strict=False)
@@ -112,15 +112,15 @@ class Layout:
 
 
 class Contents(NamedTuple):
-    """What comes with the buckets, and stays on its worker."""
+    """The results of a phase that are not all-reduced, but stay on the worker."""
 
     layout: Layout
     rows: list[tf.Tensor]
-    """The new rows of each of the layout's holders."""
+    """The new rows of each `GroupState` layer in `layout.holders`."""
 
     @staticmethod
     def joined(parts: "list[Contents]") -> "Contents":
-        """Of consecutive parts of the batch."""
+        """Concatenate the contents of consecutive parts of the batch."""
         if len(parts) == 1:
             return parts[0]
         rows = [tf.concat(same, axis=0) for same in zip(*(part.rows for part in parts), strict=True)]

@@ -1,4 +1,4 @@
-"""One phase, as a part of the step's graph: its gradients, their exchange, and their application."""
+"""One phase within the step's graph: compute its gradients, exchange them between ranks, and apply them."""
 
 import functools
 import itertools
@@ -39,7 +39,8 @@ class CompiledPhase:
         cluster, s = scheme.cluster, state.settings
         self.every, self.repeat = phase.every, phase.repeat
         self._state, self._scheme, self._updates, self._shares = state, scheme, updates, shares
-        least_bucket = shares.least_bucket if phase.every == 1 else None  # a lazy phase is not worth more programs
+        # A lazy regularisation phase runs too rarely to be worth compiling an XLA program for each bucket.
+        least_bucket = shares.least_bucket if phase.every == 1 else None
         self._sharding, self._objective = (
             sharding,
             Objective(phase, state, not cluster.accelerated, least_bucket, sharding),
@@ -60,7 +61,7 @@ class CompiledPhase:
         )
 
     def gradients(self, inputs: Inputs) -> Message:
-        """This process's part of the buckets."""
+        """This process's contribution to the buckets, summed over its devices and passes."""
         first = self._shares.rows.start
         parts = [inputs.part(rows.start - first, rows.stop - first) for rows in self._shares.replicas]
         buckets, contents = self._scheme.cluster.across_replicas(self._worker_gradients, parts)
@@ -69,7 +70,7 @@ class CompiledPhase:
     def exchange(
         self, buckets: Sequence[tf.Tensor], layout: Layout, earlier: Sequence[tf.Tensor]
     ) -> tuple[list[tf.Tensor], tf.Tensor | None]:
-        """The buckets to apply, and perhaps weights to move towards first. `earlier` is what `apply` last gave."""
+        """Returns the buckets to apply, and any weights to move towards first. `earlier` is `apply`'s last result."""
         if self._sharding:
             flats = dict(zip(layout.variables, buckets, strict=False))
             return self._sharding.exchange(flats, buckets[-1], earlier), None
@@ -81,7 +82,7 @@ class CompiledPhase:
         return [one.flat for one in exchanged], exchanged[0].others
 
     def apply(self, buckets: list[tf.Tensor], others: tf.Tensor | None, contents: Contents) -> tf.Tensor:
-        """Update the variables, unless something in the exchange is not finite. `Outcome.read` reads the result."""
+        """Update the variables, unless an exchanged value is not finite. `Outcome.read` decodes the result."""
         summary = self._applier(contents.layout)(buckets, others, contents.rows)
         for optimizer in contents.layout.variables:
             self._scheme.publish(optimizer)
@@ -157,7 +158,7 @@ class CompiledPhase:
 
 
 def _select(wanted: tf.Tensor, update: Callable[[], None], variables: Sequence[Any]) -> None:
-    """`tf.cond` for XLA, which would send a condition to the host, and fuses this choice into the update."""
+    """`tf.cond` by `tf.where`. XLA would copy a cond's predicate to the host, but fuses a select into the update."""
     before = [tf.convert_to_tensor(variable.value) for variable in variables]
     update()
     for variable, old in zip(variables, before, strict=True):

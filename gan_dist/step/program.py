@@ -1,4 +1,4 @@
-"""A whole step as one graph: its phases in turn, and then the average and the loss scale."""
+"""A whole step as one graph: its phases in turn, and then the updates of the EMA and the loss scale."""
 
 from collections.abc import Sequence
 
@@ -18,25 +18,25 @@ from gan_dist.step.results import PARTS
 from gan_dist.step.state import TrainState
 
 UNCHANGED = -1.0
-"""In place of a learning rate."""
+"""Passed in place of a learning rate to leave that rate as it is."""
 
 
 def to_words(values: Sequence[int], on_tpu: bool) -> np.ndarray:
-    """Numbers below 2^64, in a type that the device has."""
+    """Encode integers below 2^64 in a type that the device supports: int64, or on a TPU two uint32."""
     return np.stack([uint64.halves(v) for v in values]) if on_tpu else np.array(values, np.uint64).view(np.int64)
 
 
 class Program:
     def __init__(self, state: TrainState, phases: Sequence[CompiledPhase], pieces: Pieces, averages: Variables) -> None:
-        """`averages` are those that this rank moves."""
+        """`averages` are the EMA variables that this rank updates."""
         self._state, self._phases, self._averages = state, phases, averages
         self._finish = pieces.piece(self._average_and_scale, True) if pieces.updates_xla else self._average_and_scale
 
     def step(self, reals: Sequence[Reals], words: tf.Tensor, numbers: tf.Tensor) -> tuple[tf.Tensor, list[Layout]]:
-        """Returns what `StepReport.read` takes.
+        """Returns the vector and the layouts that `StepReport.read` takes.
 
-        `words` are the position of the first sample, and a key for each update. `numbers` are the progress, the rate
-        of the EMA, the learning rates, the other scheduled values and the votes.
+        `words` are the first sample's position in the global batch, and a random key for each update. `numbers` are the
+        progress, 1 - the EMA's decay, the learning rates, the other scheduled values and the votes.
         """
         state, clock = self._state, _Clock(self._state.settings.profile)
         first, *keys = tf.unstack(words)
@@ -54,7 +54,7 @@ class Program:
         updates = [(phase, batch) for phase in self._phases for batch in reals[: phase.repeat]]
         summaries, layouts, buckets = list[tf.Tensor](), [], list[tf.Tensor]()
         for (phase, batch), key in zip(updates, keys, strict=True):
-            # A phase begins once the one before has sent its last bucket, and waits only where it needs that update.
+            # A phase begins once the previous one has sent its last bucket, and awaits that update only where needed.
             inputs = Inputs(*batch, first, key, progress, scale, votes).after([*buckets[-1:], *clock.readings])
             buckets, contents = phase.gradients(inputs)
             clock.end("compute", buckets)
@@ -81,13 +81,13 @@ class _Clock:
 
     @property
     def readings(self) -> list[tf.Tensor]:
-        """The last, if any. Work that does not wait for it may run before it is taken."""
+        """The last timestamp, if any. Work that has no dependency on it may run before it is taken."""
         return [] if self._last is None else [self._last]
 
     def end(self, part: str, results: Sequence[tf.Tensor]) -> None:
         if self._last is not None:
             heads = [result[:1] for result in results]
-            with tf.device("CPU:0"), tf.control_dependencies([-head for head in heads]):  # so a GPU has to finish
+            with tf.device("CPU:0"), tf.control_dependencies([-head for head in heads]):  # waits for the GPU
                 now = tf.timestamp()
             self._seconds[part] += tf.cast(now - self._last, tf.float32)
             self._last = now

@@ -1,4 +1,4 @@
-"""Between the ranks' copies of the state and the one state in a checkpoint. All ranks call these together."""
+"""Broadcast the state to the ranks, and collect it from them for a checkpoint. All ranks call these together."""
 
 import numpy as np
 
@@ -12,7 +12,7 @@ from gan_dist.step.trainer import Trainer
 
 
 def broadcast(state: TrainState, cluster: Cluster) -> None:
-    """Give every rank the chief's state."""
+    """Give every rank the state of rank 0."""
     check_same(cluster, state.frozen_hash, "frozen weights", "Give every host the same file.")
     scale = [state.loss_scale.value, state.loss_scale.streak] if state.loss_scale else []
     cluster.broadcast_variables([*state.variables(Kind.SAVED).values(), *scale])
@@ -20,7 +20,7 @@ def broadcast(state: TrainState, cluster: Cluster) -> None:
 
 
 def collect(trainer: Trainer) -> tuple[Tensors, Drift | None]:
-    """The whole state, on the chief. Ranks that have drifted take the chief's state."""
+    """Gather the whole state on rank 0. Ranks that have drifted take rank 0's values."""
     state, scheme, groups = trainer.state, trainer.scheme, trainer.shares.groups
     sharded = trainer.sharding.gather() if trainer.sharding else {}
     cluster, replicated = scheme.cluster, state.variables(Kind.REPLICATED)

@@ -1,4 +1,4 @@
-"""What a step tells the host: one small vector, which is read when the device has it."""
+"""A step's results for the host: one small vector, which is read once the device has computed it."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -12,12 +12,12 @@ PARTS = ("compute", "exchange", "apply")
 
 
 class Outcome(NamedTuple):
-    """Of one update."""
+    """The result of one update."""
 
     finite: bool
     losses: dict[str, float]
     noise: dict[str, tuple[float, float, float]]
-    """By optimizer: the mean squared norm of the parts' gradients, that of the whole, and the number of parts."""
+    """By optimizer: the mean squared gradient norm of the batch's parts, that of the whole, and the number of parts."""
     votes: Vote
 
     @staticmethod
@@ -34,9 +34,9 @@ class Outcome(NamedTuple):
 class StepReport:
     outcomes: list[Outcome]
     loss_scale: float
-    """The one that the step used."""
+    """The loss scale that the step used."""
     seconds: dict[str, float] = field(default_factory=dict)
-    """With --profile."""
+    """The time spent in each part of the step, with --profile."""
 
     @property
     def finite(self) -> bool:

@@ -1,4 +1,4 @@
-"""How far a run is."""
+"""A run's progress from 0 to 1, which drives its learning rates and stages."""
 
 from dataclasses import dataclass
 
@@ -11,10 +11,10 @@ class Schedule:
     anchor_step: int = 0
     anchor_progress: float = 0.0
     reached: float = 0.0
-    """Stages never fall back below this."""
+    """A floor on `progress`, so that a run never returns to an earlier stage."""
 
     def position(self, step: int) -> float:
-        """What the learning rates follow."""
+        """The progress without the floor of `reached`. The learning rates follow this."""
         left = max(1, self.steps - self.anchor_step)
         return self.anchor_progress + (1 - self.anchor_progress) * (step - self.anchor_step) / left
 
@@ -22,10 +22,10 @@ class Schedule:
         return max(self.reached, self.position(step))
 
     def continued(self, step: int, steps: int) -> "Schedule":
-        """The schedule for a new length: what is left at `step` is stretched over the steps that are left.
+        """The schedule for a new length: the progress that remains at `step` is spread over the remaining steps.
 
-        A finished run has nothing left, and a rate that has decayed to zero would never train again. There the
-        rates are those of a run that had the new length all along.
+        A finished run has no progress left, and a learning rate that has decayed to zero would never train again. So it
+        gets the learning rates of a run that had the new length all along.
         """
         if steps == self.steps:
             return self

@@ -1,8 +1,9 @@
-"""The update on the CPUs of one host, where each rank takes a shard of it (ZeRO stage 1, through shared memory).
+"""Shard the optimizer update over the CPU ranks of one host (ZeRO stage 1, through shared memory).
 
-A rank writes the gradients of the others' shards into shared memory, sums its own shard over the ranks, and runs Adam
-on it. It then shares the change to the weights, which every rank adds to its own copy. So the sum, Adam and its moments
-cost a rank 1/n. Each weight's EMA is kept by one rank. The bits are those of the same Adam on whole tensors.
+A rank writes its gradients for the other ranks' shards into shared memory, sums its own shard over the ranks, and runs
+Adam on it. It then shares the change to the weights, which every rank adds to its own copy. So each of n ranks does 1/n
+of the summing and of Adam, and holds 1/n of the moments. Each weight's EMA is kept by one rank. The result is
+bit-identical to the same Adam on whole tensors.
 """
 
 import itertools
@@ -27,21 +28,21 @@ _MOST_SCALARS = 2**16
 
 
 class FlatAdam:
-    """One optimizer's weights laid end to end, and this rank's row of that."""
+    """Adam on one optimizer's weights, flattened into one vector, of which this rank updates one shard."""
 
     def __init__(self, adam: Any, trained: Variables, slots: Variables, shared: Host, dtype: type) -> None:
         self._adam, self._host, self._variables = adam, shared, list(trained.values())
         self._lengths, self._width = _lengths(trained, shared.size)
         self._starts = [0, *itertools.accumulate(self._lengths)]
         self._gradients = host.as_tensor(shared.allocate((shared.size**2, self._width), dtype))
-        """A row for each rank and shard."""
+        """One row for each pair of sending rank and shard."""
         self._changes = shared.allocate((shared.size, self._width), np.float32)
         self._changes_tensor = host.as_tensor(self._changes)
         self.slots = {role: updates.moment_names(trained, role) for role in updates.MOMENTS}
         self._moments = {
             role: tf.Variable(self._shard([slots[n] for n in names])) for role, names in self.slots.items()
         }
-        # Less a step, -0 is exactly minus that step. As a scalar, TensorFlow would take it for 0.
+        # Adam runs on this, as -0 - step is exactly -step. It is a vector, as TensorFlow would turn a scalar -0 into 0.
         self._nothing = tf.constant(np.full(self._width, -0.0, np.float32))
         self._change = tf.Variable(self._nothing)
 
@@ -53,7 +54,7 @@ class FlatAdam:
         return shard
 
     def pack(self, variables: Sequence[Any], gradients: Sequence[tf.Tensor]) -> tf.Tensor:
-        """With zeros for the weights that are not among `variables`."""
+        """Flatten the gradients into one vector, with zeros for the weights that are not among `variables`."""
         given, parts, end = dict(zip(map(id, variables), gradients, strict=True)), [], 0
         for variable, start in zip(self._variables, self._starts, strict=False):
             if id(variable) in given:
@@ -69,7 +70,7 @@ class FlatAdam:
         return [host.write(self._gradients, rank * size + span.start, rows[span.start : span.stop]) for span in spans]
 
     def total(self, flat: tf.Tensor) -> tf.Tensor:
-        """Of this rank's shard, once all have sent."""
+        """The sum over the ranks of this rank's shard of the gradient. All ranks must have run `send`."""
         rank, size = self._host.rank, self._host.size
         own = tf.reshape(flat, [size, self._width])[rank]
         return tf.add_n([own if other == rank else self._gradients[other * size + rank] for other in range(size)])
@@ -95,7 +96,7 @@ class FlatAdam:
         return [*self._lengths, self._host.size * self._width - self._starts[-1]]
 
     def finish(self, variables: Sequence[Any]) -> None:
-        """Once all have taken their step."""
+        """Add every shard's change to this rank's copy of the weights. All ranks must have run `step`."""
         given, changes = set(map(id, variables)), tf.split(tf.reshape(self._changes_tensor, [-1]), self._all_lengths)
         for variable, change, size in zip(self._variables, changes, sizes(self._variables), strict=False):
             if id(variable) in given:
@@ -110,7 +111,7 @@ class FlatAdam:
             moment.assign(tf.zeros_like(moment))
 
     def gather(self) -> Tensors:
-        """The moments by their slots' names, on the chief. All ranks call this together."""
+        """Adam's whole moments by slot name, on rank 0. All ranks call this together."""
         found = {}
         for role, moment in self._moments.items():
             self._host.wait()
@@ -139,7 +140,7 @@ class Sharding:
             for rank in range(shared.size)
         ]
         self.averages = self._averages[shared.rank]
-        """Those that this rank keeps up to date."""
+        """The EMA variables that this rank keeps up to date."""
         for name, flat in self.optimizers.items():
             state.release([f"optimizer/{name}/{slot}" for slots in flat.slots.values() for slot in slots])
 
@@ -152,7 +153,7 @@ class Sharding:
             for name, spec in state.model.optimizers.items()
         )
         is_plain_sum = scheme.identical and s.compress == "none" and s.comm == "auto" and cluster.has_plain_variables
-        # Elsewhere, Adam's vector and scalar code may round unalike, and shards move the border between them.
+        # Outside x86-64, Adam's SIMD and scalar code may round differently, and sharding moves elements between them.
         is_exact = not s.bitwise or platform.machine() == "x86_64"
         fits = cluster.size > 1 and is_elementwise and is_plain_sum and is_exact and not cluster.accelerated
         if not all(cluster.gather(fits)):
@@ -164,7 +165,7 @@ class Sharding:
     def exchange(
         self, flats: Mapping[str, tf.Tensor], extras: tf.Tensor, earlier: Sequence[tf.Tensor]
     ) -> list[tf.Tensor]:
-        """The sums over the ranks: of this rank's shard of each optimizer's gradients, and then of all the extras."""
+        """Sum over the ranks. Returns this rank's shard of each optimizer's gradients, and then the whole extras."""
         count = extras.shape[0]
         row = tf.pad(extras, [[0, -count % _LANE]])[None]
         rows = self._extras_of(row.shape[1])
@@ -180,7 +181,7 @@ class Sharding:
         return host.as_tensor(self._extras[: height * width].reshape(height, width))
 
     def update(self, gradients: Sequence[tf.Tensor], variables: Mapping[str, Sequence[Any]]) -> tf.Tensor:
-        """With what `exchange` gave. Returns once no rank reads the gradients any more."""
+        """Apply the shards that `exchange` gave. The result is ready once no rank reads the gradients any more."""
         steps = [
             self.optimizers[name].step(own, variables[name]) for name, own in zip(variables, gradients, strict=True)
         ]
@@ -191,7 +192,7 @@ class Sharding:
         return done
 
     def gather(self) -> Tensors:
-        """Bring every rank's EMA up to date, and give the chief Adam's moments. All ranks call this together."""
+        """Bring every rank's EMA up to date, and gather Adam's moments on rank 0. All ranks call this together."""
         for rank, averages in enumerate(self._averages):
             self._cluster.broadcast_variables(averages.values(), rank)
         return {
@@ -202,13 +203,13 @@ class Sharding:
 
 
 def _lengths(trained: Variables, ranks: int) -> tuple[list[int], int]:
-    """Of each weight, so that all begin aligned, and of a rank's shard."""
+    """Each weight's length, padded so that the next begins aligned, and the length of one rank's shard."""
     lengths = [size + -size % _LANE for size in sizes(trained.values())]
     return lengths, max(host.LEAST_ELEMENTS, -(-sum(lengths) // (ranks * _LANE)) * _LANE)
 
 
 def _most_extras(state: TrainState) -> int:
-    """A layer reports at most as many values as it holds."""
+    """An upper bound on the size of the extras. A layer reports at most as many statistics as it has weight values."""
     held = [
         variable for name, variable in state.variables(Kind.SHARED).items() if name.startswith(("network", "state"))
     ]
@@ -216,9 +217,9 @@ def _most_extras(state: TrainState) -> int:
 
 
 def _owners(averages: Variables, ranks: int) -> dict[str, int]:
-    """The largest first, each to the rank that has least."""
+    """Assign each EMA variable to a rank: the largest first, each to the rank with the least load."""
     loads, owners = [0] * ranks, {}
     for size, name in sorted(zip(sizes(averages.values()), averages, strict=True), reverse=True):
         owners[name] = rank = loads.index(min(loads))
-        loads[rank] += size + 4096  # an operation costs as much as that many elements
+        loads[rank] += size + 4096  # an operation's overhead is worth about 4096 elements
     return owners

@@ -1,4 +1,4 @@
-"""An optimizer's variables, named after the weights that they serve."""
+"""Name an optimizer's variables (slots) after the weights that they belong to."""
 
 import keras
 
@@ -9,9 +9,10 @@ _COMMON = ("iteration", "learning_rate")
 
 
 def build_slots(optimizer: keras.optimizers.Optimizer, trained: Variables) -> Variables:
-    """Build the optimizer. A slot is named NETWORK/LAYER/WEIGHT/SLOT, and anything else by its name or place.
+    """Build the optimizer. A weight's slot is named NETWORK/LAYER/WEIGHT/SLOT, and any other by its name or index.
 
-    An optimizer that wraps others has several of `_COMMON`. The last has the plain name, and the others NAME~PLACE.
+    An optimizer that wraps others has several variables of each name in `_COMMON`. The last keeps the plain name, and
+    the others become NAME~INDEX.
     """
     names, weights = list(trained), list(trained.values())
     optimizer.build(weights)
@@ -23,6 +24,6 @@ def build_slots(optimizer: keras.optimizers.Optimizer, trained: Variables) -> Va
             slots[slot.name if index == last[slot.name] else f"{slot.name}~{index}"] = slot
         elif owner is None:
             slots[str(index)] = slot
-        else:  # format 1 stores a slot that was given no name as None
+        else:  # checkpoint format 1 stores an unnamed slot as None
             slots[f"{names[owner].removeprefix('network/')}/{'None' if role == 'var' else role}"] = slot
     return slots

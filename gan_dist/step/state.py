@@ -1,4 +1,4 @@
-"""All that a checkpoint holds, as it lives on one rank."""
+"""The training state on one rank: everything that a checkpoint holds."""
 
 import enum
 import hashlib
@@ -35,17 +35,17 @@ from gan_dist.step.slots import build_slots
 
 class Kind(enum.Flag):
     TRAINED = enum.auto()
-    """Weights that an optimizer moves."""
+    """Weights that an optimizer updates."""
     SHARED = enum.auto()
-    """What follows from the exchange on every rank: optimizer slots, averages and statistics."""
+    """State that every rank derives from the exchanged values: optimizer slots, EMA weights and layer statistics."""
     LOCAL = enum.auto()
-    """The buffers of layers that are not ours, which may change them on each rank. A checkpoint has their mean."""
+    """The buffers of layers from outside gan_dist, which may differ between ranks. A checkpoint holds their mean."""
     PER_GROUP = enum.auto()
     """A row for each group, which only the group's rank keeps up to date."""
     FROZEN = enum.auto()
     """Never changed, sent, averaged or saved."""
     SHARDED = enum.auto()
-    """Slots whose values the ranks hold in shards of their own. The variables are empty."""
+    """Optimizer slots whose values `Sharding` has split over the ranks. The variables themselves are empty."""
     REPLICATED = TRAINED | SHARED | LOCAL
     SAVED = REPLICATED | PER_GROUP
 
@@ -68,7 +68,7 @@ class TrainState:
         self.averages = {name: keras.Variable(v.numpy(), trainable=False) for name, v in live.items() if v.trainable}
         settle_spectral_norms(model.networks)
         self.trained = {name: trained_by(model, name) for name in model.optimizers}
-        """By optimizer, as are the slots."""
+        """The trained variables by optimizer name. `slots` has the same keys."""
         self.slots = {name: build_slots(spec.optimizer, self.trained[name]) for name, spec in model.optimizers.items()}
         self._fresh_slots = {name: _compact(read(slots)) for name, slots in self.slots.items()}
         self.learning_rates = {
@@ -77,7 +77,7 @@ class TrainState:
             for key, slot in own.items()
             if key.partition("~")[0] == "learning_rate"
         }
-        """An optimizer with a Keras schedule has none, and follows that schedule."""
+        """The rate variables. An optimizer with a Keras learning rate schedule has none, and follows that schedule."""
         self.first_learning_rates = {name: float(rate.numpy()) for name, rate in self.learning_rates.items()}
         self.schedules = schedules_of(model)
         with building(settings.seed, settings.precision):
@@ -98,7 +98,7 @@ class TrainState:
         )
 
     def variables(self, kinds: Kind) -> Variables:
-        """Under their names in a checkpoint."""
+        """The variables of these kinds, by their names in a checkpoint."""
         return {name: variable for name, (kind, variable) in self._table.items() if kind in kinds}
 
     def release(self, names: list[str]) -> None:
@@ -118,7 +118,7 @@ class TrainState:
 
     @property
     def progress_of_weights(self) -> float:
-        """That of the last step taken."""
+        """The progress at the last step taken, which produced the current weights."""
         return self.schedule.progress(max(0, self.step - 1))
 
     def begin_stage(self, stage: int) -> None:
@@ -128,7 +128,7 @@ class TrainState:
             assign({key: slot for key, slot in slots.items() if id(slot) not in sharded}, self._fresh_slots[name])
 
     def counters(self) -> Tensors:
-        """The tensors of a checkpoint that are not in the table: a run may change its precision."""
+        """The stage and loss scale for a checkpoint. They are not in `_table`, as a resume may change precision."""
         tensors = {"state/stage": np.array(self.stage, np.int64)}
         if self.loss_scale:
             tensors["state/loss_scale"] = np.array(self.loss_scale.value.numpy(), np.float32)
@@ -136,7 +136,7 @@ class TrainState:
         return tensors
 
     def restore(self, checkpoint: Checkpoint) -> None:
-        """Go on from a checkpoint of this run."""
+        """Resume from a checkpoint of this run."""
         record, tensors, variables = checkpoint.record, checkpoint.tensors, self.variables(Kind.SAVED)
         if record.frozen != self.frozen_hash:
             raise UsageError(f"{checkpoint.path} was trained with other frozen weights. Use those, or a new --out.")
@@ -146,7 +146,7 @@ class TrainState:
                 if isinstance(layer, nn.ImagePool | nn.GroupState) and own.keys() <= variables.keys():
                     layer.regroup({name.removeprefix(f"{path}/"): tensors[name] for name in own})
                     variables = {name: variable for name, variable in variables.items() if name not in own}
-        # Earlier checkpoints hold only the last counter and rate of an optimizer that wraps others.
+        # For an optimizer that wraps others, older checkpoints hold only the last iteration count and learning rate.
         variables = {name: variable for name, variable in variables.items() if "~" not in name or name in tensors}
         check_fit(variables, tensors, "The checkpoint")
         assign(variables, tensors)
@@ -158,7 +158,7 @@ class TrainState:
 
 
 def _first_layers(model: Model, count: int) -> list[keras.Layer]:
-    """Of each discriminator: so many layers with a kernel, and what has weights between and right after them."""
+    """Each discriminator's first `count` layers with a kernel, and the layers with weights up to its next kernel."""
     first: list[keras.Layer] = []
     for network in model.discriminator_networks() if count else ():
         leaves = [layer for _, layer in sublayers(network) if layer.weights and len(list(sublayers(layer))) == 1]
@@ -181,7 +181,7 @@ def _hash(variables: Variables) -> str:
 
 
 def _compact(tensors: Tensors) -> Tensors:
-    """Slots start as one repeated value, which takes no memory to remember."""
+    """Store constant tensors as broadcast views. Slots start as one repeated value, so this takes no memory."""
     return {
         name: np.broadcast_to(value.flat[0], value.shape) if value.size and (value == value.flat[0]).all() else value
         for name, value in tensors.items()

@@ -1,4 +1,4 @@
-"""Two ways to add up the parts of a gradient: in floats, and in fixed point, where the order cannot matter."""
+"""Two ways to sum the parts of a gradient: in floating point, or in fixed point, where the order cannot matter."""
 
 from collections.abc import Sequence
 
@@ -7,21 +7,21 @@ import tensorflow as tf
 
 class FloatSum:
     def encode(self, buckets: Sequence[tf.Tensor]) -> list[tf.Tensor]:
-        """What is added up over a worker's parts."""
+        """Convert one pass's buckets to the form in which a worker accumulates them."""
         return list(buckets)
 
     def sealed(self, encoded: Sequence[tf.Tensor]) -> list[tf.Tensor]:
-        """What is added up over the workers."""
+        """Convert the accumulated buckets to the form in which they are summed over the ranks."""
         return list(encoded)
 
     def decode(self, totals: Sequence[tf.Tensor]) -> tuple[list[tf.Tensor], tf.Tensor]:
-        """The buckets, and whether they are finite. The last may have grown at its end."""
-        # Squares, so that it also overflows where Adam's would.
+        """The buckets as floats, and whether they are finite. `sealed` may have appended a value to the last."""
+        # Test the sum of squares, so that the check also fails where Adam's squared gradient would overflow.
         return list(totals), tf.math.is_finite(2 * tf.add_n([tf.nn.l2_loss(total) for total in totals]))
 
 
 class ShardedFloatSum(FloatSum):
-    """For ranks that each see a part of the sum. The sum of the workers' norms bounds the norm of their sum."""
+    """Each rank sees only a shard of the sum, so test the sum of the workers' norms, which bounds the sum's norm."""
 
     def sealed(self, encoded: Sequence[tf.Tensor]) -> list[tf.Tensor]:
         norm = tf.sqrt(2 * tf.add_n([tf.nn.l2_loss(bucket) for bucket in encoded]))
@@ -37,11 +37,11 @@ class FixedPointSum(FloatSum):
     UNIT = 2.0**-40
 
     def __init__(self, parts: int) -> None:
-        """`parts` are added up."""
+        """`parts` is the number of terms in the sum, which limits how large each may be."""
         self.limit = 2.0**62 * self.UNIT / parts
 
     def encode(self, buckets: Sequence[tf.Tensor]) -> list[tf.Tensor]:
-        # The extremes may miss a NaN and the sum does not. What a NaN casts to differs by compiler, and is never used.
+        # Max and min may miss a NaN, but the sum does not. A NaN's int64 value differs by compiler, and is never used.
         sound = [
             (tf.reduce_max(flat) < self.limit)
             & (tf.reduce_min(flat) > -self.limit)

@@ -1,4 +1,4 @@
-"""The host's side of a step: what is due, one call, and later its report."""
+"""The host's side of a step: find the phases that are due, call the step's graph, and later read its report."""
 
 import contextlib
 import math
@@ -56,11 +56,11 @@ class Trainer:
         self._unread = deque[tuple[int, list[Layout], Callable[[], np.ndarray]]]()
         self._rates: dict[str, float] = {}
         self.scheduled: dict[str, float] = {}
-        """What the model's schedules gave for the last step."""
+        """The values that the model's schedules gave for the last step."""
         self._skips = 0
 
     def take_step(self, reals: Sequence[Reals], vote: Vote = Vote.NONE, count: int | None = None) -> None:
-        """On a GPU this only starts the step. `count` numbers this worker's steps, where it keeps its own pace."""
+        """On a GPU this only starts the step. `count` is this worker's own step number, for async-sgd."""
         count = self.state.step if count is None else count
         controls, due = self.controls(vote, count), self._due(count)
         if due not in self._programs:
@@ -71,12 +71,12 @@ class Trainer:
         except tf.errors.ResourceExhaustedError:
             raise UsageError(self._out_of_memory()) from None
         self.state.step += 1
-        # A copy from a GPU waits for all that was started before it, so it is asked for now, and by another thread.
+        # A copy from a GPU waits for all the work queued before it, so request it now, from another thread.
         read = self._reader.submit(vector.numpy).result if self.shares.lag else vector.numpy
         self._unread.append((self.state.step, layouts, read))
 
     def reports(self, wait: bool = False) -> list[StepReport]:
-        """Of the steps since the last call. On a GPU the newest is still under way, and needs `wait`."""
+        """The reports of the steps since the last call. On a GPU the newest is still running, and needs `wait`."""
         reports = []
         while len(self._unread) > (0 if wait else self.shares.lag):
             step, layouts, read = self._unread.popleft()
@@ -90,7 +90,7 @@ class Trainer:
         return Program(self.state, [phases[index] for index in self._due(count)], self._pieces, averages)
 
     def controls(self, vote: Vote, count: int) -> tuple[np.ndarray, np.ndarray]:
-        """The words and the numbers that `Program.step` takes."""
+        """The `words` and `numbers` arguments of `Program.step`."""
         s, values, phases = self.settings, self._follow_schedule(), self.phases()
         keys = [
             hashing.key(hashing.Purpose.PHASE, s.seed, count, index, repetition)
@@ -112,7 +112,7 @@ class Trainer:
             return Reals(tuple(map(send, reals.images)), send(reals.labels))
 
     def inputs(self, reals: Reals, key: int) -> Inputs:
-        """For a pass over a whole batch, outside a step."""
+        """The inputs for a pass over a whole batch, outside a training step."""
         on_tpu, scale = self.cluster.on_tpu, self.state.loss_scale.value.numpy() if self.state.loss_scale else 1.0
         numbers: Any = (np.array(x, np.float32) for x in (self.state.progress, scale, to_counts(Vote.NONE)))
         return Inputs(*self.to_device(reals), (np.int32 if on_tpu else np.int64)(0), *to_words([key], on_tpu), *numbers)
@@ -163,7 +163,7 @@ class Trainer:
         if report.finite:
             self._skips = 0
             return
-        # In float16 an overflow is how the scale finds its level, and is no fault while the scale can still fall.
+        # Dynamic loss scaling overflows by design, so an overflow is not divergence while the scale can still fall.
         losses = [loss for outcome in report.outcomes for loss in outcome.losses.values()]
         self._skips += not (report.loss_scale > 1 and all(map(math.isfinite, losses)))
         if self._skips >= MOST_SKIPS:

@@ -1,4 +1,4 @@
-"""Start a run from another's weights."""
+"""Initialise a run from another run's weights."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -16,7 +16,7 @@ _LISTED = 12
 
 @dataclass(frozen=True)
 class Transfer:
-    """The names of the tensors."""
+    """The names of the tensors that were taken from the source, freshly initialised, or unused in the source."""
 
     taken: list[str]
     fresh: list[str]
@@ -54,18 +54,18 @@ def transfer(state: TrainState, source: Checkpoint, classes: Sequence[str], whol
     assign(state.averages, read({name: state.weights[live_name(name)] for name in state.averages}))
     is_same_generator = all(live_name(name) in taken.keys() - rearranged.tensors.keys() for name in state.averages)
     is_imported = not source.record.data_fingerprint
-    if is_imported and is_same_generator:  # so that step 0 draws the published pictures
+    if is_imported and is_same_generator:  # so that step 0 generates the published model's images
         assign(_fitting(state.averages, source.tensors), source.tensors)
     if s.init_state or (is_imported and is_same_generator):
         assign(_fitting(_inherited_state(state), source.tensors), source.tensors)
     if model.stage(1.0) != model.stage(0.0) and source.record.settings["image_size"] == s.image_size:
-        state.schedule = Schedule(s.steps, reached=source.record.progress)  # networks that have grown stay so
+        state.schedule = Schedule(s.steps, reached=source.record.progress)  # grown networks keep their stage
     fresh, unused = [k for k in state.weights if k not in taken], [k for k in theirs if k not in state.weights]
     return Transfer(list(taken), fresh, unused, rearranged.remark)
 
 
 def _fitting(variables: Variables, theirs: Tensors, unrelated: Sequence[str] = ()) -> Variables:
-    """A layer is taken whole or not at all."""
+    """The variables whose shapes match the source's. A layer is taken whole or not at all."""
     layers: dict[str, Variables] = defaultdict(dict)
     for name in filter(theirs.__contains__, variables):
         layers[name.rpartition("/")[0]][name] = variables[name]
@@ -84,7 +84,7 @@ def _inherited_state(state: TrainState) -> Variables:
 
 
 def _owners(names: list[str], everything: list[str]) -> str:
-    """Whole networks by their name, and otherwise the layers."""
+    """List where the named tensors are: by network if they cover all of it, and otherwise by layer."""
     split = {name.split("/")[1] for name in set(everything) - set(names)}
     paths = (name.split("/")[1:-1] for name in names)
     owners = list(dict.fromkeys("/".join(path[:2]) if path[0] in split else path[0] for path in paths))

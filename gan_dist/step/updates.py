@@ -1,4 +1,4 @@
-"""Apply gradients with a model's optimizer. Adam takes one kernel a variable, where stock Keras runs about thirty."""
+"""Apply gradients with a model's optimizer. Adam runs one kernel per variable, where stock Keras runs about thirty."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -15,7 +15,7 @@ MOMENTS = ("momentum", "velocity")
 
 def update_for(optimizer: keras.optimizers.Optimizer, trained: Variables, slots: Variables, cluster: Cluster) -> Update:
     if cluster.compiles_updates or not _is_plain_adam(optimizer, trained):  # XLA fuses by itself
-        # The step has undone its own loss scale, and an optimizer that has one will divide by that.
+        # The step has undone its own loss scale. An optimizer with a loss scale will divide by it, so multiply first.
         return lambda gradients, variables: optimizer.apply(list(map(optimizer.scale_loss, gradients)), variables)
     names = zip(*(moment_names(trained, role) for role in MOMENTS), strict=True)
     moments = {id(v): [slots[name] for name in own] for v, own in zip(trained.values(), names, strict=True)}
@@ -39,7 +39,7 @@ def moment_names(trained: Variables, role: str) -> list[str]:
 
 
 def is_elementwise_adam(adam: Any, trained: Variables) -> bool:
-    """Whether it can update any stretch of its weights alone."""
+    """Whether the optimizer is an Adam that can update any slice of its weights independently of the rest."""
     clips = adam.clipnorm or adam.global_clipnorm or adam.clipvalue
     return _is_plain_adam(adam, trained) and not clips and all(v.dtype == "float32" for v in trained.values())
 
@@ -67,7 +67,7 @@ def adam_numbers(adam: keras.optimizers.Adam) -> dict[str, tf.Tensor]:
 
 
 def _clipped(adam: keras.optimizers.Adam, gradients: Sequence[tf.Tensor]) -> Sequence[tf.Tensor]:
-    """With the rounding of Keras's own clipping."""
+    """Clip as Keras does, with the same rounding."""
     if adam.clipnorm:
         return [tf.clip_by_norm(gradient, adam.clipnorm) for gradient in gradients]
     if adam.clipvalue:

@@ -1,4 +1,4 @@
-"""What `doctor` looks at."""
+"""The checks that `doctor` runs."""
 
 import importlib.metadata
 import os

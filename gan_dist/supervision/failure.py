@@ -15,7 +15,7 @@ from gan_dist.console import printable
 from gan_dist.errors import Failure
 from gan_dist.runtime.launcher import detect
 
-# How long a rank leaves the chief to report what is probably the chief's failure too.
+# Seconds that another rank waits, so that rank 0 can report an error which it probably has too.
 _GRACE_FOR_FAULTS = 2.0
 _GRACE_FOR_MISTAKES = 20.0
 _JOB_NAMES = ("PMIX_NAMESPACE", "HOROVOD_GLOO_RENDEZVOUS_PORT", "SLURM_JOB_ID", "SLURM_STEP_ID", "PMI_KVSNAME")
@@ -23,7 +23,7 @@ _ECHOES = ("Horovod has been shut down", "gloo/transport", "MPI_ERR_", "Collecti
 
 
 def end_job_on_uncaught_errors() -> None:
-    """Left to itself, a failed rank waits at exit for the others, who wait for it. Commands catch their own."""
+    """Otherwise a failed rank and the others wait for each other at exit. Commands catch their own errors."""
     if detect().size > 1 and sys.excepthook is sys.__excepthook__:
         sys.excepthook = lambda kind, error, traceback: leave(error)
 
@@ -38,7 +38,7 @@ def describe(error: BaseException) -> tuple[str, int]:
 
 
 def leave(error: BaseException) -> int:
-    """Report the error. Alone, return the status; in a job, exit with it."""
+    """Report the error. A single process returns the exit status; a rank of a larger job exits with it."""
     message, status = describe(error)
     launch = detect()
     if launch.size == 1:
@@ -47,10 +47,10 @@ def leave(error: BaseException) -> int:
     if isinstance(error, Failure) and (error.is_agreed or status == 2):
         if launch.rank == 0:
             abort(f"error: {message}", status)
-        # The launcher ends this rank once the chief has spoken. If not, this rank alone saw the mistake.
+        # The launcher ends this rank once rank 0 has reported the error. If it does not, only this rank had the error.
         time.sleep(_GRACE_FOR_FAULTS if error.is_agreed else _GRACE_FOR_MISTAKES)
         abort(None if error.is_agreed else f"error on rank {launch.rank}: {message}", status)
-    if any(echo in str(error) for echo in _ECHOES):  # what is left of another rank's failure
+    if any(echo in str(error) for echo in _ECHOES):  # a side effect of another rank's failure
         time.sleep(2 * _GRACE_FOR_FAULTS)
         message = f"the all-reduce failed, probably because another rank has died: {str(error).strip()[-300:]}"
     elif launch.rank:
@@ -59,18 +59,18 @@ def leave(error: BaseException) -> int:
 
 
 def abort(message: str | None, status: int = 1) -> NoReturn:
-    """Exit without the farewells of MPI and Horovod, which wait for ranks that will never come."""
+    """Exit without the shutdown handlers of MPI and Horovod, which would wait for the other ranks for ever."""
     if message and _first_to_speak():
         _print(message)
     elif message:
-        time.sleep(1)  # the launcher would end the speaker in mid-sentence
+        time.sleep(1)  # let the first rank finish printing: the launcher ends it as soon as this one exits
     with contextlib.suppress(OSError, ValueError):
         sys.stdout.flush()
     os._exit(status)
 
 
 def _first_to_speak() -> bool:
-    """True for one rank of this job on this host."""
+    """Whether this rank is the first of its job on this host to report an error."""
     job = [os.environ.get(name) for name in _JOB_NAMES]
     if not any(job):
         return True
@@ -79,12 +79,12 @@ def _first_to_speak() -> bool:
     try:
         marker.touch(exist_ok=False)
     except FileExistsError:
-        return time.time() - marker.stat().st_mtime > 60  # an older job's, under a name that has come round again
+        return time.time() - marker.stat().st_mtime > 60  # an old marker is from an earlier job with the same id
     except OSError:
         pass
     return True
 
 
 def _print(message: str) -> None:
-    with contextlib.suppress(OSError, ValueError):  # the launcher that read this may be gone
+    with contextlib.suppress(OSError, ValueError):  # the launcher that reads standard error may be gone
         print(printable(message), file=sys.stderr, flush=True)

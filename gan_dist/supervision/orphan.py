@@ -25,13 +25,13 @@ if psutil.wait_procs([launcher], timeout=8)[1]:
 
 
 def follow_launcher() -> None:
-    """When the launcher dies, ask this process to stop as a signal would, and soon after end it."""
+    """When the launcher dies, send this process SIGTERM so that it saves, and end it `ORPHAN_SECONDS` later."""
     if launcher := launcher_process():
         threading.Thread(target=_outlive, args=(launcher,), name="orphan", daemon=True).start()
 
 
 def take_launcher_along() -> None:
-    """Open MPI's launcher waits without end for a host that it cannot reach. Leave a process behind to end it."""
+    """Open MPI's launcher waits for ever for a host that it cannot reach. Leave a process behind to kill it."""
     launcher = launcher_process()
     if launcher and "OMPI_COMM_WORLD_RANK" in os.environ:
         nowhere = subprocess.DEVNULL

@@ -9,12 +9,12 @@ from pathlib import Path
 from types import FrameType
 
 REQUEUE_STATUS = 75
-"""EX_TEMPFAIL: the run was saved on a signal, and the same command goes on with it."""
+"""EX_TEMPFAIL: the run was saved on a signal, and the same command resumes it."""
 _HANG_UP, WARNING = ([getattr(signal, name)] if hasattr(signal, name) else [] for name in ("SIGHUP", "SIGUSR1"))
-"""Windows has neither. SIGUSR1 is a scheduler's warning that time is nearly up."""
+"""Windows has neither signal. SIGUSR1 is a scheduler's warning that time is nearly up."""
 STOPPING = (signal.SIGTERM, signal.SIGINT, *_HANG_UP)
 LISTENERS = "GAN_DIST_LISTENERS"
-"""In the environment of the ranks that --workers starts: a folder for the id of each that SIGUSR1 no longer kills."""
+"""For --workers: a variable that names a folder, where each rank leaves its pid once it handles SIGUSR1."""
 
 
 def announce() -> None:
@@ -24,7 +24,7 @@ def announce() -> None:
 
 @contextlib.contextmanager
 def deferred(asked: threading.Event, *numbers: signal.Signals) -> Iterator[None]:
-    """Within the block, these signals only set the event. A second Ctrl-C does not wait."""
+    """Within the block, these signals only set the event. A second Ctrl-C interrupts at once."""
 
     def handle(number: int, frame: FrameType | None) -> None:
         if number == signal.SIGINT and asked.is_set():

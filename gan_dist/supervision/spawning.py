@@ -23,7 +23,7 @@ from gan_dist.supervision import signals
 _TRAIN = ["-m", "gan_dist.train"]
 _PR_SET_PDEATHSIG = 1
 _BYTES_A_RANK = 300 * 10**6
-# As variables, which other MPIs ignore. The PRTE names are Open MPI 5's, and the two after them version 4's.
+# Environment variables, which other MPIs ignore. The PRTE names are for Open MPI 5, and the next two for Open MPI 4.
 _LOCAL_RANKS = {
     "PRTE_MCA_rmaps_default_mapping_policy": "slot:oversubscribe",
     "PRTE_MCA_hwloc_default_binding_policy": "none",
@@ -47,7 +47,7 @@ def has(program: str) -> bool:
 def launched(
     launcher: Sequence[str], flags: Sequence[str], output: IO[bytes] | None = None, **env: str
 ) -> Iterator[subprocess.Popen[bytes]]:
-    """In a session of its own, so that Ctrl-C reaches only us, who ask it to save. It is ended if we die."""
+    """Start the job in its own session, so that only we get Ctrl-C and can ask it to save. The job ends if we die."""
     job = subprocess.Popen(
         [*launcher, sys.executable, *_TRAIN, *flags],
         env=env | os.environ | {"PATH": _path()},
@@ -100,7 +100,7 @@ def train_locally(
 
 
 def _ask_to_stop(launcher: int, listeners: Sequence[str]) -> bool:
-    """Straight to a rank, since not every launcher passes signals on. False if none listens yet."""
+    """Send SIGUSR1 straight to one rank, since not every launcher forwards signals. False if none handles it yet."""
     with contextlib.suppress(psutil.Error):
         for process in psutil.Process(launcher).children(recursive=True):
             if str(process.pid) in listeners:

@@ -1,7 +1,7 @@
-"""Notice what the launchers do not: a frozen rank, a cut link and a stuck step.
+"""Detect the faults that launchers miss: a frozen rank, a broken link and a stuck step.
 
-A thread of each rank trades heartbeats with the chief's over a socket of their own. A rank that is
-compiling or evaluating still beats, so slow work is never taken for a fault.
+A thread on each rank exchanges heartbeats with rank 0 over a dedicated socket. A rank that is compiling or evaluating
+still sends heartbeats, so slow work is never taken for a fault.
 """
 
 import contextlib
@@ -55,7 +55,7 @@ class Watchdog:
         for peer in self._peers.values():
             with contextlib.suppress(OSError), peer.link:
                 peer.link.send(_GOODBYE)
-                peer.link.recv(4096)  # closing with unread beats would reset the link, and lose the goodbye
+                peer.link.recv(4096)  # closing with unread heartbeats would reset the link, and lose the goodbye
 
     def _watch(self) -> None:
         before = time.monotonic()
@@ -69,7 +69,7 @@ class Watchdog:
             for rank, peer in list(self._peers.items()):
                 self._listen(rank, peer, now)
             began = self._step_began
-            if began and now - began > self._timeout + 4 * _BEAT_SECONDS:  # a silent rank is the better explanation
+            if began and now - began > self._timeout + 4 * _BEAT_SECONDS:  # extra time, so a silent rank is named first
                 self._give_up(f"a step has not ended in {self._timeout:g} s")
 
     def _listen(self, rank: int, peer: _Peer, now: float) -> None:
@@ -86,7 +86,7 @@ class Watchdog:
                 peer.link.send(_BEAT)
         except OSError:
             peer.lost = peer.lost or now
-        if peer.lost and now - peer.lost > 5:  # most launchers have acted by then, and with the right status
+        if peer.lost and now - peer.lost > 5:  # most launchers have ended the job by then, with the right status
             abort(f"error on rank {self._rank}: rank {rank} has died.")
         if not peer.lost and now - peer.heard > self._timeout:
             self._give_up(f"rank {rank} has been silent for {self._timeout:g} s: it is frozen, or its link is cut")
@@ -97,7 +97,7 @@ class Watchdog:
 
 
 def _connect(cluster: Cluster) -> dict[int, _Peer]:
-    """A star with the chief in the middle. A token keeps strangers out of it."""
+    """Connect every rank to rank 0. A random token keeps other clients out."""
     hosts = cluster.gather(addresses.this_host())
     address = addresses.route(hosts[0], hosts)
     links: dict[int, socket.socket] = {}
@@ -113,7 +113,7 @@ def _connect(cluster: Cluster) -> dict[int, _Peer]:
         with contextlib.suppress(OSError):
             links[0] = socket.create_connection((address, port), _CONNECT_SECONDS)
             links[0].sendall(token + cluster.rank.to_bytes(4))
-    # Nobody counts silence while the chief still waits for callers, or on a link that the chief has not taken.
+    # No timeout runs while rank 0 is still accepting connections, or on a link that rank 0 has not accepted.
     if cluster.rank not in cluster.gather([0, *links])[0] and links:
         links.pop(0).close()
     for link in links.values():
@@ -122,7 +122,7 @@ def _connect(cluster: Cluster) -> dict[int, _Peer]:
 
 
 def _admit(server: socket.socket, token: bytes, count: int) -> dict[int, socket.socket]:
-    """The callers that know the token, by rank. Others, such as a health check, hold nobody up."""
+    """Accept the clients that send the token, by rank. Other clients, such as a health check, block nothing."""
     links: dict[int, socket.socket] = {}
     deadline = time.monotonic() + 2 * _CONNECT_SECONDS
     with selectors.DefaultSelector() as selector, contextlib.ExitStack() as strangers:

@@ -1,4 +1,4 @@
-"""The ways to keep workers together. Outside this package, nothing asks which one it has."""
+"""The schemes that synchronise workers. No code outside this package depends on which one is in use."""
 
 from gan_dist.sync.averaging import SynchronousAveraging
 from gan_dist.sync.pair_averaging import PairAveraging

@@ -21,7 +21,7 @@ class SynchronousAveraging(SyncScheme):
     def exchange(self, updates: Updates, flat: tf.Tensor, extras: int, share: Any) -> Exchanged:
         gradients, tail = tf.split(flat, [-1, extras])
         weights = flat_weights([v for variables in updates.values() for v in variables]) / self.cluster.size
-        # Zero, or NaN where a gradient is not finite. Added to every rank's gradient, it makes all skip together.
+        # Zero, or NaN if a gradient is not finite. Added to every rank's gradient, it makes all ranks skip the update.
         taint = 0 * tf.reduce_sum(gradients, keepdims=True)
         summed = self._sum(tf.concat([weights, taint, tail], axis=0), 1 + extras)
         mean, taint, total = tf.split(summed, [-1, 1, extras])

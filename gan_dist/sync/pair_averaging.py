@@ -1,4 +1,4 @@
-"""async-sgd: each worker averages its weights with those that a random other last published. Nobody waits."""
+"""async-sgd: each worker averages its weights with those that a random peer last published. No worker waits."""
 
 import functools
 from collections import Counter

@@ -1,4 +1,4 @@
-"""What a way to synchronise does: an exchange, and then a move that holds no collective and so can be compiled."""
+"""A synchronisation scheme: `exchange` communicates, then `move` changes weights locally, so XLA can compile it."""
 
 import abc
 from collections.abc import Mapping, Sequence
@@ -17,9 +17,9 @@ Updates = Mapping[str, Sequence[Any]]
 
 class Exchanged(NamedTuple):
     flat: tf.Tensor
-    """The gradients to apply, then the extras, each as a mean over samples."""
+    """The gradients to apply, then the extras (such as losses and layer statistics), each as a mean over samples."""
     others: tf.Tensor | None = None
-    """Weights to move towards first."""
+    """The weights to move towards before the update: the mean of all workers', or one peer's."""
 
 
 class SyncScheme(abc.ABC):
@@ -27,7 +27,7 @@ class SyncScheme(abc.ABC):
     identical: ClassVar[bool] = False
     """Whether all ranks apply the same update, and so keep the same state."""
     pull = 0.0
-    """How far a worker moves towards the weights that an exchange brings."""
+    """The fraction of the way that a worker moves its weights towards `Exchanged.others`."""
 
     def __init__(self, cluster: Cluster, compress: str = "none") -> None:
         if compress not in ("none", "float16"):
@@ -53,26 +53,26 @@ class SyncScheme(abc.ABC):
         return True
 
     def attach(self, optimizer: str, variables: Sequence[Any]) -> None:
-        """Make known all that an optimizer trains. The ranks call this together, before its first exchange."""
+        """Register all of an optimizer's variables. The ranks call this together, before its first exchange."""
         self._trained[optimizer] = list(variables)
 
     @abc.abstractmethod
     def exchange(self, updates: Updates, flat: tf.Tensor, extras: int, share: Any) -> Exchanged:
-        """`flat` is the gradients of `updates` and then `extras` more values, all times this rank's `share`."""
+        """`flat` is the gradients of `updates`, then `extras` more values, all times this rank's batch `share`."""
 
     def move(self, variables: Sequence[Any], others: tf.Tensor | None) -> None:
-        """Before an update, with these variables' part of `Exchanged.others`."""
+        """Before an update, move the variables towards `others`, which is their part of `Exchanged.others`."""
         if others is not None:
             for variable, other in zip(variables, unpack(others, variables), strict=True):
                 variable.assign_add(self.pull * (tf.cast(other, variable.dtype) - variable))
 
     def publish(self, optimizer: str) -> None:  # noqa: B027
-        """After an update."""
+        """Called after an update, so that a scheme can make the new weights available to other ranks."""
 
     def distance(self) -> float | None:
         """The root mean square, over ranks, of the distance from a replica's weights to the mean of all.
 
-        None if they cannot differ. In lockstep all ranks call this together, and otherwise the chief alone.
+        None if the weights cannot differ. In lockstep all ranks call this together, and otherwise rank 0 alone.
         """
         return None
 

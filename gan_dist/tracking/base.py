@@ -1,4 +1,4 @@
-"""What a tracker has to do, and what the run remembers of it."""
+"""The interface of an experiment tracker, and the run's record of what has been sent to it."""
 
 import contextlib
 import dataclasses
@@ -14,7 +14,7 @@ DEFAULT_PROJECT = "gan_dist"
 
 
 class Tracker:
-    """Its constructor makes no request. Any method may raise or hang, and is then tried again."""
+    """The constructor makes no network request. Any method may raise or hang, and is then tried again."""
 
     destination: str
     """Where the run goes. A tracked run is continued only at the same destination."""
@@ -30,7 +30,7 @@ class Tracker:
         raise NotImplementedError
 
     def send_lines(self, lines: Sequence[Mapping[str, Any]]) -> None:
-        """Of metrics.jsonl."""
+        """Send lines of metrics.jsonl."""
         raise NotImplementedError
 
     def send_sample(self, step: int, path: Path) -> None:
@@ -42,10 +42,10 @@ class Tracker:
 
 @dataclass
 class Bookmark:
-    """How far a tracker has got, in `tracking/NAME.json`."""
+    """What has been sent to a tracker so far, stored in `tracking/NAME.json`."""
 
     destination: str = ""
-    """A hash, since an address may hold a password."""
+    """A hash of the tracker's destination, since an address may hold a password."""
     run_id: str | None = None
     last_line: int = -1
     last_sample: int = -1

@@ -22,9 +22,9 @@ from gan_dist.settings.files import read_config
 from gan_dist.tracking.base import Bookmark, Tracker
 
 TRACKERS = {"mlflow": "MLflow", "wandb": "WeightsAndBiases"}
-"""Each is the name of a module here, of the library that it imports, and of an extra."""
+"""Each key names a module here, the library that the module imports, and a pip extra."""
 ENDED_WELL = "ended well"
-"""What training writes to standard input before it closes that, unless it has failed."""
+"""Training writes this to the follower's standard input before closing it, unless training has failed."""
 LAST_SECONDS = 60
 _POLL_SECONDS, _RETRY_SECONDS = 5, 30
 _LINES_AT_ONCE = 200
@@ -41,7 +41,7 @@ class Follower:
         self._is_open, self._read_bytes = False, -1
 
     def catch_up(self) -> bool:
-        """Returns whether it has."""
+        """Send everything that is new, and return whether that succeeded."""
         try:
             self._send()
             self._mark.is_down = False
@@ -84,7 +84,7 @@ def main(name: str, run: str) -> int:
 
     threading.Thread(target=wait_for_the_end, daemon=True).start()
     folder = RunFolder(run)
-    with locked(folder.tracking / f".{name}.lock"):  # the follower of the job before may still be sending
+    with locked(folder.tracking / f".{name}.lock"):  # the previous job's follower may still be sending
         follower = Follower(name, folder)
         while not ended.is_set():
             ended.wait(_POLL_SECONDS if follower.catch_up() else _RETRY_SECONDS)

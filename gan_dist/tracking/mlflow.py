@@ -35,7 +35,7 @@ class MLflow(Tracker):
         return found.experiment_id if found else self._client.create_experiment(name)
 
     def send_settings(self, settings: Mapping[str, Any]) -> None:
-        """A parameter cannot change, so what a resume has changed becomes a tag."""
+        """An MLflow parameter cannot change, so a setting that a resume has changed becomes a tag."""
         known, texts = self._client.get_run(self._id).data.params, {key: str(value) for key, value in settings.items()}
         params = [Param(key, text) for key, text in texts.items() if key not in known]
         tags = [RunTag(f"resumed/{key}", text) for key, text in texts.items() if known.get(key, text) != text]

@@ -17,7 +17,7 @@ class WeightsAndBiases(Tracker):
         self.destination = repr([os.environ.get(f"WANDB_{part}") for part in ("BASE_URL", "ENTITY", "PROJECT")])
 
     def open(self, run_id: str | None, name: str) -> str:
-        # Its own record of the command, the code and the output would describe this process, and not the training.
+        # W&B's own record of the command, the code and the output would describe this process, and not the training.
         settings = wandb.Settings(console="off", x_disable_meta=True, disable_code=True, disable_job_creation=True)
         self._run = wandb.init(id=run_id, name=os.environ.get("WANDB_NAME", name), resume="allow", settings=settings)
         self._run.define_metric("*", step_metric="step")

@@ -1,1 +1,1 @@
-"""What happens around the loop's steps, on the chief: logs, previews, scores and checkpoints."""
+"""The work that rank 0 does around the loop's steps: logs, previews, scores and checkpoints."""

@@ -22,7 +22,7 @@ class Backup(LoopCallback):
             self._uploader.nudge()
 
     def finish(self) -> None:
-        """After all else has been written."""
+        """Upload what is left. Call this after everything else has been written."""
         if self._uploader and (problem := self._uploader.finish(self._job.settings.timeout or None)):
             step, job = self._uploader.step, self._job
             state = "is behind" if step is None else f"is behind, with step {step}"

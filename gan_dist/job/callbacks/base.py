@@ -13,48 +13,48 @@ from gan_dist.step.results import StepReport
 
 @dataclass
 class Moment:
-    """A step at which something is due."""
+    """A step at which a log line, samples, a score or a checkpoint is due."""
 
     step: int
     due: Due
     tensors: Tensors
-    """The state of all ranks, if what is due needs it."""
+    """The training state, gathered from all ranks. Empty unless `due.needs_state`."""
     drift: Drift | None
     values: dict[str, float] = field(default_factory=dict)
-    """For the log."""
+    """The values for this step's line of the log."""
     score: Score | None = None
 
 
 class LoopCallback:
-    """A constructor reads and checks, and so runs in a dry run too. `on_start` is the first that may write."""
+    """A constructor also runs in a dry run, so it only reads and checks. Nothing may be written before `on_start`."""
 
     dispensable = ""
-    """What it does, if the run can go on without that. Once training has begun, its failures are then warnings."""
+    """Names the callback's task if the run can do without it. After `on_start`, its errors are then only warnings."""
 
     def on_start(self) -> None:
         pass
 
     def on_step(self, step: int, reports: Sequence[StepReport]) -> None:
-        """With the reports that have come. On a GPU they are a step late, until something is due."""
+        """Called with the new step reports. On a GPU they lag by one step, except at a step where something is due."""
 
     def on_measure(self, moment: Moment) -> None:
-        """Add to the moment."""
+        """Called before logging and saving, to add values, tensors or a score to `moment`."""
 
     def on_log(self, step: int, values: dict[str, float]) -> None:
-        """With a line of metrics.jsonl."""
+        """Called with each line of metrics.jsonl."""
 
     def on_state(self, moment: Moment) -> None:
-        """With the whole state, once it is measured and logged."""
+        """Called with the whole training state, after `on_measure` and `on_log`."""
 
     def close(self) -> None:
-        """After the loop, however it has ended."""
+        """Called after the loop, however it has ended."""
 
     def on_end(self) -> None:
-        """After a loop that has finished or paused."""
+        """Called after a loop that has finished or paused."""
 
 
 class Callbacks:
-    """Calls each in turn. Only the chief has any."""
+    """Calls each callback in turn. Only rank 0 has any."""
 
     def __init__(self, callbacks: Sequence[LoopCallback]) -> None:
         self._all, self._told = callbacks, set[str]()

@@ -1,6 +1,7 @@
-"""Save the state when that is due, and whenever it has the best score so far.
+"""Save a checkpoint when one is due, and whenever the score is the best so far.
 
-Weights can be ruined and still finite. So a checkpoint replaces older ones only once training has gone on from it.
+Weights can have diverged and still be finite. So older checkpoints are deleted only once training has continued
+successfully from a newer one.
 """
 
 import dataclasses
@@ -18,14 +19,14 @@ from gan_dist.settings.layers import storable
 from gan_dist.step.results import StepReport
 
 _PROOF = 5
-"""So many finite steps in a row show that the checkpoints before them are sound."""
+"""This many finite steps in a row show that the checkpoints before them are valid."""
 
 
 class Checkpoints(LoopCallback):
     def __init__(self, job: Job, meter: Meter) -> None:
         self._job, self._meter = job, meter
         self._streaks = {job.resumed.step: 0} if job.resumed else {}
-        """For each checkpoint that is not known to be sound: the finite steps in a row since."""
+        """For each checkpoint not yet known to be valid, the number of finite steps in a row since it was saved."""
 
     def on_step(self, step: int, reports: Sequence[StepReport]) -> None:
         for report in reports if self._streaks else ():
@@ -36,13 +37,13 @@ class Checkpoints(LoopCallback):
                 self._job.folder.prune(self._job.settings.keep_checkpoints, before=max(proven))
 
     def on_end(self) -> None:
-        """No step follows the last checkpoint, so a forward pass of the next one stands in."""
+        """No step follows the last checkpoint, so validate it by a forward pass before deleting older ones."""
         job, step = self._job, self._job.state.step
         if not (surplus := job.folder.surplus(job.settings.keep_checkpoints)):
             return
         try:
             losses = mean_losses(job.trainer, job.feed.forgiving(), step)
-        except Exception as error:  # the run is done, and only keeps a checkpoint more
+        except Exception as error:  # training is done, so the only cost is keeping an extra checkpoint
             console.warn_of("checking the last checkpoint", error)
             return
         if all(map(math.isfinite, losses.values())):
@@ -51,7 +52,7 @@ class Checkpoints(LoopCallback):
             console.warn(f"The losses at step {step} are not finite, so the checkpoint of step {surplus[-1]} stays.")
 
     def on_measure(self, moment: Moment) -> None:
-        if moment.due.save and moment.due.score:  # scoring takes long, and may run out of memory
+        if moment.due.save and moment.due.score:  # save first: scoring is slow, and may run out of memory
             self._save(moment)
 
     def on_state(self, moment: Moment) -> None:
@@ -81,7 +82,7 @@ def record_of(job: Job, step: int) -> Record:
 
 
 def retreat(job: Job) -> str:
-    """After a divergence, on the chief. Returns what the user has to know."""
+    """After a divergence, rank 0 sets aside the checkpoints that may be affected. Returns a message for the user."""
     left, doubtful = job.folder.retreat(job.resumed.step if job.resumed else None)
     text = "No checkpoint is known to be sound, so the same command starts again."
     if left is not None:

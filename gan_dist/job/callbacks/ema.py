@@ -1,4 +1,4 @@
-"""Keep the averaged model ready for the callbacks that draw with it."""
+"""Keep a copy of the model with the EMA weights, for the callbacks that generate images."""
 
 import functools
 

@@ -1,4 +1,4 @@
-"""Take the run folder, and write down what defines the run."""
+"""Lock the run folder, and write the run's settings and the user's model code into it."""
 
 import shutil
 from pathlib import Path
@@ -17,7 +17,7 @@ class OpenFolder(LoopCallback):
         self._job, folder, model = job, job.folder, job.settings.model
         copies = code_copies(Path(model), folder) if registry.is_file(model) else {}
         self._copies = {copy: original for copy, original in copies.items() if not (job.resumed and copy.exists())}
-        """A user's code, so that the run opens anywhere. A resume never replaces it."""
+        """The user's code files to copy, so that the run can be loaded anywhere. A resume never replaces a copy."""
         for copy, original in self._copies.items():
             if copy.exists() and copy.read_bytes() != original.read_bytes() and not folder.config.exists():
                 raise UsageError(f"Training would overwrite {copy} with a copy of the model. Use a new --out.")

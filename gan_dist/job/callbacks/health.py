@@ -1,4 +1,4 @@
-"""Say when training has failed."""
+"""Warn when training has failed, for example by mode collapse."""
 
 from gan_dist import console
 from gan_dist.inference.health import diagnose
@@ -7,7 +7,7 @@ from gan_dist.job.callbacks.ema import EMA
 from gan_dist.job.prepare import Job
 
 _PATIENCE = 3
-"""A young run may look collapsed for a while, so on the way a fault counts after this many samples in a row."""
+"""Early samples may look collapsed for a while, so in mid-run warn only after this many failed checks in a row."""
 
 
 class Health(LoopCallback):

@@ -40,7 +40,7 @@ class HeldOut(LoopCallback):
 
 
 def mean_losses(trainer: Trainer, feed: Feed, step: int) -> dict[str, float]:
-    """On the feed's batch of that step. Nothing is committed, so training does not notice."""
+    """The losses on the feed's batch for `step`. No state is changed, so training is unaffected."""
     size, chunk, reals = len(feed.rows), min(trainer.shares.chunk, len(trainer.shares.rows)), feed.read(step)[0]
     totals: dict[str, float] = defaultdict(float)
     before = read(local := trainer.state.variables(Kind.LOCAL))

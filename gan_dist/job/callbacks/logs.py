@@ -1,4 +1,4 @@
-"""Write metrics.jsonl, the same for TensorBoard, and scores.jsonl."""
+"""Write metrics.jsonl, the same values for TensorBoard, and scores.jsonl."""
 
 from gan_dist.job.callbacks.base import LoopCallback, Moment
 from gan_dist.job.prepare import Job

@@ -1,4 +1,4 @@
-"""From the steps' reports to a line of the log."""
+"""Aggregate the steps' reports into a line of the log."""
 
 import statistics
 import time
@@ -50,16 +50,16 @@ class Meter(LoopCallback):
                 self._values[f"profile/{part}"].append(seconds)
 
     def _add_noise(self, name: str, of_parts: float, of_whole: float, parts: float) -> None:
-        """McCandlish et al., 2018. With unequal parts, weighted by size, their mean size takes the place of b."""
+        """The gradient noise scale (McCandlish et al., 2018). For unequal parts, weighted by size, b is their mean."""
         batch = self._settings.batch_size
         part = batch / parts
         trace = (of_parts - of_whole) / (1 / part - 1 / batch)
         squared = (batch * of_whole - part * of_parts) / (batch - part)
-        old_trace, old_squared = self._noise.get(name, (0.0, 0.0))  # only their ratio is used, so no bias to correct
+        old_trace, old_squared = self._noise.get(name, (0.0, 0.0))  # only the ratio is used: no bias correction
         self._noise[name] = (_NOISE_DECAY * old_trace + trace, _NOISE_DECAY * old_squared + squared)
 
     def line(self, step: int) -> dict[str, float]:
-        """Means over the steps since the line before."""
+        """A line of the log, with means over the steps since the previous line."""
         seconds, (last_step, last_seconds) = self.seconds, self._last
         line = {
             "step": step,

@@ -1,4 +1,4 @@
-"""Show what the averaged model draws: the sample grids and their animation."""
+"""Save sample grids from the EMA generator, and an animation of them."""
 
 import contextlib
 import dataclasses

@@ -1,4 +1,4 @@
-"""Score the averaged model against the training data."""
+"""Score the EMA generator against the training data."""
 
 from gan_dist.cluster.base import Cluster
 from gan_dist.errors import UsageError
@@ -30,7 +30,7 @@ class Scores(LoopCallback):
         if moment.due.score:
             sides = generated_and_real(self._ema.model, self._datasets, self._count, seed=0)
             self._latest = {moment.step: self._scorer.score(*sides, self._paired)}
-        if score := self._latest.get(moment.step):  # out of lockstep, a pause can save one step a second time
+        if score := self._latest.get(moment.step):  # under async-sgd, a pause can save the same step a second time
             moment.score = score
             moment.values |= {
                 f"eval/{'pairs' if metric in fidelity.NAMES else score.name}/{metric}": value

@@ -20,7 +20,7 @@ from gan_dist.job.watching import Audience
 
 
 def standard_callbacks(job: Job, audience: Audience, backup: Backup | None) -> list[LoopCallback]:
-    """The checkpoint is saved after the log's line, which a resumed run then keeps, and before anything is drawn."""
+    """Order matters: a checkpoint is saved after its log line, which a resumed run then keeps, and before previews."""
     s, ema, meter, logs = job.settings, EMA(job), Meter(job), Logs(job)
     return [
         OpenFolder(job),

@@ -1,4 +1,4 @@
-"""Tell the program that has asked for this run how it goes, and let it measure the EMA networks."""
+"""Report progress to the callbacks of the program that started this run, and let them measure the EMA networks."""
 
 import math
 

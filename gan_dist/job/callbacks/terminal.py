@@ -1,4 +1,4 @@
-"""Progress and warnings, for the person who watches."""
+"""Show progress and warnings in the terminal."""
 
 import contextlib
 from collections.abc import Sequence
@@ -19,13 +19,13 @@ class Terminal(LoopCallback):
         self._show: console.Report = lambda done, note: None
 
     def on_start(self) -> None:
-        if not console.in_notebook():  # which has a bar of its own
+        if not console.in_notebook():  # a notebook has its own progress bar
             s = self._job.settings
             bar = console.progress("training", s.steps, self._job.state.step, minutes=s.minutes)
             self._show = self._bar.enter_context(bar)
 
     def on_step(self, step: int, reports: Sequence[StepReport]) -> None:
-        if step < self._job.settings.steps:  # the last is shown with its figures
+        if step < self._job.settings.steps:  # `on_log` shows the last step, with its final losses
             self._show(step, self._note)
 
     def on_log(self, step: int, values: dict[str, float]) -> None:

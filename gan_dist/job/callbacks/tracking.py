@@ -1,4 +1,4 @@
-"""Start the process that sends the run to a tracker of --track, and say when that is behind."""
+"""Start the process that sends the run to a --track tracker, and warn when the tracker falls behind."""
 
 import contextlib
 import importlib.util
@@ -19,7 +19,7 @@ class Tracking(LoopCallback):
 
     def __init__(self, job: Job, name: str) -> None:
         found = importlib.util.find_spec(name)
-        if not (found and found.origin):  # a folder named wandb is no package
+        if not (found and found.origin):  # a plain folder named wandb is found too, but has no origin
             raise UsageError(f"--track {name} needs the {name} extra: pip install 'gan_dist[{name}]'")
         self._job, self._name = job, name
         self._bookmark, self._log = (job.folder.tracking / f"{name}.{suffix}" for suffix in ("json", "log"))
@@ -60,7 +60,7 @@ class Tracking(LoopCallback):
 
 
 def catch_up(job: Job) -> None:
-    """For a run that has no step to take."""
+    """Send the trackers whatever they lack, for a run that has no steps left to take."""
     trackers = [Tracking(job, name) for name in dict.fromkeys(job.settings.track)]
     for hook in (Tracking.on_start, Tracking.close, Tracking.on_end):
         for tracker in trackers:
