@@ -1,4 +1,4 @@
-"""The functions of the library."""
+"""The public functions of the library."""
 
 import os
 import tempfile
@@ -29,10 +29,11 @@ from gan_dist.supervision.failure import end_job_on_uncaught_errors
 def fit(
     model: str | os.PathLike[str] | type[Model] | None = None, *, callbacks: Sequence[Callback] = (), **settings: Any
 ) -> Path:
-    """Do what `gan-dist train` does, and return the run folder. The keywords are its flags, with underscores.
+    """Train a model as `gan-dist train` does, and return the run folder.
 
-    Data may also be an array, with `labels` or in a tuple with them. A mistake raises `UsageError`. After a signal,
-    the run is saved and `SystemExit` is raised, or in a notebook `KeyboardInterrupt`.
+    The keywords are that command's flags, with underscores. `data` may also be an array, with the labels given as
+    `labels` or as `data=(images, labels)`. A mistake in the settings or the input raises `UsageError`. After a stop
+    signal, the run is saved and `SystemExit` is raised, or in a notebook `KeyboardInterrupt`.
     """
     model_class = model if isinstance(model, type) else None
     if model_class and not issubclass(model_class, Model):
@@ -78,20 +79,20 @@ def load(
     model: type[Model] | None = None,
     device: Literal["auto", "cpu", "gpu"] = "auto",
 ) -> Run:
-    """Open a run folder, a backup's URL, a checkpoint file, or a published .pkl or .pth.
+    """Open a trained model from a run folder, a backup's URL, a checkpoint file, or a published .pkl or .pth.
 
-    `checkpoint` is last, best or a step. `model` is needed only for a run that `fit` was given a class for.
+    `checkpoint` is "last", "best" or a step. Pass `model` only if the run was trained by giving `fit` a class.
     """
     return Run(open_trained(os.fspath(run), checkpoint, model, device))
 
 
 def current_rank() -> int:
-    """This process's number in the job, from 0. The first call joins the job, so make it before using TensorFlow."""
+    """This process's rank in the job, from 0. The first call joins the job, so make it before using TensorFlow."""
     return _cluster().rank
 
 
 def current_cluster_size() -> int:
-    """How many processes the job has."""
+    """The number of processes (ranks) in the job."""
     return _cluster().size
 
 

@@ -19,7 +19,7 @@ __all__ = ["BroadcastGlobalVariablesCallback", "MetricAverageCallback"]
 
 
 class BroadcastGlobalVariablesCallback(keras.callbacks.Callback):
-    """Gives every rank the root's weights before the first step, and its optimizers' state after it."""
+    """Broadcasts `root_rank`'s weights before the first step, and its weights and optimizer state after that step."""
 
     def __init__(self, root_rank: int = 0) -> None:
         super().__init__()
@@ -32,7 +32,7 @@ class BroadcastGlobalVariablesCallback(keras.callbacks.Callback):
         broadcast_variables(self.model.weights, self.root_rank)
 
     def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
-        if self._is_first:  # only now do the optimizers' variables exist, and all weights of a model that builds late
+        if self._is_first:  # optimizer state, and the weights of a model that builds late, exist only now
             self._is_first = False
             slots = {id(variable): variable for optimizer in self._optimizers() for variable in optimizer.variables}
             if len(set(join.current().gather(len(slots)))) > 1:
@@ -51,13 +51,13 @@ class BroadcastGlobalVariablesCallback(keras.callbacks.Callback):
                 "A rank whose loss scale overflows would skip the all-reduce. Put the LossScaleOptimizer inside, as in "
                 "SynchronousSGDOptimizer(keras.optimizers.LossScaleOptimizer(optimizer))."
             )
-        if self.model.jit_compile:  # Keras's default on a GPU, but XLA cannot hold the exchange
+        if self.model.jit_compile:  # Keras's default on a GPU, but XLA cannot compile the all-reduce
             self.model.jit_compile = False
             self.model.make_train_function(force=True)
 
 
 def _optimizers_in(value: Any, seen: set[int]) -> Iterator[keras.optimizers.Optimizer]:
-    """Through layers, sub-models, lists and dictionaries, in the same order on every rank."""
+    """The optimizers in `value` and its layers, sub-models, lists and dicts, in the same order on every rank."""
     if id(value) in seen:
         return
     seen.add(id(value))

@@ -35,7 +35,7 @@ warn_once = functools.cache(warn)
 
 
 def warn_of(what: str, error: Exception) -> None:
-    """For a failure that training can go on after."""
+    """Warn of a failure that does not stop training."""
     place = traceback.extract_tb(error.__traceback__)[-1]
     cause = str(error) if isinstance(error, Failure) else f"{error!r} at {place.filename}:{place.lineno}"
     warn(f"Training is not affected, but {what} failed: {cause}")
@@ -47,14 +47,14 @@ def in_notebook() -> bool:
 
 
 def rate_and_losses(line: Mapping[str, float]) -> str:
-    """Of a line of the log."""
+    """The speed, the losses and ADA's p from one line of the metrics log, as text."""
     losses = "".join(f"  {name.removeprefix('loss/')} {x:.3f}" for name, x in line.items() if name.startswith("loss/"))
     losses += f"  p {line['ada/p']:.2f}" if "ada/p" in line else ""
     return f"{line['images_per_second']:.{2 if line['images_per_second'] < 10 else 0}f} images/s{losses}"
 
 
 class Pace:
-    """The time left to reach `total`, or until `minutes` from now if that is sooner."""
+    """Estimates the time left to reach `total`, or until `minutes` from now if that is sooner."""
 
     def __init__(self, total: int, minutes: float | None = None) -> None:
         self.total = total
@@ -62,7 +62,7 @@ class Pace:
         self._first: tuple[float, int] | None = None
 
     def left(self, done: int) -> str:
-        """Measured from the first call on, since the first unit includes warming up."""
+        """The time left, as text. Speed is measured from the first call, since the first unit includes warm-up."""
         now = time.monotonic()
         began, then = self._first = self._first or (now, done)
         if then == done < self.total:
@@ -72,16 +72,16 @@ class Pace:
 
 
 def _print(message: str, stream: TextIO) -> None:
-    if live := _live.get():  # through the launcher it would land in the middle of the bar
+    if live := _live.get():  # printed through the launcher, the message would land in the middle of the bar
         live.write(f"{printable(message)}\n")
         return
     if detect().rank == 0:
-        with contextlib.suppress(OSError):  # a reader that has gone away must not cost the run its checkpoint
+        with contextlib.suppress(OSError):  # a closed pipe must not stop the run before it saves its checkpoint
             print(printable(message), file=stream, flush=True)
 
 
 def printable(text: str) -> str:
-    """File names need not be valid in the terminal's encoding, and may hold codes that it would obey."""
+    """Escape terminal control codes, and characters that the terminal cannot encode. File names may hold both."""
     text = _CONTROLS.sub(lambda match: ascii(match[0])[1:-1], text)
     encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
     return text.encode(encoding, "backslashreplace").decode(encoding)
@@ -91,9 +91,9 @@ def printable(text: str) -> str:
 def progress(
     title: str, total: int, start: int = 0, brief: bool = False, minutes: float | None = None
 ) -> Iterator[Report]:
-    """Yield a function that takes how much is done, and a note to show beside it. `brief` work leaves no trace."""
+    """Show a progress bar, and yield `report(done, note)` to update it. A `brief` bar disappears at the end."""
     pace = Pace(total, minutes)
-    # Launchers hand their ranks a terminal, and then tag and buffer its lines. So rank 0 writes to the launcher's.
+    # Launchers give ranks a pseudo-terminal whose lines they tag and buffer, so rank 0 uses the launcher's terminal.
     if detect().name and detect().rank == 0 and not _live.get() and (terminal := launchers_terminal()):
         with terminal:
             live = _Live(title, pace, brief, terminal)
@@ -120,7 +120,7 @@ def progress(
 
 
 def counted(title: str, items: Iterable[T], total: int) -> Iterator[T]:
-    """The items, with a bar that leaves no trace."""
+    """Iterate over the items with a progress bar that disappears at the end."""
     with progress(title, total, brief=True) as report:
         for done, item in enumerate(items, start=1):
             yield item
@@ -128,7 +128,7 @@ def counted(title: str, items: Iterable[T], total: int) -> Iterator[T]:
 
 
 class _Lines:
-    """A bar that is printed anew now and then, with no control characters."""
+    """A progress bar that is printed as a new line every `interval` seconds, with no control characters."""
 
     interval = 10.0
 
@@ -152,7 +152,7 @@ class _Lines:
 
 
 class _Live(_Lines):
-    """The same on one line of a terminal."""
+    """A progress bar that is redrawn in place, on one line of a terminal."""
 
     interval = 0.25
 

@@ -6,13 +6,13 @@ from typing import Self
 
 
 class Failure(Exception):
-    """Something went wrong whose cause is known, so the message says it all."""
+    """An error whose cause is known, so that its message is enough without a traceback."""
 
     status = 1
     is_agreed = False
 
     def agreed(self) -> Self:
-        """Mark a failure that every rank raises, so that the chief alone reports it."""
+        """Mark a failure that every rank raises, so that only rank 0 reports it."""
         self.is_agreed = True
         return self
 
@@ -24,11 +24,11 @@ class UsageError(Failure):
 
 
 class Diverged(Failure):
-    """Training has left the finite numbers."""
+    """Training has produced NaN or infinite values."""
 
 
 def suggest(word: str, valid: Iterable[str]) -> str:
-    """The sentence that follows a complaint about a misspelt name."""
+    """The sentence that follows an error about a misspelt name: the nearest valid name, or else all of them."""
     choices = sorted(valid)
     nearest = difflib.get_close_matches(word, choices, n=1, cutoff=0.5)
     return f"Did you mean {nearest[0]}?" if nearest else f"Choose from: {', '.join(choices)}."

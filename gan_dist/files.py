@@ -32,7 +32,7 @@ def writing(path: Path) -> Iterator[None]:
 
 @contextlib.contextmanager
 def replacing(path: Path, durable: bool = False) -> Iterator[Path]:
-    """Yield a scratch path that becomes `path` if the block succeeds. `durable` also survives a power cut."""
+    """Yield a temporary path that replaces `path` if the block succeeds. `durable` syncs it, to survive a power cut."""
     scratch = path.with_name(f".{uuid.uuid4().hex}{_PARTIAL}")
     with writing(path):
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -48,13 +48,13 @@ def replacing(path: Path, durable: bool = False) -> Iterator[Path]:
 
 
 def remove_scratch(folder: Path) -> None:
-    """What `replacing` left there when its process was killed."""
+    """Remove the temporary files that `replacing` left in `folder` when its process was killed."""
     for path in folder.glob(f".{'[0-9a-f]' * 32}{_PARTIAL}"):
         path.unlink()
 
 
 def check_room(path: Path, size: int) -> None:
-    """Fail now as writing so many bytes there would later."""
+    """Raise ENOSPC now if the disk of `path` has fewer than `size` bytes free."""
     if size > (free := shutil.disk_usage(path).free):
         raise OSError(errno.ENOSPC, f"it needs {size / 2**30:,.1f} GiB, and {free / 2**30:,.1f} are free")
 
@@ -72,7 +72,7 @@ def check_writable(folder: Path, what: str, flag: str = "--out") -> None:
 
 
 def _sync(path: Path) -> None:
-    if os.name == "nt" and path.is_dir():  # Windows cannot open one, and its renames need no flush
+    if os.name == "nt" and path.is_dir():  # Windows cannot open a folder, and its renames need no flush
         return
     descriptor = os.open(path, os.O_RDONLY if path.is_dir() else os.O_RDWR)
     try:
@@ -83,10 +83,10 @@ def _sync(path: Path) -> None:
 
 @contextlib.contextmanager
 def locked(path: Path, wait: bool = True, shared: bool = False, lease: bool = True) -> Iterator[bool]:
-    """Hold a lock that ends with the process, however that ends. Yields whether it was had.
+    """Hold a file lock that is released when the process ends, even if it is killed. Yields whether it was acquired.
 
-    Some cluster file systems are mounted without locks. There it is a `lease`, which outlives a killed process by
-    a minute, or else no lock at all.
+    Some cluster file systems are mounted without locks. There it falls back on a lease, which outlives a killed process
+    by a minute, or with `lease=False` on no lock at all.
     """
     try:
         import fcntl

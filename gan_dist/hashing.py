@@ -1,6 +1,6 @@
-"""Randomness as a function: SplitMix64 in NumPy. `gan_dist.nn.random` is its twin in TensorFlow.
+"""Stateless random numbers: SplitMix64 in NumPy. `gan_dist.nn.random` is the same hash in TensorFlow.
 
-These values are part of the stored format: a seed must draw the same picture in every release.
+These values are part of the stored format: a seed must generate the same image in every release.
 """
 
 import enum
@@ -14,7 +14,7 @@ _MASK = 2**64 - 1
 
 
 class Purpose(enum.IntEnum):
-    """Keeps apart the streams that one seed feeds."""
+    """Mixed into a key, so that each use of one seed gets an independent random stream."""
 
     ORDER = 1
     PHASE = 2

@@ -12,12 +12,12 @@ _FILE = "model.safetensors"
 
 
 def fetch_weights(repository: str, revision: str | None, otherwise: str) -> Path:
-    """`otherwise` completes the advice for a machine that is offline."""
+    """Download a repository's weights, or find them in the cache. `otherwise` ends the error's advice if offline."""
     from huggingface_hub import hf_hub_download
 
     try:
         return Path(hf_hub_download(repository, _FILE, revision=revision))
-    except Exception as error:  # the hub's, its HTTP client's or the disk's
+    except Exception as error:  # from huggingface_hub, its HTTP client or the disk
         raise UsageError(
             f"The weights of {repository} could not be had ({str(error).strip().splitlines()[0]}). On a connected "
             f"machine, run `hf download {repository} {_FILE} --revision {revision or 'main'}`, and {otherwise}."
@@ -25,7 +25,7 @@ def fetch_weights(repository: str, revision: str | None, otherwise: str) -> Path
 
 
 def read_weights(path: Path) -> dict[str, np.ndarray]:
-    """safetensors has no checksum, and a download that was cut off may have its full length, in zeros."""
+    """Load and check the weights: safetensors has no checksum, and an interrupted download may be padded with zeros."""
     stored = safetensors.numpy.load_file(path)
     for name, values in stored.items():
         is_kernel = values.squeeze().ndim > 1  # a bias or a single token may well be zero

@@ -1,4 +1,4 @@
-"""A command replaces only what it wrote before. It knows that by a mark in the file, which moves with the file."""
+"""A command overwrites only files that it wrote before, which it recognises by a mark inside each file."""
 
 import os
 from collections.abc import Callable, Iterable
@@ -7,7 +7,7 @@ from pathlib import Path
 from gan_dist.errors import UsageError
 
 _ENDS = 4096
-"""Every format keeps its comments within so many bytes of its start or its end."""
+"""Every format that we write keeps its comments within this many bytes of the file's start or end."""
 
 
 def mark(command: str) -> str:
@@ -26,11 +26,11 @@ def has_text(path: Path, text: str) -> bool:
 
 
 def claim(paths: Iterable[Path], command: str, is_own: Callable[[Path], bool] = lambda path: False) -> None:
-    """Refuse, before any work, to replace a file of somebody else's. `is_own` may vouch for one that has no mark."""
+    """Refuse, before any work, to replace a file that `command` did not write. `is_own` may accept an unmarked one."""
     for path in filter(os.path.lexists, paths):
         try:
             allowed = path.is_file() and (not path.stat().st_size or has_text(path, mark(command)) or is_own(path))
-        except (OSError, ValueError, UsageError):  # what cannot be read is not ours
+        except (OSError, ValueError, UsageError):  # a file that cannot be read is not ours
             allowed = False
         if not allowed:
             raise UsageError(f"{path} is in the way, and `{command}` did not write it. Move it, or give another --out.")

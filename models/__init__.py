@@ -1,1 +1,1 @@
-"""The built-in models. Each uses only what a user's own model may use."""
+"""The built-in models. Each uses only the public API, as a user's own model would."""

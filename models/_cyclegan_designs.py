@@ -22,7 +22,7 @@ def paper(s: "Settings", images: Any) -> Any:
 
 def smooth(s: "Settings", images: Any) -> Any:
     x = nn.Conv(s.channels, 7, padding="reflect", stddev=0.02, name="last")(_decoded_smoothly(s, _encoded(s, images)))
-    # Instance norm has dropped the picture's mean colour and its contrast, so they take this skip connection.
+    # Instance norm removes the image's mean colour and contrast, so a skip connection carries them to the output.
     return _official.tanh(x + nn.Conv(s.channels, 1, bias=False, stddev=0.02, name="colours")(images))
 
 
@@ -46,7 +46,7 @@ def tensorlayer(s: "Settings", images: Any) -> Any:
 
 
 def patch_gan(s: "Settings", x: Any) -> Any:
-    """C64, C128, C256, C512, and a logit for each patch of 70 pixels."""
+    """The 70x70 PatchGAN: C64, C128, C256, C512, and a logit for each patch."""
     x = layers.LeakyReLU(0.2)(nn.Conv(s.d_width, 4, 2, stddev=0.02, name="down0")(x))
     for level in range(1, s.d_depth):
         conv = nn.Conv(s.d_width * min(8, 2**level), 4, 2, stddev=0.02, name=f"down{level}")
@@ -91,13 +91,13 @@ class Design(NamedTuple):
     generator: Callable[["Settings", Any], Any]
     discriminator: Callable[["Settings", Any], Any] = patch_gan
     least_maps: int = 3
-    """The least side of D's maps after its last halving."""
+    """The smallest side that D's feature maps may have after its last downsampling."""
     d_weight: float = 0.5
     """The paper halves D's loss, to slow it down."""
     is_bounded: bool = True
     """Whether the generator ends in tanh."""
     is_official: bool = False
-    """Only these follow --norm and --dropout."""
+    """Whether the networks are pytorch-CycleGAN-and-pix2pix's. Only those follow --norm and --dropout."""
     is_unet: bool = False
 
 

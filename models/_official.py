@@ -1,6 +1,6 @@
-"""The networks of pytorch-CycleGAN-and-pix2pix (Zhu, Park and Wang), where either model takes either generator.
+"""The networks of pytorch-CycleGAN-and-pix2pix (Zhu, Park and Wang). CycleGAN and pix2pix can use either generator.
 
-`s` are the model's settings. Layers are named as in the models' other designs, so --init-from works between them.
+`s` is the model's settings. Layers are named as in the models' other designs, so --init-from works between them.
 """
 
 import math
@@ -59,7 +59,7 @@ def unet(s: "Settings", x: Any) -> Any:
 
 
 def dropout_levels(s: "Settings") -> range:
-    """Of a U-Net: the up-convolutions that follow the innermost. Level 0 gives half the image's size."""
+    """The U-Net's levels with dropout: the up-convolutions after the innermost. Level 0 is half the image's size."""
     first = max(0, s.depth - 3)
     return range(first, first - s.dropout_layers, -1)
 

@@ -1,4 +1,4 @@
-"""The projected GAN's discriminator: small heads on each of a frozen ResNet's maps, and one on a thumbnail."""
+"""The projected GAN's discriminator: small heads on each feature map of a frozen ResNet, and one on a thumbnail."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -13,7 +13,7 @@ _THUMBNAIL = 16
 
 
 def inputs_of(images: Any, backbone: keras.Layer) -> list[Any]:
-    """The features, and a thumbnail, since they say little about colour."""
+    """The backbone's feature maps, and a thumbnail of the images, since the features say little about colour."""
     sides = images.shape[1:3]
     seen = images if _zoom(sides) == 1 else ops.repeat(ops.repeat(images, 2, axis=1), 2, axis=2)
     thumbnail = ops.average_pool(images, min(sides) // _THUMBNAIL)
@@ -21,12 +21,12 @@ def inputs_of(images: Any, backbone: keras.Layer) -> list[Any]:
 
 
 def _zoom(sides: Sequence[int]) -> int:
-    """Below 64 pixels, the ResNet's coarsest map would be too small to judge."""
+    """The factor to enlarge images by: below 64 pixels, the ResNet's coarsest feature map would be too small."""
     return 2 if min(sides) < 64 else 1
 
 
 def discriminator(name: str, sides: Sequence[int], s: Any, classes: int, norm: bool) -> keras.Model:
-    """For pictures of this height and width, by the model's settings. Without `classes`, it takes no labels."""
+    """A discriminator for images whose height and width are `sides`. If `classes` is 0, it takes no labels."""
     compute_type = keras.config.dtype_policy().compute_dtype
     shapes = [[side * _zoom(sides) >> (2 + stage) for side in sides] for stage in range(STAGES)]
     features = [keras.Input([*shape, FEATURES], dtype=compute_type) for shape in shapes]
@@ -50,7 +50,7 @@ def discriminator(name: str, sides: Sequence[int], s: Any, classes: int, norm: b
 
 
 def _shape_head(name: str, like: Any, width: int, norm: bool, spectral_norm: bool) -> keras.Model:
-    """Halves its maps until they are 4 to 7 pixels wide, and judges them whole."""
+    """A head that downsamples its feature maps to 4 to 7 pixels, and then gives one logit for the whole image."""
     x = maps = keras.Input(like.shape[1:], dtype=like.dtype)
     for level in range(min(like.shape[1:3]).bit_length() - 3):
         x = nn.Conv(width, 4, 2, bias=not norm, name=f"down{level}", stddev=0.02, spectral_norm=spectral_norm)(x)
@@ -60,7 +60,7 @@ def _shape_head(name: str, like: Any, width: int, norm: bool, spectral_norm: boo
 
 
 def _texture_head(name: str, like: Any, width: int) -> keras.Model:
-    """Batch norm hides what a whole group has in common, such as a tint. This head has none."""
+    """A head without batch norm, which would hide what a whole group has in common, such as a tint."""
     maps = keras.Input(like.shape[1:], dtype=like.dtype)
     summary = ops.mean(ops.leaky_relu(nn.Conv(width, 1, name="mix", stddev=0.02)(maps), 0.2), axis=(1, 2))
     return keras.Model(maps, [nn.Dense(1, name="logit", stddev=0.02)(summary), summary], name=name)

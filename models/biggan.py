@@ -103,7 +103,7 @@ class BigGAN(AdversarialModel):
     def generator(self) -> keras.Model:
         s = self.settings
         z, labels = keras.Input([s.latent_size], name="z"), keras.Input([], dtype="int32", name="labels")
-        # The first part of z makes the 4x4 maps. Each further part steers one block, with the class beside it.
+        # Hierarchical z: each block is conditioned on one chunk and the class. The last chunk makes the 4x4 maps.
         step = s.latent_size // (len(self.sides) + 1)
         parts = [z[:, index * step : (index + 1) * step] for index in range(len(self.sides))]
         if self.conditional:

@@ -99,7 +99,8 @@ class CycleGAN(Model):
             raise UsageError(f"Discriminators of --d-depth {s.d_depth} need --image-size {least} or more, not {size}.")
         if design.is_unet:
             s = _official.with_depth(s)
-        if (s.norm != "instance" or s.dropout) and not (design.is_official or s.init_from):  # a source may bring them
+        # With --init-from, the norm and the dropout may be inherited from the source run.
+        if (s.norm != "instance" or s.dropout) and not (design.is_official or s.init_from):
             raise UsageError("--norm and --dropout need --design official-resnet or official-unet.")
         if s.backbone and any(side % 8 for side in s.height_and_width):
             raise UsageError(f"--backbone needs an --image-size whose sides are multiples of 8, not {s.image_size}.")
@@ -143,7 +144,7 @@ class CycleGAN(Model):
         return keras.Model(images, layers.Identity(dtype="float32", name="float32")(logits), name=name)
 
     def _head(self, name: str) -> keras.Model:
-        """A PatchGAN on the backbone's maps, which are a quarter of the image's size."""
+        """A PatchGAN on the backbone's feature maps, which are a quarter of the image's size."""
         shape = [*(side // 4 for side in self.settings.height_and_width), 64]
         x = maps = keras.Input(shape, dtype=keras.config.dtype_policy().compute_dtype, name="features")
         for level, stride in enumerate((2, 1)):
@@ -156,17 +157,17 @@ class CycleGAN(Model):
         return {"backbone": nn.ProjectedFeatures(self.settings.backbone, stages=2)} if self.settings.backbone else {}
 
     def critic(self, images: Any, condition: str) -> Any:
-        """The logits of the discriminator of the domain `condition`, a or b, after augmentation."""
+        """Augment the images, and return the logits of the discriminator for the domain `condition`, a or b."""
         images = self._augmentations[condition](images)
         seen = self.frozen_networks["backbone"](images)[0] if self.settings.backbone else images
         return self.networks[f"critic_{condition}"](seen)
 
     def d_loss(self, forward: nn.ForwardPass) -> dict[str, Any]:
-        """For one domain, with fakes from the pool."""
+        """The least-squares loss of one domain's discriminator. The fakes come from the image pool."""
         return {"d": self._design.d_weight * ((forward.real_logits - 1) ** 2 + forward.fake_logits**2)}
 
     def g_loss(self, forward: nn.ForwardPass) -> dict[str, Any]:
-        """For the generator into one domain. The cycle and identity losses are added to it."""
+        """The adversarial loss of the generator into one domain. `losses` adds the cycle and identity losses."""
         return {"g": (forward.fake_logits - 1) ** 2}
 
     def discriminator_networks(self) -> Sequence[keras.Layer]:
@@ -221,5 +222,5 @@ class CycleGAN(Model):
 
 
 def _mean(values: Any) -> Any:
-    """Over all of each sample."""
+    """The mean over each sample's pixels and channels."""
     return ops.mean(values, axis=(1, 2, 3))

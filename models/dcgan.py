@@ -1,4 +1,4 @@
-"""DCGAN (Radford, Metz and Chintala, 2015): transposed convolutions from z to an image, strided ones back."""
+"""DCGAN (Radford, Metz and Chintala, 2015): transposed convolutions in G, and strided convolutions in D."""
 
 import math
 from dataclasses import dataclass
@@ -75,7 +75,7 @@ class DCGAN(AdversarialModel):
         images = keras.Input(self.data_spec.shape, name="images")
         return keras.Model(images, designs[self.settings.design](images), name="discriminator")
 
-    # The paper: batch norm but at the image's end, no biases, and weights that start with a deviation of 0.02.
+    # The paper: batch norm except in G's last layer and D's first, no biases, and weights initialised with stddev 0.02.
 
     def _radford_g(self, z: Any) -> Any:
         s, shape = self.settings, (*self._corner, self._width(self.settings.depth - 1))
@@ -132,11 +132,11 @@ class DCGAN(AdversarialModel):
 
     @property
     def _corner(self) -> list[int]:
-        """The height and width of the coarsest maps."""
+        """The height and width of the coarsest feature maps."""
         return [math.ceil(side / 2**self.settings.depth) for side in self.settings.height_and_width]
 
     def _width(self, level: int) -> int:
-        """Level 0 is half the image's size, level 1 a quarter, and so on."""
+        """The channels at a level. Level 0 is half the image's size, level 1 a quarter, and so on."""
         return round(self.settings.width * min(16, self.settings.multiplier**level))
 
     def _double(self, x: Any, width: int, **options: Any) -> Any:

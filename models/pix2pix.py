@@ -24,7 +24,7 @@ from gan_dist.models import _official
 
 
 def _earlier_dropout_layers(stored: Mapping[str, Any]) -> int:
-    """Runs that do not record it had dropout only on maps of a sixteenth of the size and less."""
+    """`dropout_layers` for runs older than that setting: they had dropout only at 1/16 of the size and below."""
     return max(0, (stored.get("depth") or 0) - 5)
 
 
@@ -83,7 +83,8 @@ class Pix2Pix(Model):
         width = settings.width or (64 if size >= 256 else 32)
         if settings.design == "official-unet":
             settings = _official.with_depth(settings)
-        elif settings.design == "paper" and settings.norm != "batch" and not settings.init_from:  # which may bring it
+        # With --init-from, the norm may be inherited from the source run.
+        elif settings.design == "paper" and settings.norm != "batch" and not settings.init_from:
             raise UsageError("--norm needs --design official-unet or official-resnet.")
         s: Settings = settings.with_defaults(
             width=width,
@@ -119,14 +120,14 @@ class Pix2Pix(Model):
         return keras.Model(images, designs[self.settings.design](self.settings, images), name="generator")
 
     def discriminator(self) -> keras.Model:
-        """A logit for each patch of an input and an output, which it sees joined."""
+        """A conditional PatchGAN: a logit for each patch of an input and an output, concatenated by channel."""
         s = self.settings
         pairs = keras.Input([*s.height_and_width, self._input_channels + s.channels], name="pairs")
         logits = (_patch_gan if s.design == "paper" else _official.patch_gan)(s, pairs)
         return keras.Model(pairs, layers.Identity(dtype="float32", name="float32")(logits), name="discriminator")
 
     def critic(self, images: Any, condition: Any) -> Any:
-        """D's logits for outputs or targets, after augmentation. `condition` is their inputs."""
+        """D's logits for outputs or targets, after augmentation. `condition` is the corresponding input images."""
         pairs = self._augmentation(ops.concatenate([condition, images], axis=-1), kept_channels=self._input_channels)
         return self.networks["discriminator"](pairs)
 
@@ -134,7 +135,7 @@ class Pix2Pix(Model):
         return {"d": (ops.softplus(-forward.real_logits) + ops.softplus(forward.fake_logits)) / 2}
 
     def g_loss(self, forward: nn.ForwardPass) -> dict[str, Any]:
-        """The L1 loss is added to it."""
+        """The generator's adversarial loss. `losses` adds the L1 loss."""
         return {"g": ops.softplus(-forward.fake_logits)}
 
     def phases(self, stage: int) -> Sequence[Phase]:

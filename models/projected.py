@@ -1,8 +1,8 @@
 """Projected GAN (Sauer, Chitta, Müller and Geiger, 2021): small discriminators on the features of a frozen ResNet.
 
-G is a narrow FastGAN whose blocks z steers. Its layers are numbered from the coarsest, so they keep their role when a
-run is fine-tuned at another size. A large picture is drawn in levels: each doubles the one below and adds detail, has
-a discriminator of its own, and joins in a stage of its own.
+G is a narrow FastGAN whose blocks are modulated by z. Its layers are numbered from the coarsest, so they keep their
+role when a run is fine-tuned at another size. Large images grow progressively, in levels: each level upsamples the
+image of the one below and adds detail, has its own discriminator, and is added in its own stage of training.
 """
 
 import dataclasses
@@ -63,7 +63,7 @@ class ProjectedGAN(AdversarialModel):
         | dict(loss="hinge", spectral_norm=True, lr_g=2e-3, lr_d=2e-3, beta1=0.0, beta2=0.99)
     }
     _traced_level = -1
-    """That of the phase that is running."""
+    """The level of the phase that is running."""
 
     @classmethod
     def takes_size(cls, height: int, width: int) -> bool:
@@ -96,7 +96,7 @@ class ProjectedGAN(AdversarialModel):
 
     @classmethod
     def _levels_of(cls, s: Any) -> list[tuple[int, int]]:
-        """The height and width of each."""
+        """The height and width of each level, smallest first."""
         levels = [s.height_and_width]
         while min(levels[0]) > s.base_size and cls.takes_size(*(half := tuple(side // 2 for side in levels[0]))):
             levels.insert(0, half)
@@ -115,7 +115,7 @@ class ProjectedGAN(AdversarialModel):
         return self.settings.conditional
 
     def stage(self, progress: float) -> int:
-        """The level. The one that the run begins with has half of its steps, and the others share the rest."""
+        """The level in training. The run's first level gets half of the steps, and later levels share the rest."""
         last = len(self._levels) - 1
         first = min(last, sum(min(level) < self.settings.grow_from for level in self._levels))
         return first if progress < 0.5 else min(last, first + 1 + int((2 * progress - 1) * (last - first)))
@@ -140,7 +140,7 @@ class ProjectedGAN(AdversarialModel):
             return phases
         return [dataclasses.replace(phase, losses=functools.partial(at_level, phase.losses)) for phase in phases]
 
-    # The generator. Its layers are made as they are first called, and shared by all the ways to call them.
+    # The generator. Its layers are created on first use, and shared by all the methods that generate images.
 
     @functools.cached_property
     def _layers(self) -> dict[str, keras.Layer]:
@@ -153,7 +153,7 @@ class ProjectedGAN(AdversarialModel):
 
     @property
     def _style_count(self) -> int:
-        """One for the first maps, of 4 to 7 pixels, and one for each doubling."""
+        """The number of styles: one for the first feature maps, of 4 to 7 pixels, and one for each upsampling."""
         return min(self.settings.height_and_width).bit_length() - 2
 
     def _style(self, z: Any, labels: Any) -> Any:
@@ -165,7 +165,7 @@ class ProjectedGAN(AdversarialModel):
     def _draw(self, styles: Sequence[Any], level: int) -> Any:
         s, layer, first = self.settings, self._layer, self._style_count - len(self._levels)
         rows, columns = (side >> (self._style_count - 1) for side in s.height_and_width)
-        widths = [2 * max(1, int(s.width * factor)) for factor in _WIDTHS]  # the gate takes half
+        widths = [2 * max(1, int(s.width * factor)) for factor in _WIDTHS]  # the gated linear unit halves the channels
         is_batch = s.g_norm == "batch"
         x = layer("project", nn.Dense, rows * columns * widths[0], bias=not is_batch, stddev=0.02)(styles[0])
         x = layer("reshape", layers.Reshape, [rows, columns, -1])(x)
@@ -174,17 +174,17 @@ class ProjectedGAN(AdversarialModel):
             name, width = f"up{index}", widths[index]
             x = layer(name, nn.UpConv, width, bias=not is_batch, stddev=0.02)(x)
             x = layer(f"{name}_noise", nn.Noise)(x) if index > first else x
-            # One gain and shift for a whole picture is the short way to its colours.
+            # A gain and shift a channel, computed from z, let the latent set global colour directly.
             steering = (layer(f"{name}_{role}", nn.Dense, width, bias=False, stddev=0.03) for role in ("gain", "shift"))
             x = layer(f"{name}_norm", nn.BatchNorm)(x) if is_batch else x
             gain, shift = (dense(styles[index]) for dense in steering)
             if is_batch:
                 x = gated(nn.modulate(x, gain, shift))
-            else:  # the norm is folded into the gain, which saves a pass over the maps
+            else:  # the norm is folded into the gain, which saves a pass over the feature maps
                 x = gated(x * (inverse_rms(x) * (1 + gain)[:, None, None]) + shift[:, None, None])
             if index == first:
                 image = layer("to_image", nn.Conv, s.channels, 3, stddev=0.02)(x)
-            elif index > first:  # it starts by adding nothing
+            elif index > first:  # the detail layer starts at zero, so a new level at first adds nothing
                 detail = layer(f"{name}_detail", nn.Conv, s.channels, 3, stddev=0.0)(x)
                 image = layer(f"{name}_below", nn.BlurUpsample)(image) + detail
         return layer("tanh", layers.Activation, "tanh", dtype="float32")(image)
@@ -211,13 +211,13 @@ class ProjectedGAN(AdversarialModel):
         return self._at_full_size(ops.unstack(styles, axis=1))
 
     def _at_full_size(self, styles: Sequence[Any]) -> Any:
-        """However far the run has grown."""
+        """Generate at the level that training has reached, and enlarge to the full size."""
         images = self._draw(styles, level := self.stage(self.progress))
         factor = 2 ** (len(self._levels) - 1 - level)
         return images if factor == 1 else ops.repeat(ops.repeat(images, factor, axis=1), factor, axis=2)
 
     def preview(self, reals: Sequence[Any]) -> Sequence[Any]:
-        """Of large pictures, 16 at no more than twice the largest usual size."""
+        """Above 256 pixels, show only 16 samples, and halve them if they are above 512."""
         if (side := min(self.settings.height_and_width)) <= _LARGEST_PREVIEW:
             return super().preview(reals)
         labels = np.repeat(np.arange(4, dtype=np.int32) % max(1, self.classes), 4)
@@ -234,7 +234,7 @@ class ProjectedGAN(AdversarialModel):
         return f"discriminator{level + 1 if level else ''}"
 
     def _seen(self, level: int) -> tuple[int, int]:
-        """The height and width of what its discriminator is shown."""
+        """The height and width of the images or crops that this level's discriminator sees."""
         most = self.settings.d_size
         return (most, most) if level and min(self._levels[level]) > most else self._levels[level]
 
@@ -249,7 +249,7 @@ class ProjectedGAN(AdversarialModel):
         return heads.inputs_of(images, self.frozen_networks["backbone"])
 
     def critic(self, images: Any, condition: Any) -> Any:
-        """The logits of every level that the images reach."""
+        """The logits of the discriminators of all levels up to the images' size, concatenated."""
         top = [height for height, _ in self._levels].index(images.shape[1]) if len(self._levels) > 1 else 0
         logits = []
         for level in range(top, 0, -1):
@@ -261,13 +261,13 @@ class ProjectedGAN(AdversarialModel):
         return ops.concatenate([base, *logits], axis=1) if logits else base
 
     def discriminator_networks(self) -> Sequence[keras.Layer]:
-        """The first level's heads that have more than their logit."""
+        """The heads of the first level's discriminator, except any that has only its logit layer."""
         found = [layer for layer in self.networks["discriminator"].layers if isinstance(layer, keras.Model)]
         return [head for head in found if any(isinstance(layer, nn.Conv) for layer in head.layers)]
 
 
 def inverse_rms(x: Any) -> Any:
-    """Of each sample's maps, as [samples, 1, 1, 1]."""
+    """1 / RMS of each sample's feature maps, as [samples, 1, 1, 1]."""
     wide = ops.cast(x, "float32")
     return ops.cast(ops.rsqrt(ops.mean(wide * wide, axis=(1, 2, 3), keepdims=True) + 1e-6), x.dtype)
 

@@ -65,10 +65,10 @@ class R3GAN(AdversarialModel):
         if s.conditional and classes < 2:
             raise UsageError("--conditional needs labels. Put each class in a subfolder.")
         pixels = math.prod(s.height_and_width)
-        if s.device == "cpu" and (s.most_width or 0) <= 64:  # small networks, at rates for a run of minutes
+        if s.device == "cpu" and (s.most_width or 0) <= 64:  # small networks, and learning rates for a short run
             s = s.with_defaults(most_width=64, base=max(256, 8 * min(s.height_and_width)), blocks=1)
             s = s.with_defaults(lr_g=2e-3, lr_d=4e-3, r1=pixels / 50, ramp_images=120_000)
-        gamma = 2 * (pixels / 64**2) ** 1.5  # the published 2 at 64 pixels, and near its 150 at 256
+        gamma = 2 * (pixels / 64**2) ** 1.5  # the published 2 at 64 pixels, and near the published 150 at 256
         ramp = min(20_000_000, s.batch_size * (s.steps or 20_000_000))
         s = s.with_defaults(most_width=768, base=24576, blocks=2, r1=gamma, ramp_images=ramp)
         return super().complete(s.with_defaults(r2=s.r1), classes)
@@ -116,7 +116,7 @@ class R3GAN(AdversarialModel):
             x = x if x.shape[-1] == widths[level - 1] else _conv(x, widths[level - 1], f"down{level}")
         x = self._blocks(x, 0)
         basis = nn.Constant(x.shape[1:], stddev=math.prod(x.shape[1:3]) ** -0.5, name="basis")(x)
-        x = ops.sum(x * basis, axis=(1, 2))  # a depthwise convolution as large as the maps
+        x = ops.sum(x * basis, axis=(1, 2))  # a depthwise convolution as large as the feature maps
         if not s.conditional:
             return keras.Model(images, _dense(x, 1, "logit", dtype="float32"), name="discriminator")
         wanted = _dense(nn.one_hot(labels, self.classes), widths[0], "embedding", widths[0] ** -0.5, dtype="float32")
@@ -128,7 +128,7 @@ class R3GAN(AdversarialModel):
 
     @property
     def _widths(self) -> list[int]:
-        """From maps of 4 pixels on."""
+        """The channels at each resolution, from 4 pixels up."""
         s = self.settings
         return [max(1, min(s.most_width, s.base >> level)) for level in range(2, min(s.height_and_width).bit_length())]
 

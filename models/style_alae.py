@@ -1,6 +1,7 @@
 """StyleALAE (Pidhorskyi, Adjeroh and Doretto, 2020): a style generator and an encoder that meet in the latent space.
 
-F (`mapping`) takes z to w, G (`generator`) draws w, E (`encoder`) reads an image back to w, and D judges w.
+F (`mapping`) maps z to w, G (`generator`) maps w to an image, E (`encoder`) maps an image back to w, and the
+discriminator D classifies w as real or fake.
 """
 
 import functools
@@ -42,7 +43,7 @@ class Settings(gan_dist.Settings):
 
 @dataclass(frozen=True)
 class Scales:
-    """The keywords that set how large a layer starts, and how fast it learns."""
+    """Keywords for each kind of layer, which set its initial scale and its learning-rate multiplier."""
 
     g_styles: dict[str, Any]
     e_styles: dict[str, Any]
@@ -59,7 +60,7 @@ SCALES = {
 
 
 class Levels(keras.Layer):
-    """A network in parts, of which each stage uses some."""
+    """A progressively grown network: named parts, of which each stage of training uses some."""
 
     def __init__(self, parts: Sequence[keras.Layer], name: str) -> None:
         super().__init__(name=name)
@@ -84,7 +85,7 @@ class StyleALAE(Model):
     def takes_size(cls, height: int, width: int) -> bool:
         return doubles_from_four(height, width, cls.image_sizes)
 
-    # Level 0 is 4x4 and is stage 0. Each further level fades in for one stage, and trains unblended for the next.
+    # Level 0 is 4x4 and is stage 0. Each further level fades in for one stage, and trains fully faded in for the next.
 
     @property
     def levels(self) -> int:
@@ -95,7 +96,7 @@ class StyleALAE(Model):
         return min(int(progress * 2 * self.levels), 2 * self.levels - 2)
 
     def growth(self, stage: int, progress: Any) -> tuple[int, Any]:
-        """The level, and how far it has faded in; None once it has."""
+        """The stage's level, and how far it has faded in, from 0 to 1, or None once it has fully faded in."""
         return (stage + 1) // 2, (progress * 2 * self.levels - stage if stage % 2 else None)
 
     def build(self) -> None:
@@ -130,14 +131,14 @@ class StyleALAE(Model):
         )
 
     def discriminator(self) -> keras.Model:
-        """The official one is linear, so E has to make w tell real from fake."""
+        """In the official design D is linear, so E has to produce a w that separates real from fake."""
         s = self.settings
         w = keras.Input([s.latent_size])
         rate, between = (1.0, activate) if s.design == "separate" else (0.1, lambda x: x)
         return keras.Model(w, dense_stack(w, s.d_layers, 1, rate, between), name="discriminator")
 
     def blurred(self, x: Any) -> Any:
-        """By the filter [1, 2, 1], which is two means of neighbours."""
+        """Blur with the filter [1, 2, 1], computed as two 2x2 average pools."""
         if self.settings.design == "separate":
             return x
         x = ops.pad(x, [[0, 0], [1, 1], [1, 1], [0, 0]])
@@ -192,7 +193,7 @@ class StyleALAE(Model):
         )
 
     def draw(self, styles: Sequence[Any], level: int, fade: Any) -> Any:
-        """G, with a w for each level."""
+        """Run G up to `level`, with a w for each level."""
         parts = self.networks["generator"].parts
         below, x = None, parts["block4"](styles[0])
         for index in range(1, level + 1):
@@ -203,7 +204,7 @@ class StyleALAE(Model):
     def encode(self, images: Any, level: int, fade: Any) -> Any:
         parts = self.networks["encoder"].parts
         x, w = parts[f"block{4 * 2**level}"](parts[f"from_image{4 * 2**level}"](images))
-        if fade is not None:  # the new block's styles fade in with its maps
+        if fade is not None:  # the new block's styles fade in with its feature maps
             x, w = blend(parts[f"from_image{2 * 2**level}"](shrink(images, 2)), x, fade), fade * w
         for index in reversed(range(level)):
             x, style = parts[f"block{4 * 2**index}"](x)
@@ -211,7 +212,7 @@ class StyleALAE(Model):
         return w
 
     def at_level(self, images: Any, level: int, fade: Any) -> Any:
-        """Real images, as coarse and as blended as the generated ones."""
+        """Real images at this level's resolution, with the same fade-in as the generated ones."""
         images = shrink(images, 2 ** (self.levels - 1 - level))
         return images if fade is None else blend(enlarge(shrink(images, 2), 2), images, fade)
 
@@ -225,11 +226,11 @@ class StyleALAE(Model):
         ]
 
     def critic(self, images: Any, condition: tuple[int, Any]) -> Any:
-        """D's logits for E's reading of the images. `condition` is the level, and how far it has faded in."""
+        """The logits D(E(images)). `condition` is the level, and how far it has faded in."""
         return self.networks["discriminator"](self.encode(images, *condition))[:, 0]
 
     def d_loss(self, forward: nn.ForwardPass) -> dict[str, Any]:
-        """R1 is added to it."""
+        """The discriminator's adversarial loss. `_d_losses` adds R1."""
         return {"d": ops.softplus(forward.fake_logits) + ops.softplus(-forward.real_logits)}
 
     def g_loss(self, forward: nn.ForwardPass) -> dict[str, Any]:
@@ -269,7 +270,7 @@ class StyleALAE(Model):
         return self._at_full_size([w] * self.levels)
 
     def _at_full_size(self, styles: Sequence[Any]) -> Any:
-        """However far the networks have grown."""
+        """Generate at the level that training has reached, and enlarge to the full size."""
         level, fade = self.grown
         return ops.clip(enlarge(self.draw(styles, level, fade), 2 ** (self.levels - 1 - level)), -1, 1)
 

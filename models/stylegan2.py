@@ -1,6 +1,6 @@
 """StyleGAN2 (Karras, Laine, Aittala, Hellsten, Lehtinen and Aila, 2020), with the presets of its ADA paper.
 
-A mapping takes z to a style w. Each layer of the synthesis scales its input channels by its own reading of a w.
+The mapping network maps z to w. Each synthesis layer scales its input channels by its own affine transform of a w.
 """
 
 import math
@@ -16,11 +16,11 @@ from gan_dist import AdversarialModel, AdversarialSettings, Batch, Optimizer, Ph
 from gan_dist.models._sizes import doubles_from_four
 
 _GAIN = math.sqrt(2)
-"""Of every leaky ReLU. It scales the layer before, which is the same and saves a pass over the maps."""
+"""The gain of every leaky ReLU. The layer before applies it, which is equivalent and saves a pass over the tensor."""
 
 
 def _earlier_d_mapping_layers(stored: Mapping[str, Any]) -> int:
-    """Runs that do not record it had it from their preset."""
+    """`d_mapping_layers` for runs older than that setting, in which it followed from the preset."""
     return stored.get("mapping_layers", 2) if stored.get("preset", "default") == "default" else 8
 
 
@@ -93,7 +93,7 @@ class StyleGAN2(AdversarialModel):
         size, gamma = min(s.height_and_width), 0.0002 * math.prod(s.height_and_width) / s.batch_size
         if s.fit_cpu and s.device == "cpu":  # in a short run, D outruns G unless R1 holds it back
             s = s.with_defaults(latent_size=64, most_width=64, base=max(512, 16 * size))
-            if s.most_width <= 64 or not s.init_from:  # wide networks that are fine-tuned keep the published rates
+            if s.most_width <= 64 or not s.init_from:  # fine-tuning wide networks keeps the published learning rates
                 s = s.with_defaults(lr_g=0.008, lr_d=0.008, r1=25 * gamma)
         rate = 0.002 if size >= 1024 else 0.0025
         s = s.with_defaults(latent_size=512, most_width=512, base=32768 if size >= 512 else 16384, lr_g=rate, lr_d=rate)
@@ -105,7 +105,7 @@ class StyleGAN2(AdversarialModel):
 
     @property
     def sizes(self) -> list[int]:
-        """The shorter sides of the maps, from 4 on."""
+        """The shorter side of the feature maps at each resolution, from 4 up."""
         return [2**level for level in range(2, min(self.settings.height_and_width).bit_length())]
 
     @property
@@ -122,22 +122,23 @@ class StyleGAN2(AdversarialModel):
     def build(self) -> None:
         super().build()
         s = self.settings
-        # The mean w, and after it the EMA of 1, which corrects for starting at 0.
+        # The EMA of w. The extra last element is the EMA of 1, which corrects the bias from starting at 0.
         self.state["mean_style"] = nn.SharedState((self.style_size + 1,), decay=0.995)
         self.state["path_length"] = nn.SharedState(decay=0.99)
         lazy = {"generator": s.path_weight and s.path_every, "discriminator": s.lazy_every > 1 and s.lazy_every}
         for (name, every), rate in zip(lazy.items(), (s.lr_g, s.lr_d), strict=True):
-            c = every / (every + 1) if every else 1  # lazy regularisation adds one optimizer step every k
+            # Lazy regularisation adds one optimizer step every k, so the rate and betas are adjusted by k / (k + 1).
+            c = every / (every + 1) if every else 1
             adam = keras.optimizers.Adam(rate * c, s.beta1**c, s.beta2**c, 1e-8, global_clipnorm=s.clip_norm or None)
             self.optimizers[name] = Optimizer(adam, [name])
 
     def activate(self, x: Any, gain: float = 1.0) -> Any:
-        """`gain` is a factor that the layer before has applied, and that the clamp must follow."""
+        """Leaky ReLU, then the clamp. `gain` is a factor that the layer before applied, and scales the clamp too."""
         x, limit = ops.leaky_relu(x, 0.2), gain * self.settings.clamp or (256 if x.dtype == "float16" else 0)
         return ops.clip(x, -limit, limit) if limit else x
 
     def mapping(self, inputs: Sequence[Any], depth: int, size: int) -> Any:
-        """`inputs` are z, labels, or both."""
+        """A mapping network of `depth` layers. `inputs` are z, labels, or both."""
         parts = []
         for x in inputs:
             if len(x.shape) == 1:
@@ -210,7 +211,7 @@ class StyleGAN2(AdversarialModel):
         return keras.Model([images, labels], logit, name="discriminator")
 
     def discriminator_networks(self) -> Sequence[keras.Layer]:
-        """Its convolutions, block by block."""
+        """D's convolutions, block by block from the finest, which is the order in which --freeze-d counts them."""
         found = {layer.name: layer for layer in self.networks["discriminator"].layers}
         names = [f"{role}{size}" for size in reversed(self.sizes) for role in ("colours", "conv", "down", "skip")]
         ordered = keras.Layer(name="discriminator")
@@ -227,7 +228,7 @@ class StyleGAN2(AdversarialModel):
         return self.to_w([z, labels][: 1 + self.conditional])
 
     def mixed_styles(self, z: Any, labels: Any) -> tuple[Any, Any]:
-        """Also returns the w of `z`."""
+        """The styles of all layers after style mixing, and the unmixed w of `z`."""
         w = self.w_of(z, labels)
         if not self.settings.style_mixing:
             return ops.repeat(w[:, None], self.style_count, axis=1), w

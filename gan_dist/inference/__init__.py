@@ -1,1 +1,1 @@
-"""Using a trained run: drawing, translating and exporting."""
+"""Using a trained run: generating, translating and exporting."""

@@ -1,4 +1,4 @@
-"""A run of a subclass, as a run of the built-in model that it descends from."""
+"""Treat a run of a user's subclass as a run of the built-in model that it descends from."""
 
 import dataclasses
 
@@ -12,7 +12,7 @@ from gan_dist.settings.schema import annotations
 
 
 def as_built_in(run: Trained, direction: str) -> Trained:
-    """For formats that name the built-in networks' tensors. Refuses a subclass that draws other pictures from them."""
+    """The run as its built-in parent, for formats that name the parent's tensors. Refused if the outputs differ."""
     if registry.is_built_in(type(run.model)) or not (family := registry.family(type(run.model))):
         return run
     parent, record = registry.find(family), run.checkpoint.record

@@ -1,4 +1,4 @@
-"""A float32 copy of a model in training that holds the averaged weights. Using it cannot disturb training."""
+"""A float32 copy of the model in training, holding the EMA weights. Using it cannot disturb training."""
 
 import numpy as np
 import tensorflow as tf
@@ -31,7 +31,7 @@ class AveragedCopy:
         self._variables = variables_of(self._networks, "ema")
 
     def follow(self, tensors: Tensors, progress: float) -> Tensors:
-        """Take the averaged weights out of the training state. Returns them with statistics of their own."""
+        """Load the EMA weights from the training state. Returns them, with batch-norm statistics measured for them."""
         self.model.progress = progress
         assign(self._variables, {name: tensors.get(name, tensors[live_name(name)]) for name in self._variables})
         assign(shared_state(self.model), tensors)
@@ -40,12 +40,12 @@ class AveragedCopy:
         if has_norms and "generate" in self.model.abilities:
             try:
                 self._calibrate()
-            except Exception as error:  # the checkpoint must not hang on a model's `generate`
+            except Exception as error:  # a failure in the model's `generate` must not prevent the checkpoint
                 console.warn_of("measuring the average's statistics", error)
         return read(self._variables)
 
     def _calibrate(self) -> None:
-        """The running statistics describe the live weights, so measure these on fixed latents."""
+        """Measure batch-norm statistics for the EMA on fixed latents. The stored ones fit the trained weights."""
         model, group = self.model, self.model.settings.group_size
         height, width, _ = model.data_spec.shape
         key = tf.constant(np.uint64(hashing.key(hashing.Purpose.CALIBRATION)))

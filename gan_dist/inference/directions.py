@@ -1,4 +1,4 @@
-"""The principal directions of a latent space (Härkönen, Hertzmann, Lehtinen and Paris, 2020), and moves along them."""
+"""GANSpace (Härkönen, Hertzmann, Lehtinen and Paris, 2020): a latent space's principal directions, and edits."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -20,7 +20,7 @@ _STYLE_DRAWS = 10_000
 _PICTURES_A_DIMENSION, _LEAST_PICTURES = 8, 512
 _THUMBNAIL = 16
 _ROUND = 2.0
-"""Below this ratio of the largest variance to the mean one, a cloud of latents has no directions of its own."""
+"""If the largest variance is below this multiple of the mean variance, PCA finds no meaningful directions."""
 _FURTHEST = 100
 _MARGIN, _LARGEST_CELL = 24, 256
 
@@ -35,7 +35,7 @@ def parse_edits(texts: Sequence[str]) -> dict[int, float]:
 
 
 def directions_of(run: Trained) -> np.ndarray:
-    """[directions, length], in w if the model has styles. Each is one standard deviation long."""
+    """The principal directions [count, length], in w if the model has styles. Each is one standard deviation long."""
     run.require("generate")
     shelf = Shelf.of(("directions", str(run.checkpoint.path.absolute())), run.checkpoint.checksum)
     return shelf.values("directions", lambda: {"rows": _find(run)})["rows"]
@@ -47,7 +47,7 @@ def _find(run: Trained) -> np.ndarray:
     variances, axes = np.linalg.eigh(np.atleast_2d(np.cov(vectors.T)))
     if run.style_shape and variances[-1] > _ROUND * variances.mean():
         rows = (axes * np.sqrt(variances.clip(0))).T[::-1]
-    else:  # z is alike every way, so it is for the pictures to say which ways matter
+    else:  # the latents are isotropic, so find the directions that change the images most
         count = max(_LEAST_PICTURES, _PICTURES_A_DIMENSION * vectors.shape[1])
         thumbnails = _within_classes(_thumbnails(run, drawn.vectors[:count], drawn.labels), drawn.labels[:count])
         slopes = np.linalg.lstsq(vectors[:count], thumbnails)[0]
@@ -57,7 +57,7 @@ def _find(run: Trained) -> np.ndarray:
 
 
 def _within_classes(rows: np.ndarray, labels: np.ndarray) -> np.ndarray:
-    """Less the mean of each one's class, so that a direction does not lead to another class."""
+    """Subtract from each row the mean of its class, so that a direction does not lead to another class."""
     sums = np.zeros((labels.max() + 1, rows.shape[1]))
     np.add.at(sums, labels, rows)
     return rows - sums[labels] / np.bincount(labels)[labels, None]
@@ -75,7 +75,7 @@ def _thumbnails(run: Trained, vectors: np.ndarray, labels: np.ndarray) -> np.nda
 
 
 def edited(run: Trained, latents: Sequence[Latent], edits: Mapping[Any, float]) -> list[Latent]:
-    """Of latents as `Trained.settled` gives them."""
+    """Move latents along principal directions. They must have been through `Trained.settled`."""
     if not edits:
         return list(latents)
     rows = directions_of(run)
@@ -89,7 +89,7 @@ def edited(run: Trained, latents: Sequence[Latent], edits: Mapping[Any, float]) 
 
 
 def sheet(run: Trained, latent: Latent, count: int, distances: Sequence[float]) -> np.ndarray:
-    """A row for each of the first directions, with its number at the left and the distances on top."""
+    """A grid with a row for each of the first `count` directions, its number at the left and the distances on top."""
 
     def cell(number: int, distance: float) -> np.ndarray:
         image = to_image(run.shown(run.draw(edited(run, [latent], {number: distance})[0])))

@@ -1,4 +1,4 @@
-"""The files that `generate` writes of its latents: a picture each, and perhaps the latents and a grid."""
+"""The files that `generate` writes: an image for each latent, and optionally the latents and a grid."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -24,7 +24,7 @@ class Drawings:
 
     def write(self, with_grid: bool, with_latents: bool) -> None:
         run, mark, kept = self._run, ownership.mark(_COMMAND), []
-        # Earlier releases left no mark, and nothing is lost with a picture that is about to be drawn again.
+        # Earlier releases wrote no ownership mark. An unmarked file may be replaced if it shows the same image.
         ownership.claim([*self._latents, self._grid] if with_grid else self._latents, _COMMAND, self._is_drawn_again)
         if with_latents:
             ownership.claim((path.with_suffix(".npz") for path in self._latents), _COMMAND)

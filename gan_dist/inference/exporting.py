@@ -1,4 +1,4 @@
-"""Write a generator that needs no gan_dist, and prove it by loading it where gan_dist cannot be imported."""
+"""Export a generator that needs no gan_dist, and verify it by loading it where gan_dist cannot be imported."""
 
 import contextlib
 import hashlib
@@ -57,7 +57,7 @@ answer.write(file.getvalue())
 
 
 def export(run: Trained, kind: str, out: Path, direction: str) -> tuple[Path, float]:
-    """Returns the card's path, and the largest difference between the reloaded file's output and the run's."""
+    """Returns the model card's path, and the largest difference between the reloaded file's output and the run's."""
     card = out / CARD if kind == "savedmodel" else Path(f"{out}.json")
     _check_destination(kind, out, card)
     network, examples = _network(run, direction)
@@ -95,7 +95,7 @@ def _check_destination(kind: str, out: Path, card: Path) -> None:
         raise UsageError(f"--out {out} is a folder that holds other files. Give a new path.")
 
     def is_listed(path: Path) -> bool:
-        """The cards of earlier releases have no digests."""
+        """Whether the card lists this file. Cards of earlier releases have no digests, and cover any file."""
         return bool(about) and (path == card or "sha256" not in about or _digest(path) in about["sha256"].values())
 
     files = [out / name for name in _SAVED_MODEL] if kind == "savedmodel" else [out]
@@ -105,7 +105,7 @@ def _check_destination(kind: str, out: Path, card: Path) -> None:
 
 
 def _read_card(path: Path) -> dict[str, Any]:
-    """Empty unless it is one of ours."""
+    """The model card at `path`, or {} if it is not one that we wrote."""
     with contextlib.suppress(OSError, ValueError, TypeError):
         if {"gan_dist", "format", "inputs", "step"} <= set(about := json.loads(path.read_bytes())):
             return dict(about)
@@ -118,7 +118,7 @@ def _digest(path: Path) -> str:
 
 
 def _network(run: Trained, direction: str) -> tuple[keras.Model, dict[str, np.ndarray]]:
-    """The generator as one graph, and inputs to try it on."""
+    """The generator as one Keras model, and example inputs to test it on."""
     model, channels = run.model, run.model.data_spec.domains[0].channels
     if "generate" not in model.abilities:
         run.require("translate")
@@ -144,7 +144,7 @@ def _unwrapped(values: list[Any]) -> Any:
 
 @contextlib.contextmanager
 def _as_os_errors() -> Iterator[None]:
-    """TensorFlow and HDF5 tell of a full disk only in the text of their own exceptions."""
+    """Raise OSError for a full disk, which TensorFlow and HDF5 report only in the text of their own exceptions."""
     try:
         yield
     except (tf.errors.OpError, RuntimeError) as error:
@@ -163,7 +163,7 @@ def _write(stock: keras.Model, kind: str, path: Path) -> None:
         import tf2onnx.optimizer
 
         function = tf.function(lambda *inputs: {"output": stock(_unwrapped(list(inputs)))}, autograph=False)
-        # Now and then, this optimizer leaves an extra axis on an output of one channel.
+        # tf2onnx's reshape optimizer sometimes leaves an extra axis on an output of one channel.
         with mock.patch.dict(tf2onnx.optimizer._optimizers) as optimizers:
             optimizers.pop("reshape_optimizer", None)
             tf2onnx.convert.from_function(function, specs, opset=17, output_path=str(path))

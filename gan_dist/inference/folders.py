@@ -1,4 +1,4 @@
-"""Make a result of every picture in a file, a folder or a zip, in the same tree."""
+"""Process every image in a file, a folder or a zip, and write the results in the same folder structure."""
 
 import contextlib
 import hashlib
@@ -30,7 +30,7 @@ _NOTE = "gan_dist"
 
 
 class _Note(NamedTuple):
-    """What made an output. It is kept in a text chunk, so that a rerun knows finished from stale and from foreign."""
+    """An output's provenance, kept in its metadata, so that a rerun can tell finished, stale and unrelated files."""
 
     place: str
     content: str
@@ -84,18 +84,18 @@ def written_as(made: Coding, native: bool) -> Coding:
 
 class Task(NamedTuple):
     number: int
-    """Of the picture in the source."""
+    """The image's index in the source."""
     path: Path
     note: _Note
     frames: range | None
-    """For a clip, the numbers of all its pictures."""
+    """For a clip, the indices of all its frames."""
 
 
 class Results:
-    """A result for each picture of a source. `recipe` identifies how they are made."""
+    """The output files for the images of a source. `recipe` identifies how they are made, to detect stale ones."""
 
     def __init__(self, source: FileSource, out: Path, recipe: str, written: Coding, as_clips: bool = False) -> None:
-        """With `as_clips`, a clip has one result, and `out` may be the file for it."""
+        """With `as_clips`, all frames of a clip go into one output file, and `out` may name that file."""
         self._source, self._out, self._written = source, out, written
         self._names, self._counts = dict(enumerate(source.names())), Counter[str]()
         self._clips = source.clips() if as_clips else {}
@@ -118,7 +118,7 @@ class Results:
         return self._counts.total()
 
     def due(self, is_whole: Callable[[Path], bool] = lambda path: True) -> Iterator[Task]:
-        """Those that no earlier call has made. `is_whole` says whether all that goes with a result is there too."""
+        """The tasks that no earlier call has finished. `is_whole` says whether a result's companion files exist."""
         for (index, name), path in zip(self._names.items(), self._targets, strict=True):
             task, frames = None, self._clips.get(name)
             with self.trying(index):
@@ -133,7 +133,7 @@ class Results:
 
     @contextlib.contextmanager
     def trying(self, index: int) -> Iterator[None]:
-        """A picture that cannot be read is named and counted, and the others go on."""
+        """If the image cannot be read, warn, count it as failed, and go on with the others."""
         try:
             yield
         except (Unreadable, LeftOut) as problem:
@@ -153,7 +153,7 @@ class Results:
         self._counts["written"] += 1
 
     def sum_up(self) -> int:
-        """Returns the exit status: 1 if any file could not be done."""
+        """Print the counts, and return the exit status: 1 if any file failed."""
         written, skipped, failed = (self._counts[what] for what in ("written", "skipped", "failed"))
         console.say(f"{written} written to {self._out}, {skipped} already there, {failed} failed.")
         return int(failed > 0)
@@ -167,7 +167,7 @@ def convert_all(
     written: Coding,
     as_clips: bool = False,
 ) -> int:
-    """`convert` makes levels of the picture with this number. Returns the exit status."""
+    """Save `convert(index)`, which returns pixel levels, for each image of the source. Returns the exit status."""
     results = Results(source, out, recipe, written, as_clips)
     with console.progress("pictures", len(source)) as report:
 
@@ -186,7 +186,7 @@ def convert_all(
 
 
 def fitted(source: FileSource, domain: Domain, index: int) -> np.ndarray:
-    """The levels of a picture, cropped and resized to the domain's shape."""
+    """An image's pixel levels, cropped and resized to the domain's shape."""
     found = cutting.cut_out(source, cutting.Cut(domain.height, domain.width, alpha=domain.has_alpha), index)
     if isinstance(found, Exception):
         raise found
@@ -198,7 +198,7 @@ def _digest(*parts: object) -> str:
 
 
 def _is_finished(path: Path, note: _Note) -> bool:
-    """False if the output is absent or stale. Raises `LeftOut` if its place is taken by something else."""
+    """False if the output is absent or stale. Raises `LeftOut` if an unrelated file has its path."""
     if not path.exists() or not path.stat().st_size:
         return False
     if path.suffix.lower() in video.SUFFIXES:

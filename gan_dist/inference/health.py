@@ -1,4 +1,4 @@
-"""Tell a run that has failed from one that is only short."""
+"""Tell a failed run, such as one with mode collapse, from one that has only trained too briefly."""
 
 import statistics
 from collections.abc import Mapping, Sequence
@@ -15,13 +15,13 @@ from gan_dist.settings.training import AugmentSettings
 
 _PIXELS = 2**17
 _LEAST_VARIETY = 0.15
-"""As a part of the real images'."""
+"""G has collapsed if the `_variety` of its samples is below this fraction of that of the real images."""
 _WON_BELOW, _WON_FOR = 0.02, 200
-"""D's loss, and the steps over which it is averaged. Chance is 0.5 or more under every loss that has a floor."""
+"""D has won if its mean loss over `_WON_FOR` steps is below `_WON_BELOW`. Nonnegative losses are >= 0.5 at chance."""
 
 
 def diagnose(model: Model, datasets: Sequence[Dataset], log: Sequence[Mapping[str, Any]]) -> list[str]:
-    """What is wrong with the averaged model and the lines of its log, each with what to try."""
+    """The problems that the EMA model's samples and the metrics log show, each with advice."""
     rate = "--lr-g" if isinstance(model, AdversarialModel) else "learning rate"
     found = []
     if (pair := _samples(model, datasets)) is not None:
@@ -58,7 +58,7 @@ def _samples(model: Model, datasets: Sequence[Dataset]) -> tuple[np.ndarray, np.
 
 
 def _variety(images: np.ndarray) -> float:
-    """How much of the contrast lies between images. An untrained generator's faint noise has as much as photos."""
+    """The deviation between images over that of all values. So an untrained G's faint noise scores as photos do."""
     images = images.clip(-1, 1)
     return float(np.sqrt(images.var(axis=0).mean() / (images.var() + 1e-12)))
 
@@ -68,7 +68,7 @@ def _saturation(images: np.ndarray) -> float:
 
 
 def _recent_d_loss(model: Model, log: Sequence[Mapping[str, Any]]) -> float | None:
-    """None if the run is too short, or the loss is not known to end at zero."""
+    """D's recent mean loss. None if the run is too short, or the loss is not known to have its minimum at zero."""
     if isinstance(model, AdversarialModel):
         has_floor = loss_of(type(model), model.settings).nonnegative
     else:

@@ -1,4 +1,4 @@
-"""The pictures that `translate` is given, read as training read that side."""
+"""The images that `translate` is given, read as training read that domain."""
 
 from collections import Counter
 
@@ -25,7 +25,7 @@ class Inputs:
         self._side = sides_of_domains(run.settings, spec.paired, len(spec.domains))[domain]
         self._as_halves, self._learnt_halves = as_halves if spec.paired else False, run.settings.halves
         self._stored = shapes[domain] if shapes else self._domain.shape[:2]
-        """The height and width of the training files. Of a run that has no record of them, its own."""
+        """The height and width of the training files, or the model's if the run did not record them."""
         self._counts, self._scales = Counter[str](), list[float]()
 
     def read(self, index: int) -> np.ndarray:
@@ -40,7 +40,7 @@ class Inputs:
         return self._scaled(crop.Levels(source.coding.of_values(values, source.background)))
 
     def tell(self) -> None:
-        """What the user has to know of those that were read."""
+        """Print notes and warnings about the images that were read."""
         half = ("left", "right")[self._side]
         if count := self._counts["halved"]:
             console.say(

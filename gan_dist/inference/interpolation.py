@@ -1,4 +1,4 @@
-"""Pictures between those of latents: a looping walk, and a sheet of mixed styles."""
+"""Interpolation between latents: a looping walk, and a style-mixing grid."""
 
 from collections.abc import Iterator, Sequence
 
@@ -13,9 +13,9 @@ _CATMULL_ROM = np.array([[0, 2, 0, 0], [-1, 0, 1, 0], [2, -5, 4, -1], [-1, 3, -3
 
 
 def interpolate(run: Trained, keys: Sequence[Latent], frames: int) -> Iterator[np.ndarray]:
-    """Through each key's picture and back to the first, on a spline, so that no key is a corner.
+    """The frames of a loop through the key latents, on a Catmull-Rom spline so that the motion is smooth at each key.
 
-    The keys are as `Trained.settled` gives them.
+    The keys must have been through `Trained.settled`.
     """
     for leg, start in enumerate(keys):
         around = np.array([keys[(leg + offset) % len(keys)].vector for offset in (-1, 0, 1, 2)])
@@ -24,17 +24,17 @@ def interpolate(run: Trained, keys: Sequence[Latent], frames: int) -> Iterator[n
         for part in np.arange(1, frames, dtype=np.float32) / frames:
             weights = part ** np.arange(4, dtype=np.float32) @ _CATMULL_ROM
             vector = np.tensordot(weights, around, 1)
-            if not start.is_styles:  # a blend of normal vectors is shorter than they are, and its picture is dull
+            if not start.is_styles:  # interpolated z is shorter than Gaussian draws, which gives dull images
                 vector *= weights @ np.linalg.norm(around, axis=1) / max(np.linalg.norm(vector), 1e-6)
             picture = run.shown(run.draw(start._replace(vector=vector)))
-            if start[1:] != end[1:]:  # no latent lies between two classes
+            if start[1:] != end[1:]:  # labels cannot be interpolated, so cross-fade the two classes' images
                 other = run.shown(run.draw(end._replace(vector=vector)))
                 picture = np.rint((1 - part) * picture + part * other).astype(np.uint8)
             yield picture
 
 
 def mix(run: Trained, keys: Sequence[Latent]) -> np.ndarray:
-    """Each picture has the coarser half of its styles from the one at the left, and the rest from the one on top."""
+    """A style-mixing grid. Each image takes its coarse half of styles from its row, and the rest from its column."""
     styles = [key.vector for key in keys[:_MOST_MIXED]]
     tops, lefts, half = styles[: len(styles) // 2], styles[len(styles) // 2 :], len(styles[0]) // 2
 

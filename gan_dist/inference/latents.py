@@ -1,4 +1,4 @@
-"""What a picture is drawn from, and the files that hold it: .npy, and .npz as the official projector writes them."""
+"""Latents, and the files that hold them: .npy, and .npz as StyleGAN2's official projector writes them."""
 
 import contextlib
 import os
@@ -27,7 +27,7 @@ class Latent(NamedTuple):
     """z as [length], or styles as [layers, length]."""
     label: int = 0
     truncation: float = 1.0
-    """Both are for z. Styles have them built in."""
+    """`label` and `truncation` apply only to z. Styles already include them."""
 
     @property
     def is_styles(self) -> bool:
@@ -35,7 +35,7 @@ class Latent(NamedTuple):
 
 
 def parse_seeds(text: str) -> list[int]:
-    """3,17,40-42"""
+    """Parse a list of seeds and ranges, such as 3,17,40-42."""
     spans = []
     for part in text.split(","):
         match = re.fullmatch(r"\s*([0-9]{1,19})\s*(?:-\s*([0-9]{1,19})\s*)?", part)
@@ -48,7 +48,7 @@ def parse_seeds(text: str) -> list[int]:
 
 
 def files_of(given: Sequence[str | os.PathLike[str]]) -> list[Path]:
-    """A folder stands for the files in it, by name."""
+    """The latent files at these paths. A folder gives its .npy and .npz files, sorted by name."""
     files = []
     for path in (Path(one).expanduser() for one in given):
         if not path.exists():
@@ -76,7 +76,7 @@ def read(run: "Trained", path: Path, label: int | str | None, truncation: float)
 
 
 def of_arrays(run: "Trained", given: Any, label: int | str | None, truncation: float, origin: str) -> list[Latent]:
-    """`given` is an array, or arrays by name. Without a class from anywhere, the rows take the classes in turn."""
+    """Latents from an array, or from arrays by name. If no label is given, the rows cycle through the classes."""
     run.require("generate")
     named = dict(given) if isinstance(given, Mapping) else {"": given}
     labels, stored_truncation = named.pop("label", None), _numbers(named.pop("truncation", 1), origin)
@@ -129,12 +129,12 @@ def _vectors(run: "Trained", array: np.ndarray, key: str, origin: str) -> np.nda
 
 
 def _are_independent(rows: np.ndarray) -> bool:
-    """The styles of one picture have most of their length in common, and draws of z have little."""
+    """Whether the rows look like independent z. The styles of one image would share most of their squared norm."""
     return bool(np.mean(rows.mean(axis=0) ** 2) < 0.6 * np.mean(rows**2))
 
 
 def as_arrays(run: "Trained", latents: Sequence[Latent]) -> dict[str, np.ndarray]:
-    """Of latents of one kind and one truncation."""
+    """The latents as arrays by name. They must be all z or all styles, with the same truncation."""
     arrays = {"w" if latents[0].is_styles else "z": np.array([latent.vector for latent in latents], np.float32)}
     if run.model.conditional and "z" in arrays:
         arrays["label"] = np.array([latent.label for latent in latents], np.int32)

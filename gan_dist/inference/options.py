@@ -50,7 +50,7 @@ class PictureOptions(RunOptions):
     """Write results of more than 8 bits in the type and the unit of the training data. --no-native writes 8 bits."""
 
     def inputs(self, run: "Trained", domain: int, crop: str, written: "Coding") -> "FileSource":
-        """Read as that domain's pictures were in training."""
+        """Open the input images, to be read as that domain's images were in training."""
         from gan_dist.data.arrays.axes import given_range
         from gan_dist.data.coding import Deep, sides_of_domains
         from gan_dist.data.domains import of_side

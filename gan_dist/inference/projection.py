@@ -1,7 +1,7 @@
-"""Find the latent that draws a picture, by the schedule of StyleGAN2's projector (Karras et al., 2020).
+"""Find the latent that generates an image, with the schedule of StyleGAN2's projector (Karras et al., 2020).
 
-The search starts from the nearest few of some random pictures. The noise maps stay as they are, so that the latent
-alone draws the picture again.
+The search starts from the few random samples that are nearest to the target. The noise maps are not optimised, so that
+the latent alone reproduces the image.
 """
 
 import functools
@@ -23,11 +23,11 @@ _JITTER, _JITTER_ENDS = 0.05, 0.75
 _LAYERS_PART_AT = 0.25
 _CANDIDATES, _A_CLASS, _THUMBNAIL = 256, 8, 16
 _TRIALS, _TRIALS_SHARE = 8, 0.4
-"""One start often leads into a poor minimum. So a part of the steps goes to short searches from several."""
+"""One start often ends in a poor local minimum, so a share of the steps goes to short searches from several."""
 _LARGEST_SEEN = 256
 _FEATURE_WEIGHT = 0.1
 _DRIFT_WEIGHT = 1e-3
-"""Of the squared distance of each layer's w from their common one. It keeps the latent fit for edits and walks."""
+"""The weight of each layer's squared distance from the shared w. It keeps the latent usable for edits and walks."""
 
 
 class Projector:
@@ -42,9 +42,9 @@ class Projector:
         self._gradients = tf.function(self._gradients_of, autograph=False)
 
     def __call__(self, targets: np.ndarray, report: Callable[[int], None] = lambda step: None) -> list[Latent]:
-        """`targets` are floats of the run's shape. Each is searched for by itself, whatever else is in the batch."""
+        """Project float images of the run's shape. Each search is independent of the other images in the batch."""
         count, done = len(targets), itertools.count(1)
-        if count == 1:  # oneDNN has no fast gradient for a single picture
+        if count == 1:  # oneDNN has no fast gradient for a batch of one
             targets = np.repeat(targets, 2, axis=0)
         with self._run.placed():
             nearest = np.argsort([((self._thumbnails - one) ** 2).sum(axis=1) for one in _thumbnails(targets)], axis=1)
@@ -89,14 +89,14 @@ class Projector:
         return np.concatenate([_thumbnails(self._run.render(vectors[part], labels[part])) for part in parts])
 
     def _jitter(self, step: int, progress: float) -> np.ndarray:
-        """It shakes the search out of shallow minima, and dies away."""
+        """Noise for the latent, which shakes the search out of shallow minima and decays to zero."""
         length = self._starts.vectors.shape[1]
         size = _JITTER * self._spread * math.sqrt(length) * max(0, 1 - progress / _JITTER_ENDS) ** 2
         unit = hashing.uniform(hashing.key(hashing.Purpose.SEARCH, step), length)
         return (size * math.sqrt(3) * (2 * unit - 1)).astype(np.float32)
 
     def _seen(self, images: tf.Tensor) -> list[tf.Tensor]:
-        """The ResNet's maps, of a copy with sides that it can halve four times."""
+        """The ResNet's feature maps of the images, resized to sides that are multiples of 16."""
         if self._features is None:
             return []
         sides = images.shape[1:3]
@@ -125,12 +125,12 @@ class Projector:
 class _Found(NamedTuple):
     vectors: np.ndarray
     offsets: np.ndarray
-    """Of each layer's w from the common one."""
+    """The offset of each layer's w from the shared w in `vectors`."""
     losses: np.ndarray
 
 
 class _Adam:
-    """On arrays, since a Keras optimizer would tie the compiled gradient to one batch's variables."""
+    """Adam in NumPy, since a Keras optimizer would tie the compiled gradient to one batch's variables."""
 
     def __init__(self, like: np.ndarray) -> None:
         self._mean, self._square, self._count = np.zeros_like(like), np.zeros_like(like), 0

@@ -1,4 +1,4 @@
-"""What the report shows of a run."""
+"""Collect what the HTML report shows of a run."""
 
 import contextlib
 import dataclasses
@@ -30,7 +30,7 @@ _MOST_STREAMED = 2_000
 
 
 def view(path: str) -> RunView:
-    """The curves and samples need only the folder. The neighbours need a checkpoint and the data too."""
+    """Load a run for the report. Curves and samples need only the folder, nearest neighbours a checkpoint and data."""
     folder = fetch_logs(path) if is_url(path) else RunFolder(path)
     if not (folder.metrics.exists() or folder.checkpoints()):
         raise UsageError(f"{path} is not a run. Give the folder that `train --out` wrote, such as runs/dcgan.")
@@ -47,7 +47,7 @@ def view(path: str) -> RunView:
 
 
 def describe(folder: RunFolder, model: Model | None, datasets: Sequence[Dataset], absence: str = "") -> RunView:
-    """Without a model or data, `absence` says why there are no neighbours."""
+    """Build a run's part of the report. Without a model or data, `absence` says why it has no nearest neighbours."""
     settings = {}
     with contextlib.suppress(UsageError):
         settings = read_config(folder.config)

@@ -1,4 +1,4 @@
-"""A trained model, as the library's users see it."""
+"""The public class for using a trained model."""
 
 import html
 import os
@@ -31,10 +31,10 @@ from gan_dist.settings.schema import Samples, Seed, Truncation
 
 
 class Run:
-    """The averaged weights of a run, in float32. `gan_dist.load` makes one. Images are uint8.
+    """A trained model with its EMA weights, in float32, as `gan_dist.load` returns it. Images are uint8 arrays.
 
-    A run on data of more bits also takes images in that data's unit, and with `native` returns them so. Masks come and
-    go as their class numbers, or their colours if they have none.
+    A run trained on data of more than 8 bits also accepts images in that data's unit, and returns them in it with
+    `native`. Masks are passed and returned as class numbers, or as colours if the training masks had no numbers.
     """
 
     def __init__(self, trained: Trained) -> None:
@@ -55,10 +55,11 @@ class Run:
         latents: Any = None,
         edit: Mapping[int, float] | None = None,
     ) -> np.ndarray:
-        """[count, height, width, channels]. Image i has the seed `seed` + i, and depends on nothing else.
+        """Generate images [count, height, width, channels]. Image i depends only on the seed `seed` + i.
 
-        `seed` may be a list instead. `latents` takes the place of both: an array of z or w, what `latents` or `project`
-        returned, or a file. `edit` moves along principal directions, as {3: 2.0} does by two standard deviations.
+        `seed` may also be a list of seeds. `latents` replaces `count` and `seed`: it is an array of z or w, a dict from
+        the methods `latents` or `project`, or a file. `edit` moves the latents along principal directions: {3: 2.0}
+        moves two standard deviations along direction 3.
         """
         chosen = self._chosen(count, seed, label, truncation, latents)
         if edit:
@@ -73,7 +74,10 @@ class Run:
         label: int | str | None = None,
         truncation: float = 1.0,
     ) -> dict[str, np.ndarray]:
-        """What `generate` draws these from: w [count, layers, length] if the model has styles, or else z."""
+        """The latents that `generate` uses with these arguments.
+
+        The dict has "w" [count, layers, length] if the model has styles, or else "z".
+        """
         return as_arrays(self._trained, list(map(self._trained.settled, self._chosen(count, seed, label, truncation))))
 
     def project(
@@ -85,7 +89,10 @@ class Run:
         per_layer: bool = True,
         backbone: str = BACKBONE,
     ) -> dict[str, np.ndarray]:
-        """The latents that draw these images of the run's size, as `gan-dist project` finds them in one batch."""
+        """Find latents that generate these images, in one batch, as `gan-dist project` does.
+
+        The images must have the run's size. Returns a dict that `generate` accepts as `latents`.
+        """
         _check(steps, Samples, "steps")
         domain = self._trained.model.data_spec.domains[-1]
         levels = [self._levels(image, domain) for image in images]
@@ -115,8 +122,9 @@ class Run:
     def translate(
         self, image: np.ndarray, direction: str | None = None, *, own_statistics: bool = False, native: bool = False
     ) -> np.ndarray:
-        """One image [height, width] or [height, width, channels] of any size: a2b, or as learnt from pairs.
+        """Translate one image, [height, width] or [height, width, channels], of any size.
 
+        `direction` is "a2b" or "b2a". It defaults to a2b, or to the direction learnt from pairs or held in a .pth file.
         With `own_statistics`, batch norm uses the image's statistics in place of the running ones.
         """
         self._trained.require("translate")
@@ -125,12 +133,15 @@ class Run:
         return _returned(levels, made.coding, native)
 
     def reconstruct(self, image: np.ndarray, *, native: bool = False) -> np.ndarray:
-        """One image of the run's size, encoded and drawn again."""
+        """Encode one image of the run's size, and generate it again from its latent."""
         levels = self._trained.reconstruct(self._levels(image, self._trained.model.data_spec.domains[-1]))
         return _returned(levels, self._trained.coding, native)
 
     def evaluate(self, data: Any = None, **options: Any) -> dict[str, Any]:
-        """What `gan-dist evaluate --json` prints. `data` may be an array too, and the keywords are the flags."""
+        """Score the run against real images, and return the dict that `gan-dist evaluate --json` prints.
+
+        `data` is a path or an array, by default the training data. The keywords are the command's flags.
+        """
         options["data"] = inline.stored(data) if inline.is_inline(data) else data
         with stock_keras():
             return evaluate_run(self._trained, {name: x for name, x in options.items() if x is not None}).as_json()

@@ -1,4 +1,4 @@
-"""A model's pictures beside the real ones, for a score and for the report."""
+"""A model's generated images and the real ones to compare them with, for scores and for the report."""
 
 from collections.abc import Sequence
 
@@ -25,7 +25,7 @@ def scored_pairs(model: Model, settings: Settings, count: int) -> list[Dataset]:
 def generated_and_real(
     model: Model, datasets: Sequence[Dataset], count: int, seed: int, direction: str = "a2b", most_real: int = 0
 ) -> tuple[Images, Images]:
-    """Up to `count` of each, or `most_real` real ones. A translator's real pictures are those of its target domain."""
+    """Up to `count` of each kind, or `most_real` real ones. A translator's real images are of its target domain."""
     sides = list(zip(datasets, model.data_spec.domains, strict=True))
     if "generate" not in model.abilities:
         (inputs, given), (targets, made) = sides if direction == "a2b" else sides[::-1]
@@ -45,7 +45,7 @@ def generated_and_real(
         if model.conditional and datasets[0].labels is not None and len(datasets[0].summary.classes) == model.classes:
             labels = tf.constant(
                 datasets[0].labels[np.array(rows) * len(datasets[0]) // count]
-            )  # as frequent as in the data
+            )  # each class as frequent as in the data
         return coding.to_picture(coding.of_floats(model.generate(model.seeded_latents(seeds), labels)))
 
     return Images(count, generated, {"seed": seed}), Images.of(datasets[0], most_real or count, sides[0][1].shape)

@@ -1,4 +1,4 @@
-"""Find the two sides of a score: a run or a folder, and the real images."""
+"""Find the two image sets that a score compares: those of a run or a folder, and the real images."""
 
 import dataclasses
 import math
@@ -35,7 +35,7 @@ Sides = tuple[Images, Images, list[Dataset], bool]
 
 
 def evaluate(options: Any, given: Mapping[str, Any]) -> Score:
-    """`options` are those of the `evaluate` command, and `given` those of them that the user set."""
+    """Score a run or a folder. `options` are the `evaluate` command's, and `given` is those that the user set."""
     cluster = join.join(device=options.device)
     devices.use_whole_float32()
     extractor = cluster.together(lambda: load_extractor(options.features, options.feature_weights))
@@ -47,7 +47,7 @@ def evaluate(options: Any, given: Mapping[str, Any]) -> Score:
 
 
 def evaluate_run(run: Trained, given: Mapping[str, Any]) -> Score:
-    """In this process alone. `given` are unchecked `ScoreOptions`."""
+    """Score a run in this process alone. `given` holds values for `ScoreOptions`, not yet validated."""
     given = check(ScoreOptions, given)
     options = ScoreOptions(**given)
     return _score(_of_run(run, options, given), load_extractor(options.features, options.feature_weights), Cluster())
@@ -73,14 +73,14 @@ def _opened(options: Any) -> Trained:
 
 def _of_run(run: Trained, options: ScoreOptions, given: Mapping[str, Any]) -> Sides:
     changes = {name: given[name] for name in annotations(ReadingSettings) if name in given}
-    if options.data:  # other files: keep how pictures are cut, and forget how the training files were read
+    if options.data:  # new data: keep the run's cropping, but not its other settings for reading the training files
         fresh = {
             name: getattr(options, name)
             for name in annotations(ReadingSettings).keys() - annotations(CuttingSettings).keys()
         }
         own_folders = {f"data_{name}": None for name in run.model.domains if hasattr(run.settings, f"data_{name}")}
         changes = fresh | own_folders | changes | {"data": options.data, "test_data": None}
-        changes |= {"value_range_a": (), "value_range_b": ()}  # those of deep sides stay, in `pixel_types`
+        changes |= {"value_range_a": (), "value_range_b": ()}  # sides above 8 bits keep their ranges in `pixel_types`
     elif not run.checkpoint.record.data_fingerprint:
         raise UsageError("These weights were imported, so their data is unknown. Give --data.")
     if options.value_range:
@@ -102,7 +102,7 @@ def _of_run(run: Trained, options: ScoreOptions, given: Mapping[str, Any]) -> Si
 
 
 def _of_folder(options: Any) -> Sides:
-    """A subject whose pictures are shaped like the real ones is read as those are. Any other is already cut."""
+    """Images to score are cropped like the real ones if they have the same size. Otherwise they count as cropped."""
     plain = ReadingSettings(background=options.background, skip_bad=options.skip_bad, stream=options.stream)
     is_same = options.data is not None and locate(options.subject) == locate(options.data)
     subject = open_source(options.subject, options if is_same else plain)

@@ -1,6 +1,6 @@
-"""CycleGAN weights to and from the .h5 files of TensorLayer's CycleGAN.
+"""Convert CycleGAN weights to and from the .h5 files of TensorLayer's CycleGAN.
 
-Their names come from process-wide counters, so arrays are matched by order. Kernels are laid out as ours are.
+TensorLayer's names come from process-wide counters, so arrays are matched by order. Kernels are laid out as ours are.
 """
 
 from collections.abc import Iterator
@@ -57,7 +57,7 @@ def import_weights(source: Path, out: Path, image_size: int) -> list[str]:
 
 
 def export_weights(run: Trained, out: Path) -> list[str]:
-    """The averaged generators and, if the run has them, the discriminators. Returns the files that were written."""
+    """Write the EMA generators and, if the run has them, the discriminators. Returns the files that were written."""
     if getattr(run.settings, "design", None) != "tensorlayer":
         raise UsageError(
             "TensorLayer's files hold only its own CycleGAN. Train with --model cyclegan --preset tensorlayer."
@@ -82,13 +82,13 @@ def export_weights(run: Trained, out: Path) -> list[str]:
 
 
 def _is_exported(path: Path) -> bool:
-    """TensorLayer's own names for these layers end in counters."""
+    """Whether we exported this file. In TensorLayer's own files, these layers' names end in counters."""
     with h5py.File(path, "r") as file:
         return "input" in file and ("first" in file or "down0" in file)
 
 
 def _slots(network: keras.Model) -> Iterator[tuple[keras.Layer, str, Any, tuple[int, ...]]]:
-    """In TensorLayer's order: each variable's layer, its name there, the variable, and its shape there."""
+    """For each variable, in TensorLayer's order: its layer, TensorLayer's name, the variable, TensorLayer's shape."""
     for layer in network.layers:
         if isinstance(layer, KernelLayer):
             yield layer, "filters", layer.kernel, tuple(layer.kernel.shape)

@@ -1,8 +1,8 @@
 """Translate an image of any size in bounded memory.
 
-Instance norm looks at the whole image, so tiles on their own would each get other colours. Here the statistics
-are measured once, on patches from all over the image. With those fixed, a pixel depends only on its surroundings,
-and tiles that overlap by that reach join without a seam.
+Instance norm uses statistics of the whole image, so tiles translated separately would differ in colour. Here the
+statistics are measured once, on patches from all over the image. With those fixed, a pixel depends only on its
+receptive field, and tiles that overlap by that field's radius join without a seam.
 """
 
 import itertools
@@ -38,7 +38,7 @@ class Translator:
         self._measure = self._function.get_concrete_function(self._spec, {})
 
     def __call__(self, image: np.ndarray) -> np.ndarray:
-        """From levels to levels."""
+        """Translate one image. Input and output are integer pixel levels (see `data.coding`)."""
         height, width = image.shape[:2]
         extra = [(0, self._rounded(max(side, _LEAST_SIDE)) - side) for side in (height, width)]
         image = np.pad(image, [*extra, (0, 0)], "symmetric")
@@ -65,7 +65,7 @@ class Translator:
         return math.ceil(length / self._multiple) * self._multiple
 
     def _patches(self, image: np.ndarray) -> np.ndarray:
-        """As many as the budget allows, each from the middle of a cell of an even grid."""
+        """As many patches as `_budget` allows, each from the middle of a cell of an even grid."""
         height, width = image.shape[:2]
         tall, wide = min(self._patch, height), min(self._patch, width)
         count = max(1, self._budget // (tall * wide))
@@ -80,7 +80,7 @@ class Translator:
     def _part(
         self, translated: tf.Tensor, source: np.ndarray, top: int, left: int, height: int, width: int
     ) -> np.ndarray:
-        """What has become of this part of `source`, at whatever scale the model has."""
+        """The part of `translated` that corresponds to this rectangle of `source`, at the model's output scale."""
         down, across = (new / old for new, old in zip(translated.shape[1:3], source.shape[:2], strict=True))
         rows = slice(round(top * down), math.ceil((top + height) * down))
         return self._made.coding.of_floats(translated)[

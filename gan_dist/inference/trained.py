@@ -1,4 +1,4 @@
-"""A model with the averaged weights of a checkpoint, in float32. `Run` is its public face."""
+"""A model with the EMA weights of a checkpoint, in float32. `Run` is its public wrapper."""
 
 import contextlib
 import dataclasses
@@ -41,7 +41,7 @@ class Cloud(NamedTuple):
 
 
 class Trained:
-    """Images are levels [height, width, channels]. They pass one at a time, as rounding varies within a batch."""
+    """Images are pixel levels [height, width, channels], run one at a time because rounding varies within a batch."""
 
     def __init__(self, checkpoint: Checkpoint, model_class: type[Model], device: str) -> None:
         self.checkpoint, record, origin = checkpoint, checkpoint.record, str(checkpoint.path)
@@ -53,7 +53,7 @@ class Trained:
         model.progress = record.progress
         self.networks = averaged_networks(model)
         self._directions = ["a2b", "b2a"]
-        """The first is the default."""
+        """The directions that the run can translate in. The first is the default."""
         self._is_published = isinstance(checkpoint, Published)
         if isinstance(checkpoint, Published) and checkpoint.directions:
             self._directions = checkpoint.directions
@@ -63,7 +63,7 @@ class Trained:
         check_fit(variables, checkpoint.tensors, origin)
         assign(variables, checkpoint.tensors)
         self.coding = model.data_spec.domains[-1].coding
-        """Of what it draws."""
+        """The pixel coding of the generated images."""
         self._drawer = functools.cache(self._make_drawer)
         self._translator = functools.cache(functools.partial(Translator, model))
         self._synthesiser = tf.function(model.from_styles, autograph=False)
@@ -88,7 +88,7 @@ class Trained:
 
     @functools.cached_property
     def style_shape(self) -> tuple[int, int] | None:
-        """Layers and length, of a model that has styles."""
+        """The (layers, length) of one image's styles, or None for a model without styles."""
         return self.settled(self.of_seed(0)).vector.shape if "style" in self.model.abilities else None
 
     @property
@@ -101,7 +101,7 @@ class Trained:
             return Latent(np.array(self.model.seeded_latents([seed]))[0], self.class_of(seed, label), truncation)
 
     def settled(self, latent: Latent) -> Latent:
-        """As styles if the model has them. That is where a straight line looks even."""
+        """The latent as styles if the model has them, since a straight line in W changes the image evenly."""
         if latent.is_styles or "style" not in self.model.abilities:
             return latent
         with self.placed():
@@ -109,7 +109,7 @@ class Trained:
             return Latent(np.array(styles[0], np.float32))
 
     def typical(self, count: int, label: int | str | None = None) -> Cloud:
-        """Those of the first seeds."""
+        """The latents of seeds 0 to `count` - 1."""
         labels = np.array([self.class_of(seed, label) for seed in range(count)], np.int32)
         with self.placed():
             vectors = self.model.seeded_latents(range(count))
@@ -120,7 +120,7 @@ class Trained:
         return Cloud(np.array(vectors, np.float32), labels)
 
     def render(self, vectors: np.ndarray, labels: np.ndarray) -> tf.Tensor:
-        """The images of some of a `Cloud`, as floats."""
+        """Generate float images from vectors and labels like those of a `Cloud`."""
         with self.placed():
             if self.style_shape:
                 return self._synthesiser(np.repeat(vectors[:, None], self.style_shape[0], axis=1))
@@ -134,7 +134,7 @@ class Trained:
             return self.coding.of_floats(drawer(tf.constant(latent.vector[None]), _labels(latent)))[0]
 
     def shown(self, levels: np.ndarray) -> np.ndarray:
-        """What it has drawn, as a picture of 8 bits."""
+        """Convert generated pixel levels to an 8-bit image for display."""
         return to_8_bits(self.coding.to_picture(levels))
 
     def translate(self, image: np.ndarray, direction: str | None, own_statistics: bool = False) -> np.ndarray:
@@ -143,7 +143,7 @@ class Trained:
             return self._translator(self.direction(direction), own_statistics=own_statistics)(image)
 
     def direction(self, given: str | None) -> str:
-        """As the model is told it. One that has learnt from pairs always goes from its first domain to its second."""
+        """The direction to pass to the model. A paired model always translates from its first domain to its second."""
         if given not in (None, "a2b", "b2a"):
             raise UsageError(f"direction must be a2b or b2a, not {given!r}.")
         if not self.model.paired:
@@ -154,7 +154,7 @@ class Trained:
                 )
             return given or self._directions[0]
         learnt = getattr(self.settings, "direction", "a2b")
-        if given not in (None, learnt) and not self._is_published:  # a file does not say which way it has learnt
+        if given not in (None, learnt) and not self._is_published:  # published files record no direction
             raise UsageError(f"This run has learnt only {learnt}. Train another with --direction {given}.")
         return "a2b"
 
@@ -170,7 +170,7 @@ class Trained:
         domains.check_outside(self.model, self.settings, out)
 
     def training_data(self, **changes: Any) -> list[Dataset]:
-        """Read as in training, but for these settings."""
+        """The training data, read with the run's settings except for `changes`."""
         sources = domains.open_domains(self.model, dataclasses.replace(self.settings, **changes))
         return domains.decode_all(sources, self.model.data_spec)
 
@@ -179,7 +179,7 @@ class Trained:
         return tf.function(self.model.generate if truncation == 1 else truncated, autograph=False)
 
     def class_of(self, seed: int, label: int | str | None) -> int:
-        """Without a label, seeds take the classes in turn."""
+        """The class index of `label`. Without a label, seeds cycle through the classes."""
         if label is None:
             return seed % self.model.classes if self.model.conditional else 0
         if not self.model.conditional:

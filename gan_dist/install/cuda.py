@@ -1,4 +1,4 @@
-"""What a build for NVIDIA GPUs needs, and whether it fits the cards: the driver, nvcc, NCCL and cuDNN."""
+"""Check the driver, nvcc, NCCL and cuDNN that a build for NVIDIA GPUs needs, and that they support the GPUs."""
 
 import importlib.metadata
 import os
@@ -56,7 +56,7 @@ def check_nvcc(gpus: Sequence[Gpu]) -> None:
 
 
 def check_chosen_nccl() -> None:
-    """NCCL comes with the cuda extra, unless the user has chosen another."""
+    """Check HOROVOD_NCCL_HOME, if the user has set it. Otherwise NCCL comes with the cuda extra."""
     if (home := os.environ.get("HOROVOD_NCCL_HOME")) and not _has_nccl(home):
         raise UsageError(
             f"HOROVOD_NCCL_HOME={home} holds no NCCL: include/nccl.h is missing. "
@@ -65,7 +65,7 @@ def check_chosen_nccl() -> None:
 
 
 def check_cudnn(gpus: Sequence[Gpu]) -> None:
-    """cuDNN 9.11 dropped the cards before Turing, and the V100 with them."""
+    """cuDNN 9.11 dropped support for GPUs before Turing, including the V100."""
     for wheel in importlib.metadata.distributions(name="nvidia-cudnn-cu12"):
         for gpu in gpus:
             if gpu.capability < 75 and tuple(map(int, wheel.version.split(".")[:2])) >= (9, 11):
@@ -86,7 +86,7 @@ def nccl_environment(path: str) -> dict[str, str]:
         return env
     wheel = Path(sysconfig.get_path("purelib"), "nvidia", "nccl")
     if _has_nccl(wheel):
-        # The linker wants a name that NCCL's wheel lacks. The link stays: the result's RUNPATH names this folder.
+        # The linker needs libnccl.so, which the wheel lacks. Keep the symlink: the build's RUNPATH names this folder.
         if not (wheel / "lib/libnccl.so").exists():
             (wheel / "lib/libnccl.so").symlink_to("libnccl.so.2")
         return env | {"HOROVOD_NCCL_HOME": str(wheel)}

@@ -19,7 +19,7 @@ class Gpu:
 
 
 def visible_gpus(say: Callable[[str], None]) -> list[Gpu]:
-    """A driver that does not answer is reported, and has no GPUs."""
+    """The visible GPUs. If nvidia-smi fails, `say` reports that and the list is empty."""
     try:
         answer = subprocess.run(_QUERY, capture_output=True, text=True, timeout=60)
     except FileNotFoundError:
@@ -36,7 +36,7 @@ def visible_gpus(say: Callable[[str], None]) -> list[Gpu]:
 
 
 def _select(gpus: list[Gpu], chosen: str) -> list[Gpu]:
-    """nvidia-smi ignores CUDA_VISIBLE_DEVICES. CUDA reads it up to the first entry that names no GPU."""
+    """Apply CUDA_VISIBLE_DEVICES, which nvidia-smi ignores. CUDA reads it up to the first entry that names no GPU."""
     if chosen.startswith("MIG-"):  # a process gets one slice, however many are listed
         return gpus[:1]
     selected: list[Gpu] = []

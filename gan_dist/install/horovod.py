@@ -1,4 +1,4 @@
-"""Fetch, patch, build and prove Horovod in the running environment."""
+"""Fetch, patch, build and test Horovod in the running environment."""
 
 import importlib.util
 import os
@@ -42,7 +42,7 @@ Say = Callable[[str], None]
 def install(nccl: bool | None, force: bool, say: Say) -> None:
     """Leave a working Horovod in this environment, or raise with the reason. `nccl=None` keeps the present choice."""
     installed = _installed_library()
-    # Read from the file, since a build for another TensorFlow cannot be loaded and asked.
+    # Search the library's bytes, since a build for another TensorFlow cannot be imported.
     had_nccl = installed is not None and b"ncclAllReduce" in installed.read_bytes()
     nccl = had_nccl if nccl is None else nccl
     gpus = visible_gpus(say) if nccl else []

@@ -19,7 +19,7 @@ def check_venv() -> None:
 
 
 def check_build(gpu: bool, nccl: bool) -> None:
-    """Name everything that is missing at once."""
+    """Check the build's requirements, and report everything that is missing at once."""
     gpus = visible_gpus(_note) if gpu else []
     if gpus:
         _note(f"Setting up for {len(gpus)} x {gpus[0].name}, {'with' if nccl else 'without'} NCCL.")

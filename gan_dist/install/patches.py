@@ -1,4 +1,4 @@
-"""What Horovod's last release needs changed for today's compilers, TensorFlow and Open MPI, and to leave cores free."""
+"""Patches to Horovod's last release, for current compilers, TensorFlow and Open MPI, and to stop idle polling."""
 
 import shutil
 from dataclasses import dataclass
@@ -11,7 +11,7 @@ from gan_dist.errors import Failure
 class Patch:
     file: str
     old: str | None
-    """The text to replace wherever it stands; None is the whole file."""
+    """The text to replace, at every occurrence. None replaces the whole file."""
     new: str
 
 
@@ -44,14 +44,14 @@ _AND = (
 )
 
 PATCHES = (
-    # Its headers have left TensorFlow. It only serves collectives inside XLA, which we never make.
+    # This file needs headers that TensorFlow has removed. It only serves collectives inside XLA, which we never use.
     Patch("horovod/tensorflow/xla_mpi_ops.cc", None, ""),
-    # Open MPI 5 takes the value of a one-dash option for the program to launch.
+    # Open MPI 5 mistakes the value of a one-dash option for the program to launch.
     Patch("horovod/runner/mpi_run.py", "'-bind-to none', '-map-by slot'", "'--bind-to none', '--map-by slot'"),
     # On a machine without ssh, Open MPI 5 ignores the slots of -H and refuses more ranks than cores.
     Patch("horovod/runner/mpi_run.py", "import copy\n", "import copy\nimport shutil\n"),
     Patch("horovod/runner/mpi_run.py", "by slot'", "by slot' + ('' if shutil.which('ssh') else ':oversubscribe')"),
-    # A shell would stand between a signal and mpirun, and leave the job running. Our relay lets the ranks save.
+    # A shell would not pass signals on to mpirun, and would leave the job running. Our relay lets the ranks save.
     Patch(
         "horovod/runner/mpi_run.py",
         "os.execve('/bin/sh', ['/bin/sh', '-c', mpirun_command], ",
@@ -64,10 +64,10 @@ PATCHES = (
         "raise RuntimeError('Horovod detected",
         "sys.exit(exit_code if exit_code > 0 else 1); RuntimeError('Horovod detected",
     ),
-    # The launcher would import TensorFlow, noisily and for seconds, to ask what we know: how it was built.
+    # The launcher would import TensorFlow, noisily and for seconds, only to ask how Horovod was built.
     Patch("horovod/runner/launch.py", "        if mpi_built(verbose=verbose):", "        if {with_mpi}:"),
     Patch("horovod/runner/launch.py", "        if not gloo_built(verbose=verbose):", "        if False:"),
-    # GPU builds: AsGpuStreamValue has left TensorFlow, so define what Horovod only declares.
+    # GPU builds: TensorFlow has removed AsGpuStreamValue, which Horovod only declares, so define it.
     Patch(
         "horovod/tensorflow/mpi_ops.cc",
         '#include "tensorflow/compiler/xla/stream_executor/stream.h"',
@@ -76,7 +76,7 @@ PATCHES = (
         "  return static_cast<GpuStreamHandle>(stream->platform_specific_handle().stream);\n"
         "}",
     ),
-    # Its copy of CMake's search for CUDA is from 2020, and finds no headers in a toolkit from conda-forge.
+    # Horovod's copy of CMake's search for CUDA is from 2020, and finds no headers in a toolkit from conda-forge.
     Patch("CMakeLists.txt", '"${PROJECT_SOURCE_DIR}/cmake/upstream/"', ""),
     # The background thread polls the other ranks even with nothing to send, which costs a tenth of a core.
     # With HOROVOD_SLEEP_WHEN_IDLE it sleeps until this rank has a tensor, and then until the others have.
@@ -90,7 +90,7 @@ PATCHES = (
     Patch("setup.py", "else 'RelWithDebInfo'", "else 'Release'"),
     # The default target compiles Gloo a second time, for the frameworks that we leave out.
     Patch("setup.py", "['--config', config]", "['--config', config, '--target', 'tensorflow']"),
-    # From GCC 13 on, the standard headers no longer bring these along.
+    # From GCC 13 on, other standard headers no longer include these.
     Patch("horovod/common/common.h", "#include <string>\n", "#include <stdexcept>\n#include <string>\n"),
     Patch("horovod/common/group_table.h", "#include <queue>\n", "#include <queue>\n#include <string>\n"),
     Patch("third_party/gloo/gloo/types.h", "#include <iostream>\n", "#include <cstdint>\n#include <iostream>\n"),

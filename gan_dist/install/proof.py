@@ -1,4 +1,4 @@
-"""One rank of the job that proves a Horovod build. Its arguments are CPU or GPU, and the number of ranks."""
+"""One rank of the job that tests a Horovod build. Its arguments are CPU or GPU, and the number of ranks."""
 
 import sys
 
@@ -23,7 +23,7 @@ def prove(kind: str, ranks: int) -> None:
         return tf.nn.conv2d(images, tf.ones((2, 2, 8, 8)) / 32, 1, "VALID")
 
     with tf.device(f"{kind}:0"):
-        # Outside XLA, Cast, Mul and AddV2 are kernels of the wheel, which an old driver cannot load for a new card.
+        # Outside XLA, Cast, Mul and AddV2 use TensorFlow's own kernels, which an old driver cannot load on a new GPU.
         images = tf.cast(tf.fill((4, 16, 16, 8), tf.constant(hvd.rank() / 2, tf.float16)), tf.float32) * 2 + 1
         total = hvd.mpi_ops._allreduce(convolve(images), "proof", hvd.Sum)
     if f"device:{kind}" not in total.device:

@@ -40,7 +40,7 @@ def run(command: str, env: Mapping[str, str]) -> NoReturn:
             os.kill(os.getpid(), signal.SIGSTOP)
 
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-        if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
+        if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # SIGHUP stays ignored under nohup
             signal.signal(number, stop)
     for number in (signal.SIGUSR1, signal.SIGUSR2, signal.SIGTSTP, signal.SIGCONT, signal.SIGALRM, signal.SIGQUIT):
         signal.signal(number, forward)
@@ -49,7 +49,7 @@ def run(command: str, env: Mapping[str, str]) -> NoReturn:
 
 
 def _in_background() -> bool:
-    """From another session, mpirun would then take what is typed away from the shell."""
+    """Whether this is a background job. If so, mpirun in its own session would steal the shell's keyboard input."""
     try:
         return os.tcgetpgrp(0) != os.getpgrp()
     except OSError:

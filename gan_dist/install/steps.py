@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 
 from gan_dist.errors import Failure
 
-# An error of a compiler, nvcc, the linker, CMake or a rank. pip's and setuptools' own lines name no source before it.
+# Matches an error of a compiler, nvcc, the linker, CMake or a rank, but not pip's or setuptools', which name no source.
 _ERROR = re.compile(
     r"\S: (fatal |internal compiler )?error\b|nvcc fatal|CMake Error|undefined reference|ld: cannot"
     r"|<stderr>: ?[\w.]+Error: "
@@ -29,7 +29,7 @@ def first_error(output: str) -> str:
 def run_step(
     title: str, command: Sequence[str], remedy: str, env: Mapping[str, str], say: Callable[[str], None]
 ) -> None:
-    """Pass on CMake's percentages, and keep the rest of the output for a failure."""
+    """Run a command, showing only CMake's percentages. If it fails, save its whole output in a log."""
     say(f"{title} ...")
     lines, shown = [], 0
     try:

@@ -18,7 +18,7 @@ CMAKE = "cmake>=3.31,<4"
 
 
 def compiler() -> list[str]:
-    """The command that CMake will choose."""
+    """The C++ compiler command that CMake will choose."""
     named = shlex.split(os.environ.get("CXX", ""))
     for command in [named] if named else [["c++"], ["g++"], ["clang++"]]:
         if shutil.which(command[0]):
@@ -49,7 +49,7 @@ def check_tools() -> None:
 
 
 def trial_error(command: Sequence[str], name: str, source: str) -> str | None:
-    """What a compiler has against a small program."""
+    """Compile a small test program, and return the compiler's first error, or None if it compiles."""
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, name).write_text(source)
         try:
@@ -65,7 +65,7 @@ def trial_error(command: Sequence[str], name: str, source: str) -> str | None:
 
 
 def output_of(command: Sequence[str]) -> str:
-    """Empty for a program that cannot be started."""
+    """The command's standard output, or "" if it cannot be started."""
     try:
         return subprocess.run(command, capture_output=True, text=True, errors="replace").stdout
     except OSError:

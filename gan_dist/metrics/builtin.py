@@ -1,6 +1,6 @@
 """The default features: a small convolutional network with fixed random weights, so there is nothing to download.
 
-Averages of the early layers measure texture and sharpness, and a coarse map of the last measures layout.
+Spatial means of the early layers measure texture and sharpness, and a coarse feature map of the last measures layout.
 docs/evaluation.md has the evidence. Any change here needs a new VERSION, since scores would change.
 """
 
@@ -16,7 +16,7 @@ VERSION = "1"
 SIZE = 64
 _LAYERS = ((4, 3, 32), (3, 32, 64), (3, 64, 64), (3, 64, 16))
 _TEXTURE_GAIN = 4.0
-"""Fine detail has little energy, and would otherwise count for little."""
+"""The gain of the filters that see only fine detail, which has little energy and would otherwise count for little."""
 
 
 def network() -> Callable[[tf.Tensor], tf.Tensor]:
@@ -25,7 +25,7 @@ def network() -> Callable[[tf.Tensor], tf.Tensor]:
         shape = (size, size, inputs, outputs)
         kernel = hashing.uniform(hashing.key(hashing.Purpose.FEATURES, index), math.prod(shape)).reshape(shape) * 2 - 1
         kernel *= math.sqrt(6 / (size * size * inputs))
-        if index == 0:  # half of the first filters are blind to flat colour
+        if index == 0:  # half of the first layer's filters have zero mean, so they ignore flat colour
             kernel[..., ::2] = _TEXTURE_GAIN * (kernel[..., ::2] - kernel[..., ::2].mean(axis=(0, 1)))
         kernels.append(kernel.astype(np.float32))
 

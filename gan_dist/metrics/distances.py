@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 NEIGHBOUR = 3
-"""Precision and recall (Kynkäänniemi et al., 2019) put a ball round each point that reaches this neighbour."""
+"""The k of precision and recall (Kynkäänniemi et al., 2019): each point's ball reaches its kth nearest neighbour."""
 _BLOCK = 512
 Map = Callable[[str, int, int, Callable[[range], Any]], list[Any]]
 """Given a title, a count and a block size, it applies a function to each block of rows."""
@@ -17,7 +17,7 @@ Map = Callable[[str, int, int, Callable[[range], Any]], list[Any]]
 
 def frechet(real: np.ndarray, fake: np.ndarray) -> float:
     (mean_r, covariance_r), (mean_f, covariance_f) = _moments(real), _moments(fake)
-    # The product of the covariances has the eigenvalues of a symmetric matrix, which are safe to find at any rank.
+    # The covariances' product has the eigenvalues of a symmetric matrix, which are stable to compute even if singular.
     values, vectors = np.linalg.eigh(covariance_r)
     root = vectors * np.sqrt(values.clip(0))
     shared = np.sqrt(np.linalg.eigvalsh(root.T @ covariance_f @ root).clip(0)).sum()
@@ -44,7 +44,7 @@ def pairwise(real: np.ndarray, fake: np.ndarray, map_blocks: Map) -> dict[str, f
 
 
 def _within(features: np.ndarray, title: str, map_blocks: Map) -> tuple[np.ndarray, float]:
-    """Each point's squared radius, and the mean kernel between different points."""
+    """Each point's squared distance to its kth nearest neighbour, and the mean kernel between different points."""
     count, norms = len(features), _norms(features)
     neighbour = min(NEIGHBOUR, count - 1)
 

@@ -27,9 +27,9 @@ _INCEPTION_FILE = "inception_v3_weights_tf_dim_ordering_tf_kernels_notop.h5"
 class Extractor:
     name: str
     weights: str
-    """Tells one version of the network from another."""
+    """Identifies the version of the network's weights."""
     network: Callable[[Any], Any]
-    """From float32 [count, height, width, channels] in [-1, 1]."""
+    """Maps float32 images [count, height, width, channels] in [-1, 1] to features."""
     size: tuple[int, int] | None
     channels: int = 3
     smooth: bool = True
@@ -75,13 +75,13 @@ def load_extractor(name: str, weights: str | None = None) -> Extractor:
         extractor(np.zeros((2, 64, 64, 3), np.uint8))
     except ImportError:
         raise UsageError("An ONNX feature network needs the onnx extra: pip install onnxruntime") from None
-    except Exception as error:  # each runtime has its own kinds
+    except Exception as error:  # each runtime has its own exception types
         raise UsageError(f"{name} is not a network from a batch of images to features: {error}") from None
     return extractor
 
 
 def _fid(weights: str | None) -> Extractor:
-    """Only the standard weights give a number that may be called FID."""
+    """pytorch-fid's Inception. Scores are called FID only if the weights are the standard ones."""
     if not weights or not (path := Path(weights).expanduser()).is_file():
         missing = f"{weights} does not exist. " if weights else ""
         raise UsageError(
@@ -90,7 +90,7 @@ def _fid(weights: str | None) -> Extractor:
     digest = _digest(path)
     try:
         network = fid.network(read_state_dict(path))
-    except Exception as error:  # a pickle raises all kinds
+    except Exception as error:  # unpickling can raise any exception
         raise UsageError(f"{weights} does not hold the weights of pytorch-fid's Inception: {error!r:.200}") from None
     if digest != fid.STANDARD_DIGEST:
         console.warn(
@@ -111,7 +111,7 @@ def _inception() -> Callable[[Any], Any]:
         with contextlib.redirect_stdout(io.StringIO()):
             weights = str(cached) if cached.exists() else "imagenet"
             return tf.function(keras.applications.InceptionV3(include_top=False, weights=weights, pooling="avg"))
-    except Exception as error:  # Keras raises the base class
+    except Exception as error:  # Keras raises a plain Exception
         raise UsageError(
             f"Inception's weights could not be had ({error}). Put them at {cached}, or use --features builtin."
         ) from None

@@ -1,4 +1,4 @@
-"""How near each picture is to its own target, on values from 0 to 1."""
+"""L1, PSNR and SSIM between each output and its own target, on values from 0 to 1."""
 
 import numpy as np
 import tensorflow as tf
@@ -10,9 +10,9 @@ _WINDOW, _BEST_PSNR = 11, 100.0
 
 
 def measure(outputs: np.ndarray, targets: np.ndarray) -> np.ndarray:
-    """[count, 3], of uint8 or uint16 images. SSIM has the Gaussian window of Wang et al. (2004).
+    """L1, PSNR and SSIM of uint8 or uint16 images, as [count, 3]. SSIM has the Gaussian window of Wang et al. (2004).
 
-    Alpha is laid on white.
+    Alpha is composited over white.
     """
     x, y = (
         with_channels(images, min(3, images.shape[-1])).astype(np.float32) / np.iinfo(images.dtype).max

@@ -1,4 +1,4 @@
-"""A score with its protocol, worked out by all the ranks of a cluster."""
+"""Compute a score across all ranks, and record its protocol: the features, data and counts that it depends on."""
 
 import contextlib
 import hashlib
@@ -21,14 +21,14 @@ from gan_dist.settings.schema import size_of
 FEW = 1000
 _BATCH = 32
 _ROUND = 64
-"""Blocks that each rank does between two exchanges, which bounds the size of a message."""
+"""The number of blocks that each rank computes between two all-gathers, which bounds the size of a message."""
 
 
 @dataclass(frozen=True)
 class Images:
     count: int
     read: Callable[[range], np.ndarray]
-    """These rows, as uint8 or uint16 [rows, size, size, channels]."""
+    """Returns the images at these indices, as uint8 or uint16 [rows, size, size, channels]."""
     origin: dict[str, Any]
 
     @classmethod
@@ -49,7 +49,7 @@ class Score:
     protocol: dict[str, Any]
 
     def named(self) -> dict[str, float]:
-        """Each metric with the features that it rests on, if any."""
+        """The values, with the feature network in each name that depends on it, such as fd-builtin."""
         names = {key: key for key in fidelity.NAMES} | ({"fd": "FID"} if self._is_fid else {})
         return {names.get(key, f"{key}-{self.name}"): value for key, value in self.values.items()}
 
@@ -112,7 +112,7 @@ class Scorer:
         return features
 
     def _map(self, title: str, count: int, size: int, function: Callable[[range], Any]) -> list[Any]:
-        """The blocks do not depend on the number of ranks, and so neither does the result."""
+        """Map `function` over blocks of rows, on all ranks. No block, and so no result, depends on the rank count."""
         blocks = [range(start, min(start + size, count)) for start in range(0, count, size)]
         ranks, results = self.cluster.size, []
         with console.progress(title, count, brief=True) as report:

@@ -1,6 +1,6 @@
-"""Adaptive augmentation (Karras et al., 2020): the transforms `bgc`, and the steering of their probability.
+"""Adaptive discriminator augmentation (Karras et al., 2020): the `bgc` transforms, and their adaptive probability.
 
-Images are float32 [samples, height, width, channels]. Every transform passes gradients, to any order.
+Images are float32 [samples, height, width, channels]. Every transform is differentiable to any order.
 """
 
 import math
@@ -15,18 +15,22 @@ from gan_dist.nn.losses import Metric
 from gan_dist.nn.shared import SharedState
 
 _CROSS = np.array([[0, 1, -1], [-1, 0, 1], [1, -1, 0]], np.float32) / math.sqrt(3)
-"""A colour times this is the cross product of the grey axis with it."""
+"""A colour multiplied by this matrix gives the cross product of the grey axis and that colour."""
 
 
 class AdaptiveAugment(keras.layers.Layer):
-    """Keep it in `Model.state`. Where its methods are given `p`, that takes the place of the adapted probability."""
+    """Adaptive discriminator augmentation (ADA; Karras et al., 2020). Keep it in `Model.state`.
+
+    Call it on the images that the discriminator sees, and call `steer` once for each discriminator update. Both accept
+    `p`, which replaces the adapted probability.
+    """
 
     def __init__(
         self, target: float, step: float, *, color: float = 1.0, cutout: bool = False, name: str = "ada"
     ) -> None:
-        """At each update, the probability moves by `step`: up if the mean sign of the real logits is above `target`.
+        """Each `steer` moves the probability by `step`: up if the mean sign of the real logits is above `target`.
 
-        `color` is a factor on the probability of the colour transforms.
+        `color` is a factor on the probability of the colour transforms, and `cutout` adds cutout.
         """
         super().__init__(name=name, dtype="float32")
         self.target, self.step, self.color, self.cutout = target, step, color, cutout
@@ -35,14 +39,17 @@ class AdaptiveAugment(keras.layers.Layer):
         self.built = True
 
     def call(self, images: tf.Tensor, p: Any = None, kept_channels: int = 0) -> tf.Tensor:
-        """The first `kept_channels` are not recoloured."""
+        """Augment the images. The first `kept_channels` skip the colour transforms."""
         p = self.probability.read() if p is None else tf.convert_to_tensor(p, tf.float32)
         images = warp(images, *placement(p, *images.shape[1:3]))
         images = augment.beyond(kept_channels, lambda own: recolour(own, self.color * p), images)
         return tf.where(random.uniform([1, 1, 1]) < p, augment.cutout(images), images) if self.cutout else images
 
     def steer(self, margins: tf.Tensor, p: Any = None) -> dict[str, tf.Tensor]:
-        """`margins` are positive where the discriminator takes a real image for real. Returns what to log."""
+        """Adapt the probability, and return the metrics to log.
+
+        `margins` are the real images' logits, shifted to be positive where the discriminator classifies them as real.
+        """
         signs = tf.stop_gradient(tf.reduce_mean(tf.sign(tf.reshape(margins, [margins.shape[0], -1])), axis=1))
         if p is None:
             p = tf.clip_by_value(self.probability.read() + self.step * tf.sign(self.signs.read() - self.target), 0, 1)
@@ -53,7 +60,7 @@ class AdaptiveAugment(keras.layers.Layer):
 
 
 def placement(p: tf.Tensor, height: int, width: int) -> tuple[tf.Tensor, tf.Tensor]:
-    """Where each pixel comes from, as (x, y) about the centre: a matrix [samples, 2, 2] and a shift [samples, 2]."""
+    """Draw each image's map from output to source (x, y) about the centre: matrices [n, 2, 2] and shifts [n, 2]."""
     chances, u = (tf.unstack(part, axis=1) for part in tf.split(random.uniform([14]), [8, 6], axis=1))
     n = tf.unstack(random.normal([4]), axis=1)
     odds = [p, p, p, p, 1 - tf.sqrt(1 - p), p, 1 - tf.sqrt(1 - p), p]
@@ -79,7 +86,7 @@ def _rotation(turns: tf.Tensor) -> tf.Tensor:
 
 
 def warp(images: tf.Tensor, matrices: tf.Tensor, shifts: tf.Tensor) -> tf.Tensor:
-    """Double, sample bilinearly and halve. Beyond its edges an image is mirrored."""
+    """Upsample by 2, apply the affine maps bilinearly, and downsample. Beyond its edges an image is mirrored."""
     count, height, width, channels = images.shape
     doubled = wavelet.doubled(tf.transpose(images, [3, 0, 1, 2]))
     ys, xs = ((np.arange(n) - (n - 1) / 2 - wavelet.LEAN).astype(np.float32) for n in doubled.shape[2:])
@@ -101,7 +108,7 @@ def warp(images: tf.Tensor, matrices: tf.Tensor, shifts: tf.Tensor) -> tf.Tensor
 
 
 def recolour(images: tf.Tensor, p: tf.Tensor) -> tf.Tensor:
-    """Brightness, contrast and the negative of the grey; in colour also hue and saturation. Alpha stays."""
+    """Random brightness, contrast and luma flip, and for RGB also hue and saturation. Alpha is unchanged."""
     *chances, coin, turns = tf.unstack(random.uniform([7, 1, 1, 1]), axis=1)
     brighten, contrast, negate, hue, saturate = (tf.cast(chance < p, tf.float32) for chance in chances)
     n = tf.unstack(random.normal([3, 1, 1, 1]), axis=1)

@@ -1,6 +1,6 @@
-"""Keyed augmentation of float32 images [samples, height, width, channels] in [-1, 1].
+"""Augmentation of float32 images [samples, height, width, channels] in [-1, 1], with the draws of `nn.random`.
 
-`color`, `translation` and `cutout` are those of DiffAugment (Zhao et al., 2020), and pass gradients.
+`color`, `translation` and `cutout` are those of DiffAugment (Zhao et al., 2020), and are differentiable.
 """
 
 from collections.abc import Callable, Sequence
@@ -11,7 +11,7 @@ from gan_dist.nn import random
 
 
 def random_flip(images: tf.Tensor) -> tf.Tensor:
-    """Mirror each image with probability one half."""
+    """Inside a phase: mirror each image left to right with probability one half."""
     return flip_together([images])[0]
 
 
@@ -21,7 +21,7 @@ def flip_together(domains: Sequence[tf.Tensor]) -> list[tf.Tensor]:
 
 
 def random_crop(images: tf.Tensor, size: int | tuple[int, int]) -> tf.Tensor:
-    """A square of `size`, or that height and width, from anywhere in each image."""
+    """Inside a phase: crop each image at a random position. `size` is a square's side, or (height, width)."""
     for axis, side in enumerate(size if isinstance(size, tuple) else (size, size), start=1):
         if images.shape[axis] != side:
             start = random.integers([1], images.shape[axis] - side + 1)
@@ -40,7 +40,7 @@ def color(images: tf.Tensor) -> tf.Tensor:
 
 
 def translation(images: tf.Tensor) -> tf.Tensor:
-    """Shift by up to an eighth each way, filling with zero. As a product, it has every derivative."""
+    """Shift by up to an eighth each way, filling with zero. As a matrix product, it differentiates to any order."""
     for formula, side in (("nij,njwc->niwc", images.shape[1]), ("nij,nhjc->nhic", images.shape[2])):
         reach = int(side / 8 + 0.5)
         sources = tf.range(side) + random.integers([1], 2 * reach + 1) - reach
@@ -61,7 +61,10 @@ def cutout(images: tf.Tensor) -> tf.Tensor:
 def diff_augment(
     images: tf.Tensor, names: Sequence[str] = ("color", "translation", "cutout"), kept_channels: int = 0
 ) -> tf.Tensor:
-    """The named transforms, always in that order. The first `kept_channels` are not recoloured."""
+    """Inside a phase: apply the named DiffAugment transforms (Zhao et al., 2020) to images in [-1, 1].
+
+    The order is always color, translation, cutout. The first `kept_channels` skip the colour transform.
+    """
     transforms = {"color": lambda x: beyond(kept_channels, color, x), "translation": translation, "cutout": cutout}
     if unknown := set(names) - transforms.keys():
         raise ValueError(f"names must be among {', '.join(transforms)}, not {min(unknown)!r}")

@@ -1,4 +1,4 @@
-"""The training pass that is under way: which samples it holds, and what its layers have reported.
+"""The current training pass: which samples it holds, and the statistics that its layers have reported.
 
 Outside a pass, layers do inference.
 """
@@ -23,9 +23,9 @@ class Pass:
     size: int
     group_size: int
     gradient_scale: Any = 1.0
-    """What keeps a gradient inside float16's range."""
+    """The loss scale, which keeps gradients inside float16's range."""
     cpu_forms: bool = False
-    """Whether the forms in `nn.cpu` are used."""
+    """Whether the faster CPU implementations in `nn.cpu` are used."""
     integer_scatter: bool = False
     """Whether `ops.gather` sums its gradient in integers."""
     calls: int = 0
@@ -37,7 +37,7 @@ class Pass:
         return self.size // self.group_size
 
     def report(self, layer: Any, values: tf.Tensor) -> None:
-        """Hand over a row a group or a sample. Their mean over the global batch comes back through `layer.commit`."""
+        """Record one row for each group or sample. `layer.commit` later gets their mean over the global batch."""
         self.statistics.setdefault(id(layer), (layer, []))[1].append(tf.stop_gradient(values))
 
     def mean_statistics(self) -> list[tuple[Any, tf.Tensor]]:
@@ -59,9 +59,9 @@ def training(state: Pass) -> Iterator[Pass]:
 
 @contextlib.contextmanager
 def reusing_weights() -> Iterator[None]:
-    """Inside, a layer that is called again does not repeat its work on its weights, forwards or backwards.
+    """Inside this context, a layer that is called again reuses its transformed weights, and so their backward pass.
 
-    No tape that is opened inside may take gradients with respect to those weights.
+    A gradient tape that is opened inside must not take gradients with respect to those weights.
     """
     token = _reused.set({})
     try:
@@ -71,12 +71,12 @@ def reusing_weights() -> Iterator[None]:
 
 
 def once(owner: Any, key: Hashable, work: Callable[[], T]) -> T:
-    """See `reusing_weights`."""
+    """Return `work()`, cached by `owner` and `key` while `reusing_weights` is active."""
     if (known := _reused.get()) is None:
         return work()
     place = id(owner), key, None if tf.executing_eagerly() else tf.compat.v1.get_default_graph()
     if place not in known:
-        known[place] = owner, work()  # held, so that its id is not used again
+        known[place] = owner, work()  # keep the owner alive, so that its id is not reused
     return known[place][1]
 
 

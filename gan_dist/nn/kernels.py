@@ -25,11 +25,11 @@ class KernelLayer(Layer):
         gain: float | None = None,
         **kwargs: Any,
     ) -> None:
-        """The kernel starts normal with `stddev`, or else Glorot-uniform.
+        """The kernel is initialised from a normal distribution with `stddev`, or else Glorot-uniform.
 
-        `spectral_norm` divides it by its largest singular value. `equalized` keeps it at unit variance and applies
-        He's factor as it is used; the value multiplies the learning rate. With `gain`, the factor is one over the root
-        of the fan-in, and `gain` multiplies kernel and bias.
+        `spectral_norm` divides the kernel by its largest singular value. `equalized` turns on the equalised learning
+        rate, and is its multiplier: the kernel starts with a deviation of 1 / `equalized`, and He's factor is applied
+        at run time. If `gain` is given too, the factor is 1 / sqrt(fan-in), and `gain` multiplies kernel and bias.
         """
         super().__init__(**kwargs)
         self.units, self.use_bias, self.spectral_norm, self.equalized = units, bias, spectral_norm, equalized
@@ -50,7 +50,7 @@ class KernelLayer(Layer):
         return tf.nn.bias_add(y, bias[0]) if bias else y
 
     def effective_weights(self) -> list[tf.Tensor]:
-        """The kernel, and the bias if any, as they act on the input."""
+        """The kernel, and the bias if any, after equalised scaling and spectral norm."""
         kernel = tf.convert_to_tensor(self.kernel)
         bias = [tf.convert_to_tensor(self.bias)] if self.use_bias else []
         if self.equalized and self.gain:
@@ -60,12 +60,12 @@ class KernelLayer(Layer):
             kernel *= self.equalized * math.sqrt(2 * self.units / math.prod(kernel.shape))
             bias = [value * self.equalized for value in bias]
         if self.spectral_norm:
-            # One round of power iteration from the stored vector, which this leaves as it is.
+            # One round of power iteration from the stored vector. Only `refresh` updates that vector.
             kernel /= tf.norm(self._iterate(kernel, self.vector))
         return [kernel, *bias]
 
     def refresh(self, rounds: int = 1) -> None:
-        """Move spectral norm's vector towards the kernel's first singular vector."""
+        """Move spectral norm's vector towards the kernel's first singular vector, by power iteration."""
         vector = tf.convert_to_tensor(self.vector)
         for _ in range(rounds):
             vector = tf.math.l2_normalize(self._iterate(tf.convert_to_tensor(self.kernel), vector), epsilon=1e-24)
@@ -84,6 +84,8 @@ class KernelLayer(Layer):
 
 
 class Dense(KernelLayer):
+    """A fully connected layer, with the keywords `bias`, `stddev`, `spectral_norm`, `equalized` and its `gain`."""
+
     def _kernel_shape(self, inputs: int | None) -> Shape:
         return (inputs, self.units)
 
@@ -98,7 +100,10 @@ class Dense(KernelLayer):
 
 
 class Conv(KernelLayer):
-    """A square 2-D convolution. `padding` reflect keeps the size as same does, by mirroring."""
+    """A 2-D convolution with a square kernel. It takes the keywords of `Dense`, such as `spectral_norm`.
+
+    `padding` is "same", "valid", a number of zeros on each side, or "reflect", which is "same" with mirrored edges.
+    """
 
     def __init__(
         self,
@@ -110,7 +115,7 @@ class Conv(KernelLayer):
         groups: int = 1,
         **kwargs: Any,
     ) -> None:
-        """With `groups`, each of so many runs of input channels feeds its own run of filters."""
+        """With `groups`, the channels and filters are split into that many groups, each convolved separately."""
         if groups > 1 and (stride > 1 or size % 2 == 0 or padding != "same"):
             raise ValueError("a convolution with groups needs an odd size, stride 1 and same padding")
         super().__init__(filters, **kwargs)
@@ -137,7 +142,7 @@ class Conv(KernelLayer):
         return (input_shape[0], *(side and (side - lost) // self.stride + 1 for side in input_shape[1:3]), self.units)
 
     def portable(self, x: Any) -> Any:
-        """A layer for each group, since Keras hands its own grouped convolution to XLA, which ONNX cannot hold."""
+        """One layer for each group, since Keras compiles its grouped convolution by XLA, which ONNX cannot export."""
 
         def stock(x: Any, weights: list[tf.Tensor]) -> Any:
             filters = self.units // self.groups
@@ -151,7 +156,7 @@ class Conv(KernelLayer):
 
 
 class ConvTranspose(KernelLayer):
-    """A square transposed convolution."""
+    """A 2-D transposed convolution with a square kernel. It takes the keywords of `Dense`, such as `spectral_norm`."""
 
     _output_axis = -2
 
@@ -177,9 +182,10 @@ class ConvTranspose(KernelLayer):
 
 
 class UpConv(ConvTranspose):
-    """`Upsample` and then a 3x3 `Conv`, in less than half the arithmetic.
+    """`Upsample` followed by a 3x3 `Conv`, in less than half the arithmetic. It takes the keywords of `Dense`.
 
-    It is a 4x4 transposed convolution whose taps are sums of the nine, so a flat map never becomes a checkerboard.
+    It runs as a 4x4 transposed convolution whose taps are sums of the 3x3 kernel's, so it makes no checkerboard of a
+    flat feature map.
     """
 
     _SUMS = np.array([[0, 0, 1], [0, 1, 1], [1, 1, 0], [1, 0, 0]], np.float32)

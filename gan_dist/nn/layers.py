@@ -1,4 +1,4 @@
-"""Layers that draw keyed randomness, and a few that Keras lacks or does slowly."""
+"""Layers whose random draws do not depend on the workers, and a few layers that Keras lacks or runs slowly."""
 
 import math
 from typing import Any
@@ -13,7 +13,10 @@ from gan_dist.nn.base import Layer, Shape, with_weights
 
 
 class Dropout(Layer):
-    """Dropout whose mask belongs to the sample. A mask costs one byte, so the rate is rounded to 256ths."""
+    """Dropout whose mask depends on the sample's place in the global batch, and not on the worker.
+
+    Each mask value comes from one random byte, so the rate is rounded to 256ths.
+    """
 
     def __init__(self, rate: float, **kwargs: Any) -> None:
         if not 0 <= rate < 1:
@@ -32,7 +35,10 @@ class Dropout(Layer):
 
 
 class Noise(Layer):
-    """Adds one map of noise, at `gain` times a learnt strength a channel or for all. Inference uses a fixed map."""
+    """StyleGAN's noise input: adds one map of Gaussian noise to all channels, times `gain` and a learnt strength.
+
+    There is a strength for each channel, or one for all without `per_channel`. Inference uses a fixed noise map.
+    """
 
     def __init__(self, *, per_channel: bool = True, gain: float = 1.0, **kwargs: Any) -> None:
         super().__init__(**kwargs)
@@ -55,7 +61,7 @@ class Noise(Layer):
 
 
 class Constant(Layer):
-    """A learnt tensor of this shape for each row of the input."""
+    """A learnt tensor of `shape`, such as StyleGAN's constant input, repeated for each sample of the layer's input."""
 
     def __init__(self, shape: tuple[int, ...], *, stddev: float = 1.0, **kwargs: Any) -> None:
         super().__init__(**kwargs)
@@ -75,7 +81,7 @@ class Constant(Layer):
 
 
 class Gain(Layer):
-    """Multiplies by one learnt number, which starts at zero."""
+    """Multiplies its input by one learnt scalar, which starts at zero."""
 
     def build(self, input_shape: Shape) -> None:
         self.value = self._weight("value", (), "zeros")
@@ -88,12 +94,12 @@ class Gain(Layer):
 
 
 def modulate(x: Any, gain: Any, shift: Any) -> Any:
-    """x (1 + gain) + shift, for maps [n, h, w, c] and a gain and a shift [n, c]."""
+    """Return x * (1 + gain) + shift, for feature maps x [n, h, w, c] and a gain and a shift [n, c]."""
     return x * ops.expand_dims(ops.expand_dims(1 + gain, 1), 1) + ops.expand_dims(ops.expand_dims(shift, 1), 1)
 
 
 def one_hot(labels: Any, classes: int) -> Any:
-    """float32 [n, classes]. Keras's own goes through int64, which a TPU lacks."""
+    """One-hot encode labels as float32 [n, classes]. Unlike Keras's, this avoids int64, which a TPU lacks."""
     return ops.cast(ops.equal(ops.expand_dims(labels, 1), np.arange(classes, dtype=np.int32)), "float32")
 
 

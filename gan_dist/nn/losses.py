@@ -17,24 +17,28 @@ class Loss(NamedTuple):
     """An adversarial loss, for `AdversarialModel.named_losses`."""
 
     d: Callable[[tf.Tensor, tf.Tensor], tf.Tensor]
+    """The discriminator's loss, from the logits of the real and of the fake images."""
     g: Callable[[tf.Tensor, tf.Tensor], tf.Tensor]
-    """Both take the logits of real and of fake images."""
+    """The generator's loss, from the logits of the real and of the fake images."""
     penalty: Callable[[Critic, tf.Tensor, tf.Tensor], tf.Tensor] | None = None
-    """It takes the critic, the real images and the fake ones."""
+    """A gradient penalty. It takes a function from images to D's logits, the real images and the fake images."""
     boundary: float | None = 0.0
-    """The logit between real and fake. None if only their difference counts."""
+    """The logit that separates real from fake, for ADA. None if only the difference of the two logits matters."""
     relativistic: bool = True
     """Whether `g` reads the real logits. If not, it gets None, which saves a pass through D when updates alternate."""
     nonnegative: bool = False
-    """Whether `d` ends at 0 when D wins outright, so that a run can warn of that."""
+    """Whether `d` falls to 0 when the discriminator wins outright, so that a run can warn of that."""
 
 
 class Metric(str):
-    """A key for a phase's losses whose value is no loss: it is logged under exactly this name, and never summed."""
+    """A key in a phase's losses for a value that is only logged, under exactly this name. `summed` does not add it."""
 
 
 class ForwardPass:
-    """What a loss is computed from. The logits are computed when they are first read."""
+    """The real and fake images that `d_loss` and `g_loss` get, with their logits, which are computed on first use.
+
+    `critic(images, condition)` returns the discriminator's logits.
+    """
 
     def __init__(
         self, critic: Callable[[tf.Tensor, Any], tf.Tensor], reals: tf.Tensor, fakes: tf.Tensor, condition: Any
@@ -45,15 +49,20 @@ class ForwardPass:
 
     @functools.cached_property
     def real_logits(self) -> tf.Tensor:
+        """The discriminator's logits for the real images."""
         return self._critic(self.reals, self.condition)
 
     @functools.cached_property
     def fake_logits(self) -> tf.Tensor:
+        """The discriminator's logits for the fake images."""
         return self._critic(self.fakes, self.condition)
 
 
 def summed(name: str, *terms: Mapping[str, tf.Tensor]) -> dict[str, tf.Tensor]:
-    """Each term as one mean a sample, with the sum of all as `name`. Terms that share a key are added."""
+    """Merge dicts of loss terms into a phase's losses, with the total under `name`.
+
+    Each term is averaged to one value a sample. Terms that share a key are added. The total leaves out `Metric` keys.
+    """
     means: dict[str, tf.Tensor] = {}
     for own in terms:
         if not isinstance(own, Mapping):
@@ -69,14 +78,17 @@ def summed(name: str, *terms: Mapping[str, tf.Tensor]) -> dict[str, tf.Tensor]:
 
 
 def group_mean(values: tf.Tensor) -> tf.Tensor:
-    """For each sample, the mean of `values` over its group: the mean over a batch that no worker count changes."""
+    """For each sample, the mean of `values` over its group: a batch mean that no worker count changes."""
     state = context.require("group_mean")
     grouped = tf.reshape(values, [state.groups, state.group_size, *values.shape[1:]])
     return tf.reshape(tf.broadcast_to(tf.reduce_mean(grouped, axis=1, keepdims=True), grouped.shape), values.shape)
 
 
 def gradient_squared(critic: Critic, images: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-    """The critic's logits, and for each image the squared norm of the gradient of their sum. Safe in float16."""
+    """Return `critic(images)`, and for each image the squared norm of the gradient of the logits' sum, as in R1.
+
+    It is safe in float16.
+    """
     scale = state.gradient_scale if (state := context.current()) else 1.0
     with tf.GradientTape(watch_accessed_variables=False) as tape:
         tape.watch(images)
@@ -87,7 +99,7 @@ def gradient_squared(critic: Critic, images: tf.Tensor) -> tuple[tf.Tensor, tf.T
 
 
 def _excess_slope(critic: Critic, images: tf.Tensor) -> tf.Tensor:
-    return tf.sqrt(gradient_squared(critic, tf.stop_gradient(images))[1] + 1e-12) - 1  # the root has no slope at 0
+    return tf.sqrt(gradient_squared(critic, tf.stop_gradient(images))[1] + 1e-12) - 1  # sqrt has no gradient at 0
 
 
 def _between(real: tf.Tensor, fake: tf.Tensor) -> tf.Tensor:

@@ -1,4 +1,4 @@
-"""Names for variables that are the same in every process, whatever Keras has numbered before."""
+"""Names for variables that are the same in every process, whatever numbers Keras has given to earlier layers."""
 
 import re
 from collections import Counter
@@ -11,7 +11,7 @@ from gan_dist.errors import UsageError
 
 
 def sublayers(root: keras.Layer, prefix: str = "") -> Iterator[tuple[str, keras.Layer]]:
-    """The layer and all inside it, each with its path."""
+    """The layer and all its sublayers, each with its path."""
     yield prefix, root
     children = list(root._flatten_layers(include_self=False, recursive=False))
     stems = [type(child).__name__ for child in children]
@@ -29,9 +29,9 @@ def named_variables(root: keras.Layer, prefix: str) -> dict[str, keras.Variable]
 
 
 def owners_of_slots(optimizer: keras.optimizers.Optimizer, weights: Sequence[Any]) -> list[tuple[int | None, str]]:
-    """For each of a built optimizer's variables: the place of the weight that it serves, if any, and its role.
+    """For each variable of a built optimizer: the index in `weights` of the weight it belongs to, if any, and its role.
 
-    Keras calls a slot PATH_SLOT after its weight's path. Where weights share a path, they come in order.
+    Keras names a slot variable PATH_ROLE, after its weight's path. Weights that share a path are matched in order.
     """
     places: dict[str, list[int]] = {}
     for place, weight in enumerate(weights):
@@ -47,7 +47,7 @@ def owners_of_slots(optimizer: keras.optimizers.Optimizer, weights: Sequence[Any
 
 
 def _stable(items: Sequence[Any], stems: Sequence[str], where: str) -> list[str]:
-    """An automatic name, such as dense_7, is renumbered from its place among its siblings."""
+    """The items' names, with each automatic one, such as dense_7, renumbered by its place among its siblings."""
     seen: Counter[str] = Counter()
     names = []
     for item, stem in zip(items, stems, strict=True):

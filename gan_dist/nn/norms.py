@@ -58,7 +58,10 @@ class _Norm(Layer):
 
 
 class BatchNorm(_Norm):
-    """Batch norm within each group. It reports its statistics, and the trainer commits them."""
+    """Batch norm within each group of the batch (--group-size), so that the number of workers does not matter.
+
+    The trainer updates the running statistics, from their mean over the global batch.
+    """
 
     def __init__(self, *, momentum: float = 0.9, running: bool = True, **kwargs: Any) -> None:
         """Without `running`, inference uses each image's own statistics."""
@@ -93,7 +96,7 @@ class BatchNorm(_Norm):
 
 
 class InstanceNorm(_Norm):
-    """Normalises each channel of each image."""
+    """Instance norm: normalises each channel of each image, with a learnt scale and shift if `affine`."""
 
     def call(self, x: tf.Tensor) -> tf.Tensor:
         return self._by_image(x)
@@ -103,7 +106,7 @@ class InstanceNorm(_Norm):
 
 
 class MinibatchDeviation(Layer):
-    """Appends a channel: how much the samples of a group deviate from one another, averaged over all their values.
+    """Minibatch standard deviation: appends a channel with the deviation within each group, averaged over features.
 
     Outside a phase, the whole input is one group.
     """
@@ -122,9 +125,10 @@ class MinibatchDeviation(Layer):
 
 @contextlib.contextmanager
 def shared_moments(moments: Moments, batch_norms: bool = False) -> Iterator[None]:
-    """Treat every input as part of one image. An instance norm that is not in `moments` adds its batch's there.
+    """Make instance norms treat all inputs as parts of one image, by using the statistics in `moments`.
 
-    With `batch_norms`, those that keep running statistics act as instance norms too.
+    A layer that has no entry there adds one, measured on its whole batch. With `batch_norms`, batch norms that keep
+    running statistics act as instance norms too.
     """
     token, other = _shared.set(moments), _own_statistics.set(batch_norms)
     try:

@@ -1,4 +1,4 @@
-"""The heavy operations in their plain form, which XLA gets, and the choice of a faster form on a CPU."""
+"""Convolution, gather and normalisation: the plain TensorFlow ops, which XLA gets, or faster versions on a CPU."""
 
 from collections.abc import Callable
 
@@ -17,7 +17,7 @@ def _on_cpu() -> bool:
 
 
 def _by_spectra(product: Callable[..., tf.Tensor], x: tf.Tensor, kernel: tf.Tensor, stride: int) -> tf.Tensor:
-    """Where bfloat16 is emulated, a matrix product rounds its partial sums too, so there it is taken in float32."""
+    """Convolve by `fourier`, in float32 if the CPU only emulates bfloat16, where matmul rounds its partial sums too."""
     if x.dtype.name in cpu_precisions():
         return product(x, kernel, stride)
     return tf.cast(product(tf.cast(x, tf.float32), tf.cast(kernel, tf.float32), stride), x.dtype)
@@ -34,9 +34,9 @@ def conv(x: tf.Tensor, kernel: tf.Tensor, stride: int, padding: str) -> tf.Tenso
 
 
 def grouped_conv(x: tf.Tensor, kernel: tf.Tensor) -> tf.Tensor:
-    """With stride 1 and same padding. `kernel` is [height, width, in / groups, out].
+    """A grouped convolution with stride 1 and same padding. `kernel` is [height, width, in / groups, out].
 
-    On a CPU, only oneDNN has the gradients of a grouped convolution. Without it, each group is a convolution.
+    On a CPU, only oneDNN has the gradients of a grouped convolution. Without it, each group is convolved separately.
     """
     is_cpu = _on_cpu() or (context.current() is None and not on_gpu())
     if not is_cpu or (uses_onednn() and x.dtype.name in ("float32", *cpu_precisions())):
@@ -63,10 +63,10 @@ def conv_transpose(x: tf.Tensor, kernel: tf.Tensor, stride: int, padding: str) -
 
 
 def gather(flat: tf.Tensor, indices: tf.Tensor) -> tf.Tensor:
-    """`tf.gather` of a float32 vector.
+    """`tf.gather` of a float32 vector, optionally with its gradient summed in integers.
 
-    Its gradient is a scatter. Where that has to be repeatable on a GPU, XLA makes one of floats a serial loop, and
-    leaves one of integers parallel.
+    The gradient is a scatter. When a GPU has to be deterministic, XLA turns a scatter of floats into a serial loop, but
+    keeps a scatter of integers parallel.
     """
     state = context.current()
     return _gather(flat, indices) if state and state.integer_scatter else tf.gather(flat, indices)
@@ -84,8 +84,10 @@ def _gather(flat: tf.Tensor, indices: tf.Tensor) -> tf.Tensor:
 def normalise(
     x: tf.Tensor, group_size: int, gamma: tf.Tensor, beta: tf.Tensor, epsilon: float
 ) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
-    """Normalise each channel within each run of `group_size` samples. Also returns the float32 means and
-    variances, [groups, channels], which carry no gradient."""
+    """Normalise each channel within each group of `group_size` consecutive samples.
+
+    Also returns the float32 means and variances, [groups, channels], which carry no gradient.
+    """
     channels = x.shape[-1]
     if _on_cpu() and norm.pays(x.shape, group_size):
         return norm.normalise(x, group_size, gamma, beta, epsilon)

@@ -11,7 +11,7 @@ from gan_dist.nn import context, random
 
 
 class GroupState(keras.layers.Layer):
-    """A float32 row of `shape` for each group, zero at first. Keep it in `Model.state`."""
+    """State for each group of the batch: a float32 row of `shape`, zero at first. Keep it in `Model.state`."""
 
     def __init__(self, groups: int, shape: tuple[int, ...] = (), **kwargs: Any) -> None:
         super().__init__(**kwargs)
@@ -21,26 +21,29 @@ class GroupState(keras.layers.Layer):
         self.built = True
 
     def read(self) -> tf.Tensor:
-        """The rows of the groups in this pass."""
+        """Inside a phase: the rows of the groups in its batch, [groups, *shape]."""
         state = context.require("GroupState")
         if id(self) in state.rows:
             return state.rows[id(self)][1]
         return tf.gather(self.rows.value, _group_numbers(state))
 
     def write(self, rows: tf.Tensor) -> None:
-        """They are stored when the phase's update is applied."""
+        """Inside a phase: set new rows for its groups. They are stored when the phase's update is applied."""
         context.require("GroupState").rows[id(self)] = (self, tf.stop_gradient(rows))
 
     def commit(self, first: int, rows: tf.Tensor) -> None:
         self.rows.value.scatter_update(tf.IndexedSlices(rows, first + np.arange(rows.shape[0])))
 
     def regroup(self, stored: Mapping[str, np.ndarray]) -> None:
-        """Take over the state of a run that had fewer, larger groups. Each part of a group starts with its row."""
+        """Load the state of a run that had fewer, larger groups. Each new group starts with its old group's row."""
         self.rows.assign(np.repeat(stored["rows"], self.rows.shape[0] // len(stored["rows"]), axis=0))
 
 
 class ImagePool(keras.layers.Layer):
-    """`capacity` past images, shared out over the groups. Once a group's share is full, half of its draws swap."""
+    """CycleGAN's pool of `capacity` earlier generated images, divided among the groups. Keep it in `Model.state`.
+
+    Once a group's share is full, each new image is swapped for a stored one with probability one half.
+    """
 
     def __init__(self, capacity: int, groups: int, shape: tuple[int, ...], **kwargs: Any) -> None:
         super().__init__(**kwargs)
@@ -50,7 +53,7 @@ class ImagePool(keras.layers.Layer):
         self.built = True
 
     def swap(self, images: tf.Tensor) -> tf.Tensor:
-        """For each new image, that image or an older one."""
+        """Inside a phase: offer new images to the pool, and return for each either that image or an older one."""
         state = context.require("ImagePool")
         stored, counts = self.images.read(), self.counts.read()
         shares = tf.gather(self._shares, _group_numbers(state))
@@ -70,7 +73,7 @@ class ImagePool(keras.layers.Layer):
         return tf.reshape(tf.stack(results, axis=1), images.shape)
 
     def regroup(self, stored: Mapping[str, np.ndarray]) -> None:
-        """Take over the images of a run that had fewer, larger groups, and share them out anew."""
+        """Load the images of a run that had fewer, larger groups, and divide them among the new groups."""
         old = zip(stored["images/rows"], stored["counts/rows"].astype(int), strict=True)
         images = np.concatenate([row[:count] for row, count in old])
         parts = np.split(images, np.cumsum(self._shares.astype(int))[:-1])

@@ -1,4 +1,4 @@
-"""What the discriminator of a projected GAN (Sauer, Chitta, Müller and Geiger, 2021) looks at."""
+"""The frozen features that the discriminator of a projected GAN (Sauer, Chitta, Müller and Geiger, 2021) sees."""
 
 import math
 from collections.abc import Callable
@@ -17,10 +17,11 @@ _MEAN, _DEVIATION = np.array([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]], np.
 
 
 class ProjectedFeatures(Layer):
-    """Images in [-1, 1], with sides that 2^(stages + 1) divides, to maps at a quarter of their size, an eighth, ...
+    """A projected GAN's frozen features: maps images in [-1, 1] to feature maps at 1/4 of their size, 1/8 and so on.
 
-    Each is a stage of a frozen ResNet, mixed at random to `width` channels, plus the next coarser map. The mixing
-    is the same in every run, so a discriminator's weights fit any run with this backbone.
+    The images' sides must be multiples of 2^(stages + 1). Each feature map is a stage of a pretrained ResNet, randomly
+    projected to `width` channels, plus the next coarser map. The projection is the same in every run, so a
+    discriminator's weights fit any run with this backbone.
     """
 
     def __init__(self, backbone: str, stages: int = 3, width: int = 64, **kwargs: Any) -> None:
@@ -33,10 +34,10 @@ class ProjectedFeatures(Layer):
         self.built = True
 
     def call(self, images: tf.Tensor) -> list[tf.Tensor]:
-        if images.shape[-1] == 4:  # laid on grey
+        if images.shape[-1] == 4:  # composite alpha over grey
             images = images[..., :3] * (images[..., 3:] + 1) / 2
         gain, shift = (tf.cast(value, images.dtype) for value in (0.5 / _DEVIATION, (0.5 - _MEAN) / _DEVIATION))
-        x = tf.nn.relu(self._stem(images * gain + shift))  # grey becomes colour here
+        x = tf.nn.relu(self._stem(images * gain + shift))  # broadcasting turns one channel into three
         x, maps = tf.nn.max_pool2d(tf.pad(x, [[0, 0], [1, 0], [1, 0], [0, 0]]), 3, 2, "VALID"), []
         for stage, mixer in zip(self._stages, self._mixers, strict=True):
             for block in stage:

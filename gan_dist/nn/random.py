@@ -1,6 +1,6 @@
-"""Draws that depend on (seed, step, phase, call, position in the global batch) and on nothing else.
+"""Random draws that depend on (seed, step, phase, call, position in the global batch) and on nothing else.
 
-TensorFlow's stateless generators give other values under XLA, so this is the integer hash of `gan_dist.hashing`.
+TensorFlow's stateless generators give other values under XLA, so this uses the integer hash of `gan_dist.hashing`.
 """
 
 import math
@@ -16,7 +16,7 @@ from gan_dist.nn.uint64 import Pair
 
 
 def uniform(shape: Sequence[int] = (), low: float = 0.0, high: float = 1.0) -> tf.Tensor:
-    """float32 [samples, *shape], between `low` and `high`."""
+    """Inside a phase: uniform draws between `low` and `high`, float32 [samples, *shape], whatever the worker count."""
     count = math.prod(shape)
     halves = _halves(_words(-(-count // 2)))[:, :count]
     unit = (tf.cast(tf.bitwise.right_shift(halves, tf.constant(9, tf.uint32)), tf.float32) + 0.5) / 2.0**23
@@ -24,12 +24,12 @@ def uniform(shape: Sequence[int] = (), low: float = 0.0, high: float = 1.0) -> t
 
 
 def normal(shape: Sequence[int] = (), limit: float | None = None) -> tf.Tensor:
-    """float32 [samples, *shape], standard normal, truncated at `limit` deviations."""
+    """Inside a phase: standard normal draws, float32 [samples, *shape], truncated at `limit` deviations if given."""
     return to_normal(uniform(shape), limit)
 
 
 def integers(shape: Sequence[int], stop: int) -> tf.Tensor:
-    """int32 [samples, *shape], from 0 to `stop` - 1."""
+    """Inside a phase: uniform integers from 0 to `stop` - 1, int32 [samples, *shape]."""
     return tf.minimum(tf.cast(uniform(shape) * stop, tf.int32), stop - 1)
 
 
@@ -39,7 +39,7 @@ def to_normal(unit: tf.Tensor, limit: float | None) -> tf.Tensor:
 
 
 def random_bytes(rows: int, count: int) -> tf.Tensor:
-    """[rows, count], from 0 to 255. Several batches stacked into `rows` count as so many calls."""
+    """Random values from 0 to 255, [rows, count]. If `rows` stacks several batches, each counts as one call."""
     if rows % _size():
         raise ValueError(f"a random layer got {rows} rows in a pass of {_size()} samples")
     calls = [_bytes(_words(-(-count // 8))) for _ in range(rows // _size())]
@@ -51,7 +51,7 @@ def _size() -> int:
 
 
 def _words(count: int) -> Any:
-    """64-bit [samples, count]: the start of each sample's own stream for this call. A key in halves gives a `Pair`."""
+    """The first `count` 64-bit words of each sample's random stream for this call. On a TPU, a `Pair` of uint32."""
     state = context.require("A random draw")
     state.calls += 1
     positions = state.first + np.arange(1, state.size + 1)

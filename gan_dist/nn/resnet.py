@@ -40,7 +40,7 @@ def locate(backbone: str) -> Path:
 
 
 def read(path: Path, stages: int) -> tuple[Folded, list[list[Block]]]:
-    """The stem, and the blocks of the first stages."""
+    """The ResNet's stem, and the blocks of its first `stages` stages."""
 
     def folded(conv: str, norm: str, stride: int) -> Folded:
         kernel, gamma, beta, mean, variance = (

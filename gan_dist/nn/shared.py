@@ -10,7 +10,10 @@ from gan_dist.nn import context
 
 
 class SharedState(keras.layers.Layer):
-    """A float32 value of `shape` that follows a mean over the global batch. Keep it in a network or `Model.state`."""
+    """A float32 value of `shape`, the same on every rank, that tracks an EMA of a mean over the global batch.
+
+    Keep it in a network or in `Model.state`.
+    """
 
     def __init__(
         self,
@@ -21,7 +24,7 @@ class SharedState(keras.layers.Layer):
         inherit: bool = True,
         **kwargs: Any,
     ) -> None:
-        """Without `inherit`, one in `Model.state` starts at `initial` even with --init-from."""
+        """With `inherit`, --init-from copies a value in `Model.state` from its source. Else it starts at `initial`."""
         if not 0 <= decay < 1:
             raise ValueError(f"decay must be at least 0 and below 1, not {decay!r}")
         super().__init__(**kwargs)
@@ -35,7 +38,10 @@ class SharedState(keras.layers.Layer):
         return tf.convert_to_tensor(self.value)
 
     def update(self, values: tf.Tensor) -> None:
-        """Report [samples, *shape]. When the phase is applied, the value moves 1 - `decay` of the way to their mean."""
+        """Report values [samples, *shape] from a phase. The state then moves 1 - `decay` of the way to their mean.
+
+        The mean is over the global batch, and takes effect when the phase's update is applied.
+        """
         state = context.current()
         if state is None:
             return

@@ -1,4 +1,4 @@
-"""StyleGAN2's convolutions (Karras et al., 2020): steered by a style, and resampled through the filter [1, 3, 3, 1]."""
+"""StyleGAN2's layers (Karras et al., 2020): modulated convolution, and resampling with the filter [1, 3, 3, 1]."""
 
 import math
 from typing import Any
@@ -18,7 +18,7 @@ _EPSILON = 1e-8
 
 
 def _folded(kernel: tf.Tensor) -> tf.Tensor:
-    """The kernel, 3 taps larger, that does the filter's work too, for an export in stock layers."""
+    """The kernel convolved with the blur filter, which makes it 3 taps larger. For export to stock Keras layers."""
     size = kernel.shape[0]
     spread = np.stack([np.pad(_TAPS, (tap, size - 1 - tap)) for tap in range(size)], axis=1)
     taps = tf.matmul(tf.constant(np.kron(spread, spread), kernel.dtype), tf.reshape(kernel, [size * size, -1]))
@@ -30,7 +30,7 @@ def _by_depth(taps: np.ndarray, x: Any) -> tf.Tensor:
 
 
 def _halve(x: tf.Tensor, gain: float) -> tf.Tensor:
-    """The filter at stride 2. It and `_double` are each other's gradient, which spares that of the constant filter."""
+    """Blur at stride 2. This and `_double` are each other's gradient, so none is computed for the constant filter."""
 
     def forward(x: tf.Tensor) -> tuple[tf.Tensor, Any]:
         y = tf.nn.depthwise_conv2d(x, _by_depth(gain * _FILTER, x), [1, 2, 2, 1], "SAME")
@@ -51,7 +51,7 @@ def _double(x: tf.Tensor, gain: float) -> tf.Tensor:
 
 
 def _filtered(x: tf.Tensor, margin: int) -> tf.Tensor:
-    """The filter is symmetric, so its gradient is itself. TensorFlow's own gradient takes several times as long."""
+    """Blur. The filter is symmetric, so the gradient is a blur too, several times faster than TensorFlow's own."""
 
     def forward(x: tf.Tensor) -> tuple[tf.Tensor, Any]:
         padded = tf.pad(x, [[0, 0], [margin, margin], [margin, margin], [0, 0]])
@@ -62,7 +62,7 @@ def _filtered(x: tf.Tensor, margin: int) -> tf.Tensor:
 
 
 def _doubled(x: tf.Tensor, kernel: tf.Tensor) -> tf.Tensor:
-    """A transposed convolution of stride 2, and then 4 times the filter. `kernel` is [3, 3, in, out]."""
+    """A transposed convolution of stride 2, and then a blur with gain 4. `kernel` is [3, 3, in, out]."""
     return _filtered(ops.conv_transpose(x, 4 * tf.transpose(kernel, [0, 1, 3, 2]), 2, "VALID"), 1)
 
 
@@ -71,7 +71,7 @@ def _by_channel(x: tf.Tensor, factors: tf.Tensor) -> tf.Tensor:
 
 
 class BlurConv(Conv):
-    """Halves its maps without aliasing. `size` is 1 or 3."""
+    """StyleGAN2's downsampling convolution: a [1, 3, 3, 1] blur against aliasing, then stride 2. `size` is 1 or 3."""
 
     def __init__(self, filters: int, size: int, **kwargs: Any) -> None:
         super().__init__(filters, size, 2, **kwargs)
@@ -86,7 +86,7 @@ class BlurConv(Conv):
 
 
 class BlurDownsample(Layer):
-    """Halves maps of even sides through the filter."""
+    """Halves the height and width of feature maps, with the blur filter [1, 3, 3, 1]. Both must be even."""
 
     def build(self, input_shape: Shape) -> None:
         if any(side and side % 2 for side in input_shape[1:3]):
@@ -103,7 +103,7 @@ class BlurDownsample(Layer):
 
 
 class BlurUpsample(Layer):
-    """Doubles maps through the filter."""
+    """Doubles the height and width of feature maps, with the blur filter [1, 3, 3, 1]."""
 
     def call(self, x: tf.Tensor) -> tf.Tensor:
         if x.shape[-1] > THIN:
@@ -115,16 +115,17 @@ class BlurUpsample(Layer):
         return (input_shape[0], *(side and 2 * side for side in input_shape[1:3]), input_shape[3])
 
     def portable(self, x: Any) -> Any:
-        """The filter is [1, 1] and then [1, 2, 1]."""
+        """The filter [1, 3, 3, 1] factors into [1, 1], which repeats pixels, and [1, 2, 1]."""
         stock, taps = keras.layers.DepthwiseConv2D(3, padding="same", use_bias=False), np.outer([1, 2, 1], [1, 2, 1])
         return with_weights(stock, keras.layers.UpSampling2D()(x), [_by_depth(taps / 16, x)])
 
 
 class ModulatedConv(Layer):
-    """Called on [maps, scales]: a convolution whose kernel each sample scales by input channel.
+    """StyleGAN2's modulated convolution. Call it on [feature maps, scales], with scales [samples, input channels].
 
-    `demodulate` then brings each of the sample's filters to unit norm, and `up` doubles the maps. The kernel is kept at
-    unit variance. `gain` multiplies the result, bias included.
+    Each sample's scales multiply the kernel's input channels, and `demodulate` then brings each filter to unit norm.
+    `up` doubles the height and width, and needs `size` 3. The kernel has an equalised learning rate. `gain` multiplies
+    the result, bias included.
     """
 
     def __init__(
@@ -149,7 +150,7 @@ class ModulatedConv(Layer):
             self._scaled_kernel(),
         )
         if self.demodulate:
-            if x.dtype == tf.float16:  # demodulation undoes both, and they keep the sums in range
+            if x.dtype == tf.float16:  # divide both to avoid overflow; demodulation cancels the factors
                 scales /= tf.reduce_max(tf.abs(scales), axis=1, keepdims=True)
                 kernel /= tf.reduce_max(tf.abs(self.kernel.value), axis=(0, 1, 2))
             norms = tf.matmul(tf.square(scales), tf.reduce_sum(tf.square(kernel), axis=(0, 1)))

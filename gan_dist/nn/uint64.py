@@ -44,5 +44,5 @@ def halves(value: int) -> np.ndarray:
 
 
 def _digits(x: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-    """In base 2^16, the low one first."""
+    """The two base-2^16 digits of a uint32, the low one first."""
     return bitwise.bitwise_and(x, np.uint32(0xFFFF)), bitwise.right_shift(x, np.uint32(16))

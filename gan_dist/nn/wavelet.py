@@ -1,4 +1,4 @@
-"""Doubling and halving planes [channels, samples, height, width] through the wavelet sym6, as ADA does."""
+"""Upsample and downsample planes [channels, samples, height, width] by 2 with the wavelet sym6, as ADA does."""
 
 import functools
 
@@ -10,17 +10,17 @@ _SYM6 = np.array([
     0.787641141030194, 0.3379294217276218, -0.07263752278646252, -0.021060292512300564, 0.04472490177066578,
     0.0017677118642428036, -0.007800708325034148,
 ])  # fmt: skip
-"""The low-pass of the wavelet. It is orthogonal, so halving undoes doubling."""
+"""The wavelet's low-pass filter. It is orthogonal, so `halved` undoes `doubled`."""
 LEAN = np.average(np.arange(12) - 5.5, weights=_SYM6)
-"""The filter is not quite symmetric: its centre of mass lies so far from its middle."""
+"""The offset of the filter's centre of mass from its middle. The filter is not quite symmetric."""
 _MARGIN = 5
 """How far the doubled image reaches beyond each edge."""
 _BLOCK, _LONGEST_DENSE = 32, 128
-"""A longer axis is filtered in blocks, since a product with one dense matrix grows with the cube of the side."""
+"""An axis above `_LONGEST_DENSE` is filtered in blocks, since one dense product costs the cube of the side."""
 
 
 def doubled(planes: tf.Tensor) -> tf.Tensor:
-    """Mirrored at the edges. A side of n becomes 2 (n + 5)."""
+    """Upsample by 2, mirroring at the edges. A side of n becomes 2 (n + 5)."""
     for axis in (3, 2):
         if (side := planes.shape[axis]) <= _LONGEST_DENSE:
             planes = _times(_dense_doubling(side), planes, axis)
@@ -45,7 +45,7 @@ def halved(planes: tf.Tensor) -> tf.Tensor:
 
 @functools.cache
 def _taps(side: int) -> np.ndarray:
-    """From an axis with its margins to the doubled one."""
+    """The matrix that upsamples an axis of length `side`, with its margins."""
     offsets = np.arange(-_MARGIN, 2 * side + _MARGIN)[:, None] + _MARGIN - 2 * np.arange(-_MARGIN, side + _MARGIN)
     return np.where((offsets >= 0) & (offsets < len(_SYM6)), _SYM6[offsets % len(_SYM6)], 0)
 
@@ -61,7 +61,7 @@ def _times(matrix: np.ndarray, planes: tf.Tensor, axis: int) -> tf.Tensor:
 
 
 def _in_blocks(matrix: np.ndarray, planes: tf.Tensor, axis: int, stride: int, length: int) -> tf.Tensor:
-    """`matrix` takes a block of `stride` and the start of the next to a block of the result, which has `length`."""
+    """Multiply each block of `stride` values, with the start of the next, by `matrix`. Keep `length` results."""
     count, shape = -(-length // len(matrix)), planes.shape.as_list()
     margins = [[0, (count + 1) * stride - side if own == axis else 0] for own, side in enumerate(shape)]
     blocks = tf.reshape(tf.pad(planes, margins), [-1, count + 1, stride, *shape[axis + 1 :]])

@@ -10,11 +10,11 @@ COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9")
 _LEFT, _RIGHT, _TOP, _BOTTOM = 56, 346, 8, 176
 _MOST_POINTS = 400
 Curve = Sequence[tuple[float, float, float]]
-"""The step, the mean and the deviation, which is drawn as a band."""
+"""Points of a chart: the step, the mean, and the standard deviation, which is drawn as a band."""
 
 
 def chart(title: str, curves: Sequence[Curve]) -> str:
-    """Some curves may be empty."""
+    """A line chart of the curves, as an HTML figure. Some curves may be empty."""
     steps, values, deviations = np.array([point for curve in curves for point in curve], float).T
     across, up = _ticks(0, steps.max()), _ticks((values - deviations).min(), (values + deviations).max())
 

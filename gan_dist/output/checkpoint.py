@@ -1,4 +1,4 @@
-"""One checkpoint: a safetensors file whose metadata describes and seals it."""
+"""One checkpoint: a safetensors file whose metadata describes it and holds its checksum."""
 
 import dataclasses
 import hashlib
@@ -22,17 +22,17 @@ FORMAT_VERSION = 1
 
 
 class Damaged(UsageError):
-    """The file is not what was written."""
+    """The checkpoint file is corrupt or incomplete."""
 
 
 @dataclass(frozen=True)
 class Record:
-    """The metadata. Each field is stored under its own name, as JSON unless it is text."""
+    """A checkpoint's metadata. Each field is stored under its own name, as JSON unless it is text."""
 
     step: int
     settings: dict[str, Any]
     data_fingerprint: str = ""
-    """Empty for imported weights, which have seen no data here."""
+    """Empty for imported weights, whose training data is unknown."""
     data_origin: str = ""
     classes: list[str] = field(default_factory=list)
     schedule: dict[str, Any] = field(default_factory=dict)
@@ -47,7 +47,7 @@ class Record:
     """For each domain, the height and width of a typical picture before it was resized."""
 
     def is_of(self, datasets: Sequence[Dataset]) -> bool:
-        """The same pictures in other files will do, and so will the same files under a newer decoder."""
+        """Whether the run trained on this data: the same images in any files, or the same files under any decoder."""
         if self.data_fingerprint.startswith(STREAMED) or datasets[0].summary.is_streamed:
             return matches(self.data_outline, outline(datasets))
         return self.data_fingerprint == fingerprint(datasets) or self.data_origin == origin(datasets)
@@ -65,7 +65,7 @@ def save(path: Path, record: Record, tensors: dict[str, np.ndarray]) -> None:
     for name, value in tensors.items():
         if not np.isfinite(value).all():
             raise Diverged(f"Training has diverged: {name} is not finite at step {record.step}, so it was not saved.")
-    tensors = {name: np.asarray(value, order="C") for name, value in tensors.items()}  # or they are scrambled
+    tensors = {name: np.asarray(value, order="C") for name, value in tensors.items()}  # safetensors needs C order
     fields = {"format_version": FORMAT_VERSION, "gan_dist_version": __version__} | dataclasses.asdict(record)
     metadata = {name: value if isinstance(value, str) else json.dumps(value) for name, value in fields.items()}
     metadata["checksum"] = _checksum(metadata, tensors)
@@ -83,7 +83,7 @@ def load(path: Path) -> Checkpoint:
 
 
 def peek(path: Path) -> Record:
-    """The metadata alone. It is not verified, unless it claims another format."""
+    """Read only the metadata. The checksum is verified only if the file claims another format version."""
     metadata = _read(path, with_tensors=False)[0]
     return _record(path, metadata) if metadata.get("format_version") == str(FORMAT_VERSION) else load(path).record
 
@@ -120,7 +120,7 @@ def _record(path: Path, metadata: dict[str, str]) -> Record:
 
 
 def _checksum(metadata: dict[str, str], tensors: dict[str, np.ndarray]) -> str:
-    """Every format version is sealed this way, so that a newer file is not taken for a damaged one."""
+    """The checksum is the same in every format version, so that a newer file is not taken for a damaged one."""
     digest = hashlib.sha256(json.dumps({k: v for k, v in metadata.items() if k != "checksum"}, sort_keys=True).encode())
     for name, value in sorted(tensors.items()):
         digest.update(json.dumps([name, value.dtype.str, value.shape]).encode())

@@ -1,4 +1,4 @@
-"""Runs side by side: one row for those that differ only in their seed."""
+"""Compare runs in a table. Runs that differ only in their seed share a row."""
 
 import csv
 import io
@@ -33,7 +33,7 @@ class RunView:
     caption: str
     warnings: Sequence[str] = ()
     protocols: dict[int, dict[str, Any]] = field(default_factory=dict)
-    """Of the scores, by step."""
+    """The protocol of each score, by step."""
 
 
 class Spread(NamedTuple):
@@ -59,7 +59,7 @@ class Comparison:
         self.varied = [name for name in names if any(own.get(name) != firsts[0].get(name) for own in firsts)]
         """The settings in which the groups differ."""
         self.protocols: list[str] = []
-        """Described. Scores whose protocol was not recorded are compared only within their run."""
+        """A description of each scoring protocol. Scores with none recorded are compared only within their run."""
         self._scored, numbers = defaultdict[tuple[int, int], list[Line]](list), dict[str, int]()
         for index, run in enumerate(runs):
             for line in (line for line in run.metrics if any(name.startswith("eval/") for name in line)):
@@ -80,7 +80,7 @@ class Comparison:
         return {name: Spread.of(own) for name, own in values.items()}
 
     def _results(self, run: RunView) -> dict[str, float]:
-        """The last of everything in the log, and for each protocol the best score."""
+        """The last logged value of every metric, and the best score under each protocol."""
         last = {name: value for line in run.metrics for name, value in line.items()}
         found = {"step": last["step"], "minutes": last.get("seconds", 0) / 60} if last else {}
         for protocol in range(len(self.protocols)):
@@ -136,6 +136,6 @@ def _as_csv(rows: Sequence[dict[str, Any]]) -> str:
 
 
 def _cell(value: Any) -> Any:
-    """A spreadsheet would run text that looks like a formula."""
+    """A CSV cell. Text that a spreadsheet would run as a formula is escaped."""
     value = " ".join(map(str, value)) if isinstance(value, list | tuple) else value
     return f"'{value}" if isinstance(value, str) and value.startswith(_FORMULA_STARTS) else value

@@ -1,4 +1,4 @@
-"""A run folder: where things are, who may write, and which checkpoint is meant."""
+"""A run folder: the paths of its files, its lock, and choosing among its checkpoints."""
 
 import contextlib
 import itertools
@@ -53,7 +53,7 @@ class RunFolder:
         return _by_step(self.path / "samples", "png")
 
     def newest(self) -> Checkpoint | None:
-        """The whole checkpoint of the highest step, whatever it is named, with a warning for damaged ones after it."""
+        """The intact checkpoint of the highest step, whatever its file name. Warns of newer, damaged ones."""
         records, paths = self._records(), self.checkpoints()
         steps = {named: records[named].step if named in records else named for named in paths}
         problems = []
@@ -71,7 +71,7 @@ class RunFolder:
         return None
 
     def best(self) -> int | None:
-        """The step with the lowest Fréchet distance, among those scored as the last one was."""
+        """The step with the lowest Fréchet distance, among those scored under the latest score's protocol."""
         ranked = self._ranked()
         return max(ranked, key=max)[0] if ranked else None
 
@@ -88,7 +88,7 @@ class RunFolder:
         return list(ranked.values())
 
     def _records(self) -> dict[int, Record]:
-        """Of the checkpoints that can be read, by the step in their names."""
+        """The metadata of each readable checkpoint, by the step in its file name."""
         records = {}
         for step, path in self.checkpoints().items():
             with contextlib.suppress(UsageError):
@@ -96,19 +96,19 @@ class RunFolder:
         return records
 
     def _own_records(self) -> dict[int, Record]:
-        """Without the copies that a user has named."""
+        """Like `_records`, without the files that a user has copied or renamed."""
         return {
             step: r for step, r in self._records().items() if r.step == step and self.checkpoint_path(step).exists()
         }
 
     def inspect(self, lock: bool) -> Checkpoint | None:
-        """What there is to resume. Refuses a folder that is in use, or whose files are somebody else's."""
+        """The checkpoint to resume, if any. Refuses a folder that is in use, or has files that are not this run's."""
         check_writable(self.path, str(self.path))
         if lock and self._lock.is_file():
             self.lock()
         found = self.newest()
         if found is None:
-            # A job that died before its first checkpoint leaves its lock and settings, and nothing that follows a save.
+            # A job that died before its first checkpoint leaves its lock and settings, but no report or animation.
             was_begun = self._lock.is_file() and is_run_config(self.config)
             early = [] if was_begun else [self.config, self.metrics, self.path / "samples"]
             late = (
@@ -126,7 +126,7 @@ class RunFolder:
             stack = contextlib.ExitStack()
             with writing(self.path):
                 self.path.mkdir(parents=True, exist_ok=True)
-                # The lease of a killed job would turn its restart away.
+                # No lease: that of a killed job would block the job's restart.
                 if not stack.enter_context(locked(self._lock, wait=False, lease=False)):
                     stack.close()
                     raise UsageError(f"Another job is training in {self.path}. Wait for it, or use a new --out.")
@@ -138,7 +138,7 @@ class RunFolder:
         self._held = None
 
     def rewind(self, step: int | None) -> None:
-        """Go back to the checkpoint of this step, or None. Checkpoints that are not what they seem are set aside."""
+        """Rewind the folder to `step`, or with None to the start. Damaged or misnamed checkpoints are set aside."""
         last = -1 if step is None else step
         with writing(self.path):
             for named, path in self.checkpoints().items():
@@ -163,7 +163,7 @@ class RunFolder:
         if step > last:
             raise UsageError(f"Another job has just trained in {self.path}. Run the command again.")
         if step != named:
-            if step == last and not self.checkpoint_path(step).exists():  # it is the one to go on from
+            if step == last and not self.checkpoint_path(step).exists():  # the checkpoint to resume from
                 shutil.copyfile(path, self.checkpoint_path(step))
             _set_aside(path, "copy", f"{path} holds step {step}.")
 
@@ -174,7 +174,7 @@ class RunFolder:
         checkpoint.save(self.checkpoint_path(record.step), record, tensors)
 
     def sound_step(self) -> int | None:
-        """That of the newest checkpoint from which training is known to have gone on soundly."""
+        """The step of the newest checkpoint after which training is known to have gone on without diverging."""
         with contextlib.suppress(OSError, ValueError):
             return int(self._sound.read_text())
         return None
@@ -192,9 +192,10 @@ class RunFolder:
                 self.checkpoint_path(step).unlink()
 
     def retreat(self, began: int | None) -> tuple[int | None, list[int]]:
-        """After a divergence: set aside the checkpoints that may be ruined. Returns the step that is left, and theirs.
+        """After a divergence, set aside checkpoints that may be affected. Returns the step to resume, and their steps.
 
-        `began` is the step that this job resumed. It stays if nothing is older, sound or not.
+        `began` is the step that this job resumed from. Its checkpoint is kept, good or not, if there is no other to
+        resume.
         """
         steps, sound = list(self._own_records()), self.sound_step()
         older = [step for step in steps if (step <= sound if sound is not None else step < (began or 0))]
@@ -236,4 +237,4 @@ def open_checkpoint(run: str | Path, which: str | int = "last") -> Checkpoint:
 def _by_step(folder: Path, suffix: str) -> dict[int, Path]:
     matches = ((re.fullmatch(rf"step-(\d+)\.{suffix}", path.name), path) for path in folder.glob("step-*"))
     found = [(int(match[1]), len(match[1]) == 8, path) for match, path in matches if match]
-    return {step: path for step, _, path in sorted(found)}  # our own spelling beats a copy's
+    return {step: path for step, _, path in sorted(found)}  # our 8-digit name wins over a copy's for the same step

@@ -17,7 +17,7 @@ _OURS = re.compile(rb'(?:\xef\xbb\xbf)?\{"step": (\d+), "images": \d+, "seconds"
 
 
 def read_metrics(path: Path) -> list[dict[str, Any]]:
-    """The numbers of the lines that have a step. A killed job may have left half a line, and a user anything."""
+    """The numeric values of each line that has a step. Skips half-written lines, and other text that a user added."""
     lines = []
     for text in _lines(path):
         with contextlib.suppress(ValueError, AttributeError):
@@ -32,14 +32,14 @@ def _lines(path: Path) -> list[bytes]:
 
 
 def _is_undone(line: bytes, step: int) -> bool:
-    """Whether we wrote it after this step, or began it and were killed."""
+    """Whether this is a line that we wrote after `step`, or one that a killed job left half written."""
     is_torn = line.startswith(b'{"step": '[: len(line)]) and not line.rstrip(b" ").endswith((b"}", b"\n"))
     return is_torn or bool((ours := _OURS.match(line)) and int(ours[1]) > step)
 
 
 class Log:
     def __init__(self, folder: RunFolder, step: int | None) -> None:
-        """Our lines after `step`, the one being resumed, are dropped: those steps are about to be taken again."""
+        """Open the log, dropping our lines after `step`, the one being resumed, since those steps will run again."""
         from tensorboard.compat.proto import event_pb2
 
         self._path, self._protos = folder.metrics, event_pb2

@@ -25,16 +25,16 @@ _SECTIONS = {
     "Schedules": ("schedule/",),
     "Speed and the cluster": ("images_per_second", "replica_distance", "noise_scale/", "profile/"),
 }
-"""By the starts of names in the log. All others come under one more heading."""
+"""The report's sections, each with the prefixes of its metrics. Other metrics go under "Other values"."""
 _AXES = ("step", "images", "seconds")
 _HEADLINES = ("step", "minutes", "best ", "images to", "last ")
-"""The results that the page's table has room for."""
+"""The prefixes of the results that the page's table shows."""
 Logs = Sequence[Sequence[Sequence[Line]]]
-"""For each group, for each of its runs."""
+"""Log lines for each group of runs, and for each run in the group."""
 
 
 def claim_page(path: Path) -> None:
-    """Our pages are known by how they begin."""
+    """Refuse to overwrite a file that is not one of our reports, which are recognised by how they begin."""
     ownership.claim(
         [path], "report", lambda path: ownership.has_text(path, '<link rel="icon" href="data:,">\n<title>gan_dist: ')
     )
@@ -87,7 +87,7 @@ def _charts(title: str, logs: Logs, note: str = "") -> str:
 
 
 def _curve(name: str, logs: Sequence[Sequence[Line]]) -> Curve:
-    """At each step, over the runs that logged it."""
+    """A metric's mean and standard deviation at each step, over the runs that logged it there."""
     values = defaultdict(list)
     for line in (line for log in logs for line in log if name in line):
         values[line["step"]].append(line[name])

@@ -21,7 +21,7 @@ _MOST_FRAMES, _WIDEST_FRAME = 60, 640
 
 
 def grid(rows: Sequence[np.ndarray]) -> np.ndarray:
-    """Rows of images as one of 8 bits. Small ones are enlarged by a whole factor, so that their pixels stay sharp."""
+    """Join rows of images into one 8-bit image. Small images are enlarged by a whole factor, to keep pixels sharp."""
     height, width, channels = np.max([row.shape[1:] for row in rows], axis=0)
     zoom = math.ceil(_LEAST_CELL / max(height, width))
     down, across = height * zoom + _GAP, width * zoom + _GAP
@@ -41,12 +41,12 @@ def square_grid(images: np.ndarray) -> np.ndarray:
 
 
 def save_png(path: Path, pixels: np.ndarray, palette: np.ndarray | None = None, **notes: str) -> None:
-    """Of uint8 or uint16."""
+    """Save uint8 or uint16 pixels, with `notes` as text chunks."""
     text = PngImagePlugin.PngInfo()
     for name, note in notes.items():
         text.add_text(name, note)
     with replacing(path) as scratch, scratch.open("wb") as file:
-        if pixels.dtype == np.uint16:  # in colour, Pillow has only 8 bits
+        if pixels.dtype == np.uint16:  # Pillow cannot write 16-bit colour
             import imagecodecs
 
             encoded = bytes(imagecodecs.png_encode(np.ascontiguousarray(pixels)))
@@ -66,7 +66,7 @@ def native_suffix(coding: Coding) -> str:
 
 
 def save_native(path: Path, levels: np.ndarray, coding: Coding, **notes: str) -> None:
-    """As the training files were: in their type and unit, or with their classes. `path` has the `native_suffix`."""
+    """Save in the training files' type and unit, or with their classes. `path` must have the `native_suffix`."""
     values = coding.to_native(levels)
     if path.suffix == ".png":
         save_png(path, values, coding.palette if isinstance(coding, Mask) else None, **notes)
@@ -81,7 +81,7 @@ def save_native(path: Path, levels: np.ndarray, coding: Coding, **notes: str) ->
 
 
 def notes_of(path: Path) -> dict[str, Any]:
-    """Those that it was saved with. Empty for a file that cannot be read."""
+    """The notes that an image file was saved with. Empty for a file that cannot be read."""
     import tifffile
 
     with contextlib.suppress(OSError, ValueError, struct.error, Image.DecompressionBombError):
@@ -94,7 +94,7 @@ def notes_of(path: Path) -> dict[str, Any]:
 
 
 def shows(path: Path, pixels: np.ndarray) -> bool:
-    """Up to the rounding of another machine."""
+    """Whether the PNG holds these pixels, to within 1, since another machine may round differently."""
     with Image.open(path, formats=["PNG"]) as image:
         same_size = (image.height, image.width, len(image.getbands())) == pixels.shape
         return same_size and bool(np.abs(to_array(image).astype(np.int16) - pixels).max() <= 1)
@@ -115,7 +115,7 @@ def save_gif(path: Path, frames: Sequence[Image.Image], milliseconds: int | list
 
 
 def thinned(paths: dict[int, Path], most: int = _MOST_FRAMES) -> dict[int, Image.Image]:
-    """Up to `most` of a run's grids, from the first to the last, at a size fit for a screen."""
+    """Up to `most` of a run's sample grids, evenly spaced from the first to the last, shrunk to fit a screen."""
     steps = list(paths)
     frames = {}
     for index in np.unique(np.linspace(0, len(steps) - 1, min(most, len(steps))).round().astype(int)):

@@ -1,4 +1,4 @@
-"""scores.jsonl: each score of a run, with the protocol that it can be compared under."""
+"""scores.jsonl: each score of a run, with its protocol. Only scores of one protocol are comparable."""
 
 import contextlib
 import json
@@ -15,7 +15,7 @@ def add_score(path: Path, step: int, score: Mapping[str, Any]) -> None:
 
 
 def read_protocols(path: Path) -> dict[int, dict[str, Any]]:
-    """By step. A step that was taken again has its last."""
+    """The protocol of each score, by step. A step that was scored more than once gets its last."""
     protocols = {}
     for text in path.read_bytes().splitlines() if path.exists() else ():
         with contextlib.suppress(ValueError, LookupError, TypeError):

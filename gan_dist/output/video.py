@@ -1,4 +1,4 @@
-"""Pictures as a clip: a video, which is encoded as they come, or an animated picture."""
+"""Save frames as a clip: a video, encoded as the frames arrive, or an animated GIF or WebP."""
 
 import itertools
 from collections.abc import Iterable, Sequence
@@ -18,7 +18,7 @@ _H264, _VP9 = ("libx264", {"crf": "16"}), ("libvpx-vp9", {"crf": "20", "b": "0",
 _VIDEOS = {".mp4": ("mp4", *_H264), ".mov": ("mov", *_H264), ".mkv": ("matroska", *_H264), ".webm": ("webm", *_VP9)}
 SUFFIXES = (*_VIDEOS, ".gif", ".webp")
 _BT709 = 1
-"""FFmpeg's number for its matrix, primaries and transfer, and for the limited range."""
+"""FFmpeg's code for BT.709's matrix, primaries and transfer function, and also for the limited range."""
 
 
 def check_target(path: Path, command: str) -> None:
@@ -31,7 +31,7 @@ def check_target(path: Path, command: str) -> None:
 
 
 def save_clip(path: Path, frames: Iterable[np.ndarray], seconds: Sequence[float], comment: str) -> None:
-    """`path` has one of the `SUFFIXES`. A video shows all frames equally long."""
+    """Save frames that last `seconds` each, at a constant rate in a video. `path` has one of the `SUFFIXES`."""
     if path.suffix.lower() in _VIDEOS:
         save_video(path, frames, len(seconds) / sum(seconds), comment)
         return
@@ -45,7 +45,7 @@ def save_clip(path: Path, frames: Iterable[np.ndarray], seconds: Sequence[float]
 
 
 def save_video(path: Path, frames: Iterable[np.ndarray], rate: float, comment: str) -> int:
-    """Of uint8 pictures, as every player shows them: YUV 4:2:0 with even sides. Returns how many there were."""
+    """Save uint8 frames as YUV 4:2:0 with even sides, which every player supports. Returns the number of frames."""
     av, (container, codec, options), frames = import_av(), _VIDEOS[path.suffix.lower()], iter(frames)
     first = next(frames)
     with replacing(path) as scratch, scratch.open("wb") as file:

@@ -1,4 +1,4 @@
-"""One generator against one discriminator, for any pair of networks."""
+"""The base class for a GAN of one generator and one discriminator, of any architecture."""
 
 import functools
 import inspect
@@ -18,47 +18,53 @@ from gan_dist.settings.training import AdversarialSettings
 
 
 class AdversarialModel(Model):
-    """Subclass this and write `generator` and `discriminator`. Every loss, penalty and augmentation comes with it."""
+    """A GAN of one generator (G) and one discriminator (D).
+
+    Subclass this and write `generator` and `discriminator`. Every loss, penalty and augmentation comes with it.
+    """
 
     settings: AdversarialSettings
     Settings: ClassVar[type[AdversarialSettings]] = AdversarialSettings
     named_losses: ClassVar[Mapping[str, Loss]] = LOSSES
-    """The choices of --loss."""
+    """The losses that --loss can choose, by name."""
 
     def generator(self) -> keras.Model:
-        """From z, or [z, labels] if `conditional`, to images in [-1, 1]."""
+        """Build the generator, which maps z, or [z, labels] if `conditional`, to images in [-1, 1]."""
         raise NotImplementedError
 
     def discriminator(self) -> keras.Model:
-        """From images, or [images, labels] if `conditional`, to one logit each, or several to average over."""
+        """Build the discriminator, which maps images, or [images, labels] if `conditional`, to logits.
+
+        It may give one logit an image, or several, over which the loss is averaged.
+        """
         raise NotImplementedError
 
     def generate_for_training(self, z: tf.Tensor, labels: tf.Tensor) -> tf.Tensor:
-        """The images that D is shown."""
+        """Generate the fake images that the discriminator sees in training."""
         return self.networks["generator"]([z, labels] if self.conditional else z, training=True)
 
     def discriminator_inputs(self, images: tf.Tensor) -> Any:
-        """What D gets in place of the augmented images."""
+        """Map augmented images to the discriminator's input, such as pretrained features. By default, unchanged."""
         return images
 
     def critic(self, images: tf.Tensor, condition: Any) -> tf.Tensor:
-        """D's float32 logits for these images, after augmentation. `condition` is their labels."""
+        """Augment the images and return the discriminator's float32 logits for them. `condition` is their labels."""
         count, inputs = images.shape[0], self.discriminator_inputs(self._augmentation(images))
         logits = self.networks["discriminator"]([inputs, condition] if self.conditional else inputs, training=True)
         return tf.reshape(tf.cast(logits, tf.float32), [count] if logits.shape.num_elements() == count else [count, -1])
 
     def d_loss(self, forward: ForwardPass) -> Losses:
-        """The terms of D's loss, to which the gradient penalties are added. Each is logged, and their sum as d."""
+        """The terms of D's loss by name, without the gradient penalties. Each is logged, and the total as d."""
         return {"d": loss_of(type(self), self.settings).d(forward.real_logits, forward.fake_logits)}
 
     def g_loss(self, forward: ForwardPass) -> Losses:
-        """The terms of G's loss. Each is logged, and their sum as g."""
+        """The terms of G's loss by name. Each is logged, and the total as g."""
         loss, fake = loss_of(type(self), self.settings), forward.fake_logits
         return {"g": loss.g(forward.real_logits if loss.relativistic else None, fake)}
 
     @property
     def penalised(self) -> bool:
-        """Whether D has a gradient penalty. That is per sample, so D must then have no batch norm."""
+        """Whether D has a gradient penalty. The penalty is per sample, so D must then have no batch norm."""
         return bool(loss_of(type(self), self.settings).penalty or self._regularisers)
 
     @classmethod
@@ -120,7 +126,7 @@ class AdversarialModel(Model):
         return ForwardPass(self._critic, batch.images, self._fakes(batch), batch.labels)
 
     def _fakes(self, batch: Batch) -> tf.Tensor:
-        """They take the real images' labels, so that each class is drawn as often as it occurs."""
+        """Fakes take the real images' labels, so that each class is generated as often as it occurs in the data."""
         return tf.cast(self.generate_for_training(self.latents(), batch.labels), tf.float32)
 
     def _critic(self, images: tf.Tensor, labels: tf.Tensor) -> tf.Tensor:
@@ -150,7 +156,7 @@ class AdversarialModel(Model):
         return summed("g", self._hook("g_loss")(forward))
 
     def _hook(self, name: str) -> Callable[..., Any]:
-        """Models from before these hooks may use their names for something else."""
+        """The method `name`, or the default if a model older than this hook uses the name for something else."""
         own, standard = getattr(self, name), getattr(AdversarialModel, name).__get__(self)
         arguments = list(inspect.signature(standard).parameters)
         try:

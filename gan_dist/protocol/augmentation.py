@@ -1,4 +1,4 @@
-"""What --augment asks for, for one discriminator."""
+"""The augmentation that --augment asks for, applied to one discriminator's inputs."""
 
 import tensorflow as tf
 
@@ -13,14 +13,17 @@ _FASTER_WHEN_FINE_TUNING = 5
 
 
 class Augmentation:
-    """ADA and DiffAugment by the model's `AugmentSettings`. ADA's probability is `model.state[name]`."""
+    """ADA and DiffAugment for one discriminator, as the model's `AugmentSettings` ask.
+
+    ADA's probability is kept in `model.state[name]`.
+    """
 
     def __init__(self, model: Model, name: str = "ada") -> None:
         self._model, self._name = model, name
         self._settings: AugmentSettings = model.settings
 
     def build(self) -> None:
-        """Call this in the model's `build`."""
+        """Create ADA's state, if ADA is on. Call this in the model's `build`."""
         s = self._settings
         if "ada" in s.augment:
             step = s.batch_size / s.ada_images * (_FASTER_WHEN_FINE_TUNING if s.init_from else 1)
@@ -30,13 +33,16 @@ class Augmentation:
             console.warn_once("--ada-p has no effect without --augment ada.")
 
     def __call__(self, images: tf.Tensor, kept_channels: int = 0) -> tf.Tensor:
-        """The first `kept_channels`, such as the input of a pair, are moved with the others and never recoloured."""
+        """Augment images. The first `kept_channels`, such as a pair's input, skip the colour transforms."""
         if ada := self._ada:
             images = ada(images, p=self._model.scheduled("ada_p"), kept_channels=kept_channels)
         return diff_augment(images, [name for name in self._settings.augment if name != "ada"], kept_channels)
 
     def steer(self, margins: tf.Tensor) -> Losses:
-        """Once an update of D. `margins` are positive where it takes a real image for real. Returns what to log."""
+        """Adapt ADA's probability, and return the metrics to log. Call this once for each discriminator update.
+
+        `margins` are the real images' logits, shifted to be positive where the discriminator classifies them as real.
+        """
         return self._ada.steer(margins, self._model.scheduled("ada_p")) if self._ada else {}
 
     @property

@@ -16,7 +16,7 @@ _POLICIES = {"float32": "float32", "bfloat16": "mixed_bfloat16", "float16": "mix
 
 
 def completed(model_class: type[Model], settings: Settings, classes: int, accelerated: bool) -> Settings:
-    """With the model's own defaults. It is told what the run computes on, which the settings do not keep."""
+    """The settings with the model's defaults filled in. `complete` sees the actual device, which is not stored."""
     found = model_class.complete(dataclasses.replace(settings, device="gpu" if accelerated else "cpu"), classes)
     return dataclasses.replace(found, device=settings.device)
 
@@ -39,7 +39,7 @@ def build_model(model_class: type[Model], settings: Settings, classes: int, prec
 
 @contextlib.contextmanager
 def building(seed: int, precision: str) -> Iterator[None]:
-    """Keras seeds its initialisers from Python's generator. The caller's state and policy are put back."""
+    """Set the dtype policy, and seed Python's `random`, which seeds Keras's initialisers. Restores both on exit."""
     state = random.getstate()
     random.seed(seed)
     try:

@@ -1,8 +1,8 @@
-"""Find what makes a model's result depend on the workers, by watching what it does.
+"""Find the layers that make a model's result depend on the number of workers, by running the model.
 
-Each phase runs on two groups, and then twice on the second alone, as another worker would. That group has to come out
-the same each time, and no variable may change. Where a layer's output differs, the layer is blamed and the first
-output put in its place, so that the layers after it are judged on their own.
+Each phase runs on a batch of two groups, and then twice on the second group alone, as another worker would. That
+group's outputs must be the same each time, and no variable may change. A layer whose output differs is reported, and
+its output is replaced by that of the first run, so that the layers after it are checked independently.
 """
 
 import enum
@@ -29,7 +29,7 @@ _REPLACEMENTS = {
     "RandomFlip": "gan_dist.nn.random_flip",
     "RandomCrop": "gan_dist.nn.random_crop",
 }
-"""By the end of a stock layer's name. These only sharpen the advice."""
+"""Replacements for Keras layers, by the end of the class name. They only make the warning more specific."""
 
 
 class Fault(enum.Enum):
@@ -39,7 +39,7 @@ class Fault(enum.Enum):
 
 
 def find_faults(model: Model) -> list[str]:
-    """A sentence for each. This spoils the model, so give it a spare one."""
+    """A message for each fault found. This alters the model's weights and layers, so pass a spare copy."""
     probe = _Probe(model)
     for stage, progress in {model.stage(float(p)): float(p) for p in np.linspace(0, 0.995, 200)}.items():
         for phase in model.phases(stage):
@@ -101,7 +101,7 @@ class _Probe:
         return f"{place} {does}, so the result depends on the workers. Use {remedy}."
 
     def _variables(self) -> list[tuple[str, Any]]:
-        """Each with its owner, outer layers first. Keras does not list a plain `tf.Variable`."""
+        """Each variable with its owner's path, outer layers first. Includes plain `tf.Variable`s, which Keras omits."""
         named = variables_of({**self.model.networks, **self.model.state}, "")
         found = {id(variable): (name[1:].rpartition("/")[0], variable) for name, variable in named.items()}
         for place, owner in {**self.layers, _LOSS_FUNCTION: self.model}.items():
@@ -115,7 +115,7 @@ class _Point(NamedTuple):
     """A place in a forward pass."""
 
     culprit: str
-    """Who computed the values that pass here."""
+    """The path of the layer that computed the values at this point, or `_LOSS_FUNCTION`."""
     number: int
 
 
@@ -123,7 +123,7 @@ _Values = dict[_Point, list[np.ndarray]]
 
 
 class _Watcher:
-    """Records what goes into and comes out of every layer, and holds it to an earlier pass."""
+    """Records the inputs and outputs of every layer, and compares them with those of an earlier pass."""
 
     def __init__(self, group: int) -> None:
         self.group = group
@@ -142,7 +142,7 @@ class _Watcher:
         return self._hold(result, self._callers.pop(), _TOLERANCE)
 
     def end(self, losses: Any) -> None:
-        if not self.blamed:  # a gradient penalty differs wherever a layer does
+        if not self.blamed:  # after a faulty layer, a gradient penalty would differ too
             self._hold(dict(losses), _LOSS_FUNCTION, _LOSS_TOLERANCE)
 
     def _hold(self, values: Any, culprit: str, tolerance: float) -> Any:
@@ -159,7 +159,7 @@ class _Watcher:
         return tf.nest.pack_sequence_as(values, leaves)
 
     def _parts(self, whole: np.ndarray, shape: tuple[int, ...]) -> list[np.ndarray]:
-        """What may be the last group's part: its rows may be stacked batch by batch, or sample by sample."""
+        """The rows of `whole` that may be the last group's. Rows may be stacked by batch, or by sample."""
         if whole.shape == shape:
             return [whole]
         if whole.shape[1:] != shape[1:] or len(whole) != 2 * shape[0] or shape[0] % self.group:

@@ -1,4 +1,4 @@
-"""What a model is: networks, optimizers and a list of phases. It knows nothing of workers."""
+"""The base class of models: networks, optimizers and a list of phases. A model knows nothing of workers."""
 
 import functools
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -18,22 +18,23 @@ from gan_dist.settings.schema import sides_of
 from gan_dist.settings.training import Settings
 
 Losses = dict[str, tf.Tensor]
-"""By name, one float a sample."""
+"""A phase's losses by name, each with one float a sample."""
 
 
 @dataclass(frozen=True)
 class Batch:
-    """Some whole groups of the global batch."""
+    """The real images and labels that a phase's loss function gets: some whole groups of the global batch."""
 
     domains: tuple[tf.Tensor, ...]
     """Real images for each of the model's domains: float32 [samples, height, width, channels] in [-1, 1]."""
     labels: tf.Tensor
-    """int32 [samples]: their classes, or zeros."""
+    """The images' classes as int32 [samples], or zeros for data without labels."""
     progress: tf.Tensor
     """How much of the run is done, from 0 to 1."""
 
     @property
     def images(self) -> tf.Tensor:
+        """The real images of the first domain, or of the only one."""
         return self.domains[0]
 
 
@@ -47,38 +48,41 @@ class Optimizer:
 
 @dataclass(frozen=True)
 class Phase:
-    """One forward pass, and the updates that come from it."""
+    """One forward pass of a training step, and the optimizer updates that come from its losses."""
 
     losses: Callable[[Batch], Losses]
+    """Maps a `Batch` to a dict of losses, each with one value a sample."""
     trains: Mapping[str, str]
-    """Which optimizer each loss drives. Other losses, and every `nn.Metric`, are only logged."""
+    """Maps a loss's name to the optimizer that minimises it. Other losses, and every `nn.Metric`, are only logged."""
     repeat: int = 1
-    """Run this many times a step, each on new real images. The first shares its batch with the other phases."""
+    """Run the phase this many times a step, each on new real images. The first shares its batch with other phases."""
     every: int = 1
-    """Run only at steps that this divides."""
+    """Run the phase only at steps that are multiples of this, as lazy regularisation does."""
 
 
 class Model:
-    """Subclass this, and write `build` and `phases`."""
+    """The base class of models: networks, optimizers and the phases of a step. Write `build` and `phases`."""
 
     settings: Any
-    """Annotate this with your `Settings`, and a type checker finds a misspelt one."""
+    """The run's resolved settings. Annotate this with your `Settings`, so that a type checker finds misspelt names."""
     Settings: ClassVar[type[Settings]] = Settings
-    """A frozen dataclass. Each field is a flag."""
+    """The model's settings class: a frozen dataclass, each of whose fields is a flag."""
     presets: ClassVar[Mapping[str, Mapping[str, Any]]] = {"default": {}}
     domains: ClassVar[Mapping[str, str | None]] = {"": None}
-    """The sets of real images, each with the class of the bundled sample that stands in for it. Domain a comes from
-    the setting `data_a`, or from the folder trainA in `data`."""
+    """The names of the sets of real images, each with the class of the bundled sample data that stands in for it.
+
+    Domain a comes from the setting `data_a`, or from the folder trainA in `data`.
+    """
     paired: ClassVar[bool] = False
-    """Whether each image of the first of two domains, the input, comes with its target in the second."""
+    """Whether the data is pairs: each image of the first of two domains is an input, with its target in the second."""
     one_hot_input: ClassVar[bool] = False
-    """For pairs: whether an input that is a mask of classes gets a channel a class, 1 for its own and -1 elsewhere."""
+    """For pairs: whether an input that is a class mask is one-hot, with 1 in its class's channel and -1 elsewhere."""
     image_sizes: ClassVar[Sequence[int]] = range(1, 4097)
-    """The squares that the networks can reach. The default is the one nearest to the data's, up to 256."""
+    """The square sizes that the networks support. The default size is the one nearest to the data's, up to 256."""
     averaged: ClassVar[Sequence[str]] = ("generator",)
-    """The networks whose averaged weights make the samples."""
+    """The names of the networks that keep an EMA of their weights. Samples are generated with the EMA."""
     latent_limit: ClassVar[float | None] = None
-    """Truncate z at this many deviations."""
+    """Draw z from a normal distribution truncated at this many standard deviations. None does not truncate."""
 
     networks: dict[str, keras.Layer]
     optimizers: dict[str, Optimizer]
@@ -91,16 +95,19 @@ class Model:
         self.state: dict[str, keras.Layer] = {}
         """Layers that hold state outside the networks, such as an `nn.ImagePool` or an `nn.SharedState`."""
         self.progress = 1.0
-        """Outside training: how far the run was when these weights were taken."""
+        """Outside training: how much of the run was done when these weights were taken, from 0 to 1."""
 
     @functools.cached_property
     def data_spec(self) -> DataSpec:
-        """The images and labels that this model is given."""
+        """A description of the model's data. `data_spec.shape` is the images' height, width and channels."""
         return data_spec_of(type(self), self.settings, self.classes)
 
     @functools.cached_property
     def abilities(self) -> Collection[str]:
-        """Which of generate, style, translate and reconstruct it has. Set this in the class, or it is those written."""
+        """Which of "generate", "style", "translate" and "reconstruct" the model offers. Set it as a class attribute.
+
+        The default is "generate" if the model has a latent, and "translate" and "reconstruct" if it overrides them.
+        """
         written = [
             name for name in ("translate", "reconstruct") if getattr(type(self), name) is not getattr(Model, name)
         ]
@@ -108,22 +115,25 @@ class Model:
 
     @functools.cached_property
     def frozen_networks(self) -> Mapping[str, keras.Layer]:
-        """Networks that only training asks for, and that every rank makes alike. They are neither sent nor saved."""
+        """Pretrained networks by name, used only in training. Each rank builds its own: none is broadcast or saved."""
         return {}
 
     @classmethod
     def complete(cls, settings: Any, classes: int) -> Any:
-        """The settings with whatever follows from the data filled in. Raise `UsageError` for what cannot work."""
+        """Return the settings with data-dependent defaults filled in. Raise `UsageError` for ones that cannot work."""
         return settings
 
     @classmethod
     def stored_size(cls, settings: Any) -> int:
-        """The shorter side at which real images arrive, if the model crops them itself. The other grows as much."""
+        """The shorter side at which real images are loaded. Return more than `image_size` to crop them yourself.
+
+        The longer side grows by the same number of pixels.
+        """
         return min(sides_of(settings.image_size))
 
     @classmethod
     def takes_size(cls, height: int, width: int) -> bool:
-        """A model that allows rectangles says which. For those, `settings.image_size` is text such as 96x64."""
+        """Whether the model supports this size. For a rectangle, `settings.image_size` is text such as 96x64."""
         return height == width and height in cls.image_sizes
 
     @classmethod
@@ -140,47 +150,48 @@ class Model:
         raise NotImplementedError
 
     def phases(self, stage: int) -> Sequence[Phase]:
-        """What one step does, in order."""
+        """The phases that a training step runs, in order. `stage` comes from the method `stage`."""
         raise NotImplementedError
 
     def discriminator_networks(self) -> Sequence[keras.Layer]:
-        """Those whose first layers --freeze-d keeps."""
+        """The networks whose first layers --freeze-d freezes. By default, the one named discriminator."""
         return [network for name, network in self.networks.items() if name == "discriminator"]
 
     def stage(self, progress: float) -> int:
-        """When this changes, the phases are asked for again and the optimizers start afresh."""
+        """The training stage at `progress` (0 to 1). A new stage calls `phases` again and resets the optimizers."""
         return 0
 
     def rate(self, progress: float) -> float:
-        """A factor on every learning rate, scheduled or not."""
+        """A factor on every learning rate, scheduled or not, at `progress` (0 to 1)."""
         return 1.0
 
     def scheduled_values(self, progress: float, images: int) -> Mapping[str, float]:
-        """The values for a step, after so many images in batches. The names are the same at every step.
+        """The scheduled values by name, at `progress` (0 to 1) and after `images` training images.
 
-        They are OPTIMIZER/learning_rate, OPTIMIZER/beta_1, OPTIMIZER/beta_2, ema_half_life, or read by `scheduled`.
+        A name is OPTIMIZER/learning_rate, OPTIMIZER/beta_1, OPTIMIZER/beta_2, ema_half_life, or one that a loss reads
+        with `scheduled`. Return the same names at every step.
         """
         return {}
 
     def scheduled(self, name: str) -> Any:
-        """Inside a phase: this step's value as a tensor, or the setting of that name if it has no schedule."""
+        """Inside a phase: this step's `scheduled_values[name]` as a tensor, or if unscheduled the setting `name`."""
         if self._schedules and name in self._schedules.variables:
             return self._schedules.read(name)
         return getattr(self.settings, name)
 
     @property
     def conditional(self) -> bool:
-        """Whether `generate` uses its labels."""
+        """Whether the model is class-conditional, so that `generate` uses its labels."""
         return False
 
     @property
     def latent_size(self) -> int:
-        """The length of z; 0 for a model that draws from no latent."""
+        """The length of z, or 0 for a model that has no latent."""
         generator = self.networks.get("generator")
         return getattr(self.settings, "latent_size", None) or (generator.inputs[0].shape[-1] if generator else 0)
 
     def latents(self) -> tf.Tensor:
-        """Inside a phase: a new z for each sample."""
+        """Inside a phase: draw a new z for each sample."""
         return nn.normal([self.latent_size], self.latent_limit)
 
     def seeded_latents(self, seeds: Sequence[int]) -> tf.Tensor:
@@ -188,36 +199,36 @@ class Model:
         return latents_for(self, seeds, hashing.Purpose.LATENT)
 
     def generate(self, z: Any, labels: Any) -> Any:
-        """Images in [-1, 1]. Export calls this on symbolic tensors, so it keeps to layers and `keras.ops`."""
+        """Generate images in [-1, 1]. Export passes symbolic tensors, so use only layers and `keras.ops`."""
         return self.networks["generator"]([z, labels] if self.conditional else z)
 
     def generate_truncated(self, z: tf.Tensor, labels: tf.Tensor, truncation: float) -> tf.Tensor:
-        """Below 1, more typical images."""
+        """Generate with the truncation trick: `truncation` below 1 gives more typical images. By default, scales z."""
         return self.generate(z * truncation, labels)
 
     def to_styles(self, z: tf.Tensor, labels: tf.Tensor, truncation: float) -> tf.Tensor:
-        """For a model with the ability "style": [samples, layers, length], from the coarsest layer on."""
+        """For the ability "style": map z to a w for each layer, [samples, layers, length], coarsest layer first."""
         raise NotImplementedError
 
     def from_styles(self, styles: tf.Tensor) -> tf.Tensor:
-        """Their images, in [-1, 1]."""
+        """For the ability "style": generate images in [-1, 1] from styles [samples, layers, length]."""
         raise NotImplementedError
 
     def translate(self, images: Any, direction: str) -> Any:
-        """For a model of two domains: images of one as the other. `direction` is a2b or b2a."""
+        """For a model of two domains: translate images from one to the other. `direction` is a2b or b2a."""
         raise NotImplementedError
 
     @property
     def tiling(self) -> tuple[int, int]:
-        """For `translate`: what the sides of its input must be multiples of, and how far a pixel's effect reaches."""
+        """For `translate`: (the number that input sides must be multiples of, the receptive field's radius)."""
         return 32, 128
 
     def reconstruct(self, images: tf.Tensor) -> tf.Tensor:
-        """For a model with an encoder: the images, encoded and drawn again."""
+        """For a model with an encoder: encode the images, and generate them again from their latents."""
         raise NotImplementedError
 
     def preview(self, reals: Sequence[tf.Tensor]) -> Sequence[tf.Tensor]:
-        """The rows of the sample grid, or none. `reals` holds a few fixed images of each domain."""
+        """The rows of the sample grid, or an empty list. `reals` holds a few fixed images of each domain."""
         if "generate" not in self.abilities:
             inputs, targets, mask = reals[0], reals[1:] if self.paired else [], self.data_spec.domains[0].coding
             if isinstance(mask, Mask):
@@ -239,7 +250,7 @@ def data_spec_of(model_class: type[Model], settings: Any, classes: int = 0) -> D
 
 
 def schedules_of(model: Model) -> Schedules:
-    """Of a model that is built."""
+    """The model's schedules, created on first use. The model must be built."""
     if model._schedules is None:
         optimizers = {name: spec.optimizer for name, spec in model.optimizers.items()}
         model._schedules = Schedules(model.scheduled_values(0.0, 0), optimizers)
@@ -252,11 +263,11 @@ def draws_of(model: Model) -> int:
 
 
 def latents_for(model: Model, seeds: Sequence[int], purpose: hashing.Purpose) -> tf.Tensor:
-    """Done in float64, so that a seed's place in the batch changes no bit."""
+    """The z of each seed, computed in float64 so that a seed's place in the batch changes no bit of it."""
     unit = np.stack([hashing.uniform(hashing.key(purpose, seed), model.latent_size) for seed in seeds])
     return tf.cast(to_normal(tf.constant(unit), model.latent_limit), tf.float32)
 
 
 def seeded_labels(model: Model, seeds: Sequence[int]) -> tf.Tensor:
-    """Seeds take the classes in turn."""
+    """The label of each seed: the seed modulo the number of classes, or 0 for an unconditional model."""
     return tf.constant([seed % model.classes if model.conditional else 0 for seed in seeds], tf.int32)

@@ -16,13 +16,13 @@ if TYPE_CHECKING:
     from gan_dist.protocol.model import Model
 
 AUTO = "auto"
-"""In place of a name: a new run chooses one, and any other keeps what it has."""
+"""In place of a model's name: a new run chooses a model, and an existing run keeps the one that it has."""
 CLASS_PREFIX = "class:"
-"""How a run names a model that `fit` was given as a class."""
+"""Comes before the class name in a run's `model` setting, if `fit` was given the model as a class."""
 
 
 def built_in() -> dict[str, Path]:
-    """Each is a file or a folder. A name that starts with an underscore holds parts that several share."""
+    """The file or folder of each built-in model. Modules that start with an underscore hold shared parts."""
     folder = Path(importlib.import_module("gan_dist.models").__path__[0])
     return {
         module.name.replace("_", "-"): folder / (module.name if module.ispkg else f"{module.name}.py")
@@ -73,7 +73,7 @@ def _location(name: str) -> Path:
 
 
 def find(name: str, first: Sequence[Path] = (), last: Sequence[Path] = ()) -> "type[Model]":
-    """A user's file looks for its imports in the folders `first`, on Python's path, and then in `last`."""
+    """The model class of a name or file. A file's imports are sought in `first`, on Python's path, then in `last`."""
     path = _location(name)
     import_tensorflow()
     from gan_dist.protocol.model import Model

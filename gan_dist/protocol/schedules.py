@@ -1,4 +1,4 @@
-"""Values that change from step to step. Each lives in a variable that the step sets, so nothing is traced again."""
+"""Values that change from step to step. Each is held in a variable, so a new value does not retrace the step."""
 
 import math
 from collections.abc import Mapping
@@ -20,7 +20,7 @@ class Schedules:
         self._rates = [
             f"{name}/learning_rate"
             for name, optimizer in optimizers.items()
-            if any(variable.name == "learning_rate" for variable in optimizer.variables)  # not with a Keras schedule
+            if any(variable.name == "learning_rate" for variable in optimizer.variables)  # absent with a Keras schedule
         ]
         self._decays = {
             f"{name}/{role}": (optimizer, role)
@@ -33,7 +33,7 @@ class Schedules:
             for name, value in self.checked(first).items()
             if name not in (EMA, *self._rates)
         }
-        """Learning rates have the optimizers' own variables, and the host works out the EMA's decay."""
+        """Omits learning rates, which use the optimizers' own variables, and the EMA, whose decay Python computes."""
         for name in self._decays.keys() & self._names:
             setattr(*self._decays[name], self.variables[name])
         self._unread = self.variables.keys() - self._decays.keys()
@@ -55,7 +55,7 @@ class Schedules:
         return tf.convert_to_tensor(self.variables[name])
 
     def check_all_were_read(self) -> None:
-        """After every phase has run."""
+        """Refuse a scheduled value that no loss reads. Call this after every phase has run."""
         if self._unread:
             raise UsageError(
                 f"scheduled_values gives {min(self._unread)}, which nothing reads. Read it with self.scheduled in a "

@@ -10,7 +10,7 @@ from gan_dist.settings.schema import Size, sides_of, size_of
 
 
 def nearest(model_class: type[Model], height: int, width: int) -> Iterator[Size]:
-    """The sizes that the model takes, from the nearest on."""
+    """The sizes that the model supports, nearest first."""
 
     def near(side: int) -> set[int]:
         others = sorted(model_class.image_sizes, key=lambda other: abs(math.log(other / side)))

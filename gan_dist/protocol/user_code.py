@@ -9,12 +9,12 @@ from types import ModuleType
 
 
 def search_path(model_file: Path) -> list[Path]:
-    """Where a model's own modules may lie when it is trained."""
+    """The folders in which a model file's own modules are sought in training."""
     return [model_file.parent, Path.cwd()]
 
 
 def execute(path: Path, first: Sequence[Path], last: Sequence[Path]) -> ModuleType:
-    """As an import, but it leaves no __pycache__, and the modules in `first` do not pass for the program's own."""
+    """Import a file, writing no __pycache__. Modules from `first` are then unloaded, so that they shadow no others."""
     spec = importlib.util.spec_from_file_location(f"gan_dist_user_{path.stem}", path)
     assert spec
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
@@ -36,7 +36,7 @@ def execute(path: Path, first: Sequence[Path], last: Sequence[Path]) -> ModuleTy
 
 
 def is_same_code(one: Path, other: Path) -> bool:
-    """Comments and layout may differ."""
+    """Whether two files hold the same code, ignoring comments and layout."""
     return ast.dump(ast.parse(one.read_bytes())) == ast.dump(ast.parse(other.read_bytes()))
 
 
@@ -56,7 +56,7 @@ def own_modules(model_file: Path) -> dict[Path, Path]:
 
 
 def _imported_names(file: Path, package: str) -> Iterator[str]:
-    """Every name that may be a module, with the packages above it."""
+    """Every name that the file imports and that may be a module, with its parent packages."""
     for node in ast.walk(ast.parse(file.read_bytes())):
         if isinstance(node, ast.Import | ast.ImportFrom):
             base = []

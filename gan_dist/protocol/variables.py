@@ -24,12 +24,12 @@ def averaged_networks(model: Model) -> dict[str, keras.Layer]:
 
 
 def live_name(averaged: str) -> str:
-    """The name of the weight that this one is the average of."""
+    """The checkpoint name of the trained weight that this EMA weight follows."""
     return "network" + averaged.removeprefix("ema")
 
 
 def shared_state(model: Model) -> Variables:
-    """The values in `Model.state` that do not belong to a group."""
+    """The `SharedState` variables in `Model.state`, by name. Per-group state is left out."""
     layers = layers_of(model.state, "state")
     return {f"{path}/value": layer.value for path, layer in layers.items() if isinstance(layer, SharedState)}
 
@@ -41,7 +41,7 @@ def trained_by(model: Model, optimizer: str) -> Variables:
 
 
 def layers_of(layers: Mapping[str, keras.Layer], prefix: str = "") -> dict[str, keras.Layer]:
-    """These layers and all inside them, each once, by path."""
+    """These layers and all their sublayers, each once, by path."""
     found: dict[int, tuple[str, keras.Layer]] = {}
     for name, root in layers.items():
         for path, layer in sublayers(root, f"{prefix}/{name}" if prefix else name):
@@ -54,7 +54,7 @@ def spectral_layers(networks: Mapping[str, keras.Layer]) -> list[KernelLayer]:
 
 
 def settle_spectral_norms(networks: Mapping[str, keras.Layer]) -> None:
-    """For weights that are new to their singular vectors."""
+    """Run several rounds of power iteration, for weights that have changed since their singular vectors were found."""
     for layer in spectral_layers(networks):
         layer.refresh(rounds=15)
 

@@ -1,1 +1,1 @@
-"""The files of other implementations, read as checkpoints and written back. A file for each family."""
+"""Read other implementations' weight files as checkpoints, and write their formats. One module for each family."""

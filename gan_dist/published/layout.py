@@ -10,26 +10,26 @@ Tensors = dict[str, np.ndarray]
 
 
 class Unfit(ValueError):
-    """A sound file that we cannot use. The message follows the file's name."""
+    """An intact file that we cannot use. The message continues a sentence that starts with the file's name."""
 
 
 @dataclass(frozen=True)
 class Weights:
-    """What a family's file holds."""
+    """The contents of a published weights file, converted to our names and layout."""
 
     settings: dict[str, Any]
-    """The model, and what shapes its networks."""
+    """The model's name, and the settings that determine its architecture."""
     tensors: Tensors
-    """Under their names in a checkpoint."""
+    """The weights, under their names in a checkpoint."""
     classes: int = 0
     directions: list[str] = field(default_factory=list)
-    """For a CycleGAN: the generators that are there, the file's own first."""
+    """For a CycleGAN: the directions whose generators were found, that of the opened file first."""
     remarks: list[str] = field(default_factory=list)
-    """About networks that were left out."""
+    """Warnings about networks that were left out."""
 
 
 class Form(NamedTuple):
-    """How one tensor is rearranged, each way."""
+    """How to convert one tensor from the official layout to ours, and back."""
 
     to_ours: Callable[[np.ndarray], np.ndarray]
     to_theirs: Callable[[np.ndarray], np.ndarray]
@@ -46,14 +46,14 @@ KERNEL = permuted(2, 3, 1, 0)
 class Slot(NamedTuple):
     theirs: str
     ours: str
-    """Within the network."""
+    """Our name for the tensor, relative to its network."""
     shape: tuple[int, ...]
-    """Theirs."""
+    """The tensor's shape in the official state dict."""
     form: Form = SAME
 
 
 def take(state: Mapping[str, np.ndarray], slots: Iterable[Slot], prefix: str) -> Tensors:
-    """Every tensor must have a slot of its shape, so a file cannot ask for a network that is larger than itself."""
+    """Convert a state dict. Every tensor must match its slot's shape, so a small file cannot ask for a huge network."""
     left, taken = dict(state), {}
     for slot in slots:
         if slot.theirs not in left:

@@ -1,4 +1,4 @@
-"""Open whatever stands for a run: its folder, its backup, a checkpoint, or a file of published weights."""
+"""Open any source of weights: a run folder, its backup, a checkpoint, or a file of published weights."""
 
 import hashlib
 import json
@@ -26,12 +26,12 @@ from gan_dist.settings.schema import check
 
 _KNOWN = "gan_dist opens the .pkl of StyleGAN2 and StyleGAN2-ADA, and the .pth of pytorch-CycleGAN-and-pix2pix."
 _BY_NAME = {"tfutil.Network": "a Progressive GAN", "network.Network": "a Progressive GAN"}
-"""Families that give themselves away by the first thing that their pickles ask for."""
+"""Unsupported families, recognised by the first class that their pickles try to import."""
 
 
 @dataclass(frozen=True)
 class Published(Checkpoint):
-    """At step 0, without optimizers, and perhaps without some networks."""
+    """Published weights as a checkpoint: at step 0, without optimizer state, and perhaps without some networks."""
 
     directions: list[str]
     """For a CycleGAN: the generators that it has, the default first."""
@@ -40,7 +40,7 @@ class Published(Checkpoint):
 def open_weights(
     run: str | Path, which: str | int = "last", *, model: str | None = None, for_training: bool = False
 ) -> Checkpoint:
-    """A published file is read for `model` if it suits several, and only `for_training` with more than its EMA."""
+    """`model` chooses for a published file that suits several models. Only `for_training` loads more than its EMA."""
     if remote.is_url(str(run)):
         return open_backup(str(run), which)
     path = Path(run).expanduser()
@@ -69,7 +69,7 @@ def _read(path: Path, start: bytes, model: str | None, for_training: bool) -> We
         if problem.name in _BY_NAME:
             raise UsageError(f"{path} is {_BY_NAME[problem.name]}. {_KNOWN}") from None
         raise UsageError(f"{path} is refused: {problem}. {_KNOWN}") from None
-    except Exception:  # a damaged pickle raises all kinds, and none says more than this
+    except Exception:  # a damaged pickle can raise any exception, and none is more informative than these messages
         if start.startswith((b"\x80", b"PK")):
             raise UsageError(f"{path} is cut short or damaged. Download it again.") from None
         raise UsageError(
@@ -96,7 +96,7 @@ def _is(node: Any, name: str) -> bool:
 
 
 def _settings(weights: Weights, path: Path) -> dict[str, Any]:
-    """Those of a new run with these networks."""
+    """The settings of a new run that has these networks."""
     model_class = registry.find(weights.settings["model"])
     try:
         given = check(model_class.Settings, weights.settings)

@@ -23,23 +23,23 @@ _FILTER = np.outer(_TAPS, _TAPS)
 _DENSE = permuted(1, 0)
 _STRENGTH = Form(lambda x: x.reshape(1), lambda x: x.reshape(()))
 _NOISE = Form(lambda x: x[..., None], lambda x: x[..., 0])
-_LESS_ONE = Form(lambda x: x.astype(np.float64) - 1, lambda x: x + 1)  # in float64, which the way back undoes exactly
+_LESS_ONE = Form(lambda x: x.astype(np.float64) - 1, lambda x: x + 1)  # float64 makes the round trip exact
 
 
 @dataclass
 class Network:
-    """G or D: its state dict, and what its tensors do not tell."""
+    """G or D: its state dict, and the options that cannot be inferred from its tensors."""
 
     state: Tensors = field(default_factory=dict)
     clamp: float = 0.0
     base: int = 0
-    """`channel_base`, which the widths leave open when all are at their maximum."""
+    """`channel_base`, which cannot be inferred from the widths when all are at their maximum."""
     mapping_rate: float = MAPPING_RATE
 
 
 @dataclass(frozen=True)
 class Shape:
-    """What shapes both networks, under the names of our settings."""
+    """The settings that determine the architecture of both networks, under our names."""
 
     image_size: Any
     channels: int
@@ -62,12 +62,12 @@ class Shape:
 
 
 def read(snapshot: Mapping[str, Any], for_training: bool) -> Weights:
-    """Some people share a snapshot without D, or with only one of G and its EMA."""
+    """Convert a snapshot. It may lack D, or have only one of G and its EMA, as some shared ones do."""
     return converted({name: snapshot.get(name) for name in ("G", "D", "G_ema")}, _network, for_training)
 
 
 def converted(nodes: Mapping[str, Any], network_of: Callable[[Any], Network], for_training: bool) -> Weights:
-    """`nodes` has G, D and G_ema or None, and `network_of` reads one of them."""
+    """Convert a snapshot's networks. `nodes` maps G, D and G_ema to a pickled one or None; `network_of` reads it."""
     average = network_of(nodes["G_ema"] or nodes["G"])
     shape = _shape_of(average)
     drawing = _generator(average, shape)
@@ -93,7 +93,7 @@ def converted(nodes: Mapping[str, Any], network_of: Callable[[Any], Network], fo
 
 
 def state_dict(settings: Any, classes: int, tensors: Mapping[str, np.ndarray]) -> tuple[Tensors, str]:
-    """Of the EMA generator, and the call that makes a network for it."""
+    """The EMA generator's official state dict, and the official code's call that builds a network for it."""
     s = settings
     if not isinstance(s.image_size, int):
         raise UsageError(f"The official StyleGAN2 draws only squares, and this run is {s.image_size}.")
@@ -134,7 +134,7 @@ def _network(root: Any) -> Network:
 
 
 def _modules(node: Any, path: str, seen: set[int]) -> Iterator[tuple[str, dict[str, Any]]]:
-    """The attributes of a module and of all inside it, each with the start of its tensors' names."""
+    """The attributes of a module and of all its submodules, each with the prefix of its tensors' names."""
     module = node.arguments[0]["state"]
     if id(module) in seen:
         raise ValueError("a module is part of itself")
@@ -179,7 +179,7 @@ def _generator(network: Network, shape: Shape) -> Tensors:
 
 
 def _at_our_rate(network: Network) -> Tensors:
-    """A mapping layer multiplies its weights by its learning-rate multiplier, so another one can be folded in."""
+    """The state dict with the mapping layers rescaled from the file's learning-rate multiplier to ours."""
     if (factor := network.mapping_rate / MAPPING_RATE) == 1:
         return network.state
     with np.errstate(all="ignore"):
@@ -237,7 +237,7 @@ def _discriminator_slots(shape: Shape, skips: bool, depth: int) -> Iterator[Slot
         if skips:
             yield _conv(f"b{size}.skip", f"skip{size}", width, below, 1)[0]
     yield from _conv("b4.conv", "conv4", last + 1, last, 3)
-    flattened = Form(  # they flatten maps with the channels first
+    flattened = Form(  # the official code flattens feature maps with the channels first
         lambda x: x.reshape(last, last, -1).transpose(2, 1, 0).reshape(-1, last),
         lambda x: x.reshape(-1, last, last).transpose(2, 1, 0).reshape(last, -1),
     )

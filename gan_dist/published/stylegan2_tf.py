@@ -25,7 +25,7 @@ _LAYERS = {
     "Output": "b4.out",
 }
 _USUAL = dict(nonlinearity="lrelu", mapping_nonlinearity="lrelu", normalize_latents=True, resample_kernel=[1, 3, 3, 1])
-"""Options that change the result and leave no trace in the tensors."""
+"""The only values that we support, of options that change the result but cannot be seen in the tensors."""
 
 
 def read(networks: Sequence[Any], for_training: bool) -> Weights:
@@ -59,7 +59,7 @@ def _network(node: Any) -> stylegan2.Network:
 
 
 def _state_dict(variables: Tensors) -> Tensors:
-    """A variable that has no place keeps its name, and is refused by that."""
+    """Rename and rearrange variables for PyTorch. An unknown one keeps its name, under which it is refused later."""
     state = {}
     for name, value in variables.items():
         if name == "dlatent_avg":

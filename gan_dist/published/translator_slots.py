@@ -1,4 +1,4 @@
-"""The tensors of the networks of pytorch-CycleGAN-and-pix2pix, which numbers its layers by their place."""
+"""The tensor names and shapes of pytorch-CycleGAN-and-pix2pix, which names its layers by their position."""
 
 import itertools
 from collections.abc import Iterator
@@ -9,8 +9,8 @@ import numpy as np
 from gan_dist.published.layout import KERNEL, Form, Slot
 
 COUNT = "batches"
-"""Batch norm's `num_batches_tracked`. We have no use for it, and carry it only so that an export has it."""
-_SWAPPED = Form(  # they join (skip, up), and we join (up, skip)
+"""Batch norm's `num_batches_tracked`. We do not use it, and keep it only so that an export has it."""
+_SWAPPED = Form(  # the official U-Net concatenates (skip, up), and ours (up, skip)
     lambda x: KERNEL.to_ours(np.roll(x, len(x) // 2, axis=0)),
     lambda x: np.roll(KERNEL.to_theirs(x), x.shape[-1] // 2, axis=0),
 )
@@ -23,14 +23,14 @@ class Generator:
     width: int
     norm: str
     depth: int = 0
-    """Of a U-Net; 0 for a ResNet."""
+    """The depth of a U-Net, or 0 for a ResNet."""
     blocks: int = 0
     has_dropout: bool = False
-    """A ResNet's names tell. A U-Net's do not."""
+    """A ResNet's tensor names show whether it has dropout. A U-Net's do not."""
 
 
 def _conv(theirs: str, ours: str, shape: tuple[int, ...], bias: int, form: Form = KERNEL) -> Iterator[Slot]:
-    """`bias` is its length, or 0."""
+    """`bias` is the length of the bias, or 0 for none."""
     yield Slot(f"{theirs}.weight", f"{ours}/kernel", shape, form)
     if bias:
         yield Slot(f"{theirs}.bias", f"{ours}/bias", (bias,))
@@ -39,7 +39,7 @@ def _conv(theirs: str, ours: str, shape: tuple[int, ...], bias: int, form: Form 
 def _normalised(
     stem: str, index: int, ours: str, shape: tuple[int, ...], width: int, norm: str, form: Form = KERNEL
 ) -> Iterator[Slot]:
-    """A convolution of `width` outputs at this place of a sequence, and the norm at the next."""
+    """The slots of a convolution with `width` outputs at `index` of a Sequential, and of the norm that follows it."""
     yield from _conv(f"{stem}.{index}", ours, shape, width if norm == "instance" else 0, form)
     if norm == "batch":
         roles = dict(weight="gamma", bias="beta", running_mean="moving_mean", running_var="moving_variance")
@@ -68,7 +68,7 @@ def _resnet_slots(shape: Generator) -> Iterator[Slot]:
 
 
 def _unet_slots(shape: Generator) -> Iterator[Slot]:
-    """Their blocks are nested, from the finest inwards."""
+    """The official U-Net's blocks are nested, with the finest outermost."""
     widths, norm = [shape.width * min(8, 2**level) for level in range(max(2, shape.depth))], shape.norm
     yield from _conv("model.model.0", "down0", (widths[0], shape.inputs, 4, 4), widths[0] if norm == "instance" else 0)
     yield from _conv("model.model.3", "to_image", (2 * widths[0], shape.outputs, 4, 4), shape.outputs, _SWAPPED)

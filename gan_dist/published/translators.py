@@ -1,4 +1,4 @@
-"""State dicts of pytorch-CycleGAN-and-pix2pix. Each holds one network, and the others of its run lie beside it."""
+"""State dicts of pytorch-CycleGAN-and-pix2pix. Each file holds one network, and the run's others lie beside it."""
 
 import contextlib
 import re
@@ -16,11 +16,11 @@ from gan_dist.published.translator_slots import COUNT, Generator, discriminator_
 
 _STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
 _DISCRIMINATORS = {"pix2pix": {"D": "discriminator"}, "cyclegan": {"D_A": "critic_b", "D_B": "critic_a"}}
-"""Their D_A judges what G_A makes, which is domain B."""
+"""Official names to ours. The official D_A discriminates the output of G_A, which is domain B."""
 
 
 def read(content: Mapping[str, Any], path: Path, model: str | None, for_training: bool) -> Weights:
-    """`model` is the one that the user has asked for, if any."""
+    """Convert a generator's state dict and the files beside it. `model` is the one the user asked for, if any."""
     state = _state(content)
     shape = _generator_of(state)
     side, beside = _neighbours(path)
@@ -51,7 +51,7 @@ def read(content: Mapping[str, Any], path: Path, model: str | None, for_training
 
 
 def _neighbours(path: Path) -> tuple[str | None, dict[str, Path]]:
-    """For latest_net_G_A.pth: A, and those of latest_net_G_B.pth, latest_net_D_A.pth and so on that exist."""
+    """For latest_net_G_A.pth: "A", and whichever of latest_net_G_B.pth, latest_net_D_A.pth and so on exist."""
     if not (match := re.fullmatch(r"(.*)G(?:_([AB]))?(\.\w+)", path.name)):
         return None, {}
     options = {name: path.with_name(match[1] + name + match[3]) for name in ("G_A", "G_B", "D", "D_A", "D_B")}
@@ -60,17 +60,17 @@ def _neighbours(path: Path) -> tuple[str | None, dict[str, Path]]:
 
 @contextlib.contextmanager
 def _left_out_if_unfit(path: Path, weights: Weights) -> Iterator[None]:
-    """The file that was asked for is sound, whatever lies beside it."""
+    """Turn a failure to load a neighbouring file into a warning, since the requested file is still valid."""
     try:
         yield
     except Unfit as problem:
         weights.remarks.append(f"{path} is left out. It {problem}")
-    except Exception:  # a damaged pickle raises all kinds
+    except Exception:  # a damaged pickle can raise any exception
         weights.remarks.append(f"{path} is left out. It is damaged, or holds more than a state dict.")
 
 
 def _generator(state: Tensors, shape: Generator, network: str) -> Tensors:
-    """The official code keeps no EMA, so the same weights serve as both."""
+    """The official code keeps no EMA, so the same weights serve as the trained and the EMA generator."""
     taken = take(state, generator_slots(shape), network)
     live = {f"network/{name}": x for name, x in taken.items() if not name.endswith(COUNT)}
     return live | {f"ema/{name}": x for name, x in taken.items()}
@@ -79,7 +79,7 @@ def _generator(state: Tensors, shape: Generator, network: str) -> Tensors:
 def state_dict(
     settings: Any, inputs: int, network: str, tensors: Mapping[str, np.ndarray], step: int
 ) -> tuple[Tensors, str]:
-    """Of the EMA generator `network`, and the call that makes a network for it."""
+    """The official state dict of the EMA generator `network`, and the official call that builds a network for it."""
     s = settings
     if s.model == "cyclegan" and not s.design.startswith("official"):
         raise UsageError(
@@ -100,7 +100,7 @@ def state_dict(
 
 
 def _state(content: Mapping[str, Any]) -> Tensors:
-    """As today's PyTorch has it. Old versions kept statistics in instance norms, and did not count batches."""
+    """The state dict in current PyTorch's form. Old versions kept instance-norm statistics, and no batch counts."""
     state = {name.removeprefix("module."): array_of(node) for name, node in content.items()}
     for name in [name for name in state if name.endswith(".running_mean")]:
         state.setdefault(name.replace(".running_mean", ".num_batches_tracked"), np.array(0, np.int64))
@@ -140,7 +140,7 @@ def _discriminator_of(state: Tensors) -> dict[str, int]:
 
 def _settings(shape: Generator, model: str, direction: str) -> dict[str, Any]:
     settings = dict(model=model, width=shape.width, channels=shape.outputs, norm=shape.norm)
-    if shape.depth:  # whose dropout is the official default
+    if shape.depth:  # a U-Net's tensors do not show its dropout, so assume the official default
         settings |= dict(design="official-unet", depth=shape.depth, image_size=2 ** min(shape.depth, 30))
         settings["dropout"] = 0.5 if model == "pix2pix" else 0.0
     else:

@@ -15,7 +15,7 @@ from gan_dist.published import stylegan2, translators
 
 
 def write_state_dict(checkpoint: Checkpoint, settings: Any, inputs: int, direction: str, out: Path) -> str:
-    """Returns the official code's call that makes the network for this state dict. `inputs` counts channels."""
+    """Write the state dict, and return the official call that builds its network. `inputs` is the input channels."""
     tensors, record = checkpoint.tensors, checkpoint.record
     if settings.model == "stylegan2":
         state, network = stylegan2.state_dict(settings, len(record.classes), tensors)
@@ -29,7 +29,7 @@ def write_state_dict(checkpoint: Checkpoint, settings: Any, inputs: int, directi
         )
     check_writable(out.parent, str(out))
     ownership.claim([out], "export")
-    state = {name: np.asarray(value, order="C") for name, value in state.items()}  # or safetensors scrambles them
+    state = {name: np.asarray(value, order="C") for name, value in state.items()}  # safetensors needs C order
     metadata = {"format": "pt", "network": network, "comment": ownership.mark("export")}
     with replacing(out) as scratch:
         scratch.write_bytes(safetensors.numpy.save(state, metadata))

@@ -1,1 +1,1 @@
-"""Forms of the heavy operations that a CPU runs faster. Each gives the plain result up to rounding."""
+"""Faster CPU implementations of convolution and normalisation. Each matches the plain op up to rounding."""

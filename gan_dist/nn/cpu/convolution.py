@@ -13,19 +13,20 @@ import tensorflow as tf
 from gan_dist.runtime.hardware import has_only_avx2
 
 THIN = 4
-"""oneDNN fills 16 lanes with output channels, so it wastes most of them on this many or fewer."""
+"""oneDNN fills 16 SIMD lanes with output channels, so it wastes most lanes on this many channels or fewer."""
 
 
 def is_slow_alone(count: int | None) -> bool:
-    """For a batch of one, TensorFlow gives oneDNN a 2-D kernel in a layout that on AVX2 only its reference code takes.
+    """Whether a 2-D convolution may fall back on oneDNN's reference code, which is hundreds of times slower.
 
-    That is hundreds of times slower. `count` is the batch, or None if it is not known.
+    For a batch of one, TensorFlow passes the kernel in a layout that only that code accepts on AVX2. `count` is the
+    batch size, or None if it is not known.
     """
     return count in (1, None) and has_only_avx2()
 
 
 def conv2d(x: tf.Tensor, kernel: tf.Tensor, stride: int, padding: str) -> tf.Tensor:
-    """`tf.nn.conv2d`, or where that is slow the same as a 3-D convolution of depth 1."""
+    """`tf.nn.conv2d`, computed as a 3-D convolution of depth 1 where `is_slow_alone`."""
     if x.dtype == tf.float32 and is_slow_alone(x.shape[0]):
         x, kernel = tf.expand_dims(x, 1), tf.expand_dims(kernel, 0)
         return tf.squeeze(tf.nn.conv3d(x, kernel, [1, 1, stride, stride, 1], padding), 1)
@@ -33,9 +34,9 @@ def conv2d(x: tf.Tensor, kernel: tf.Tensor, stride: int, padding: str) -> tf.Ten
 
 
 def frozen_conv(x: tf.Tensor, kernel: np.ndarray) -> tf.Tensor:
-    """With stride 1, same padding and a constant kernel of odd size.
+    """A convolution with stride 1, same padding and a constant kernel of odd size.
 
-    Its gradient is a forward convolution too, since only there does oneDNN keep a constant kernel in its own layout.
+    Its gradient is a forward convolution too, since only for those does oneDNN cache a constant kernel's layout.
     """
 
     def forward(x: tf.Tensor) -> tuple[tf.Tensor, Callable[[tf.Tensor], tf.Tensor]]:
@@ -89,14 +90,14 @@ class Convolution:
 
     @property
     def _small_and_wide(self) -> bool:
-        """Where oneDNN's kernel gradient is slower than a product with the gathered patches."""
+        """Whether oneDNN's kernel gradient is slower than a matrix product with the gathered patches."""
         return self.stride == 2 and self._y_sides[0] <= 8 and self.kernel_shape[3] >= 128
 
     @property
     def _skips_pixels(self) -> bool:
-        """On AVX2, oneDNN's kernel gradient of a strided 1x1 convolution can overrun its buffer.
+        """Whether this is a strided 1x1 convolution whose kernel gradient can overrun oneDNN's buffer on AVX2.
 
-        That takes input channels that do not fill its blocks of 8.
+        That happens when the input channels are not a multiple of 8.
         """
         return self._size == 1 and self.stride > 1 and self.kernel_shape[2] % 8 > 0 and has_only_avx2()
 
@@ -128,7 +129,7 @@ class Convolution:
             windows = np.lib.stride_tricks.sliding_window_view(places, (size, size), (1, 2))[:, ::2, ::2]
             patches = tf.reshape(tf.gather(tf.reshape(x, [-1, inputs]), windows.ravel()), [-1, size * size * inputs])
             return tf.reshape(tf.matmul(patches, tf.reshape(y, [-1, outputs]), transpose_a=True), self.kernel_shape)
-        if self.stride == 1 and outputs <= THIN < inputs:  # with the roles swapped, the wide side fills the lanes
+        if self.stride == 1 and outputs <= THIN < inputs:  # swap x and y, so the many channels fill the SIMD lanes
             y = _pad(y, [(size - 1 - a, size - 1 - b) for a, b in self._margins])
             return _flip(_plain_kernel_gradient(y, x, (size, size, outputs, inputs), 1, "VALID"))
         return _plain_kernel_gradient(x, y, self.kernel_shape, self.stride, self.padding)
@@ -148,7 +149,7 @@ def _plain_kernel_gradient(x: tf.Tensor, y: tf.Tensor, shape: tuple[int, ...], s
 
 
 def _thin(x: tf.Tensor, kernel: tf.Tensor) -> tf.Tensor:
-    """A valid convolution of stride 1 to few channels, two by two pixels at a time."""
+    """An unpadded convolution of stride 1 to few channels, computing 2x2 output pixels at a time."""
     size = kernel.shape[0]
     if size < 3 or any((side - size + 1) % 2 for side in x.shape[1:3]):
         return conv2d(x, kernel, 1, "VALID")
@@ -156,7 +157,7 @@ def _thin(x: tf.Tensor, kernel: tf.Tensor) -> tf.Tensor:
 
 
 def _four_kernels(kernel: tf.Tensor, taps: np.ndarray) -> tf.Tensor:
-    """One kernel that gives a block of two by two pixels. Along each axis, its tap t for pixel r is taps[t, r]."""
+    """One kernel that outputs a 2x2 block of pixels. Along each axis, its tap t for pixel r is taps[t, r]."""
     size, _, inputs, outputs = kernel.shape
     taps = np.where((taps >= 0) & (taps < size), taps, size)  # a tap that does not exist reads the zeros
     places = taps[:, None, :, None] * (size + 1) + taps[None, :, None, :]
@@ -165,7 +166,7 @@ def _four_kernels(kernel: tf.Tensor, taps: np.ndarray) -> tf.Tensor:
 
 
 def _pixels(blocks: tf.Tensor) -> tf.Tensor:
-    """depth_to_space, which TensorFlow's own does value by value."""
+    """A faster `depth_to_space`: TensorFlow's own copies one value at a time."""
     count, height, width, depth = blocks.shape
     rows = tf.transpose(tf.reshape(blocks, [count * height, width, 2, depth // 2]), [0, 2, 1, 3])
     return tf.reshape(rows, [count, 2 * height, 2 * width, depth // 4])

@@ -1,8 +1,9 @@
-"""A convolution with same padding, as a product of spectra.
+"""A convolution with same padding, computed as a product in the Fourier domain.
 
-A 5x5 kernel on a 7x7 map takes 121 multiplications a pair of channels this way, against 1,225 directly. The transforms
-are small matrices, so it is four matrix products, which differentiate to any order. Unlike Winograd's transforms,
-these are well conditioned, and hold in bfloat16. With a stride, each phase of the finer map counts as more channels.
+A 5x5 kernel on a 7x7 feature map takes 121 multiplications for each pair of channels this way, against 1,225 directly.
+The transforms are small matrices, so the whole is four matrix products, which differentiate to any order. Unlike
+Winograd's transforms, these are well conditioned, and accurate enough in bfloat16. With a stride, the polyphase
+components of the larger feature map count as extra channels.
 """
 
 import functools
@@ -15,7 +16,7 @@ from gan_dist.nn import context
 
 
 def pays(fine_shape: tuple[int, ...], kernel_shape: tuple[int, ...], stride: int, padding: str) -> bool:
-    """Large maps make the transforms dear, and few samples or channels do not repay them."""
+    """Whether this is faster. The transforms are costly on large feature maps, or with few samples or channels."""
     count, height, width, _ = fine_shape
     size, _, inputs, outputs = kernel_shape
     fits = padding == "SAME" and stride <= 2 and height == width and height % stride == 0
@@ -33,7 +34,7 @@ def conv(x: tf.Tensor, kernel: tf.Tensor, stride: int) -> tf.Tensor:
 
 
 def conv_transpose(y: tf.Tensor, kernel: tf.Tensor, stride: int) -> tf.Tensor:
-    """The adjoint of `conv`: its steps backwards."""
+    """The adjoint of `conv`: the same steps in reverse."""
     count, side = y.shape[:2]
     fine, filters, coarse = _operands(kernel, side, stride)
     by_pixel = tf.transpose(tf.reshape(y, [count, side**2, -1]), [1, 0, 2])
@@ -54,14 +55,14 @@ def _operands(kernel: tf.Tensor, side: int, stride: int) -> tuple[tf.Tensor, tf.
 
 @functools.cache
 def _transforms(side: int, size: int, stride: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Real matrices A, B and C, such that y = C' ((A x) * (B k)), summed over the phases. B has a row for each."""
+    """Real matrices A, B and C such that y = C' ((A x) * (B k)), summed over polyphase components. B has a row each."""
     pixels = np.indices((side, side)).reshape(2, -1)
     shifts, phases = np.divmod(np.indices((size, size)).reshape(2, -1) - (size - stride) // 2, stride)
     in_phase = np.arange(stride**2)[:, None] == phases[0] * stride + phases[1]
-    period = side + np.abs(shifts).max()  # what wraps around then falls on the padding
+    period = side + np.abs(shifts).max()  # so that the circular convolution wraps around only into the padding
     rows = []
     for frequency in itertools.product(range(period), repeat=2):
-        mirror = tuple(-f % period for f in frequency)  # its part is the complex conjugate
+        mirror = tuple(-f % period for f in frequency)  # the mirrored frequency gives the complex conjugate
         x, k = (np.exp(-2j * np.pi * (np.array(frequency) @ places) / period) for places in (pixels, -shifts))
         if frequency == mirror:
             rows.append((x.real, k.real * in_phase, x.real))

@@ -1,4 +1,4 @@
-"""Normalisation within groups, by one fused batch-norm kernel a group."""
+"""Normalisation within groups, by one fused batch-norm op for each group."""
 
 import tensorflow as tf
 
