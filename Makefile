@@ -15,7 +15,7 @@ DEVICE_FLAG := $(if $(GPUS),--device gpu,$(if $(filter 0,$(GPU)),--device cpu))
 PATCHES := gan_dist/install/patches.py gan_dist/install/relay.py
 
 .PHONY: setup demo smoke test test-quick test-cluster test-compose test-slurm test-bare test-compiler test-cuda-image \
-	lint cluster bench clean
+	lint coverage docs reference cluster bench clean
 .NOTPARALLEL:
 
 setup: .venv/.horovod$(NCCL_FLAG)
@@ -43,11 +43,11 @@ setup: .venv/.horovod$(NCCL_FLAG)
 demo: setup
 	$(BIN)/horovodrun -np $(or $(GPUS),4) python -m gan_dist.train $(DEVICE_FLAG) $(ARGS)
 
-# One CPU process, no launcher and no compiler: a few steps of each model.
+# One CPU process, no launcher and no compiler: a few steps of each model. `projected` downloads its ResNet.
 smoke: .venv/.packages
 	out=$$(mktemp -d) && trap 'rm -rf "$$out"' EXIT && \
 	for model in dcgan cyclegan pix2pix biggan 'stylegan2 --image-size 8' 'r3gan --image-size 8' \
-		'style-alae --image-size 8'; do \
+		'style-alae --image-size 8' projected; do \
 		$(BIN)/python -m gan_dist.train --device cpu --steps 3 --out "$$out/$$model" --model $$model || exit; \
 	done
 
@@ -88,6 +88,20 @@ lint: .venv/.packages
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/shellcheck -x .ci/run launch/*.sh launch/*.sbatch docker/*.sh tests/scripts/*.sh
+
+coverage: setup .venv/.browser .venv/.minio
+	$(BIN)/coverage erase
+	$(BIN)/coverage run -m pytest -n 2 --dist loadfile $(ARGS)
+	$(BIN)/coverage combine --quiet
+	$(BIN)/coverage html
+	$(BIN)/coverage report
+
+reference: .venv/.packages
+	$(BIN)/python docs/site/reference.py
+
+docs: .venv/.packages
+	NO_MKDOCS_2_WARNING=1 $(BIN)/mkdocs build
+	@echo 'To read and search the manual: $(BIN)/python -m http.server --bind 127.0.0.1 --directory build/site'
 
 cluster:
 	docker/cluster.sh $(ARGS)

@@ -1,19 +1,26 @@
-"""Every command that the manual shows is accepted, and every training job starts on the ranks that it names."""
+"""The manual's commands are accepted, those of the README and the tutorial run, and its flags exist."""
 
 import importlib
+import itertools
 import math
 import re
 import shlex
+import shutil
+from pathlib import Path
 
 import pytest
+import reference
+import yaml
 from helpers import ROOT, skip_if_offline, write_images
 from scenes import mask, save
 
+import gan_dist
 from gan_dist.settings.flags import Parser
 from gan_dist.settings.schema import annotations, check
 
 _OURS = re.compile(r"(?:gan-dist |python -m gan_dist\.)([a-z][a-z_-]+)(.*)")
 _SCRIPTS = re.compile(r'(?:launch/ssh\.sh \S+|launch/slurm\.sbatch|make (?:cluster|demo) ARGS=")(.*?)"?$')
+_PUBLISHED = {".pkl": "official/stylegan2-32.pkl", ".pth": "official/resnet_9blocks.pth"}
 _DATA_FLAGS = ("--data", "--data-a", "--data-b", "--test-data")
 
 
@@ -71,13 +78,61 @@ def test_a_command_of_the_manual(name, words, ranks, data, tmp_path, command, mo
     if "runs/imported" in words:
         words = [*words, "--model", "cyclegan"]
     stand_ins = dict.fromkeys(_DATA_FLAGS, data / "trainA")
-    stand_ins["--data"] = data
+    stand_ins |= {"--data": data, "--backup": f"file://{tmp_path}/backup"}
+    stand_ins["--config"] = ROOT / "tests/fixtures/release-1/dcgan/run/config.toml"
     if "--masks" in words:
         stand_ins["--data-a"] = save(tmp_path / "masks", "{}.png", [mask(0), mask(1)])
-    published = {".pkl": "official/stylegan2-32.pkl", ".pth": "official/resnet_9blocks.pth"}
-    source = next((published[word[-4:]] for word in map(str, words) if word[-4:] in published), "release-1/biggan/run")
+    source = next((_PUBLISHED[w[-4:]] for w in map(str, words) if w[-4:] in _PUBLISHED), "release-1/biggan/run")
     stand_ins["--init-from"] = ROOT / "tests/fixtures" / source
     words = [stand_ins.get(before, word) for before, word in zip([None, *words], words, strict=False)]
     status, text = command("train", "--workers", ranks, *words, "--dry-run")
     skip_if_offline(text)
     assert status == 0 and (ranks == 1 or f" {ranks} on 1 host" in text), text
+
+
+@pytest.mark.cpu
+@pytest.mark.slow
+@pytest.mark.parametrize("page", ["README.md", "docs/tutorial.md"])
+def test_the_commands_of_a_first_page_run_one_after_the_other(page, tmp_path, command, monkeypatch):
+    """Shortened, on small pictures, and in this process in place of horovodrun's ranks."""
+    monkeypatch.chdir(tmp_path)
+    for folder in ("photos", "mine", "portraits", "horses", "horse2zebra/trainA", "horse2zebra/trainB"):
+        write_images(folder, [f"{folder[-1] * (number + 1)}.jpg" for number in range(3)], (32, 32))
+    for name in ("ffhq.pkl", "latest_net_G_A.pth"):
+        shutil.copy(ROOT / "tests/fixtures" / _PUBLISHED[name[-4:]], name)
+    text = (ROOT / page).read_text()
+    found = _OURS.findall(re.sub(r"  #.*", "", "".join(re.findall(r"```sh\n(.*?)```", text, re.DOTALL))))
+    assert len(found) >= 7
+    for number, (name, rest) in enumerate(found, start=1):
+        words = shlex.split(rest)
+        short = {
+            "train": ["--stop-at", min(number, 3), "--eager"],
+            "project": ["--steps", 2],
+            "generate": ["--frames", 2],
+        }
+        status, said = command(name, *words, *short.get(name, []))
+        skip_if_offline(said)
+        assert status == 0, said
+        for flag, value in itertools.pairwise(words):
+            if flag in ("--out", "--video"):
+                assert any(Path(value).iterdir()) if Path(value).is_dir() else Path(value).stat().st_size
+    for name in re.findall(r"`((?:photos-|runs/|pictures/)[\w./-]+)`", text):
+        assert Path(name).exists(), name
+
+
+def test_the_reference_is_current():
+    for path, text in reference.pages().items():
+        assert path.read_text() == text, "run `make reference`"
+
+
+def test_the_flags_that_the_pages_for_newcomers_name_exist():
+    known = set(re.findall(r"`(--[\w-]+)`", (ROOT / "docs/reference/commands.md").read_text()))
+    rows = [row.split("|") for row in (ROOT / "docs/migrating.md").read_text().splitlines() if row.startswith("|")]
+    texts = [row[2] for row in rows] + [(ROOT / f"docs/{n}.md").read_text() for n in ("troubleshooting", "glossary")]
+    named = {flag.replace("--no-", "--") for flag in re.findall(r"(?<![\w-])--[a-z][\w-]*", " ".join(texts))}
+    assert len(named) > 50 and named <= known
+
+
+def test_the_citation_has_the_version(command):
+    assert yaml.safe_load((ROOT / "CITATION.cff").read_text())["version"] == gan_dist.__version__
+    assert command("--version") == (0, f"gan-dist {gan_dist.__version__}\n")

@@ -4,7 +4,6 @@ import dataclasses
 import hashlib
 import json
 import re
-import urllib.parse
 from dataclasses import dataclass, field
 
 from gan_dist import remote
@@ -64,12 +63,9 @@ def check_url(url: str) -> str:
     """Return the URL without a trailing slash. A run's URL is printed and stored, so it must hold no secret."""
     if not remote.is_url(url):
         raise UsageError(f"--backup takes a URL, such as s3://bucket/runs/a or file:///mnt/runs/a, not {url!r}.")
-    parts = urllib.parse.urlsplit(url)
-    if ":" in parts.netloc.rpartition("@")[0] or parts.query:
-        raise UsageError(
-            "The URL of a run cannot hold a password or a token. Put those in the environment, as AWS_ACCESS_KEY_ID "
-            f"and AWS_SECRET_ACCESS_KEY, or as FSSPEC_{parts.scheme.upper()}_PASSWORD."
-        )
+    remote.refuse_secrets(url)
+    if "?" in url:
+        raise UsageError("The URL of a run names a folder, so it cannot have a query. Leave out the ? and the rest.")
     return url.rstrip("/")
 
 

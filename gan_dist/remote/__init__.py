@@ -4,16 +4,19 @@ import contextlib
 import itertools
 import re
 import threading
+import urllib.parse
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
+from gan_dist.errors import UsageError
 from gan_dist.remote.s3 import S3Store
 from gan_dist.remote.store import IN_FLIGHT, PATIENCE, Store
 
 T = TypeVar("T")
 R = TypeVar("R")
 _SCHEME = re.compile(r"([a-zA-Z][a-zA-Z0-9+]+)://")
+_SECRET_IN_QUERY = re.compile(r"(?:^|&)[\w-]*(?:sig|signature|token|key|secret|password|credential)=", re.IGNORECASE)
 _stores: list[dict[tuple[str, bool], Store]] = [{}]
 """Only the last dict is in use. The others stay, as s3fs fails noisily if garbage-collected inside an event loop."""
 _connecting = threading.Lock()
@@ -21,6 +24,16 @@ _connecting = threading.Lock()
 
 def is_url(text: str) -> bool:
     return bool(_SCHEME.match(text))
+
+
+def refuse_secrets(url: str) -> None:
+    """URLs are printed, and stored in config.toml and in checkpoints."""
+    parts = urllib.parse.urlsplit(url)
+    if ":" in parts.netloc.rpartition("@")[0] or _SECRET_IN_QUERY.search(parts.query):
+        raise UsageError(
+            "A URL cannot hold a password or a token, since it is stored with the run. Put those in the environment, "
+            "as AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY or in fsspec's FSSPEC_* variables, or download the file."
+        )
 
 
 def store_of(url: str, retries: bool = True) -> Store:

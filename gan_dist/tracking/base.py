@@ -14,7 +14,7 @@ DEFAULT_PROJECT = "gan_dist"
 
 
 class Tracker:
-    """The constructor makes no network request. Any method may raise or hang, and is then tried again."""
+    """The constructor makes no network request. Any method may raise or hang: training never calls one itself."""
 
     destination: str
     """Where the run goes. A tracked run is continued only at the same destination."""

@@ -233,6 +233,13 @@ def test_hdf5_matlab_and_csv(tmp_path):
         check(tmp_path / "a.csv", GREY, LABELS)
 
 
+@pytest.mark.parametrize("header", [[], [range(65)], [["kind", *range(64)]], [["label", *range(1, 65)]]])
+def test_a_csv_with_words_for_labels_keeps_its_first_picture(tmp_path, header):
+    rows = [[("cat", "dog", "fox")[label], *pixels.ravel()] for label, pixels in zip(LABELS, GREY, strict=True)]
+    (tmp_path / "a.csv").write_text("".join(",".join(map(str, row)) + "\n" for row in [*header, *rows]))
+    check(tmp_path / "a.csv", GREY, LABELS)
+
+
 @pytest.mark.parametrize(
     ("name", "word"),
     [

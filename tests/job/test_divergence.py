@@ -28,7 +28,7 @@ def steps(run):
 def test_a_run_that_diverges_resumes_from_its_last_sound_checkpoint(tmp_path, capfd, updates):
     settings = SETTINGS | dict(updates=updates, out=tmp_path / "run")
     for _ in range(2):
-        with pytest.raises(Failure, match=r"last sound checkpoint is \S+step-00000040.* resumes from step 40"):
+        with pytest.raises(Failure, match=r"last good checkpoint is \S+step-00000040.* resumes from step 40"):
             gan_dist.fit(model(49), **settings)
         assert steps(tmp_path / "run") == [40]
     assert "resuming at 40" in capfd.readouterr().out

@@ -6,11 +6,13 @@ import shutil
 
 import numpy as np
 import pytest
+import safetensors
 from helpers import ROOT, job_for, tensors, vector
 from programs.pin_release import COMMANDS, LATER, STORED, pictures
 
 import gan_dist
 from gan_dist.nn.losses import LOSSES
+from gan_dist.output.checkpoint import save
 from gan_dist.output.folder import open_checkpoint
 from gan_dist.protocol import registry
 from gan_dist.protocol.building import completed
@@ -126,3 +128,10 @@ def test_an_old_run_gets_the_old_value_of_a_new_setting(tmp_path, monkeypatch):
     assert gan_dist.load(run).settings.polish == job_for(config=run / "config.toml").settings.polish == 0
     assert gan_dist.load(gan_dist.fit(stop_at=STORED + 1, out=run)).settings.polish == 0
     assert job_for(**command_of(DCGAN)).settings.polish == 2
+
+
+def test_a_checkpoint_names_the_release_that_wrote_it(tmp_path):
+    save(path := tmp_path / "again.safetensors", (old := open_checkpoint(FIXTURES / DCGAN / "run")).record, old.tensors)
+    with safetensors.safe_open(path, "numpy") as file:
+        assert file.metadata()["gan_dist_version"] == gan_dist.__version__
+    assert open_checkpoint(path).record == old.record

@@ -14,8 +14,17 @@ from gan_dist.data.index.listing import Entry
 from gan_dist.data.index.tree import Tree
 from gan_dist.errors import UsageError
 
+_WORD = re.compile("[a-df-z]")  # an e may be an exponent
 
-def open_csv(tree: Tree, entry: Entry) -> ArrayFile:
+
+def _is_header(cells: list[str]) -> bool:
+    """A word in the first cell alone is an image's label. pandas numbers the columns that have no names."""
+    numbered = [str(number) for number in range(len(cells))]
+    is_numbered = cells == numbered or cells[1:] == numbered[:-1]
+    return is_numbered or any(map(_WORD.search, cells[1:])) or not {"label", "class"}.isdisjoint(cells)
+
+
+def open_csv(tree: Tree, entry: Entry, reader: int) -> ArrayFile:
     """Each row holds one image's pixels, and perhaps a label: in a column named label or class, or else the first."""
 
     def rows() -> Iterator[list[str]]:
@@ -26,7 +35,7 @@ def open_csv(tree: Tree, entry: Entry) -> ArrayFile:
 
     with explained(tree.describe(entry)):
         first = [name.strip().lower() for name in next(rows(), [])]
-        has_header = any(re.search("[a-df-z]", name) for name in first)
+        has_header = _is_header(first) if reader >= 3 else any(map(_WORD.search, first))
         width = math.isqrt(len(first)) ** 2
         if width < 16 or len(first) - width > 1:
             raise UsageError(

@@ -57,7 +57,7 @@ def _open(tree: Tree, key: str | None, wanted: splits.Wanted, layout: str | None
         return _npy_files(tree, found, key, wanted, layout)
     if found := _with(tree, ".csv"):
         entry, note = _one(tree, found, wanted)
-        return open_csv(tree, entry)._replace(notes=note)
+        return open_csv(tree, entry, reader)._replace(notes=note)
     return None
 
 

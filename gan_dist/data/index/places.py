@@ -27,7 +27,10 @@ _MOST_NAMES = 10**6
 def locate(data: str) -> str:
     """A URL, or an absolute path."""
     data = data.removeprefix("file://")
-    return data if remote.is_url(data) else str(Path(data).expanduser().absolute())
+    if not remote.is_url(data):
+        return str(Path(data).expanduser().absolute())
+    remote.refuse_secrets(data)
+    return data
 
 
 def is_pattern(location: str) -> bool:

@@ -84,10 +84,10 @@ def record_of(job: Job, step: int) -> Record:
 def retreat(job: Job) -> str:
     """After a divergence, rank 0 sets aside the checkpoints that may be affected. Returns a message for the user."""
     left, doubtful = job.folder.retreat(job.resumed.step if job.resumed else None)
-    text = "No checkpoint is known to be sound, so the same command starts again."
+    text = "No checkpoint is known to be good, so the same command starts again."
     if left is not None:
         is_sound = left == job.folder.sound_step() or not job.resumed or left < job.resumed.step
-        which = "last sound" if is_sound else "oldest"
+        which = "last good" if is_sound else "oldest"
         path = job.folder.checkpoint_path(left)
         text = f"The {which} checkpoint is {path}, and the same command resumes from step {left}."
     if doubtful:

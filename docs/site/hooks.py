@@ -1,0 +1,25 @@
+"""MkDocs hooks for what the manual has outside docs/: the README, as the front page, and linked source files."""
+
+import re
+from pathlib import Path
+
+from mkdocs.config.defaults import MkDocsConfig
+from mkdocs.structure.files import File, Files
+from mkdocs.structure.pages import Page
+
+ROOT = Path(__file__).parents[2]
+_LINK_OUTSIDE = re.compile(r"\]\(\.\./((?:examples|launch)/[^)]+)\)")
+
+
+def on_files(files: Files, config: MkDocsConfig) -> Files:
+    readme = re.sub(r'(\]\(|src=")docs/', r"\1", (ROOT / "README.md").read_text())
+    linked = {name for page in files.documentation_pages() for name in _LINK_OUTSIDE.findall(page.content_string)}
+    for name in sorted(linked):
+        if (ROOT / name).is_file():  # otherwise MkDocs reports the link
+            files.append(File.generated(config, name, abs_src_path=str(ROOT / name)))
+    files.append(File.generated(config, "index.md", content=readme))
+    return files
+
+
+def on_page_markdown(markdown: str, page: Page, config: MkDocsConfig, files: Files) -> str:
+    return _LINK_OUTSIDE.sub(r"](\1)", markdown)
