@@ -76,13 +76,10 @@ def main(argv: Sequence[str]) -> None:
     if options.mix:
         run.require("style")
     edits, is_gif = directions.parse_edits(options.edit), options.interpolate and not clip
+    held_per_latent = options.frames if is_gif else int(options.grid)
+    _check_pixels(run, len(seeds) * held_per_latent)  # now, since a million latents take minutes to make
     names, chosen = _named_latents(run, options, seeds, files)
-    held = len(chosen) * (options.frames if is_gif else options.grid)
-    if held * max(48, *run.model.data_spec.shape) ** 2 > _MOST_PIXELS:
-        raise UsageError(
-            f"A grid or an animation has at most {_MOST_PIXELS:,} pixels. Give a smaller --count or --frames, "
-            "or write a --video."
-        )
+    _check_pixels(run, len(chosen) * held_per_latent)
     keys: list[Latent] = []
     if is_gif or clip or options.mix:
         if len(chosen) == 1 and not seeds:
@@ -103,6 +100,14 @@ def main(argv: Sequence[str]) -> None:
     if clip:
         console.say(f"Wrote {video.save_video(clip, frames, options.fps, mark)} frames to {clip}")
     console.say(f"Wrote {len(set(names))} pictures of step {run.step} to {out}")
+
+
+def _check_pixels(run: "Trained", pictures: int) -> None:
+    if pictures * max(48, *run.model.data_spec.shape) ** 2 > _MOST_PIXELS:
+        raise UsageError(
+            f"A grid or an animation has at most {_MOST_PIXELS:,} pixels. Give a smaller --count or --frames, "
+            "or write a --video."
+        )
 
 
 def _seeds(options: Options) -> Sequence[int]:
