@@ -32,7 +32,7 @@ class RunSettings:
     preset: str = declare("default", common=True)
     """A named set of the model's settings."""
     config: str | None = declare(None, UNSTORED)
-    """A TOML file of settings. Flags beat the file, which beats the preset."""
+    """A TOML file of settings. Flags override the file, which overrides the preset."""
     data: str | None = declare(None, FREE, names_data=True, common=True)
     """A folder, an archive, shards or a file of arrays, as a path, a pattern or a URL; or mnist, fashion-mnist or
     cifar10. Default: the bundled sample."""

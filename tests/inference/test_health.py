@@ -18,7 +18,7 @@ def test_a_collapse_is_told_in_the_terminal_and_the_report(tmp_path, command):
 @pytest.mark.slow
 @pytest.mark.parametrize("name", MODELS)
 def test_a_young_run_gets_no_warning(name, tmp_path, command):
-    status, text = command("train", *flags(**MODELS[name], steps=3, out=tmp_path))
+    status, text = command("train", *flags(**MODELS[name], steps=3, eager=True, out=tmp_path))
     assert status == 0 and "The samples" not in text and "<p role" not in (tmp_path / "report.html").read_text()
 
 

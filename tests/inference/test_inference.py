@@ -196,5 +196,5 @@ def test_runs_of_format_1_still_open_draw_the_same_and_train_on(tmp_path, name):
     loaded, expected = gan_dist.load(run), pixels(run / "expected.png").astype(int)
     found = loaded.translate(noise(0, 16, 16, 1)) if name == "cyclegan" else loaded.generate(seed=3)[0]
     assert np.abs(found[..., 0] - expected).max() <= 1
-    resumed = gan_dist.fit(config=run / "config.toml", data=None, stop_at=loaded.step + 1, out=run)
+    resumed = gan_dist.fit(config=run / "config.toml", data=None, eager=True, stop_at=loaded.step + 1, out=run)
     assert gan_dist.load(resumed).step == loaded.step + 1

@@ -85,7 +85,7 @@ CASES = [
 @pytest.mark.slow
 @pytest.mark.parametrize(("model", "options", "updates"), CASES, ids=lambda value: str(value)[:40])
 def test_every_model_and_loss_takes_steps(model, options, updates):
-    job = job_for(**MODELS[model], **options)
+    job = job_for(**MODELS[model], **options, eager=model == "biggan")
     before = read(job.state.weights)
     assert all(outcome.finite for report in take_steps(job, 2) for outcome in report.outcomes)
     assert iterations(job) == updates
@@ -153,7 +153,7 @@ def test_cyclegan_rate_decays_and_a_resume_keeps_to_it(tmp_path):
     def rates(step):
         return [float(value) for name, value in tensors(tmp_path, step).items() if name.endswith("learning_rate")]
 
-    options = MODELS["cyclegan"] | dict(lr=0.01, checkpoint_every=1, keep_checkpoints=20, out=tmp_path)
+    options = MODELS["cyclegan"] | dict(lr=0.01, checkpoint_every=1, keep_checkpoints=20, sample_every=0, out=tmp_path)
     gan_dist.fit(**options, steps=10, stop_at=7)
     gan_dist.fit(**options, steps=13)  # the last 3 steps become 6
     for step, factor in {1: 1, 6: 1, 7: 0.8, 8: 0.6, 9: 0.5, 13: 0.1}.items():
@@ -185,7 +185,7 @@ def test_cyclegan_finds_its_folders(tmp_path, refused):
 
 @pytest.mark.slow
 def test_style_alae_grows_with_fresh_optimizers_and_the_right_networks():
-    job = job_for(**MODELS["style-alae"], design="separate", steps=8)
+    job = job_for(**MODELS["style-alae"], design="separate", steps=8, eager=True)
     counts = [(take_steps(job, 1), job.state.stage, iterations(job)["critic"])[1:] for _ in range(8)]
     assert counts == [(0, 1), (0, 2), (1, 1), (1, 2), (2, 1), (2, 2), (2, 3), (2, 4)]
     for optimizer, networks in dict(

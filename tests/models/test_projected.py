@@ -136,7 +136,7 @@ def test_the_first_size_has_half_of_the_steps(given, sides):
 @pytest.mark.slow
 @pytest.mark.cpu
 def test_a_run_grows_by_itself_and_is_used_at_its_full_size_on_the_way(backbone, tmp_path, command):
-    settings = GROWING | dict(backbone=backbone, steps=2, batch_size=2, group_size=1, bitwise=True)
+    settings = GROWING | dict(backbone=backbone, steps=2, batch_size=2, group_size=1, bitwise=True, eager=True)
     whole = gan_dist.fit(**settings, out=tmp_path / "whole")
     assert [line["size"] for line in metrics(whole)] == [48, 96]
     assert tensors(whole)["network/generator/up4_detail/kernel"].any()
@@ -148,7 +148,7 @@ def test_a_run_grows_by_itself_and_is_used_at_its_full_size_on_the_way(backbone,
     np.testing.assert_allclose(early.generate(latents=early.latents(seed=3))[0], picture, atol=1)
     assert command("export", tmp_path / "run", "--out", tmp_path / "early.keras")[0] == 0
 
-    fit_on_ranks(2, [dict(out=tmp_path / "run")], tmp_path)
+    fit_on_ranks(2, [dict(eager=True, out=tmp_path / "run")], tmp_path)
     assert not differing(tensors(tmp_path / "run"), tensors(whole))
     assert command("export", whole, "--format", "onnx", "--out", tmp_path / "late.onnx")[0] == 0
 

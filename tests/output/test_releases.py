@@ -21,6 +21,8 @@ from gan_dist.settings.schema import ALWAYS_STORED, Resume, as_stored, declarati
 FIXTURES = ROOT / "tests/fixtures"
 NAMES = sorted(str(path.parent.relative_to(FIXTURES)) for path in FIXTURES.glob("release-*/*/command.json"))
 DCGAN = "release-1/dcgan"
+# Tracing is most of a tiny run's time, so the other runs take their steps eagerly.
+COMPILED = [name for name in NAMES if "dcgan" in name] + ["release-2/stylegan2", "release-3/r3gan"]
 
 
 def stored(name, tmp_path):
@@ -78,7 +80,9 @@ def test_a_stored_run_draws_the_same_pictures(name):
 def test_the_command_that_made_a_run_takes_the_same_next_steps(name, tmp_path):
     run = stored(name, tmp_path)
     assert gan_dist.load(run).step == STORED
-    assert not unlike_the_release(name, gan_dist.fit(**command_of(name), stop_at=LATER, out=run))
+    assert not unlike_the_release(
+        name, gan_dist.fit(**command_of(name), eager=name not in COMPILED, stop_at=LATER, out=run)
+    )
 
 
 def test_a_small_change_to_the_arithmetic_is_noticed(tmp_path, monkeypatch):
@@ -91,7 +95,7 @@ def test_a_small_change_to_the_arithmetic_is_noticed(tmp_path, monkeypatch):
 @pytest.mark.slow
 @pytest.mark.parametrize("name", [DCGAN, "release-1/cyclegan", "release-1/style-alae", "release-2/stylegan2"])
 def test_its_settings_file_repeats_a_run_from_the_start(name, tmp_path):
-    run = gan_dist.fit(config=FIXTURES / name / "run/config.toml", stop_at=STORED, out=tmp_path)
+    run = gan_dist.fit(config=FIXTURES / name / "run/config.toml", eager=name != DCGAN, stop_at=STORED, out=tmp_path)
     found, expected, later = (
         vector(tensors(path, prefix="network"), "kernel")
         for path in (run, FIXTURES / name / "run", FIXTURES / name / "later.safetensors")

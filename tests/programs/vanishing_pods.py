@@ -73,7 +73,8 @@ with s3.Minio(folder / "minio") as server, s3.Delay(server.port, 0.02, GATEWAY) 
     from gan_dist.backup.fetching import open_backup
 
     given = manifest(*LAYOUTS[0])[1]
-    backup, data = given["--backup"], write_shards(folder / "data", list(map(png, noise(0, 48, 16, 16, 3))), [0] * 48)
+    backup = given["--backup"]
+    data = write_shards(folder / "data", list(map(png, noise(0, 48, 16, 16, 3))), [0] * 48, "tar")
     server.upload(data, given["--data"].removeprefix("s3://"))
     inside = {"AWS_ENDPOINT_URL": f"http://{GATEWAY}:{link.port}", "NO_PROXY": GATEWAY, "TF_NUM_INTRAOP_THREADS": 1}
     secrets = {"object-storage": server.env | inside}

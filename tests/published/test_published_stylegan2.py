@@ -148,7 +148,7 @@ def test_four_ranks_begin_a_run_that_one_finishes_without_the_file(photos, tmp_p
     monkeypatch.chdir(tmp_path)
     source = shutil.copy(OFFICIAL / f"{PLAIN}.pkl", "faces.pkl")
     settings = dict(init_from=source, data=photos, image_size=8, batch_size=8, group_size=2, steps=3, bitwise=True)
-    settings |= dict(ada_target=0, ada_images=400, path_weight=0, lazy_every=1, r1=0)
+    settings |= dict(ada_target=0, ada_images=400, path_weight=0, lazy_every=1, r1=0, eager=True)
     whole = gan_dist.fit(**settings, out="whole")
     finish(on_ranks(4, "-m", "gan_dist.train", *flags(**settings, stop_at=2)), tmp_path)
     (tmp_path / source).unlink()

@@ -39,7 +39,7 @@ OTHERS = {
     "r3gan": MODELS["r3gan"] | dict(steps=5, augment="ada", ada_p=0.8, ada_cutout=True),
     "subclass": MODELS["stylegan2"]
     | dict(model=ROOT / "examples/consistency.py", steps=3, augment="none", lazy_every=1, path_weight=0)
-    | dict(init_from=ROOT / "tests/fixtures/release-2/stylegan2/run"),
+    | dict(init_from=ROOT / "tests/fixtures/release-2/stylegan2/run", eager=True),
     **{
         name: dict(model=PROGRAMS / "any_optimizer.py", optimizer=name, steps=4)
         for name in ("Lamb", "Nadam", "Muon", "accumulating")
