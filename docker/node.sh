@@ -27,7 +27,9 @@ case $role in
     ;;
   worker)
     (umask 077 && export -p >"$environment")
-    /usr/sbin/sshd -D -e &
+    key=/keys/host
+    [ -e "$key" ] || key=~/.ssh/id_rsa
+    /usr/sbin/sshd -D -e -h "$key" &
     server=$!
     trap 'kill "$server"' TERM INT
     wait "$server" || status=$?
