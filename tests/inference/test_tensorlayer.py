@@ -10,7 +10,7 @@ import gan_dist
 from gan_dist.data.coding import from_pixels
 
 pytestmark = pytest.mark.slow
-IMAGE = from_pixels(noise(0, 2, 32, 32, 3))  # two, since TensorLayer convolves one very slowly on AVX2
+IMAGE = from_pixels(noise(0, 1, 32, 32, 3))
 
 
 def network(kind, width=32, blocks=9):
@@ -20,7 +20,7 @@ def network(kind, width=32, blocks=9):
     def leaky(x):
         return tf.nn.leaky_relu(x, 0.2)
 
-    x = inputs = tl.layers.Input((2, 32, 32, 3))
+    x = inputs = tl.layers.Input((1, 32, 32, 3))
     if kind == "D":
         x = Conv2d(64, (4, 4), (2, 2), act=leaky)(x)
         for filters, stride in ((128, 2), (256, 2), (512, 1)):

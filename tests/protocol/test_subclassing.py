@@ -183,7 +183,7 @@ def test_the_example_fine_tunes_a_built_in_run_and_goes_back(tmp_path, capfd, co
     assert len(EXAMPLE.read_text().splitlines()) < 20
     small = dict(batch_size=4, group_size=2, max_images=40, precision="float32", eager=True)
     source = ROOT / "tests/fixtures/release-2/stylegan2-cifar/run"
-    run = gan_dist.fit(EXAMPLE, **small, init_from=source, steps=1, eager=True, out=tmp_path / "tuned")
+    run = gan_dist.fit(EXAMPLE, **small, init_from=source, steps=1, out=tmp_path / "tuned")
     assert metrics(run)[0]["loss/consistency"] > 0 and gan_dist.load(run).settings.d_mapping_layers == 8
     job_for(**small, model="stylegan2", init_from=run)
     job_for(**small, model=EXAMPLE, conditional=False, init_from=ROOT / "tests/fixtures/official/stylegan2-32.pkl")
