@@ -1,5 +1,6 @@
 """Messages and progress, from rank 0 alone, readable on a terminal, under a launcher and in a log file."""
 
+import collections
 import contextlib
 import contextvars
 import datetime
@@ -59,12 +60,18 @@ class Pace:
     def __init__(self, total: int, minutes: float | None = None) -> None:
         self.total = total
         self._end = time.monotonic() + (10**13 if minutes is None else min(10**13, 60 * minutes))
-        self._first: tuple[float, int] | None = None
+        self._marks = collections.deque[tuple[float, int]](maxlen=3)
+        """The time and the units done, about once a minute."""
 
     def left(self, done: int) -> str:
-        """The time left, as text. Speed is measured from the first call, since the first unit includes warm-up."""
+        """The time left, as text, at the speed of the last few minutes: a run that grows gets slower.
+
+        The time before the first call does not count, since the first unit includes warm-up.
+        """
         now = time.monotonic()
-        began, then = self._first = self._first or (now, done)
+        if not self._marks or (now >= self._marks[-1][0] + 60 and done > self._marks[-1][1]):
+            self._marks.append((now, done))
+        began, then = self._marks[0]
         if then == done < self.total:
             return "-:--:-- left"
         seconds = min((now - began) / max(1, done - then) * (self.total - done), max(0, self._end - now))

@@ -105,6 +105,14 @@ def test_the_time_left_keeps_to_the_minutes_given(monkeypatch, minutes, left):
     assert [pace.left(1), pace.left(2)] == ["-:--:-- left", left]
 
 
+def test_the_time_left_follows_a_run_that_has_become_slower(monkeypatch):
+    times = [0, *range(600), *range(600, 900, 10)]
+    monkeypatch.setattr(console, "time", SimpleNamespace(monotonic=iter(times).__next__))
+    pace = console.Pace(689)
+    estimates = [pace.left(done) for done in range(630)]
+    assert (estimates[599], estimates[629]) == ("0:01:30 left", "0:10:00 left")
+
+
 def test_the_help_begins_with_ten_settings(command):
     first = command("train", "--help")[1].partition("most used:\n")[2].partition("\n\n")[0]
     assert len(re.findall(r"^  --", first, re.MULTILINE)) == 10 and "--data " in first
