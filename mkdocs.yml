@@ -19,7 +19,7 @@ markdown_extensions:
   - pymdownx.superfences
   - toc: {permalink: true, toc_depth: 3}
 nav:
-  - index.md
+  - Home: index.md
   - Start:
       - Tutorial: tutorial.md
       - install.md

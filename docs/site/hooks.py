@@ -23,3 +23,8 @@ def on_files(files: Files, config: MkDocsConfig) -> Files:
 
 def on_page_markdown(markdown: str, page: Page, config: MkDocsConfig, files: Files) -> str:
     return _LINK_OUTSIDE.sub(r"](\1)", markdown)
+
+
+def on_page_content(html: str, page: Page, config: MkDocsConfig, files: Files) -> str:
+    """Keep a flag on one line, where a browser would break it at its hyphens."""
+    return re.sub(r"<code>(?=--[\w-]+</code>)", '<code style="white-space: nowrap">', html)
