@@ -28,6 +28,7 @@ SlurmctldHost=node
 SlurmUser=root
 StateSaveLocation=$work/state
 SlurmdSpoolDir=$work/spool
+TmpFS=$work
 ProctrackType=proctrack/linuxproc
 AuthInfo=cred_expire=10
 SlurmdParameters=config_overrides
