@@ -5,6 +5,7 @@ import subprocess
 import sys
 import zipfile
 
+import keras
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -15,6 +16,7 @@ import gan_dist
 from gan_dist.data.coding import from_pixels, to_pixels
 from gan_dist.inference.folders import output_names
 from gan_dist.inference.tiles import Translator
+from gan_dist.nn.portable import to_stock
 
 FRESH_PROCESS = """
 import sys
@@ -156,6 +158,15 @@ def test_reconstruct_redraws_at_the_runs_size(trained, tmp_path, command):
     assert command("reconstruct", trained("style-alae"), folder, "--out", tmp_path / "out")[0] == 0
     one, other = pixels(tmp_path / "out/a.png"), pixels(tmp_path / "out/b/c.png")
     assert one.shape == (8, 8) and not np.array_equal(one, other)
+
+
+@pytest.mark.parametrize("ahead", [0, 2])
+def test_a_layer_may_have_the_name_that_keras_would_give_next(ahead):
+    name = f"reshape_{keras.backend.get_uid('reshape') + ahead}"
+    noisy = [gan_dist.nn.Noise() for _ in range(3)]  # the stock form of each has a Reshape
+    network = keras.Sequential([keras.layers.Reshape([2, 2, 1], name=name), *noisy])
+    network = keras.Model(z := keras.Input([4]), network(z))
+    np.testing.assert_allclose(to_stock(network)(np.ones((1, 4))), network(np.ones((1, 4))))
 
 
 @pytest.mark.slow

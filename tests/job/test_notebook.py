@@ -75,7 +75,7 @@ def test_the_notebook_of_the_docs_runs_and_an_interrupt_saves(tmp_path):
 @pytest.mark.slow
 def test_under_horovodrun_a_terminal_gets_one_live_line(tmp_path):
     terminal, line = os.openpty()
-    words = flags(model=PROGRAMS / "faulty_gan.py", steps=10**6, minutes=0.05, log_every=5, out=tmp_path)
+    words = flags(model=PROGRAMS / "faulty_gan.py", fault="slow", steps=120, log_every=5, out=tmp_path)
     shown = b""
     with subprocess.Popen(
         ["timeout", "-k", "5", "300", *map(str, on_ranks(2, "-m", "gan_dist.train", *words))],
@@ -90,12 +90,8 @@ def test_under_horovodrun_a_terminal_gets_one_live_line(tmp_path):
                 shown += block
     os.close(terminal)
     assert job.returncode == 0 and b"<stdout>: training" not in shown
-    assert (
-        len(
-            re.findall(rb"\r\x1b\[Ktraining \[-+\] \d+/1000000 .{5,20} left  \d+ images/s  d [^\r\n]*(?=\r\x1b)", shown)
-        )
-        > 2
-    )
+    redrawn = rb"\r\x1b\[Ktraining \[[#-]+\] \d+/120 .{5,20} left  [\d.]+ images/s  d [^\r\n]*(?=\r\x1b)"
+    assert len(re.findall(redrawn, shown)) > 2
 
 
 @pytest.mark.parametrize(("minutes", "left"), [(None, "0:16:20 left"), (3, "0:02:20 left"), (0.5, "0:00:00 left")])
