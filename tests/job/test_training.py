@@ -153,7 +153,8 @@ def test_a_run_starts_from_anothers_weights(unbroken, tmp_path):
 
 
 def test_the_clock_saves_and_pauses(tmp_path):
-    run = gan_dist.fit(**FAULTY, steps=10**6, minutes=0.05, checkpoint_every=0, checkpoint_minutes=0.005, out=tmp_path)
+    timed = dict(minutes=0.05, checkpoint_every=0, checkpoint_minutes=0.005)
+    run = gan_dist.fit(**FAULTY, **timed, steps=10**6, eager=True, out=tmp_path)
     assert len(RunFolder(run).checkpoints()) > 1 and metrics(run)[-1]["step"] == gan_dist.load(run).step < 10**6
     assert read_config(run / "config.toml")["steps"] == 10**6
 
