@@ -90,7 +90,7 @@ def test_under_horovodrun_a_terminal_gets_one_live_line(tmp_path):
                 shown += block
     os.close(terminal)
     assert job.returncode == 0 and b"<stdout>: training" not in shown
-    redrawn = rb"\r\x1b\[Ktraining \[[#-]+\] \d+/120 .{5,20} left  [\d.]+ images/s  d [^\r\n]*(?=\r\x1b)"
+    redrawn = rb"\r\x1b\[Ktraining \[[#-]+\] \d+/120 .{5,20} left  \d+ images/s  d [^\r\n]*(?=\r\x1b)"
     assert len(re.findall(redrawn, shown)) > 2
 
 
