@@ -1,5 +1,7 @@
+import compileall
 import os
 import sysconfig
+from pathlib import Path
 
 import pytest
 from hypothesis import settings
@@ -25,6 +27,9 @@ from gan_dist.cluster import join  # noqa: E402
 from gan_dist.runtime import devices  # noqa: E402
 
 join.join()
+
+# Where PYTHONDONTWRITEBYTECODE is set, each of the hundreds of ranks would otherwise compile the package again.
+compileall.compile_dir(Path(__file__).parent.parent / "gan_dist", quiet=2)
 
 
 def pytest_collection_modifyitems(items):

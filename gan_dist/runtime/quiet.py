@@ -9,6 +9,7 @@ import tempfile
 from collections.abc import Iterator
 
 _WANTED = os.environ.get("TF_CPP_MIN_LOG_LEVEL", "3") != "3"
+_UNUSED_BY_US = ("cv2", "IPython", "matplotlib", "pandas", "scipy", "sklearn")
 
 
 @contextlib.contextmanager
@@ -36,7 +37,7 @@ def hushed() -> Iterator[None]:
 def import_tensorflow(lean: bool = False) -> None:
     """`lean` is for gan_dist's own processes, not the user's, and saves seconds on every rank.
 
-    It stops Keras from importing the plotting and table libraries that it finds, and the garbage collector from
+    It stops Keras from importing the plotting, notebook and table libraries that it finds, and the garbage collector from
     scanning TensorFlow's own objects again and again while graphs are traced.
     """
     if "tensorflow" in sys.modules:
@@ -45,7 +46,7 @@ def import_tensorflow(lean: bool = False) -> None:
     os.environ["KERAS_BACKEND"] = "tensorflow"
     if platform.machine() == "x86_64":  # without AVX-512 TensorFlow leaves oneDNN off, and runs at half the speed
         os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")
-    hidden = [name for name in ("matplotlib", "pandas", "scipy", "sklearn") if lean and name not in sys.modules]
+    hidden = [name for name in _UNUSED_BY_US if lean and name not in sys.modules]
     sys.modules.update(dict.fromkeys(hidden))  # type: ignore[arg-type]
     if lean:
         os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")  # else any command takes all GPU memory
