@@ -1,4 +1,5 @@
 import compileall
+import gc
 import os
 import sysconfig
 from pathlib import Path
@@ -24,6 +25,7 @@ from gan_dist.runtime.quiet import import_tensorflow  # noqa: E402
 import_tensorflow(lean=True)
 
 from gan_dist.cluster import join  # noqa: E402
+from gan_dist.job import inputs, memory  # noqa: E402
 from gan_dist.runtime import devices  # noqa: E402
 
 join.join()
@@ -46,6 +48,21 @@ def pytest_runtest_makereport():
     if report.skipped and os.environ.get("GAN_DIST_NO_SKIPS"):
         report.outcome, report.longrepr = "failed", f"GAN_DIST_NO_SKIPS is set, and: {report.longrepr}"
     return report
+
+
+def pytest_sessionfinish():
+    gc.freeze()  # or pytest and Python would search gigabytes of old graphs for garbage before they exit
+
+
+@pytest.fixture(scope="session", autouse=True)
+def no_memory_check():
+    """The check builds each model a second time. It runs in launched commands, and where a test asks for it."""
+    inputs.check_memory = lambda *arguments: None
+
+
+@pytest.fixture
+def memory_check(monkeypatch):
+    monkeypatch.setattr(inputs, "check_memory", memory.check_memory)
 
 
 @pytest.fixture(scope="session", autouse=True)

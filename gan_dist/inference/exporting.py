@@ -25,7 +25,7 @@ from gan_dist.files import FULL, check_writable, write_text, writing
 from gan_dist.inference.trained import Trained
 from gan_dist.nn.portable import to_stock
 from gan_dist.protocol.model import seeded_labels
-from gan_dist.runtime.quiet import hushed
+from gan_dist.runtime.quiet import UNNEEDED, hushed
 from gan_dist.settings.layers import storable
 
 TOLERANCE = 1e-4
@@ -36,9 +36,10 @@ _SAVED_MODEL = (
     "variables/variables.index",
     "variables/variables.data-00000-of-00001",
 )
-_RELOAD = """
-import io, sys
-sys.modules["gan_dist"] = None
+_RELOAD = f"""
+import gc, io, os, sys
+gc.disable()
+sys.modules.update(dict.fromkeys({("gan_dist", *UNNEEDED)}))
 import numpy as np
 kind, path = sys.argv[1:]
 inputs, answer, sys.stdout = dict(np.load(io.BytesIO(sys.stdin.buffer.read()))), sys.stdout.buffer, sys.stderr
@@ -53,6 +54,8 @@ else:
     result = (loaded if kind == "keras" else loaded.serve)(values if len(values) > 1 else values[0])
 np.save(file := io.BytesIO(), np.asarray(result))
 answer.write(file.getvalue())
+answer.flush()
+os._exit(0)  # TensorFlow takes a second to shut down
 """
 
 

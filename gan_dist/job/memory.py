@@ -1,6 +1,8 @@
 """A lower bound on a run's memory, from the shapes of its networks, before anything is decoded or allocated."""
 
 import math
+from collections.abc import Callable
+from typing import Any
 
 import keras
 import tensorflow as tf
@@ -38,7 +40,8 @@ def check_memory(model_class: type[Model], draft: Settings, cluster: Cluster, pl
         )
     grey = dict(channels=1, input_channels=1) if isinstance(draft, PairedSettings) else dict(channels=1)
     try:
-        with tf.Graph().as_default():  # in a graph, variables have shapes but allocate no values
+        # In a graph, variables have shapes but allocate no values.
+        with tf.Graph().as_default(), tf.variable_creator_scope(_without_initialiser):
             model = build_model(
                 model_class, completed(model_class, draft.with_defaults(**grey), 2, cluster.accelerated), 2
             )
@@ -62,6 +65,13 @@ def check_memory(model_class: type[Model], draft: Settings, cluster: Cluster, pl
             f"{weights:,} weights and {held:,} samples at once. Give smaller networks or a smaller --image-size, "
             "or a smaller --batch-size or --micro-batch."
         )
+
+
+def _without_initialiser(create: Callable[..., tf.Variable], **options: Any) -> tf.Variable:
+    """Tracing the initialisers would take as long as the rest of the build."""
+    if callable(options["initial_value"]) and options["shape"] is not None and options["dtype"]:
+        options["initial_value"] = tf.raw_ops.Placeholder(dtype=options["dtype"], shape=options["shape"])
+    return create(**options)
 
 
 def _elements(variable: keras.Variable) -> int:

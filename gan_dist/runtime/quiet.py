@@ -9,7 +9,8 @@ import tempfile
 from collections.abc import Iterator
 
 _WANTED = os.environ.get("TF_CPP_MIN_LOG_LEVEL", "3") != "3"
-_UNUSED_BY_US = ("cv2", "IPython", "matplotlib", "pandas", "scipy", "sklearn")
+UNNEEDED = ("cv2", "IPython", "matplotlib", "pandas", "scipy", "sklearn")
+"""Libraries that Keras imports if it finds them."""
 
 
 @contextlib.contextmanager
@@ -37,8 +38,8 @@ def hushed() -> Iterator[None]:
 def import_tensorflow(lean: bool = False) -> None:
     """`lean` is for gan_dist's own processes, not the user's, and saves seconds on every rank.
 
-    It stops Keras from importing the plotting, notebook and table libraries that it finds, and the garbage collector from
-    scanning TensorFlow's own objects again and again while graphs are traced.
+    It stops Keras from importing plotting, notebook and table libraries, and the garbage collector from scanning
+    TensorFlow's own objects again and again while graphs are traced.
     """
     if "tensorflow" in sys.modules:
         return
@@ -46,11 +47,12 @@ def import_tensorflow(lean: bool = False) -> None:
     os.environ["KERAS_BACKEND"] = "tensorflow"
     if platform.machine() == "x86_64":  # without AVX-512 TensorFlow leaves oneDNN off, and runs at half the speed
         os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")
-    hidden = [name for name in _UNUSED_BY_US if lean and name not in sys.modules]
+    hidden = [name for name in UNNEEDED if lean and name not in sys.modules]
     sys.modules.update(dict.fromkeys(hidden))  # type: ignore[arg-type]
     if lean:
         os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")  # else any command takes all GPU memory
-        gc.disable()
+    was_collecting = gc.isenabled()
+    gc.disable()
     try:
         with hushed():
             import tensorflow as tf
@@ -66,6 +68,7 @@ def import_tensorflow(lean: bool = False) -> None:
         if lean:
             gc.freeze()
             gc.set_threshold(50_000)
+        if was_collecting:
             gc.enable()
     if not _WANTED:
         tf.get_logger().setLevel("ERROR")

@@ -1,5 +1,9 @@
 """Against the real tensorlayer package."""
 
+import inspect
+import sys
+from types import SimpleNamespace
+
 import h5py
 import numpy as np
 import pytest
@@ -11,6 +15,23 @@ from gan_dist.data.coding import from_pixels
 
 pytestmark = pytest.mark.slow
 IMAGE = from_pixels(noise(0, 1, 32, 32, 3))
+
+
+@pytest.fixture(scope="module", autouse=True)
+def short_stack():
+    """Each TensorLayer layer looks up the source of the whole stack, to read its caller's arguments."""
+
+    def stack():
+        frame, frames = sys._getframe(1), []
+        while frame:
+            frame, frames = frame.f_back, [*frames, (frame,)]
+        return frames
+
+    from tensorlayer.layers import core
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(core, "inspect", SimpleNamespace(**vars(inspect) | {"stack": stack}))
+        yield
 
 
 def network(kind, width=32, blocks=9):

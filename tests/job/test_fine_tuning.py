@@ -90,10 +90,12 @@ def test_freeze_d_keeps_the_first_layers_whole_and_trains_the_rest(capfd):
 
 @pytest.mark.slow
 def test_a_run_with_frozen_layers_resumes(tmp_path):
-    settings = TINY | dict(init_from=RELEASE / "dcgan-penalties/run", freeze_d=1, steps=2, width=2)
+    settings = TINY | dict(init_from=RELEASE / "dcgan-penalties/run", freeze_d=1, steps=2, width=2, eager=True)
     whole = gan_dist.fit(**settings, out=tmp_path / "whole")
     gan_dist.fit(**settings, stop_at=1, out=tmp_path / "paused")
-    assert not differing(tensors(gan_dist.fit(precision="float32", out=tmp_path / "paused")), tensors(whole))
+    assert not differing(
+        tensors(gan_dist.fit(precision="float32", eager=True, out=tmp_path / "paused")), tensors(whole)
+    )
     assert not differing(
         *(tensors(run, prefix="network/discriminator/down0") for run in (whole, settings["init_from"]))
     )

@@ -65,7 +65,7 @@ def test_a_run_goes_on_in_smaller_groups_with_all_of_its_pool(tmp_path, command,
     run = shutil.copytree(ROOT / "tests/fixtures/release-1/cyclegan/run", tmp_path / "run")
     assert "pass --group-size 1, after which" in refused("train", "--workers", 4, "--dry-run", "--out", run)
     before = tensors(run)["state/pool_a/images/rows"].reshape(6, -1)
-    status, text = command("train", "--group-size", 1, "--stop-at", 5, "--out", run)
+    status, text = command("train", "--group-size", 1, "--stop-at", 5, "--eager", "--out", run)
     assert status == 0 and "see 1 at a time instead of 2" in text
     assert read_config(run / "config.toml")["group_size"] == 1
     after = tensors(run)
@@ -84,9 +84,11 @@ def test_the_parts_of_a_group_start_with_its_row():
 @pytest.mark.slow
 def test_one_rank_repeats_a_fitted_run_from_its_file(tmp_path):
     given = {name: value for name, value in TINY.items() if name not in ("batch_size", "group_size")}
+    given["eager"] = True
     run = gan_dist.fit(**given, workers=5, steps=2, bitwise=True, augment=("color", "cutout"), out=tmp_path / "five")
     assert [read_config(run / "config.toml")[name] for name in ("batch_size", "group_size")] == [70, 14]
-    assert not differing(tensors(run), tensors(gan_dist.fit(config=run / "config.toml", out=tmp_path / "one")))
+    again = gan_dist.fit(config=run / "config.toml", eager=True, out=tmp_path / "one")
+    assert not differing(tensors(run), tensors(again))
 
 
 @pytest.mark.slow

@@ -121,7 +121,7 @@ def test_clipping_bounds_the_global_norm():
 
 @pytest.mark.slow
 def test_each_cyclegan_loss_trains_only_its_own_networks():
-    job = job_for(**MODELS["cyclegan"], beta1=0, jitter=1, flip=False)
+    job = job_for(**MODELS["cyclegan"], beta1=0, jitter=1, flip=False, eager=True)
     a2b, b2a, critic_a, critic_b = job.state.model.networks.values()
     a, b = (tf.constant(images / 127.5 - 1, tf.float32) for images in job.feed.read(0)[0].images)
     mean = tf.reduce_mean
@@ -154,6 +154,7 @@ def test_cyclegan_rate_decays_and_a_resume_keeps_to_it(tmp_path):
         return [float(value) for name, value in tensors(tmp_path, step).items() if name.endswith("learning_rate")]
 
     options = MODELS["cyclegan"] | dict(lr=0.01, checkpoint_every=1, keep_checkpoints=20, sample_every=0, out=tmp_path)
+    options |= dict(batch_size=1, eager=True)
     gan_dist.fit(**options, steps=10, stop_at=7)
     gan_dist.fit(**options, steps=13)  # the last 3 steps become 6
     for step, factor in {1: 1, 6: 1, 7: 0.8, 8: 0.6, 9: 0.5, 13: 0.1}.items():

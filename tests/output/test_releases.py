@@ -80,9 +80,8 @@ def test_a_stored_run_draws_the_same_pictures(name):
 def test_the_command_that_made_a_run_takes_the_same_next_steps(name, tmp_path):
     run = stored(name, tmp_path)
     assert gan_dist.load(run).step == STORED
-    assert not unlike_the_release(
-        name, gan_dist.fit(**command_of(name), eager=name not in COMPILED, stop_at=LATER, out=run)
-    )
+    cheaper = {} if name in COMPILED else dict(eager=True, sample_every=0)
+    assert not unlike_the_release(name, gan_dist.fit(**command_of(name) | cheaper, stop_at=LATER, out=run))
 
 
 def test_a_small_change_to_the_arithmetic_is_noticed(tmp_path, monkeypatch):

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import gan_dist
 from gan_dist.data.index.shard import Shard
+from gan_dist.runtime.quiet import import_tensorflow
 
 folder, rank, members = Path(sys.argv[1]), int(os.environ["OMPI_COMM_WORLD_RANK"]), Shard.members
 
@@ -17,6 +18,7 @@ def noted(self, *arguments):
     return members(self, *arguments)
 
 
+import_tensorflow(lean=True)
 Shard.members = noted
 os.environ["GAN_DIST_CACHE"] = str(folder / f"cache-{rank // 2}")
 for settings in json.loads(sys.argv[2]):

@@ -1,7 +1,12 @@
 """Each wrapper, on real ranks, against a NumPy simulation of its formula. Every rank checks every step."""
 
+# ruff: noqa: E402
 import os
 import time
+
+from gan_dist.runtime.quiet import import_tensorflow
+
+import_tensorflow(lean=True)
 
 import keras
 import numpy as np

@@ -10,6 +10,7 @@ from programs.any_optimizer import OPTIMIZERS, AnyOptimizer
 
 import gan_dist
 from gan_dist.models.dcgan import DCGAN
+from gan_dist.protocol.building import build_model
 from gan_dist.protocol.variables import read
 
 
@@ -82,7 +83,8 @@ def test_the_list_of_optimizers_has_all_that_keras_has():
 @pytest.mark.parametrize("name", OPTIMIZERS)
 def test_any_keras_optimizer_steps_as_it_does_alone_and_resumes(name, tmp_path):
     settings = dict(optimizer=name, bitwise=True, steps=4, sample_every=0)
-    job, alone = job_for(AnyOptimizer, **settings), job_for(AnyOptimizer, **settings).state.model
+    job = job_for(AnyOptimizer, **settings)
+    alone = build_model(AnyOptimizer, job.settings, 0)
     start = vector(read(job.state.weights))
     for step in range(4):
         alone.step_by_hand(job.feed.read(step)[0].images[0])

@@ -237,7 +237,7 @@ def labelled(folder, classes):
 @pytest.mark.parametrize("name", ["biggan", "stylegan2", "r3gan"])
 @pytest.mark.parametrize("classes", [["ant", "cat", "dog"], ["ant", "bee", "cat", "dog", "fox"]])
 def test_class_embeddings_follow_their_names(name, classes, tmp_path, capfd):
-    settings = MODELS[name] | dict(steps=0, max_images=None)
+    settings = MODELS[name] | dict(steps=0, max_images=None, sample_every=0)
     source = gan_dist.fit(**settings, data=labelled(tmp_path / "first", ["cat", "dog", "fox"]), out=tmp_path / "source")
     model = job_for(**settings, seed=1, init_from=source, data=labelled(tmp_path / "second", classes)).state.model
     assert re.search(r"0 tensors fresh.*classes follow their names, and \d are fresh \(ant", capfd.readouterr().out)

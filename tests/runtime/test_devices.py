@@ -133,7 +133,7 @@ def test_the_step_for_a_tpu_has_only_its_types(name, monkeypatch):
 @pytest.mark.slow
 def test_a_step_in_32_bits_is_the_same_step(monkeypatch):
     def losses():
-        return take_steps(job_for(**MODELS["cyclegan"]), 3)[-1].outcomes[0].losses
+        return take_steps(job_for(**MODELS["cyclegan"], eager=True), 3)[-1].outcomes[0].losses
 
     plain = losses()
     monkeypatch.setattr(Cluster, "on_tpu", True)

@@ -25,6 +25,7 @@ from gan_dist.settings.reading import ReadingSettings
 from gan_dist.settings.schema import Bounds, annotations, as_stored, declarations
 from gan_dist.supervision.elastic import ElasticSettings
 
+pytestmark = pytest.mark.usefixtures("memory_check")
 RUN = ROOT / "tests/fixtures/release-1/dcgan/run"
 
 

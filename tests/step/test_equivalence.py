@@ -2,6 +2,7 @@
 
 import json
 import re
+import shutil
 import socket
 import sys
 
@@ -24,6 +25,7 @@ from helpers import (
 )
 
 import gan_dist
+from gan_dist.output.folder import RunFolder
 
 pytestmark = [pytest.mark.slow, pytest.mark.cpu]
 
@@ -47,8 +49,10 @@ OTHERS = {
     "wgan-gp": TINY | dict(steps=4, loss="wgan-gp", n_critic=2, r1=1, lazy_every=2),
     "dragan": TINY | dict(steps=4, loss="dragan"),
 }
-# These begin on three ranks and end on one. The pool is full after 2 steps, and the fade is steps 3 to 5.
-PAUSES = {"stylegan2": 3, "pix2pix": 2, "cyclegan": 6, "style-alae": 4, "r3gan": 2, "subclass": 2}
+# These change their worker count at a pause. The pool is full after 2 steps, and the fade is steps 3 to 5.
+THREE_THEN_ONE = {"cyclegan": 6, "subclass": 2}
+ONE_THEN_TWO = {"stylegan2": 3, "pix2pix": 2, "style-alae": 4, "r3gan": 2}
+PAUSES = THREE_THEN_ONE | ONE_THEN_TWO
 UNPAUSED = [model for model in OTHERS if model not in PAUSES]
 
 
@@ -60,15 +64,15 @@ def runs(tmp_path_factory):
     def run(name, settings, **more):
         return settings | more | {"out": root / name}
 
-    def others(name, models):
-        return [run(f"{model}-{name}", OTHERS[model], bitwise=True) for model in models]
+    def other(model, name, **more):
+        return run(f"{model}-{name}", OTHERS[model], bitwise=True, sample_every=0, **more)
 
-    def resumed(stop):
-        return [
-            run(f"{model}-resumed", OTHERS[model], bitwise=True, stop_at=PAUSES[model] if stop else None)
-            for model in PAUSES
-        ]
-
+    for model in OTHERS:
+        whole = gan_dist.fit(**other(model, 1, checkpoint_every=PAUSES.get(model, 0), keep_checkpoints=9))
+        if model in ONE_THEN_TWO:  # as if it had been killed after the checkpoint of the pause
+            for step, path in RunFolder(shutil.copytree(whole, root / f"{model}-resumed")).checkpoints().items():
+                if step > PAUSES[model]:
+                    path.unlink()
     for rank in range(3):
         write_images(root / f"data{rank}", ["a.png", "b.png", "c.png"][: 2 + (rank == 2)])
     launches = {
@@ -90,14 +94,15 @@ def runs(tmp_path_factory):
             run("rounding", {"model": PROGRAMS / "faulty_gan.py"}, fault="round", steps=8, checkpoint_every=2),
             run("bitwise-mpi", BITWISE, comm="mpi"),
             run("float-compressed-mpi", FLOAT, comm="mpi", compress="float16"),
-            *resumed(stop=True),
+            *(other(model, "resumed", stop_at=pause) for model, pause in THREE_THEN_ONE.items()),
         ],
         (2, "gloo"): [
             run("float-2", FLOAT, comm="horovod"),
             run("float-compressed", FLOAT, compress="float16"),
             run("bitwise-resumed", BITWISE),
             run("no-mpi", TINY, sync="async-sgd", refused=True),
-            *others("2", UNPAUSED),
+            *(other(model, 2) for model in UNPAUSED),
+            *(other(model, "resumed") for model in ONE_THEN_TWO),
             run("float-overlapped", FLOAT, comm="horovod", overlap=True),
             run("float-overlapped-xla", FLOAT, xla=True),
         ],
@@ -110,7 +115,7 @@ def runs(tmp_path_factory):
         run("float-micro", FLOAT, micro_batch=6),
         run("bitwise-1", BITWISE),
     ]
-    for settings in [*alone, *others("1", OTHERS), *resumed(stop=False)]:
+    for settings in [*alone, *(other(model, "resumed") for model in THREE_THEN_ONE)]:
         gan_dist.fit(**settings)
     on_devices = [
         run("float-mirrored", FLOAT, comm="tf"),
@@ -165,6 +170,7 @@ def test_bitwise_is_identical_for_every_model(runs, name):
 def test_the_pauses_came_with_a_full_pool_and_in_a_fade(runs):
     assert tensors(runs[0] / "cyclegan-resumed", 6)["state/pool_a/counts/rows"].sum() == 6
     assert tensors(runs[0] / "style-alae-resumed", 4)["state/stage"] == 1
+    assert re.findall(r"resuming at (\d+)", runs[1][2, "gloo"]) == ["7", *map(str, ONE_THEN_TWO.values())]
 
 
 def test_a_pause_changes_no_bit_on_the_same_ranks(runs):
