@@ -72,15 +72,12 @@ class Summary:
             by_reason[reason].append(name)
         found += [f"{len(names)} left out, as {reason}:{listing(names)}" for reason, names in by_reason.items()]
         if self.rejected:
-            found.append(f"{len(self.rejected)} files of {self.label} cannot be read:{self._rejects()}")
+            found.append(self._rejects())
         return found
 
     def check(self, skip_bad: bool) -> None:
         if self.rejected and self.used and not skip_bad:
-            raise UsageError(
-                f"{len(self.rejected)} files of {self.label} cannot be read:{self._rejects()}\n"
-                "Repair or remove them, or pass --skip-bad to go on without them."
-            )
+            raise UsageError(f"{self._rejects()}\nRepair or remove them, or pass --skip-bad to go on without them.")
         if not self.used and (self.left_out or self.rejected):
             raise UsageError("\n".join([f"None of the pictures in {self.label} can be used.", *self.warnings()]))
         if not self.used:
@@ -88,7 +85,8 @@ class Summary:
             raise UsageError("\n".join([f"No images in {self.label}. {advice}", *self.warnings()]))
 
     def _rejects(self) -> str:
-        return listing([f"{name}: {reason}" for name, reason in self.rejected])
+        files = "1 file" if len(self.rejected) == 1 else f"{len(self.rejected)} files"
+        return f"{files} of {self.label} cannot be read:" + listing([f"{name}: {why}" for name, why in self.rejected])
 
 
 def write_pixels_header(file: IO[bytes], shape: tuple[int, ...], dtype: DTypeLike) -> None:

@@ -1,6 +1,7 @@
 """A whole job on one rank: join, prepare, train and leave."""
 
 import contextlib
+import shlex
 import threading
 from collections.abc import Iterator
 from pathlib import Path
@@ -47,7 +48,7 @@ def train(request: Request, stop: threading.Event, audience: Audience) -> Path:
         audience.wants_stop()  # clear a stop request from the last step, or it would stop the callback's next run
     watchdog.close()
     if Vote.STOP in reason:
-        raise SystemExit(signals.REQUEUE_STATUS)
+        signals.exit_after_saving()
     return folder.path
 
 
@@ -127,3 +128,5 @@ def _say_how_it_ended(job: Job, reason: Vote) -> None:
         console.say(
             "It is saved, and the same command resumes it." if reason else "It is saved. Raise --stop-at to go on."
         )
+    if Vote.STOP in reason:
+        console.say(f"To bring report.html up to date: gan-dist report {shlex.quote(str(job.folder.path))}")

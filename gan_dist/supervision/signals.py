@@ -7,6 +7,7 @@ import threading
 from collections.abc import Iterator
 from pathlib import Path
 from types import FrameType
+from typing import NoReturn
 
 REQUEUE_STATUS = 75
 """EX_TEMPFAIL: the run was saved on a signal, and the same command resumes it."""
@@ -15,11 +16,21 @@ _HANG_UP, WARNING = ([getattr(signal, name)] if hasattr(signal, name) else [] fo
 STOPPING = (signal.SIGTERM, signal.SIGINT, *_HANG_UP)
 LISTENERS = "GAN_DIST_LISTENERS"
 """For --workers: a variable that names a folder, where each rank leaves its pid once it handles SIGUSR1."""
+STOPPED = "stopped"
+"""A file in that folder, which says that the ranks have saved on a signal."""
 
 
 def announce() -> None:
     if folder := os.environ.get(LISTENERS):
         Path(folder, str(os.getpid())).touch()
+
+
+def exit_after_saving() -> NoReturn:
+    """Under --workers the parent exits with `REQUEUE_STATUS` for the ranks, since mpirun would report it as a crash."""
+    if folder := os.environ.get(LISTENERS):
+        Path(folder, STOPPED).touch()
+        raise SystemExit(0)
+    raise SystemExit(REQUEUE_STATUS)
 
 
 @contextlib.contextmanager

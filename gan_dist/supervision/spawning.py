@@ -96,7 +96,8 @@ def train_locally(
                 job.wait(0.1)
             poll()
         poll()
-    return job.returncode
+        was_stopped = Path(listeners, signals.STOPPED).exists()
+    return job.returncode or (signals.REQUEUE_STATUS if was_stopped else 0)
 
 
 def _ask_to_stop(launcher: int, listeners: Sequence[str]) -> bool:

@@ -101,6 +101,7 @@ def test_ctrl_c_saves_the_ranks_that_train_started(tmp_path):
         assert job.wait(60) == 75
         wait_until(lambda: not processes_of(log), 30, log)
     assert "2 on 1 host" in log.read_text()
+    assert log.read_text().endswith(f"gan-dist report {tmp_path / 'run'}\n")  # and no complaint from the launcher
     assert gan_dist.load(tmp_path / "run").step == metrics(tmp_path / "run")[-1]["step"]
 
 
