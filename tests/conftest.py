@@ -10,6 +10,7 @@ from hypothesis import settings
 os.environ["PATH"] = os.pathsep.join([sysconfig.get_path("scripts"), os.environ["PATH"]])
 os.environ |= {
     "TF_NUM_INTRAOP_THREADS": "1",  # so that one process can run with and without --bitwise
+    "OPENBLAS_NUM_THREADS": "1",  # more would spin on the core of the other test process
     "TF_FORCE_GPU_ALLOW_GROWTH": "true",  # the test processes share a GPU
     "OMPI_ALLOW_RUN_AS_ROOT": "1",
     "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",

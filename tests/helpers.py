@@ -15,6 +15,7 @@ from PIL import Image
 
 from gan_dist.errors import UsageError
 from gan_dist.output.folder import open_checkpoint
+from gan_dist.runtime.quiet import UNNEEDED
 
 ROOT = Path(__file__).parent.parent
 PROGRAMS = Path(__file__).parent / "programs"
@@ -28,9 +29,13 @@ MODELS = {
     "r3gan": TINY | dict(model="r3gan", image_size=8, most_width=16, base=64, ramp_images=40),
     "pix2pix": dict(model="pix2pix", image_size=32, width=2, max_images=20, precision="float32"),
 }
-MODELS["cyclegan"]["precision"] = "float32"
+MODELS["cyclegan"] |= dict(identity_weight=0, precision="float32")
 del MODELS["stylegan2"]["width"], MODELS["r3gan"]["width"]
 LAUNCHERS = {"horovodrun": ["horovodrun"], "gloo": ["horovodrun", "--gloo"], "mpirun": ["mpirun", "--oversubscribe"]}
+HIDE_EXTRAS = f"import sys; sys.modules.update(dict.fromkeys({UNNEEDED}));"
+"""The development extras would double the time that a plain program takes to import Keras."""
+SCRIPT = ["-c", HIDE_EXTRAS + "import runpy; del sys.argv[0]; runpy.run_path(sys.argv[0], run_name='__main__')"]
+"""Python's arguments before the path of such a program."""
 
 
 def flags(**settings):

@@ -9,7 +9,7 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
-from helpers import MODELS, ROOT, model_of, noise, write_images
+from helpers import HIDE_EXTRAS, MODELS, ROOT, model_of, noise, write_images
 from PIL import Image
 
 import gan_dist
@@ -175,9 +175,9 @@ def reloaded_here(kind, path, inputs, in_a_new_process=exporting._reloaded):
     if kind == "onnx":
         return in_a_new_process(kind, path, inputs)
     values = list(inputs.values())
-    loaded = keras.saving.load_model(path) if kind == "keras" else tf.saved_model.load(path).serve
+    loaded = keras.saving.load_model(path) if kind == "keras" else tf.saved_model.load(path)
     with tf.device("CPU"):
-        return np.asarray(loaded(values if len(values) > 1 else values[0]))
+        return np.asarray((loaded if kind == "keras" else loaded.serve)(values if len(values) > 1 else values[0]))
 
 
 @pytest.mark.slow
@@ -205,7 +205,9 @@ def test_every_format_of_every_model_runs_without_gan_dist(trained, tmp_path, co
             **{port["name"]: inputs[port["name"]] for port in card["inputs"]},
         )
     result = subprocess.run(
-        [sys.executable, "-c", FRESH_PROCESS, *(tmp_path / name for name in MODELS)], capture_output=True, text=True
+        [sys.executable, "-c", HIDE_EXTRAS + FRESH_PROCESS, *(tmp_path / name for name in MODELS)],
+        capture_output=True,
+        text=True,
     )
     assert result.returncode == 0, result.stderr[-2000:]
 

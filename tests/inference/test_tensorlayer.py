@@ -85,7 +85,8 @@ def test_weights_come_in_train_on_and_go_back(saved, tmp_path, command):
         tensors(tmp_path / "run"),
         write_images(tmp_path / "data", ["trainA/a.png", "trainB/b.png"], (36, 36)),
     )
-    gan_dist.fit(out=tmp_path / "run", data=data, image_size=32, batch_size=1, steps=1, precision="float32", eager=True)
+    one_step = dict(image_size=32, batch_size=1, steps=1, precision="float32", eager=True, sample_every=0)
+    gan_dist.fit(out=tmp_path / "run", data=data, **one_step)
     after = tensors(tmp_path / "run")
     assert all(
         0 < np.abs(after[name] - before[name]).max() < 3e-4

@@ -83,7 +83,9 @@ def test_the_run_stores_the_choice_and_flags_beat_it(tmp_path, command, refused,
 @pytest.mark.cpu
 def test_all_ranks_make_one_choice(tmp_path):
     fill(tmp_path / "data", side=20)
-    text = fit_on_ranks(2, [TINY | dict(model="auto", data=tmp_path / "data", steps=2, out=tmp_path / "run")], tmp_path)
+    text = fit_on_ranks(
+        2, [TINY | dict(model="auto", data=tmp_path / "data", steps=2, eager=True, out=tmp_path / "run")], tmp_path
+    )
     assert text.count("dcgan, for 12") == 1 and gan_dist.load(tmp_path / "run").step == 2
 
 

@@ -59,6 +59,8 @@ except KeyboardInterrupt:
 @pytest.mark.slow
 def test_the_notebook_of_the_docs_runs_and_an_interrupt_saves(tmp_path):
     notebook = nbformat.read(ROOT / "examples/notebook.ipynb", 4)
+    (training,) = (cell for cell in notebook.cells if "data=images," in cell.source)
+    training.source = training.source.replace("data=images,", "data=images, width=4,")
     notebook.cells.append(nbformat.v4.new_code_cell(INTERRUPTED))
     nbclient.NotebookClient(notebook, timeout=900, resources={"metadata": {"path": tmp_path}}).execute()
     _, _, trained, again, shown, scored, interrupted = (cell.outputs for cell in notebook.cells if "outputs" in cell)

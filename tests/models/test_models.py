@@ -69,6 +69,8 @@ def test_default_cyclegan_has_the_papers_widths_and_training_at_256():
 
 
 BOTH = {"generator": 2, "discriminator": 2}
+PLAIN_LOSSES = ("gan", "lsgan", "hinge", "wgan")
+"""These add nothing to the graph that other tests do not compile."""
 CASES = [
     *(("dcgan", dict(loss=loss), BOTH) for loss in LOSSES),
     ("biggan", dict(loss="wgan-gp"), BOTH),  # a second derivative through its layers; its own loss is below
@@ -85,7 +87,7 @@ CASES = [
 @pytest.mark.slow
 @pytest.mark.parametrize(("model", "options", "updates"), CASES, ids=lambda value: str(value)[:40])
 def test_every_model_and_loss_takes_steps(model, options, updates):
-    job = job_for(**MODELS[model], **options, eager=model == "biggan")
+    job = job_for(**MODELS[model], **options, eager=model == "biggan" or options.get("loss") in PLAIN_LOSSES)
     before = read(job.state.weights)
     assert all(outcome.finite for report in take_steps(job, 2) for outcome in report.outcomes)
     assert iterations(job) == updates
@@ -121,7 +123,7 @@ def test_clipping_bounds_the_global_norm():
 
 @pytest.mark.slow
 def test_each_cyclegan_loss_trains_only_its_own_networks():
-    job = job_for(**MODELS["cyclegan"], beta1=0, jitter=1, flip=False, eager=True)
+    job = job_for(**MODELS["cyclegan"] | dict(identity_weight=5), beta1=0, jitter=1, flip=False, eager=True)
     a2b, b2a, critic_a, critic_b = job.state.model.networks.values()
     a, b = (tf.constant(images / 127.5 - 1, tf.float32) for images in job.feed.read(0)[0].images)
     mean = tf.reduce_mean

@@ -6,7 +6,7 @@ import sys
 import keras
 import numpy as np
 import pytest
-from helpers import PROGRAMS, ROOT, finish, on_ranks
+from helpers import HIDE_EXTRAS, PROGRAMS, ROOT, SCRIPT, finish, on_ranks
 
 import gan_dist
 from gan_dist import callbacks, optimizers
@@ -44,12 +44,12 @@ def test_a_loss_scale_outside_the_wrapper_is_refused(monkeypatch):
 @pytest.mark.cpu
 @pytest.mark.slow
 def test_two_ranks_on_halves_are_plain_keras_on_the_whole_and_save_a_plain_file(tmp_path):
-    assert finish(on_ranks(2, PROGRAMS / "keras_fit.py", tmp_path), tmp_path).count("agrees") == 2
-    assert "True 12 True" in finish([sys.executable, "-c", PLAIN_KERAS, tmp_path / "1.keras"], tmp_path)
+    assert finish(on_ranks(2, *SCRIPT, PROGRAMS / "keras_fit.py", tmp_path), tmp_path).count("agrees") == 2
+    assert "True 12 True" in finish([sys.executable, "-c", HIDE_EXTRAS + PLAIN_KERAS, tmp_path / "1.keras"], tmp_path)
 
 
 @pytest.mark.cpu
 @pytest.mark.slow
 def test_the_keras_gan_of_the_docs(tmp_path):
-    radii = re.findall(r"radius (\S+),", finish(on_ranks(2, ROOT / "examples/keras_gan.py"), tmp_path))
+    radii = re.findall(r"radius (\S+),", finish(on_ranks(2, *SCRIPT, ROOT / "examples/keras_gan.py"), tmp_path))
     assert len(radii) == 2 and radii[0] == radii[1] and 0.6 < float(radii[0]) < 1.4

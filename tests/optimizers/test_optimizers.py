@@ -8,6 +8,7 @@ from helpers import (
     MODELS,
     PROGRAMS,
     ROOT,
+    SCRIPT,
     finish,
     fit_on_ranks,
     metrics,
@@ -71,7 +72,7 @@ def test_the_formulas_on_real_ranks(tmp_path, ranks, comm):
 @pytest.mark.cpu
 @pytest.mark.slow
 def test_the_plain_loop_of_the_docs(tmp_path):
-    errors = re.findall(r"of 2: error (\S+)", finish(on_ranks(2, ROOT / "examples/keras_loop.py"), tmp_path))
+    errors = re.findall(r"of 2: error (\S+)", finish(on_ranks(2, *SCRIPT, ROOT / "examples/keras_loop.py"), tmp_path))
     assert len(errors) == 2 and errors[0] == errors[1] and float(errors[0]) < 1e-3
 
 
@@ -79,7 +80,9 @@ def test_the_plain_loop_of_the_docs(tmp_path):
 def runs(tmp_path_factory):
     root = tmp_path_factory.mktemp("runs")
     faulty = dict(model=PROGRAMS / "faulty_gan.py", precision="float32")
-    batch = [dict(model=ROOT / "examples/my_gan.py", hidden=64, steps=1200, max_images=400, out=root / "own")]
+    batch = [
+        dict(model=ROOT / "examples/my_gan.py", hidden=64, steps=1200, max_images=400, sample_every=0, out=root / "own")
+    ]
     for sync in ("sma", "async-sgd"):
         batch += [MODELS["cyclegan"] | dict(sync=sync, steps=60, log_every=15, sample_every=25, out=root / sync)]
         batch += [

@@ -30,7 +30,8 @@ from gan_dist.output.folder import RunFolder
 pytestmark = [pytest.mark.slow, pytest.mark.cpu]
 
 # Batch norm in both networks, and dropout and augmentation in one variant each.
-FLOAT = TINY | dict(steps=3, checkpoint_every=1, flip=True, augment="translation,cutout")
+FLOAT = TINY | dict(steps=3, checkpoint_every=1, flip=True, augment="translation,cutout", sample_every=0)
+LONGER = FLOAT | dict(steps=20, precision="bfloat16", log_every=1, checkpoint_every=5, sample_every=10)
 BITWISE = TINY | dict(steps=20, bitwise=True, design="celeba", updates="alternating", max_images=13)
 OTHERS = {
     "cyclegan": MODELS["cyclegan"] | dict(steps=10),
@@ -81,9 +82,9 @@ def runs(tmp_path_factory):
             run("float-3", FLOAT),
             run("bitwise-horovod", BITWISE, comm="horovod"),
             run("bitwise-sharded", BITWISE),
-            run("unbroken", FLOAT, steps=20, precision="bfloat16", log_every=1),
-            run("paused", FLOAT, steps=20, precision="bfloat16", log_every=1, stop_at=10),
-            run("paused", FLOAT, steps=20, precision="bfloat16", log_every=1),
+            run("unbroken", LONGER),
+            run("paused", LONGER, stop_at=10),
+            run("paused", LONGER),
             run("hidden-{rank}", BITWISE, stop_at=3),
             run("hidden-{rank}", BITWISE),
             run("crowded", TINY, batch_size=4, refused=True),

@@ -7,7 +7,7 @@ import sys
 import numpy as np
 import pytest
 import tensorflow as tf
-from helpers import MODELS, TINY, finish, job_for, slots, take_steps, vector, write_resnet
+from helpers import HIDE_EXTRAS, MODELS, TINY, finish, job_for, slots, take_steps, vector, write_resnet
 from lowering import lower
 
 from gan_dist.agreement.votes import Vote
@@ -24,6 +24,7 @@ ON_THE_HOST = {"custom_call", "send", "recv", "infeed", "outfeed", "if", "case"}
 def test_the_step_lowers_with_nothing_for_the_host(name, tmp_path):
     more = {
         "dcgan": dict(design="mnist", augment="color,translation,cutout", r1=1, lazy_every=2, precision="float16"),
+        "cyclegan": dict(identity_weight=5),
         "projected": TINY
         | dict(image_size=32, width=1, d_width=4, backbone=write_resnet(tmp_path / "net.safetensors")),
     }
@@ -61,7 +62,9 @@ def test_under_bitwise_adas_gradient_scatters_only_integers():
 
 def test_a_later_start_loads_what_xla_compiled_unless_it_is_cut_short(tmp_path):
     def start():
-        finish([sys.executable, "-c", program], tmp_path, env={"GAN_DIST_CACHE": str(tmp_path / "my cache")})
+        finish(
+            [sys.executable, "-c", HIDE_EXTRAS + program], tmp_path, env={"GAN_DIST_CACHE": str(tmp_path / "my cache")}
+        )
         (path,) = tmp_path.rglob("*.pb")
         return path, path.stat().st_ino, path.stat().st_size
 
