@@ -4,6 +4,7 @@ import os
 import sysconfig
 from pathlib import Path
 
+import numpy as np
 import pytest
 from hypothesis import settings
 
@@ -26,6 +27,7 @@ from gan_dist.runtime.quiet import import_tensorflow  # noqa: E402
 import_tensorflow(lean=True)
 
 from gan_dist.cluster import join  # noqa: E402
+from gan_dist.inference import exporting  # noqa: E402
 from gan_dist.job import inputs, memory  # noqa: E402
 from gan_dist.runtime import devices  # noqa: E402
 
@@ -64,6 +66,23 @@ def no_memory_check():
 @pytest.fixture
 def memory_check(monkeypatch):
     monkeypatch.setattr(inputs, "check_memory", memory.check_memory)
+
+
+@pytest.fixture
+def reloaded_here(monkeypatch):
+    """An export checks its file in this process, since a new one takes seconds to import TensorFlow."""
+    import keras
+    import tensorflow as tf
+
+    def reloaded(kind, path, inputs, in_a_new_process=exporting._reloaded):
+        if kind == "onnx":
+            return in_a_new_process(kind, path, inputs)
+        values = list(inputs.values())
+        loaded = keras.saving.load_model(path) if kind == "keras" else tf.saved_model.load(path)
+        with tf.device("CPU"):
+            return np.asarray((loaded if kind == "keras" else loaded.serve)(values if len(values) > 1 else values[0]))
+
+    monkeypatch.setattr(exporting, "_reloaded", reloaded)
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -24,7 +24,7 @@ MODELS = {
     "dcgan": TINY,
     "cyclegan": dict(model="cyclegan", image_size=16, width=4, blocks=1, d_depth=1, pool_size=6, max_images=20),
     "biggan": TINY | dict(model="biggan", image_size=32, most_width=8, embedding=4),
-    "style-alae": TINY | dict(model="style-alae", image_size=8, most_width=8, mapping_layers=2, d_layers=2),
+    "style-alae": TINY | dict(model="style-alae", image_size=8, most_width=8, mapping_layers=1, d_layers=1),
     "stylegan2": TINY | dict(model="stylegan2", image_size=8, most_width=4, lazy_every=4, path_every=2),
     "r3gan": TINY | dict(model="r3gan", image_size=8, most_width=16, base=64, ramp_images=40),
     "pix2pix": dict(model="pix2pix", image_size=32, width=2, max_images=20, precision="float32"),
@@ -32,8 +32,8 @@ MODELS = {
 MODELS["cyclegan"] |= dict(identity_weight=0, precision="float32")
 del MODELS["stylegan2"]["width"], MODELS["r3gan"]["width"]
 LAUNCHERS = {"horovodrun": ["horovodrun"], "gloo": ["horovodrun", "--gloo"], "mpirun": ["mpirun", "--oversubscribe"]}
-HIDE_EXTRAS = f"import sys; sys.modules.update(dict.fromkeys({UNNEEDED}));"
-"""The development extras would double the time that a plain program takes to import Keras."""
+HIDE_EXTRAS = f"import gc, sys; gc.set_threshold(50_000); sys.modules.update(dict.fromkeys({UNNEEDED}));"
+"""The development extras and the garbage collector would double a plain program's time to import Keras."""
 SCRIPT = ["-c", HIDE_EXTRAS + "import runpy; del sys.argv[0]; runpy.run_path(sys.argv[0], run_name='__main__')"]
 """Python's arguments before the path of such a program."""
 

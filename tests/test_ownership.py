@@ -81,6 +81,7 @@ def test_what_an_earlier_release_wrote_without_a_mark_is_still_its_own(run, tmp_
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("reloaded_here")
 def test_a_second_export_keeps_the_users_files_and_refuses_a_changed_one(run, tmp_path, command, refused):
     words = ["export", run, "--format", "savedmodel", "--out", tmp_path / "model"]
     assert command(*words)[0] == 0

@@ -119,12 +119,16 @@ def test_cores_are_divided_among_a_hosts_ranks(monkeypatch):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("strict", "status", "summary"), [("", 0, "1 skipped"), ("1", 1, "1 failed")])
-def test_a_skip_gives_its_reason_and_fails_in_ci(strict, status, summary, tmp_path):
-    (tmp_path / "test_it.py").write_text("import pytest\ndef test_it(): pytest.skip('no browser')")
-    env = {"GAN_DIST_NO_SKIPS": strict, "PYTHONPATH": str(ROOT / "tests")}
-    text = finish([sys.executable, "-m", "pytest", "-p", "conftest", "-rs"], tmp_path, status, env, cwd=tmp_path)
-    assert summary in text and "no browser" in text and "GAN_DIST_NO_SKIPS=1" in (ROOT / ".ci/run").read_text()
+def test_a_skip_gives_its_reason_and_fails_in_ci(tmp_path):
+    (tmp_path / "test_it.py").write_text(
+        "import os, pytest\n"
+        "def test_here(): pytest.skip('no browser')\n"
+        "def test_in_ci(): os.environ['GAN_DIST_NO_SKIPS'] = '1'; pytest.skip('no server')\n"
+    )
+    env = {"GAN_DIST_NO_SKIPS": "", "PYTHONPATH": str(ROOT / "tests")}
+    text = finish([sys.executable, "-m", "pytest", "-p", "conftest", "-rfs"], tmp_path, 1, env, cwd=tmp_path)
+    assert "1 failed, 1 skipped" in text and "FAILED test_it.py::test_in_ci" in text
+    assert "no browser" in text and "no server" in text and "GAN_DIST_NO_SKIPS=1" in (ROOT / ".ci/run").read_text()
 
 
 def test_the_ssh_script_refuses_a_bad_host_list():

@@ -57,6 +57,7 @@ def test_an_empty_disk_goes_on_as_the_folder_does_and_only_its_own_is_pruned(cop
     assert "backup" not in (restored / "config.toml").read_text()
 
 
+@pytest.mark.usefixtures("reloaded_here")
 def test_the_url_stands_for_the_run(copy, tmp_path, command, refused, monkeypatch):
     monkeypatch.chdir(tmp_path)
     for which in ("last", "best", 6):

@@ -45,6 +45,7 @@ def test_targets_keep_their_levels(tmp_path, kind, stream):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.usefixtures("reloaded_here")
 def test_results_are_in_the_targets_type_and_unit(tmp_path, command, kind):
     data, (suffix, stored, recorded) = pairs(tmp_path / "data", kind), KINDS[kind]
     folder = gan_dist.fit(**PIX, data=data, steps=1, lr=0.05, out=tmp_path / "run")

@@ -104,6 +104,7 @@ def data(tmp_path_factory):
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("reloaded_here")
 def test_a_run_from_masks_reads_them_in_every_form(data, tmp_path, command, capfd):
     assert "pass --masks a" in command("train", *flags(**PIX, data=data, dry_run=True, out=tmp_path / "run"))[1]
     settings = PIX | dict(data=data, masks="a", image_size=32, out=tmp_path / "run")

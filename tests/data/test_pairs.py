@@ -107,6 +107,7 @@ def test_pix2pix_learns_a_mapping_and_is_scored_on_the_held_out_pairs(boxes, com
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("reloaded_here")
 def test_pix2pix_exports(boxes, tmp_path, command):
     assert command("export", boxes[0], "--out", tmp_path / "g.keras")[0] == 0
     image = np.array(Image.open(boxes[1] / "test/0.png"))[:, :64]

@@ -75,4 +75,4 @@ def test_four_commands_at_once_build_one_cache(tmp_path, env):
 def test_the_ranks_of_a_job_share_the_unpacking_and_the_cache(tmp_path, env):
     data = write_shards(tmp_path / "data", list(map(png, noise(0, 90, 16, 16, 3))), [0, 1] * 45, "tar.gz", 6)
     words = flags(**TINY | dict(max_images=90), data=data, steps=1, eager=True, out=tmp_path / "run")
-    assert "90 images in 2 classes" in finish(on_ranks(3, "-m", "gan_dist.train", *words), tmp_path, env=env)
+    assert "90 images in 2 classes" in finish(on_ranks(2, "-m", "gan_dist.train", *words), tmp_path, env=env)

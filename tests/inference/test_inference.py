@@ -14,7 +14,6 @@ from PIL import Image
 
 import gan_dist
 from gan_dist.data.coding import from_pixels, to_pixels
-from gan_dist.inference import exporting
 from gan_dist.inference.folders import output_names
 from gan_dist.inference.tiles import Translator
 from gan_dist.nn.portable import to_stock
@@ -170,18 +169,8 @@ def test_a_layer_may_have_the_name_that_keras_would_give_next(ahead):
     np.testing.assert_allclose(to_stock(network)(np.ones((1, 4))), network(np.ones((1, 4))))
 
 
-def reloaded_here(kind, path, inputs, in_a_new_process=exporting._reloaded):
-    """An export's own check, without importing TensorFlow each time. FRESH_PROCESS then loads all files at once."""
-    if kind == "onnx":
-        return in_a_new_process(kind, path, inputs)
-    values = list(inputs.values())
-    loaded = keras.saving.load_model(path) if kind == "keras" else tf.saved_model.load(path)
-    with tf.device("CPU"):
-        return np.asarray((loaded if kind == "keras" else loaded.serve)(values if len(values) > 1 else values[0]))
-
-
 @pytest.mark.slow
-def test_every_format_of_every_model_runs_without_gan_dist(trained, tmp_path, command, monkeypatch):
+def test_every_format_of_every_model_runs_without_gan_dist(trained, tmp_path, command, request):
     for name in MODELS:
         for kind in ("keras", "savedmodel", "onnx"):
             backwards = ["--direction", "b2a"] if name == "cyclegan" else []
@@ -189,7 +178,7 @@ def test_every_format_of_every_model_runs_without_gan_dist(trained, tmp_path, co
                 "export", trained(name), "--format", kind, *backwards, "--out", tmp_path / f"{name}.{kind}"
             )
             assert status == 0, text
-        monkeypatch.setattr(exporting, "_reloaded", reloaded_here)  # from the second model on
+        request.getfixturevalue("reloaded_here")  # from the second model on, since FRESH_PROCESS loads them all
         model = model_of(trained(name))
         if "translate" in model.abilities:
             inputs = {"images": from_pixels(noise(0, 5, *((20, 44) if name == "cyclegan" else (32, 96)), 1))}

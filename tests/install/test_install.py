@@ -10,7 +10,7 @@ from pathlib import Path
 
 import namespaces
 import pytest
-from helpers import finish
+from helpers import HIDE_EXTRAS, SCRIPT, finish
 from packaging.requirements import Requirement
 
 from gan_dist.errors import Failure, UsageError
@@ -238,7 +238,7 @@ def test_the_proof_runs_the_kernels_that_an_old_driver_cannot_load(tmp_path):
         "import tensorflow as tf; tf.debugging.set_log_device_placement(True);"
         "from gan_dist.install.proof import prove; prove('CPU', 1)"
     )
-    text = finish([sys.executable, "-c", program], tmp_path, env={"TF_CPP_MIN_LOG_LEVEL": "0"})
+    text = finish([sys.executable, "-c", HIDE_EXTRAS + program], tmp_path, env={"TF_CPP_MIN_LOG_LEVEL": "0"})
     assert all(f"Executing op {name} " in text for name in ("Cast", "Mul", "AddV2"))
 
 
@@ -329,7 +329,8 @@ def test_the_cudnn_has_to_support_the_card(machine, monkeypatch):
     ("arguments", "cause"), [(["GPU", "1"], "TensorFlow sees 0"), (["CPU", "2"], "Horovod sees 1")]
 )
 def test_the_proof_fails_without_its_gpus_or_its_ranks(arguments, cause):
-    proof = subprocess.run([sys.executable, "-m", "gan_dist.install.proof", *arguments], capture_output=True, text=True)
+    command = [sys.executable, *SCRIPT, ROOT / "gan_dist/install/proof.py", *arguments]
+    proof = subprocess.run(command, capture_output=True, text=True)
     assert proof.returncode == 1 and cause in first_error(proof.stderr).splitlines()[0]
 
 

@@ -22,7 +22,7 @@ class Brightness(gan_dist.Callback):
 
 @pytest.mark.parametrize("workers", [None, pytest.param(2, marks=pytest.mark.cpu)])
 def test_a_callback_measures_the_ema_logs_and_stops_every_rank(tmp_path, workers):
-    settings = TINY | dict(steps=50, sample_every=3, log_every=0, workers=workers, out=tmp_path)
+    settings = TINY | dict(steps=50, sample_every=3, log_every=0, eager=True, workers=workers, out=tmp_path)
     run = gan_dist.load(gan_dist.fit(**settings, callbacks=[callback := Brightness()]))
     assert run.step == 7 and list(callback.drawn) == [3, 6, 7]
     np.testing.assert_array_equal(callback.drawn[7], run.generate(2))

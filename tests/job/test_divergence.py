@@ -9,7 +9,8 @@ from gan_dist.output.folder import RunFolder
 from gan_dist.protocol import registry
 
 pytestmark = pytest.mark.slow
-SETTINGS = TINY | dict(steps=100, checkpoint_every=10, keep_checkpoints=1, sample_every=0, bitwise=True)
+SETTINGS = TINY | dict(batch_size=2, bitwise=True)
+SETTINGS |= dict(steps=100, checkpoint_every=10, keep_checkpoints=1, sample_every=0)
 
 
 def model(ruin_at=None):

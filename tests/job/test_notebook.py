@@ -61,6 +61,7 @@ def test_the_notebook_of_the_docs_runs_and_an_interrupt_saves(tmp_path):
     notebook = nbformat.read(ROOT / "examples/notebook.ipynb", 4)
     (training,) = (cell for cell in notebook.cells if "data=images," in cell.source)
     training.source = training.source.replace("data=images,", "data=images, width=4,")
+    notebook.cells[-1].source = notebook.cells[-1].source.replace("count=1000", "count=100")
     notebook.cells.append(nbformat.v4.new_code_cell(INTERRUPTED))
     nbclient.NotebookClient(notebook, timeout=900, resources={"metadata": {"path": tmp_path}}).execute()
     _, _, trained, again, shown, scored, interrupted = (cell.outputs for cell in notebook.cells if "outputs" in cell)

@@ -26,6 +26,8 @@ from gan_dist.protocol.variables import read
 
 SMALL = dict(model="projected", image_size=32, width=1, d_width=2, latent_size=4, batch_size=4, group_size=2)
 SMALL |= dict(max_images=40, precision="float32")
+GROWING = SMALL | dict(image_size=96, base_size=48, d_size=64, max_images=8, log_every=1, sample_every=0)
+GROWING |= dict(steps=2, batch_size=2, group_size=1, bitwise=True, eager=True)
 
 
 @pytest.fixture(scope="module")
@@ -39,15 +41,28 @@ def run(backbone, tmp_path_factory):
     return gan_dist.fit(**SMALL, backbone=backbone, bitwise=True, steps=3, out=tmp_path_factory.mktemp("run"))
 
 
+@pytest.fixture(scope="module")
+def on_two_ranks(backbone, tmp_path_factory):
+    """One launch trains a plain run, and ends a growing one that a single process took as far as `early`."""
+    root = tmp_path_factory.mktemp("ranks")
+    shutil.copytree(gan_dist.fit(**GROWING, backbone=backbone, stop_at=1, out=root / "early"), root / "grown")
+    plain = SMALL | dict(backbone=backbone, bitwise=True, steps=3, sample_every=0, out=root / "plain")
+    fit_on_ranks(2, [plain, dict(eager=True, out=root / "grown")], root)
+    return root
+
+
 @pytest.mark.slow
 @pytest.mark.cpu
-def test_a_run_that_began_on_two_ranks_has_the_bits_of_one(run, backbone, tmp_path):
-    fit_on_ranks(2, [SMALL | dict(backbone=backbone, bitwise=True, steps=3, stop_at=2, out=tmp_path / "run")], tmp_path)
+def test_two_ranks_have_the_bits_of_one_and_go_on_with_a_moved_backbone(run, on_two_ranks, backbone, tmp_path):
+    assert not differing(tensors(on_two_ranks / "plain"), tensors(run))
     moved = shutil.copy(backbone, tmp_path / "moved.safetensors")
-    assert not differing(tensors(gan_dist.fit(backbone=moved, out=tmp_path / "run")), tensors(run))
+    one_more = dict(steps=4, eager=True, sample_every=0)
+    there = gan_dist.fit(**one_more, backbone=moved, out=on_two_ranks / "plain")
+    assert not differing(tensors(there), tensors(gan_dist.fit(**one_more, out=shutil.copytree(run, tmp_path / "run"))))
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("reloaded_here")
 def test_the_backbone_is_neither_stored_nor_needed_afterwards(run, tmp_path, command, refused, monkeypatch):
     other = write_resnet(tmp_path / "other.safetensors", seed=1)
     assert "other frozen weights" in refused("train", "--backbone", other, "--steps", 4, "--out", run)
@@ -114,9 +129,6 @@ def test_a_cyclegan_that_looks_through_a_backbone_trains_and_translates_without_
     assert tensors(run)["optimizer/discriminators/critic_a/judge0/kernel/momentum"].any()
 
 
-GROWING = SMALL | dict(image_size=96, base_size=48, d_size=64, max_images=8, log_every=1, sample_every=0)
-
-
 @pytest.mark.parametrize(
     ("given", "sides"),
     [
@@ -135,21 +147,20 @@ def test_the_first_size_has_half_of_the_steps(given, sides):
 
 @pytest.mark.slow
 @pytest.mark.cpu
-def test_a_run_grows_by_itself_and_is_used_at_its_full_size_on_the_way(backbone, tmp_path, command):
-    settings = GROWING | dict(backbone=backbone, steps=2, batch_size=2, group_size=1, bitwise=True, eager=True)
-    whole = gan_dist.fit(**settings, out=tmp_path / "whole")
+@pytest.mark.usefixtures("reloaded_here")
+def test_a_run_grows_by_itself_and_is_used_at_its_full_size_on_the_way(on_two_ranks, backbone, tmp_path, command):
+    whole = gan_dist.fit(**GROWING, backbone=backbone, out=tmp_path / "whole")
     assert [line["size"] for line in metrics(whole)] == [48, 96]
     assert tensors(whole)["network/generator/up4_detail/kernel"].any()
 
-    early = gan_dist.load(gan_dist.fit(**settings, stop_at=1, out=tmp_path / "run"))
-    assert not tensors(tmp_path / "run")["network/generator/up4_detail/kernel"].any()
+    early = gan_dist.load(on_two_ranks / "early")
+    assert not tensors(on_two_ranks / "early")["network/generator/up4_detail/kernel"].any()
     (picture,) = early.generate(seed=3)
     np.testing.assert_array_equal(picture, picture[::2, ::2].repeat(2, axis=0).repeat(2, axis=1))
     np.testing.assert_allclose(early.generate(latents=early.latents(seed=3))[0], picture, atol=1)
-    assert command("export", tmp_path / "run", "--out", tmp_path / "early.keras")[0] == 0
+    assert command("export", on_two_ranks / "early", "--out", tmp_path / "early.keras")[0] == 0
 
-    fit_on_ranks(2, [dict(eager=True, out=tmp_path / "run")], tmp_path)
-    assert not differing(tensors(tmp_path / "run"), tensors(whole))
+    assert not differing(tensors(on_two_ranks / "grown"), tensors(whole))
     assert command("export", whole, "--format", "onnx", "--out", tmp_path / "late.onnx")[0] == 0
 
 

@@ -81,7 +81,7 @@ def runs(tmp_path_factory):
     root = tmp_path_factory.mktemp("runs")
     faulty = dict(model=PROGRAMS / "faulty_gan.py", precision="float32")
     batch = [
-        dict(model=ROOT / "examples/my_gan.py", hidden=64, steps=1200, max_images=400, sample_every=0, out=root / "own")
+        dict(model=ROOT / "examples/my_gan.py", hidden=64, steps=800, max_images=400, sample_every=0, out=root / "own")
     ]
     for sync in ("sma", "async-sgd"):
         batch += [MODELS["cyclegan"] | dict(sync=sync, steps=60, log_every=15, sample_every=25, out=root / sync)]

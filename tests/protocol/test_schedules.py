@@ -10,6 +10,7 @@ from programs.any_optimizer import OPTIMIZERS, AnyOptimizer
 
 import gan_dist
 from gan_dist.models.dcgan import DCGAN
+from gan_dist.output.folder import RunFolder
 from gan_dist.protocol.building import build_model
 from gan_dist.protocol.variables import read
 
@@ -81,17 +82,19 @@ def test_the_list_of_optimizers_has_all_that_keras_has():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", OPTIMIZERS)
-def test_any_keras_optimizer_steps_as_it_does_alone_and_resumes(name, tmp_path):
+def test_any_keras_optimizer_steps_as_it_does_alone_and_resumes(name, tmp_path, capfd):
     settings = dict(optimizer=name, bitwise=True, steps=4, sample_every=0)
     job = job_for(AnyOptimizer, **settings)
     alone = build_model(AnyOptimizer, job.settings, 0)
     start = vector(read(job.state.weights))
     for step in range(4):
         alone.step_by_hand(job.feed.read(step)[0].images[0])
-    take_steps(job, 4)
-    found = vector(read(job.state.weights))
+    run = gan_dist.fit(AnyOptimizer, **settings, checkpoint_every=1, keep_checkpoints=4, out=tmp_path)
+    found, whole = vector(tensors(run, prefix="network")), tensors(run)
     expected = vector({f"{layer.name}/{v.name}": v.numpy() for layer in alone.layers for v in layer.weights})
     assert np.linalg.norm(found - expected) < 1e-3 * np.linalg.norm(expected - start)
-    for stop in (1, None):
-        run = gan_dist.fit(AnyOptimizer, **settings, stop_at=stop, out=tmp_path)
-    assert not differing(tensors(run, prefix="network"), read(job.state.weights))
+    for step in (2, 3, 4):
+        RunFolder(run).checkpoint_path(step).unlink()
+    capfd.readouterr()
+    assert not differing(tensors(gan_dist.fit(AnyOptimizer, **settings, out=run)), whole)
+    assert "resuming at 1" in capfd.readouterr().out

@@ -5,7 +5,7 @@ import sys
 
 import numpy as np
 import pytest
-from helpers import finish
+from helpers import HIDE_EXTRAS, finish
 from pickling import write_snapshot
 
 from gan_dist.published import stylegan2
@@ -31,7 +31,7 @@ def test_opening_takes_three_times_the_file_and_a_picture_3_gb(tmp_path):
     )
     path = write_snapshot(tmp_path / "large.pkl", G=g, D=d, G_ema=g)
     env = {"ONEDNN_MAX_CPU_ISA": "AVX2", "ONEDNN_VERBOSE": "1"}
-    size, text = path.stat().st_size, finish([sys.executable, "-c", MEASURE, path], tmp_path, env=env)
+    size, text = path.stat().st_size, finish([sys.executable, "-c", HIDE_EXTRAS + MEASURE, path], tmp_path, env=env)
     path.unlink()
     peaks = {name: 1024 * int(count) for name, count in re.findall(r"(\w+) VmHWM:\s+(\d+)", text)}
     print(f"a file of {size:,} bytes; the peak of the whole process:", {name: f"{x:,}" for name, x in peaks.items()})

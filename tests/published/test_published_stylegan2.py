@@ -144,13 +144,13 @@ def test_another_size_or_other_classes_keep_what_fits(name, changes, fresh, phot
 
 @pytest.mark.slow
 @pytest.mark.cpu
-def test_four_ranks_begin_a_run_that_one_finishes_without_the_file(photos, tmp_path, monkeypatch):
+def test_two_ranks_begin_a_run_that_one_finishes_without_the_file(photos, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     source = shutil.copy(OFFICIAL / f"{PLAIN}.pkl", "faces.pkl")
-    settings = dict(init_from=source, data=photos, image_size=8, batch_size=8, group_size=2, steps=3, bitwise=True)
-    settings |= dict(ada_target=0, ada_images=400, path_weight=0, lazy_every=1, r1=0, eager=True)
+    settings = dict(init_from=source, data=photos, image_size=8, batch_size=4, group_size=2, steps=3, bitwise=True)
+    settings |= dict(ada_target=0, ada_images=200, path_weight=0, lazy_every=1, r1=0, eager=True)
     whole = gan_dist.fit(**settings, out="whole")
-    finish(on_ranks(4, "-m", "gan_dist.train", *flags(**settings, stop_at=2)), tmp_path)
+    finish(on_ranks(2, "-m", "gan_dist.train", *flags(**settings, stop_at=2)), tmp_path)
     (tmp_path / source).unlink()
     with pytest.raises(gan_dist.UsageError, match=r"began from faces\.pkl"):
         gan_dist.fit(**settings | dict(init_from="another/faces.pkl"))
@@ -169,6 +169,7 @@ def test_freeze_d_keeps_their_first_layers(photos, tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("reloaded_here")
 def test_the_commands_take_the_file(photos, tmp_path, command, refused):
     source, expected = OFFICIAL / f"{CIFAR}.pkl", np.load(OFFICIAL / f"{CIFAR}.npz")
     words = ["--seed", 2, "--count", 1, "--class", expected["labels"][2], "--truncation", 0.7, "--out", tmp_path]

@@ -105,6 +105,7 @@ def test_either_model_fine_tunes_either_generator(path, model):
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("reloaded_here")
 def test_step_0_of_fine_tuning_translates_and_exports_as_the_file(tmp_path, command):
     run = gan_dist.fit(**QUICK, init_from=COLOURISE, steps=0, out=tmp_path / "run")
     assert error(gan_dist.load(run), COLOURISE) <= 1

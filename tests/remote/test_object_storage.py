@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 import s3
 from containers import check, png, streamed, write, write_shards, write_zip
-from helpers import PROGRAMS, TINY, differing, flags, metrics, noise, on_ranks, started, tensors, wait_until
+from helpers import PROGRAMS, ROOT, TINY, differing, flags, metrics, noise, on_ranks, started, tensors, wait_until
 from s3_fixtures import running, server, settings_of_the_client  # noqa: F401
 
 import gan_dist
@@ -25,7 +25,8 @@ from gan_dist.errors import Failure
 IMAGES, LABELS = noise(0, 48, 16, 16, 3), [0] * 20 + [1] * 28
 FILES = [png(pixels) for pixels in IMAGES]
 NAMED = {f"{label}/{row:02}.png": FILES[row] for row, label in enumerate(LABELS)}
-SMALL = {name: value for name, value in TINY.items() if name != "max_images"} | dict(bitwise=True, sample_every=0)
+SMALL = dict(model=ROOT / "examples/my_gan.py", hidden=8, image_size=16, batch_size=8, group_size=2)
+SMALL |= dict(precision="float32", bitwise=True, sample_every=0)
 
 
 @pytest.mark.parametrize("kind", ["tar", "tar.gz", "records", "parquet"])

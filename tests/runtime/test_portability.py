@@ -35,7 +35,7 @@ def test_a_run_is_trained_resumed_and_used_without_linuxs_names(tmp_path):
     write_images(tmp_path / "data", [f"{number}.png" for number in range(8)])
     commands = [
         ["prepare", "data", "--out", "a.npz"],
-        ["train", *flags(**TINY, model="auto", data="data", steps=1, out="run")],
+        ["train", *flags(**TINY, model="auto", data="data", steps=1, eager=True, out="run")],
         ["train", *flags(steps=2, out="run")],
         ["generate", "run", "--seeds", "1,2", "--video", "walk.mp4"],
         ["report", "run"],
@@ -46,7 +46,7 @@ def test_a_run_is_trained_resumed_and_used_without_linuxs_names(tmp_path):
         "for name in cli.COMMANDS: importlib.import_module('gan_dist.' + name.replace('-', '_'))\n"
         f"for words in {commands!r}: assert not cli._dispatch(words)\n"
         "from gan_dist import fit, load\n"
-        "assert load(fit(out='run', steps=3)).step == 3"
+        "assert load(fit(out='run', steps=3, eager=True)).step == 3"
     )
     text = finish([sys.executable, "-c", program], tmp_path, env=env, cwd=tmp_path)
     assert "resuming at 1" in text and "warning" not in text and (tmp_path / "walk.mp4").exists()

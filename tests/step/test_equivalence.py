@@ -33,6 +33,8 @@ pytestmark = [pytest.mark.slow, pytest.mark.cpu]
 FLOAT = TINY | dict(steps=3, checkpoint_every=1, flip=True, augment="translation,cutout", sample_every=0)
 LONGER = FLOAT | dict(steps=20, precision="bfloat16", log_every=1, checkpoint_every=5, sample_every=10)
 BITWISE = TINY | dict(steps=20, bitwise=True, design="celeba", updates="alternating", max_images=13)
+FAULTY = dict(model=PROGRAMS / "faulty_gan.py")
+LEAST = FAULTY | dict(steps=20, bitwise=True, max_images=13)
 OTHERS = {
     "cyclegan": MODELS["cyclegan"] | dict(steps=10),
     "biggan": MODELS["biggan"] | dict(steps=4),
@@ -82,17 +84,12 @@ def runs(tmp_path_factory):
             run("float-3", FLOAT),
             run("bitwise-horovod", BITWISE, comm="horovod"),
             run("bitwise-sharded", BITWISE),
-            run("unbroken", LONGER),
-            run("paused", LONGER, stop_at=10),
-            run("paused", LONGER),
-            run("hidden-{rank}", BITWISE, stop_at=3),
-            run("hidden-{rank}", BITWISE),
+            run("hidden-{rank}", LEAST, stop_at=3),
+            run("hidden-{rank}", LEAST),
             run("crowded", TINY, batch_size=4, refused=True),
             run("unlike", TINY, data=root / "data{rank}", refused=True),
-            run(
-                "drift", {"model": PROGRAMS / "faulty_gan.py"}, fault="drift", steps=6, checkpoint_every=2, refused=True
-            ),
-            run("rounding", {"model": PROGRAMS / "faulty_gan.py"}, fault="round", steps=8, checkpoint_every=2),
+            run("drift", FAULTY, fault="drift", steps=6, checkpoint_every=2, refused=True),
+            run("rounding", FAULTY, fault="round", steps=8, checkpoint_every=2),
             run("bitwise-mpi", BITWISE, comm="mpi"),
             run("float-compressed-mpi", FLOAT, comm="mpi", compress="float16"),
             *(other(model, "resumed", stop_at=pause) for model, pause in THREE_THEN_ONE.items()),
@@ -104,6 +101,9 @@ def runs(tmp_path_factory):
             run("no-mpi", TINY, sync="async-sgd", refused=True),
             *(other(model, 2) for model in UNPAUSED),
             *(other(model, "resumed") for model in ONE_THEN_TWO),
+            run("unbroken", LONGER),
+            run("paused", LONGER, stop_at=10),
+            run("paused", LONGER),
             run("float-overlapped", FLOAT, comm="horovod", overlap=True),
             run("float-overlapped-xla", FLOAT, xla=True),
         ],
@@ -115,6 +115,7 @@ def runs(tmp_path_factory):
         run("float-1", FLOAT),
         run("float-micro", FLOAT, micro_batch=6),
         run("bitwise-1", BITWISE),
+        run("least-1", LEAST),
     ]
     for settings in [*alone, *(other(model, "resumed") for model in THREE_THEN_ONE)]:
         gan_dist.fit(**settings)
@@ -154,11 +155,13 @@ def test_compression_rounds_the_gradient_and_no_more(runs, name):
     assert 1e-5 < np.linalg.norm(other - one) / np.linalg.norm(one) < 2e-3
 
 
-@pytest.mark.parametrize(
-    "name", ["bitwise-horovod", "bitwise-sharded", "bitwise-mpi", "bitwise-tf", "bitwise-resumed", "hidden-0"]
-)
+@pytest.mark.parametrize("name", ["horovod", "sharded", "mpi", "tf", "resumed"])
 def test_bitwise_is_identical(runs, name):
-    assert not differing(tensors(runs[0] / name), tensors(runs[0] / "bitwise-1"))
+    assert not differing(tensors(runs[0] / f"bitwise-{name}"), tensors(runs[0] / "bitwise-1"))
+
+
+def test_ranks_resume_a_run_that_only_the_chief_can_see(runs):
+    assert not differing(tensors(runs[0] / "hidden-0"), tensors(runs[0] / "least-1"))
 
 
 @pytest.mark.parametrize(
@@ -171,7 +174,7 @@ def test_bitwise_is_identical_for_every_model(runs, name):
 def test_the_pauses_came_with_a_full_pool_and_in_a_fade(runs):
     assert tensors(runs[0] / "cyclegan-resumed", 6)["state/pool_a/counts/rows"].sum() == 6
     assert tensors(runs[0] / "style-alae-resumed", 4)["state/stage"] == 1
-    assert re.findall(r"resuming at (\d+)", runs[1][2, "gloo"]) == ["7", *map(str, ONE_THEN_TWO.values())]
+    assert re.findall(r"resuming at (\d+)", runs[1][2, "gloo"]) == ["7", *map(str, ONE_THEN_TWO.values()), "10"]
 
 
 def test_a_pause_changes_no_bit_on_the_same_ranks(runs):
