@@ -73,13 +73,21 @@ def test_the_fused_norm_has_the_plain_ones_gradients():
         (10, 3, 6, 128, 2, "VALID"),
     ],
 )
-def test_fast_convolutions_match_plain_ones_to_the_second_derivative(side, size, inputs, outputs, stride, padding):
+def test_fast_convolutions_match_plain_ones_to_the_second_derivative(
+    side, size, inputs, outputs, stride, padding, monkeypatch
+):
+    monkeypatch.setattr("gan_dist.nn.cpu.convolution.LEAST_WORK", 0)
     x, kernel = normal(0, 2, side, side, inputs), normal(1, size, size, inputs, outputs)
     form = Convolution(tuple(x.shape), tuple(kernel.shape), stride, padding)
     assert form.has_fast_form
     plain = derivatives(lambda x, kernel: tf.nn.conv2d(x, kernel, stride, padding), x, kernel)
     for ours, theirs in zip(tf.function(derivatives, autograph=False)(form.forward, x, kernel), plain, strict=True):
         close(ours, theirs)
+
+
+@pytest.mark.parametrize(("count", "side", "is_fast"), [(64, 28, True), (2, 8, False)])
+def test_a_thin_convolution_takes_its_fast_form_only_with_enough_work(count, side, is_fast):
+    assert Convolution((count, side, side, 1), (4, 4, 1, 32), 2, "SAME").has_fast_form == is_fast
 
 
 @pytest.mark.parametrize(

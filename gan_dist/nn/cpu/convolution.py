@@ -4,6 +4,7 @@ The three are bilinear and are one another's derivatives, so they differentiate 
 Shapes are static. x is [n, h, w, in], y is [n, h', w', out], and the kernel is [size, size, in, out].
 """
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -14,6 +15,8 @@ from gan_dist.runtime.hardware import has_only_avx2
 
 THIN = 4
 """oneDNN fills 16 SIMD lanes with output channels, so it wastes most lanes on this many channels or fewer."""
+LEAST_WORK = 400_000
+"""With fewer multiply-adds, the forms for thin convolutions save next to nothing, and take longer to trace."""
 
 
 def is_slow_alone(count: int | None) -> bool:
@@ -55,7 +58,8 @@ class Convolution:
 
     @property
     def has_fast_form(self) -> bool:
-        is_thin = min(self.kernel_shape[2:]) <= THIN
+        work = math.prod([self.x_shape[0], *self._y_sides, *self.kernel_shape])
+        is_thin = min(self.kernel_shape[2:]) <= THIN and work >= LEAST_WORK
         return is_thin or self._small_and_wide or self._skips_pixels or is_slow_alone(self.x_shape[0])
 
     def forward(self, x: tf.Tensor, kernel: tf.Tensor) -> tf.Tensor:
