@@ -53,6 +53,7 @@ def join(comm: str = "auto", device: str = "auto", bitwise: bool = False, tpu: s
     bridges = addresses.private_bridges() if launch.size > launch.local_size else []
     if bridges and "OMPI_MCA_btl_tcp_if_include" not in os.environ:
         os.environ.setdefault("OMPI_MCA_btl_tcp_if_exclude", ",".join(["lo", *bridges]))
+    _skip_fabrics(launch)
     cluster = _joined.pop(comm, None) or _connect(comm, launch, tpu)
     _check_size(cluster.name, cluster.size, launch)
     _check_gpus_unshared(cluster)
@@ -71,6 +72,16 @@ def has_mpi() -> bool:
         return False
     _check_size("MPI", MPI.COMM_WORLD.size, launch)
     return True
+
+
+def _skip_fabrics(launch: Launch) -> None:
+    """Open MPI probes libfabric's networks for a second, which the ranks of one host do not need.
+
+    A user's own choice of transports stays. "^openib" is what horovodrun passes.
+    """
+    chosen = os.environ.get(name := "OMPI_MCA_btl")
+    if 1 < launch.size == launch.local_size and chosen in (None, "^openib"):
+        os.environ[name] = f"{chosen},ofi" if chosen else "^ofi"
 
 
 def _choose(comm: str, launch: Launch) -> str:

@@ -38,12 +38,6 @@ FAULTY = dict(model=PROGRAMS / "faulty_gan.py", precision="float32")
 ENDLESS = FAULTY | dict(steps=10**7, log_every=5, sample_every=0, checkpoint_every=0)
 
 
-@pytest.fixture(autouse=True)
-def local_transports(monkeypatch):
-    """Open MPI takes a second at each launch to look for fast networks."""
-    monkeypatch.setenv("OMPI_MCA_btl", "^ofi,uct")
-
-
 @contextlib.contextmanager
 def training(folder, launcher="horovodrun", **settings):
     """Two ranks that have got going. Yields the launcher and the ranks."""
