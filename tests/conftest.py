@@ -2,6 +2,7 @@ import compileall
 import gc
 import os
 import sysconfig
+from collections import Counter
 from pathlib import Path
 
 import numpy as np
@@ -38,8 +39,10 @@ compileall.compile_dir(Path(__file__).parent.parent / "gan_dist", quiet=2)
 
 
 def pytest_collection_modifyitems(items):
-    """The tests use a GPU where there is one. Some start more ranks than it has, or are about CPUs."""
-    if devices.on_gpu():
+    """The files with the most slow tests go first, so that both test processes end together, on quick ones."""
+    slow = Counter(item.path for item in items if item.get_closest_marker("slow"))
+    items.sort(key=lambda item: (-slow[item.path], item.path))
+    if devices.on_gpu():  # some tests start more ranks than it has, or are about CPUs
         for item in items:
             if item.get_closest_marker("cpu"):
                 item.add_marker(pytest.mark.skip(reason="for CPUs: run it with CUDA_VISIBLE_DEVICES=''"))
