@@ -85,8 +85,9 @@ def test_fast_convolutions_match_plain_ones_to_the_second_derivative(
         close(ours, theirs)
 
 
-@pytest.mark.parametrize(("count", "side", "is_fast"), [(64, 28, True), (2, 8, False)])
-def test_a_thin_convolution_takes_its_fast_form_only_with_enough_work(count, side, is_fast):
+@pytest.mark.parametrize(("count", "side", "is_fast"), [(64, 28, True), (2, 8, False), (None, 28, False)])
+def test_a_thin_convolution_takes_its_fast_form_only_with_enough_work(count, side, is_fast, monkeypatch):
+    monkeypatch.setattr("gan_dist.nn.cpu.convolution.has_only_avx2", lambda: False)
     assert Convolution((count, side, side, 1), (4, 4, 1, 32), 2, "SAME").has_fast_form == is_fast
 
 

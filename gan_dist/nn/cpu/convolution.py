@@ -58,8 +58,7 @@ class Convolution:
 
     @property
     def has_fast_form(self) -> bool:
-        work = math.prod([self.x_shape[0], *self._y_sides, *self.kernel_shape])
-        is_thin = min(self.kernel_shape[2:]) <= THIN and work >= LEAST_WORK
+        is_thin = min(self.kernel_shape[2:]) <= THIN and None not in self.x_shape and self._work >= LEAST_WORK
         return is_thin or self._small_and_wide or self._skips_pixels or is_slow_alone(self.x_shape[0])
 
     def forward(self, x: tf.Tensor, kernel: tf.Tensor) -> tf.Tensor:
@@ -83,6 +82,10 @@ class Convolution:
     def _y_sides(self) -> list[int]:
         lost = 1 if self.padding == "SAME" else self._size
         return [(side - lost) // self.stride + 1 for side in self.x_shape[1:3]]
+
+    @property
+    def _work(self) -> int:
+        return math.prod([self.x_shape[0], *self._y_sides, *self.kernel_shape])
 
     @property
     def _margins(self) -> list[tuple[int, int]]:
