@@ -1,7 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
 export PATH := $(CURDIR)/$(BIN):$(PATH)
-PYTEST := $(BIN)/python -m pytest -n 2 --dist loadfile --no-loadscope-reorder
+PYTEST_MODULE := -m pytest -n 2 --dist loadfile --no-loadscope-reorder
+PYTEST := $(BIN)/python $(PYTEST_MODULE)
 HAS_PYTHON := $(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null
 NEED_PYTHON := $(HAS_PYTHON) || { echo 'error: Python 3.11 or later is needed, and $(PYTHON) is older or missing.' \
 	'Install one, and name it as in PYTHON=python3.12.' >&2; exit 2; }
@@ -91,7 +92,7 @@ lint: .venv/.packages
 
 coverage: setup .venv/.browser .venv/.minio
 	$(BIN)/coverage erase
-	$(BIN)/coverage run -m pytest -n 2 --dist loadfile $(ARGS)
+	$(BIN)/coverage run $(PYTEST_MODULE) $(ARGS)
 	$(BIN)/coverage combine --quiet
 	$(BIN)/coverage html
 	$(BIN)/coverage report
