@@ -3,6 +3,7 @@
 import functools
 import importlib.util
 import threading
+from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -10,6 +11,7 @@ from PIL import Image
 
 from gan_dist.data.decode import Colour, LeftOut, cleared, to_8_bits, to_image
 from gan_dist.errors import UsageError
+from gan_dist.runtime.hardware import has_only_avx2
 
 FACE_MARGIN = 1.4
 FACE_CONFIDENCE = 0.9
@@ -135,7 +137,7 @@ def _face(image: Image.Image) -> tuple[tuple[float, float], int]:
     small = image.convert("RGB")
     small.thumbnail((_DETECT_AT, _DETECT_AT))
     with _detecting:
-        faces = _detector().detect_faces(np.asarray(small)) if min(small.size) >= 24 else []
+        faces = _detector()(np.asarray(small)) if min(small.size) >= 24 else []
     boxes = [face["box"] for face in faces if face["confidence"] >= FACE_CONFIDENCE]
     if not boxes:
         raise LeftOut("no face was found")
@@ -144,10 +146,12 @@ def _face(image: Image.Image) -> tuple[tuple[float, float], int]:
 
 
 @functools.cache
-def _detector() -> Any:
+def _detector() -> Callable[[np.ndarray], list[dict[str, Any]]]:
     from gan_dist.runtime.quiet import import_tensorflow
 
     import_tensorflow()
     import mtcnn
 
-    return mtcnn.MTCNN()
+    detector = mtcnn.MTCNN()
+    # On AVX2, oneDNN convolves one image hundreds of times more slowly than two.
+    return lambda pixels: detector.detect_faces([pixels, pixels] if has_only_avx2() else [pixels])[0]

@@ -18,6 +18,7 @@ from gan_dist.data.coding import from_pixels
 from gan_dist.data.decode import with_channels
 from gan_dist.errors import UsageError, suggest
 from gan_dist.metrics import builtin, dinov2, fid
+from gan_dist.nn.cpu.convolution import is_slow_alone
 from gan_dist.pickles.files import read_state_dict
 
 _INCEPTION_FILE = "inception_v3_weights_tf_dim_ordering_tf_kernels_notop.h5"
@@ -47,7 +48,9 @@ class Extractor:
             images = tf.image.resize(images, self.size, "bicubic" if self.smooth else "bilinear", antialias=self.smooth)
             images = tf.clip_by_value(images, -1, 1)
         images = tf.concat([images] * (self.channels // images.shape[-1]), axis=-1)
-        return np.asarray(self.network(images), np.float32).reshape(len(pixels), -1)
+        if is_slow_alone(len(pixels)):
+            images = tf.concat([images, images], axis=0)
+        return np.asarray(self.network(images), np.float32).reshape(len(images), -1)[: len(pixels)]
 
 
 def load_extractor(name: str, weights: str | None = None) -> Extractor:

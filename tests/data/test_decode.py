@@ -164,9 +164,13 @@ def test_crops_take_the_centre():
 
 
 @pytest.mark.slow
-def test_the_face_crop_finds_a_face_and_leaves_out_the_rest():
+def test_the_face_crop_finds_a_face_and_leaves_out_the_rest(monkeypatch):
+    import keras
     from matplotlib import cbook
 
+    counts, plain = set(), keras.layers.Conv2D.call
+    monkeypatch.setattr(keras.layers.Conv2D, "call", lambda self, x: counts.add(x.shape[0]) or plain(self, x))
+    monkeypatch.setattr(crop, "has_only_avx2", lambda: True)
     scene = Image.new("RGB", (1400, 600), (0, 200, 0))
     with cbook.get_sample_data("grace_hopper.jpg") as file:
         scene.paste(Image.open(file), (880, 0))
@@ -175,6 +179,7 @@ def test_the_face_crop_finds_a_face_and_leaves_out_the_rest():
     assert 200 < side < 450 and red > green + 30  # skin, where the centre crop would have green
     with pytest.raises(decode.LeftOut, match="no face"):
         crop.fit(scene.crop((0, 0, 600, 600)), "face", (32, 32), WHITE, False)
+    assert counts and 1 not in counts  # for which AVX2 has only oneDNN's reference code
 
 
 @given(st.integers(1, 70), st.integers(1, 70), st.sampled_from([None, 0, 1, 2]), st.integers(1, 100), st.booleans())
