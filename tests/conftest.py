@@ -27,11 +27,14 @@ from gan_dist.runtime.quiet import import_tensorflow  # noqa: E402
 
 import_tensorflow(lean=True)
 
+from programs import shortcuts  # noqa: E402
+
 from gan_dist.cluster import join  # noqa: E402
 from gan_dist.inference import exporting  # noqa: E402
 from gan_dist.job import inputs, memory  # noqa: E402
 from gan_dist.runtime import devices  # noqa: E402
 
+shortcuts.take()
 join.join()
 
 # Where PYTHONDONTWRITEBYTECODE is set, each of the hundreds of ranks would otherwise compile the package again.
@@ -60,10 +63,11 @@ def pytest_sessionfinish():
     gc.freeze()  # or pytest and Python would search gigabytes of old graphs for garbage before they exit
 
 
-@pytest.fixture(scope="session", autouse=True)
-def no_memory_check():
-    """The check builds each model a second time. It runs in launched commands, and where a test asks for it."""
-    inputs.check_memory = lambda *arguments: None
+@pytest.fixture(scope="module")
+def no_report():
+    with pytest.MonkeyPatch.context() as patch:
+        shortcuts.skip_report(patch.setattr)
+        yield
 
 
 @pytest.fixture

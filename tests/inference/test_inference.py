@@ -18,6 +18,7 @@ from gan_dist.inference.folders import output_names
 from gan_dist.inference.tiles import Translator
 from gan_dist.nn.portable import to_stock
 
+pytestmark = pytest.mark.usefixtures("no_report")
 FRESH_PROCESS = """
 import sys
 sys.modules["gan_dist"] = None

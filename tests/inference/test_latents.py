@@ -12,6 +12,7 @@ from scenes import photo, save
 import gan_dist
 from gan_dist.inference.latents import parse_seeds
 
+pytestmark = pytest.mark.usefixtures("no_report")
 OFFICIAL = ROOT / "tests/fixtures/official"
 STYLED = OFFICIAL / "stylegan2-32.pkl"
 

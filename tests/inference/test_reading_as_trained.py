@@ -11,7 +11,7 @@ from scenes import PIX, photo, ramp, save, sides
 import gan_dist
 from gan_dist.inference.trained import open_trained
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("no_report")]
 PHOTOS = [photo(i) for i in range(4)]
 
 

@@ -13,7 +13,7 @@ from helpers import model_of, noise, tensors, write_images
 import gan_dist
 from gan_dist.data.coding import from_pixels
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("no_report")]
 IMAGE = from_pixels(noise(0, 1, 32, 32, 3))
 
 
@@ -31,6 +31,17 @@ def short_stack():
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(core, "inspect", SimpleNamespace(**vars(inspect) | {"stack": stack}))
+        yield
+
+
+@pytest.fixture(scope="module", autouse=True)
+def two_at_a_time():
+    """On AVX2, TensorFlow's own convolution is hundreds of times slower for one image than for two."""
+    from tensorlayer.layers import Conv2d
+
+    plain = Conv2d.forward
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Conv2d, "forward", lambda self, x: plain(self, tf.concat([x, x], axis=0))[:1])
         yield
 
 

@@ -8,7 +8,7 @@ from gan_dist.errors import Failure
 from gan_dist.output.folder import RunFolder
 from gan_dist.protocol import registry
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("no_report")]
 SETTINGS = TINY | dict(batch_size=2, bitwise=True)
 SETTINGS |= dict(steps=100, checkpoint_every=10, keep_checkpoints=1, sample_every=0)
 

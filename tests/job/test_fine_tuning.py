@@ -9,6 +9,7 @@ from helpers import MODELS, ROOT, TINY, differing, flags, job_for, take_steps, t
 import gan_dist
 from gan_dist.protocol.variables import read
 
+pytestmark = pytest.mark.usefixtures("no_report")
 RELEASE = ROOT / "tests/fixtures/release-1"
 QUICK = dict(batch_size=4, group_size=2, max_images=9, precision="float32")
 

@@ -7,7 +7,7 @@ from helpers import write_resnet
 import gan_dist
 from gan_dist.protocol import registry
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("no_report")]
 QUIET = dict(precision="float32", sample_every=0, batch_size=16, group_size=16, ema_half_life=200)
 GENERATORS = {
     "dcgan": dict(image_size=16, width=8, r1=1, updates="alternating", steps=800),

@@ -24,6 +24,8 @@ from gan_dist.protocol import registry
 from gan_dist.protocol.building import build_model
 from gan_dist.protocol.variables import read
 
+pytestmark = pytest.mark.usefixtures("no_report")
+
 
 def built(name, **given):
     model = registry.find(name)

@@ -24,6 +24,7 @@ from gan_dist.models.projected import ProjectedGAN
 from gan_dist.protocol.invariance import find_faults
 from gan_dist.protocol.variables import read
 
+pytestmark = pytest.mark.usefixtures("no_report")
 SMALL = dict(model="projected", image_size=32, width=1, d_width=2, latent_size=4, batch_size=4, group_size=2)
 SMALL |= dict(max_images=40, precision="float32")
 GROWING = SMALL | dict(image_size=96, base_size=48, d_size=64, max_images=8, log_every=1, sample_every=0)

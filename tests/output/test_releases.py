@@ -18,6 +18,7 @@ from gan_dist.protocol import registry
 from gan_dist.protocol.building import completed
 from gan_dist.settings.schema import ALWAYS_STORED, Resume, as_stored, declarations
 
+pytestmark = pytest.mark.usefixtures("no_report")
 FIXTURES = ROOT / "tests/fixtures"
 NAMES = sorted(str(path.parent.relative_to(FIXTURES)) for path in FIXTURES.glob("release-*/*/command.json"))
 DCGAN = "release-1/dcgan"

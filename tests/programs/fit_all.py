@@ -3,20 +3,18 @@
 import json
 import sys
 
-from gan_dist.runtime.quiet import import_tensorflow
+import shortcuts  # first, as it imports TensorFlow the quick way
 
-import_tensorflow(lean=True)
+import gan_dist
+from gan_dist.cluster import join
+from gan_dist.cluster.base import Cluster
+from gan_dist.cluster.strategy import StrategyCluster
+from gan_dist.errors import Failure
+from gan_dist.runtime.launcher import detect
+from gan_dist.step import division
 
-import gan_dist  # noqa: E402
-from gan_dist.cluster import join  # noqa: E402
-from gan_dist.cluster.base import Cluster  # noqa: E402
-from gan_dist.cluster.strategy import StrategyCluster  # noqa: E402
-from gan_dist.errors import Failure  # noqa: E402
-from gan_dist.job import inputs  # noqa: E402
-from gan_dist.runtime.launcher import detect  # noqa: E402
-from gan_dist.step import division  # noqa: E402
-
-inputs.check_memory = lambda *arguments: None  # as in conftest.py
+shortcuts.take()
+shortcuts.skip_report()
 for settings in json.loads(sys.argv[1]):
     settings = {k: v.replace("{rank}", str(detect().rank)) if isinstance(v, str) else v for k, v in settings.items()}
     if settings.pop("xla", False):  # for this run and the rest

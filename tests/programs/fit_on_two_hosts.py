@@ -5,9 +5,10 @@ import os
 import sys
 from pathlib import Path
 
+import shortcuts  # first, as it imports TensorFlow the quick way
+
 import gan_dist
 from gan_dist.data.index.shard import Shard
-from gan_dist.runtime.quiet import import_tensorflow
 
 folder, rank, members = Path(sys.argv[1]), int(os.environ["OMPI_COMM_WORLD_RANK"]), Shard.members
 
@@ -18,7 +19,8 @@ def noted(self, *arguments):
     return members(self, *arguments)
 
 
-import_tensorflow(lean=True)
+shortcuts.take()
+shortcuts.skip_report()
 Shard.members = noted
 os.environ["GAN_DIST_CACHE"] = str(folder / f"cache-{rank // 2}")
 for settings in json.loads(sys.argv[2]):

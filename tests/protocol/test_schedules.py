@@ -14,6 +14,8 @@ from gan_dist.output.folder import RunFolder
 from gan_dist.protocol.building import build_model
 from gan_dist.protocol.variables import read
 
+pytestmark = pytest.mark.usefixtures("no_report")
+
 
 def scheduling(**functions):
     class Scheduled(DCGAN):

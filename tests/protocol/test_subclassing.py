@@ -25,7 +25,9 @@ def losses_of(job):
 
 
 @pytest.mark.parametrize("name", ["dcgan", "stylegan2", "r3gan", "pix2pix", "cyclegan", "style-alae"])
-def test_every_model_adds_the_terms_of_its_hooks_to_its_losses(name):
+def test_every_model_adds_the_terms_of_its_hooks_to_its_losses(name, monkeypatch):
+    monkeypatch.setattr("gan_dist.job.prepare.find_faults", lambda model: [])  # it would take three more passes a job
+
     class Regularised(registry.find(name)):
         def critic(self, images, condition):
             return super().critic(images, condition) + self.shift

@@ -15,6 +15,7 @@ import gan_dist
 from gan_dist.protocol.variables import read
 from gan_dist.published.opening import open_weights
 
+pytestmark = pytest.mark.usefixtures("no_report")
 PLAIN, CIFAR = NAMES = ("stylegan2-32", "stylegan2-cifar")
 QUICK = dict(batch_size=4, group_size=2, max_images=40, precision="float32")
 

@@ -16,6 +16,7 @@ from gan_dist.pickles.files import read_state_dict
 from gan_dist.protocol.variables import read
 from gan_dist.published.opening import open_weights
 
+pytestmark = pytest.mark.usefixtures("no_report")
 EXPECTED = np.load(TRANSLATORS / "expected.npz")
 G_A, G_B, COLOURISE = (
     TRANSLATORS / f"{name}.pth" for name in ("cycle/latest_net_G_A", "cycle/latest_net_G_B", "colourise/latest_net_G")
