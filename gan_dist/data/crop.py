@@ -11,7 +11,6 @@ from PIL import Image
 
 from gan_dist.data.decode import Colour, LeftOut, cleared, to_8_bits, to_image
 from gan_dist.errors import UsageError
-from gan_dist.runtime.hardware import has_only_avx2
 
 FACE_MARGIN = 1.4
 FACE_CONFIDENCE = 0.9
@@ -152,6 +151,8 @@ def _detector() -> Callable[[np.ndarray], list[dict[str, Any]]]:
     import_tensorflow()
     import mtcnn
 
+    from gan_dist.runtime import hardware
+
     detector = mtcnn.MTCNN()
     # On AVX2, oneDNN convolves one image hundreds of times more slowly than two.
-    return lambda pixels: detector.detect_faces([pixels, pixels] if has_only_avx2() else [pixels])[0]
+    return lambda pixels: detector.detect_faces([pixels, pixels] if hardware.has_only_avx2() else [pixels])[0]

@@ -170,7 +170,7 @@ def test_the_face_crop_finds_a_face_and_leaves_out_the_rest(monkeypatch):
 
     counts, plain = set(), keras.layers.Conv2D.call
     monkeypatch.setattr(keras.layers.Conv2D, "call", lambda self, x: counts.add(x.shape[0]) or plain(self, x))
-    monkeypatch.setattr(crop, "has_only_avx2", lambda: True)
+    monkeypatch.setattr("gan_dist.runtime.hardware.has_only_avx2", lambda: True)
     scene = Image.new("RGB", (1400, 600), (0, 200, 0))
     with cbook.get_sample_data("grace_hopper.jpg") as file:
         scene.paste(Image.open(file), (880, 0))
