@@ -45,7 +45,7 @@ def test_the_number_is_pytorch_fids_and_is_called_fid_only_with_its_file(tmp_pat
     features = extractors.load_extractor("fid", str(file))(np.array(Image.open(real / "00.png"))[None])
     np.testing.assert_allclose(features, np.load(FIXTURE / "features.npy"), atol=1e-4 * features.max())
     words = ["evaluate", fake, "--data", real, "--features", "fid", "--feature-weights", file]
-    text = command(*words)[1]
+    text = command(*words, "--count", 2)[1]
     assert "fd-custom-inception" in text and "not the standard" in text and "FID" not in text
     monkeypatch.setattr(fid, "STANDARD_DIGEST", extractors._digest(file))
     score = json.loads(next(line for line in command(*words, "--json")[1].splitlines() if line.startswith("{")))
