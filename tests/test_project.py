@@ -1,6 +1,7 @@
 """The package as installed, the launchers' variables, and the rules that hold the code together."""
 
 import ast
+import importlib.metadata
 import re
 import shutil
 import subprocess
@@ -10,6 +11,8 @@ import tomllib
 
 import pytest
 from helpers import ROOT, finish
+from packaging.specifiers import SpecifierSet
+from packaging.utils import canonicalize_name
 
 import gan_dist
 from gan_dist.runtime import threads
@@ -68,6 +71,17 @@ def test_every_package_is_listed_for_the_wheel():
     found = {".".join(path.parent.relative_to(ROOT).parts) for path in (ROOT / "gan_dist").rglob("*.py")}
     found |= {".".join(["gan_dist", *path.parent.relative_to(ROOT).parts]) for path in (ROOT / "models").rglob("*.py")}
     assert set(listed) == found
+
+
+def test_every_pinned_package_takes_the_oldest_python():
+    """Systems keep an early patch release: Debian 12 has 3.11.2."""
+    oldest = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["requires-python"].removeprefix(">=")
+    pinned = set(map(canonicalize_name, re.findall(r"(?m)^([\w.-]+)==", (ROOT / "constraints.txt").read_text())))
+    needs = {
+        canonicalize_name(d.name): d.metadata.get("Requires-Python", "") for d in importlib.metadata.distributions()
+    }
+    assert "tensorflow" in (found := pinned & needs.keys())
+    assert not {name: needs[name] for name in found if oldest not in SpecifierSet(needs[name])}
 
 
 @pytest.mark.slow
