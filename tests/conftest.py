@@ -23,11 +23,7 @@ os.environ |= {
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
 
-from gan_dist.runtime.quiet import import_tensorflow  # noqa: E402
-
-import_tensorflow(lean=True)
-
-from programs import shortcuts  # noqa: E402
+from programs import shortcuts  # noqa: E402  # first, as it imports TensorFlow the quick way
 
 from gan_dist.cluster import join  # noqa: E402
 from gan_dist.inference import exporting  # noqa: E402
