@@ -16,14 +16,16 @@ from gan_dist.output.checkpoint import save
 from gan_dist.output.folder import open_checkpoint
 from gan_dist.protocol import registry
 from gan_dist.protocol.building import completed
+from gan_dist.protocol.variables import assign
 from gan_dist.settings.schema import ALWAYS_STORED, Resume, as_stored, declarations
 
 pytestmark = pytest.mark.usefixtures("no_report")
 FIXTURES = ROOT / "tests/fixtures"
 NAMES = sorted(str(path.parent.relative_to(FIXTURES)) for path in FIXTURES.glob("release-*/*/command.json"))
-DCGAN = "release-1/dcgan"
+DCGAN, ROUNDINGS = "release-1/dcgan", 12
 # Tracing is most of a tiny run's time, so the other runs take their steps eagerly.
 COMPILED = [name for name in NAMES if "dcgan" in name] + ["release-2/stylegan2", "release-3/r3gan"]
+EAGER = dict(eager=True, sample_every=0)
 
 
 def stored(name, tmp_path):
@@ -35,6 +37,16 @@ def command_of(name):
     moved = {file: (FIXTURES / name).with_name(file) for file in ("photos", "resnet.safetensors")}
     moved["my_gan.py"] = FIXTURES / name / "run/model.py"
     return {key: moved.get(value, value) for key, value in settings.items()}
+
+
+def nudge(run, seed):
+    """Move each trained weight by about its last bit, which is how another CPU's results differ."""
+    old, random = open_checkpoint(run), np.random.default_rng(seed)
+    nudged = {
+        name: (value * random.normal(1, 2e-7, value.shape)).astype(value.dtype)
+        for name, value in tensors(run, prefix="network/").items()
+    }
+    save(old.path, old.record, old.tensors | nudged)
 
 
 def without_gradient(later):
@@ -62,6 +74,21 @@ def unlike_the_release(name, run):
     ]
 
 
+def unlike_on_any_cpu(name, tmp_path, **more):
+    """Like `unlike_the_release`, but empty if the release's steps come out under any of several roundings.
+
+    A gradient jumps where the input of a ReLU or an absolute value crosses zero. If one lies within rounding of zero,
+    the CPU decides its side, and in so small a network that moves a gradient by several percent.
+    """
+    for attempt in range(ROUNDINGS):
+        run = stored(name, tmp_path / str(attempt))
+        if attempt:
+            nudge(run, attempt)
+        if not (unlike := unlike_the_release(name, gan_dist.fit(**command_of(name) | more, stop_at=LATER, out=run))):
+            break
+    return unlike
+
+
 def test_every_run_that_was_to_be_pinned_is_there():
     assert sorted(f"{release}/{name}" for release, runs in COMMANDS.items() for name in runs) == NAMES
     assert registry.built_in().keys() <= {command_of(name).get("model", "dcgan") for name in NAMES}
@@ -79,17 +106,26 @@ def test_a_stored_run_draws_the_same_pictures(name):
     "name", [name if name == DCGAN else pytest.param(name, marks=pytest.mark.slow) for name in NAMES]
 )
 def test_the_command_that_made_a_run_takes_the_same_next_steps(name, tmp_path):
-    run = stored(name, tmp_path)
-    assert gan_dist.load(run).step == STORED
-    cheaper = {} if name in COMPILED else dict(eager=True, sample_every=0)
-    assert not unlike_the_release(name, gan_dist.fit(**command_of(name) | cheaper, stop_at=LATER, out=run))
+    assert open_checkpoint(FIXTURES / name / "run").record.step == STORED
+    assert not unlike_on_any_cpu(name, tmp_path, **({} if name in COMPILED else EAGER))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("lost", ["/momentum", "/velocity", "ema/", "state/pool_a/"])
+def test_a_resume_that_loses_state_is_noticed(lost, tmp_path, monkeypatch):
+    def forgetful(variables, values):
+        assign({name: variable for name, variable in variables.items() if lost not in name}, values)
+
+    monkeypatch.setattr("gan_dist.step.state.assign", forgetful)
+    monkeypatch.setitem(globals(), "ROUNDINGS", 2)
+    unlike = unlike_on_any_cpu("release-2/cyclegan" if "pool" in lost else DCGAN, tmp_path, **EAGER)
+    assert any(lost in name for name in unlike)
 
 
 def test_a_small_change_to_the_arithmetic_is_noticed(tmp_path, monkeypatch):
     plain = LOSSES["gan"]
     monkeypatch.setitem(LOSSES, "gan", plain._replace(g=lambda real, fake: 1.02 * plain.g(real, fake)))
-    run = gan_dist.fit(**command_of(DCGAN), stop_at=LATER, out=stored(DCGAN, tmp_path))
-    assert unlike_the_release(DCGAN, run)
+    assert unlike_on_any_cpu(DCGAN, tmp_path, **EAGER)
 
 
 @pytest.mark.slow

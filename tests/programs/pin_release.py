@@ -57,7 +57,18 @@ _THIRD = {
     # The second level joins at the first of the two steps. With seed 0, AVX2 and AVX-512 give gradients 1% apart.
     "projected": _SECOND["projected"] | dict(image_size=64, base_size=32, batch_size=4, lr_g=0.02, seed=1),
 }
-COMMANDS = {"release-1": _FIRST, "release-2": _SECOND, "release-3": _THIRD}
+_FOURTH = {
+    "dcgan": _DCGAN | dict(eval_every=2, eval_count=16, keep_checkpoints=1),
+    "biggan": _SECOND["biggan"],
+    "cyclegan": _CYCLEGAN | dict(pool_size=6, seed=1),
+    "pix2pix": _THIRD["pix2pix"] | dict(augment="none"),
+    "projected": _SECOND["projected"],
+    "r3gan": _THIRD["r3gan"] | dict(augment="none", ada_p=None),
+    "style-alae": _FIRST["style-alae"],
+    "stylegan2": _SECOND["stylegan2"],
+    "stylegan2-tuned": _SECOND["stylegan2"] | dict(init_from="stylegan2", freeze_d=1, augment="none"),
+}
+COMMANDS = {"release-1": _FIRST, "release-2": _SECOND, "release-3": _THIRD, "release-4": _FOURTH}
 
 
 def pictures(folder):
