@@ -16,7 +16,7 @@ DEVICE_FLAG := $(if $(GPUS),--device gpu,$(if $(filter 0,$(GPU)),--device cpu))
 PATCHES := gan_dist/install/patches.py gan_dist/install/relay.py
 
 .PHONY: setup demo smoke test test-quick test-cluster test-compose test-slurm test-bare test-compiler test-cuda-image \
-	lint coverage docs reference cluster bench clean
+	lint coverage docs reference cluster bench rehearse clean
 .NOTPARALLEL:
 
 setup: .venv/.horovod$(NCCL_FLAG)
@@ -114,6 +114,9 @@ cluster:
 
 bench: setup .venv-torch/.packages
 	$(BIN)/python benchmarks/speed.py $(ARGS)
+
+rehearse: .venv/.packages
+	$(BIN)/python benchmarks/rehearse.py $(ARGS)
 
 clean:
 	rm -rf .venv .venv-torch build *.egg-info

@@ -32,6 +32,7 @@ nav:
       - data.md
       - pairs.md
       - large-data.md
+      - memory.md
       - published.md
       - research.md
   - Use a run:
@@ -49,6 +50,7 @@ nav:
       - api.md
       - reference/python.md
       - limits.md
+      - CHANGELOG.md
   - Contribute:
       - architecture.md
       - development.md

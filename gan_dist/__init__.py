@@ -7,7 +7,7 @@ They load on first use, so that a command can answer --help without TensorFlow.
 import importlib
 from typing import TYPE_CHECKING, Any
 
-__version__ = "1.0.0"
+__version__ = "1.1.0"
 
 if TYPE_CHECKING:
     from gan_dist.api import broadcast_variables, current_cluster_size, current_rank, fit, load

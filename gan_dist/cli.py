@@ -29,9 +29,11 @@ def run(command: Callable[[Sequence[str]], int | None], argv: Sequence[str] | No
     try:
         status = command(sys.argv[1:] if argv is None else argv)
     except (Exception, KeyboardInterrupt) as error:
-        from gan_dist.supervision.failure import leave
+        from gan_dist.supervision.failure import abort, leave
 
         status = leave(error)
+        if isinstance(error, KeyboardInterrupt) and argv is None:  # Python would wait for the threads that write
+            abort(None, status)
     sys.exit(status or 0)
 
 

@@ -9,11 +9,10 @@ import os
 import re
 import sys
 import time
-import traceback
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import BinaryIO, TextIO, TypeVar
 
-from gan_dist.errors import Failure
+from gan_dist.errors import cause_of
 from gan_dist.runtime.launcher import detect, launchers_terminal
 
 _FIRST_LINE_SECONDS = 2.0
@@ -37,9 +36,7 @@ warn_once = functools.cache(warn)
 
 def warn_of(what: str, error: Exception) -> None:
     """Warn of a failure that does not stop training."""
-    place = traceback.extract_tb(error.__traceback__)[-1]
-    cause = str(error) if isinstance(error, Failure) else f"{error!r} at {place.filename}:{place.lineno}"
-    warn(f"Training is not affected, but {what} failed: {cause}")
+    warn(f"Training is not affected, but {what} failed: {cause_of(error)}")
 
 
 def in_notebook() -> bool:
@@ -98,7 +95,13 @@ def printable(text: str) -> str:
 def progress(
     title: str, total: int, start: int = 0, brief: bool = False, minutes: float | None = None
 ) -> Iterator[Report]:
-    """Show a progress bar, and yield `report(done, note)` to update it. A `brief` bar disappears at the end."""
+    """Show a progress bar, and yield `report(done, note)` to update it. A `brief` bar disappears at the end.
+
+    Without a `title`, nothing is shown.
+    """
+    if not title:
+        yield lambda done, note: None
+        return
     pace = Pace(total, minutes)
     # Launchers give ranks a pseudo-terminal whose lines they tag and buffer, so rank 0 uses the launcher's terminal.
     if detect().name and detect().rank == 0 and not _live.get() and (terminal := launchers_terminal()):

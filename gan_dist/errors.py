@@ -1,6 +1,7 @@
 """The failures that end a command with a message and no traceback."""
 
 import difflib
+import traceback
 from collections.abc import Iterable
 from typing import Self
 
@@ -25,6 +26,12 @@ class UsageError(Failure):
 
 class Diverged(Failure):
     """Training has produced NaN or infinite values."""
+
+
+def cause_of(error: Exception) -> str:
+    """A failure's message, or any other exception with the place that raised it."""
+    place = traceback.extract_tb(error.__traceback__)[-1]
+    return str(error) if isinstance(error, Failure) else f"{error!r} at {place.filename}:{place.lineno}"
 
 
 def suggest(word: str, valid: Iterable[str]) -> str:

@@ -1,4 +1,4 @@
-"""Draw pictures from a run's EMA generator. A picture depends on its seed or its latent, and on nothing else."""
+"""Draw pictures from a run's EMA generator. A picture depends on its seed or its latent, not on the others."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -85,9 +85,9 @@ def main(argv: Sequence[str]) -> None:
         if len(chosen) == 1 and not seeds:
             raise UsageError("A loop or a mixture needs two latents at least. Give more, or some --seeds as well.")
         successor = [run.of_seed(seeds[0] + 1, options.label, options.truncation)] if len(chosen) == 1 else []
-        keys = directions.edited(run, list(map(run.settled, chosen + successor)), edits)
+        keys = directions.edited(run, list(run.settle(chosen + successor)), edits)
     if edits:
-        chosen = directions.edited(run, list(map(run.settled, chosen)), edits)
+        chosen = directions.edited(run, list(run.settle(chosen)), edits)
 
     mark, sheets = ownership.mark("generate"), {"interpolation.gif": is_gif, "mixing.png": options.mix}
     ownership.claim((out / name for name, wanted in sheets.items() if wanted), "generate")

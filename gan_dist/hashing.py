@@ -27,6 +27,7 @@ class Purpose(enum.IntEnum):
     CROP = 9
     REPLACEMENT = 10
     SEARCH = 11
+    NOISE = 12
 
 
 def key(*numbers: int) -> int:

@@ -20,8 +20,6 @@ if TYPE_CHECKING:
 
     from gan_dist.inference.folders import Task
 
-_LARGEST_BATCH = 16
-
 
 @dataclass(frozen=True, kw_only=True)
 class Options(PictureOptions):
@@ -66,7 +64,7 @@ def main(argv: Sequence[str]) -> int:
                     raise LeftOut(f"{file} is in the way, and `project` did not write it. Move it, or change --out")
                 yield task, run.coding.to_floats(fitted(source, domain, task.number), domain.channels)
 
-    size, due, ratios = options.batch_size or min(_LARGEST_BATCH, run.pictures_at_once), targets(), []
+    size, due, ratios = options.batch_size or projector.batch_size, targets(), []
     with console.progress("steps", len(source) * options.steps) as report:
         while batch := list(itertools.islice(due, size)):
             images = np.array([image for _, image in batch])

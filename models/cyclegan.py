@@ -216,8 +216,8 @@ class CycleGAN(Model):
         """Input, translation and reconstruction: from A, and then from B."""
         rows = []
         for images, there, back in zip(reals, ("a2b", "b2a"), ("b2a", "a2b"), strict=True):
-            fakes = ops.concatenate([self.translate(image[None], there) for image in images])
-            rows += [images, fakes, ops.concatenate([self.translate(image[None], back) for image in fakes])]
+            fakes = self.translate(images, there)
+            rows += [images, fakes, self.translate(fakes, back)]
         return rows
 
 

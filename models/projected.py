@@ -13,7 +13,6 @@ from pathlib import Path
 from typing import Any, Literal
 
 import keras
-import numpy as np
 from keras import layers, ops
 
 from gan_dist import (
@@ -30,7 +29,7 @@ from gan_dist import (
 from gan_dist.models import _projected_heads as heads
 
 _WIDTHS = (8, 4, 4, 2, 1, 1, 1, 0.5, 0.5)
-_LARGEST_BASE, _LARGEST_PREVIEW = 256, 256
+_LARGEST_BASE = 256
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -215,14 +214,6 @@ class ProjectedGAN(AdversarialModel):
         images = self._draw(styles, level := self.stage(self.progress))
         factor = 2 ** (len(self._levels) - 1 - level)
         return images if factor == 1 else ops.repeat(ops.repeat(images, factor, axis=1), factor, axis=2)
-
-    def preview(self, reals: Sequence[Any]) -> Sequence[Any]:
-        """Above 256 pixels, show only 16 samples, and halve them if they are above 512."""
-        if (side := min(self.settings.height_and_width)) <= _LARGEST_PREVIEW:
-            return super().preview(reals)
-        labels = np.repeat(np.arange(4, dtype=np.int32) % max(1, self.classes), 4)
-        rows = (self.generate(self.seeded_latents(range(at, at + 4)), labels[at : at + 4]) for at in range(0, 16, 4))
-        return [shrink(row, 2 if side > 2 * _LARGEST_PREVIEW else 1) for row in rows]
 
     # The discriminators.
 

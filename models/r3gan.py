@@ -1,13 +1,14 @@
 """R3GAN (Huang, Gokaslan, Kuleshov and Tompkin, 2024): a relativistic loss with R1 and R2, on ResNets without norms."""
 
 import math
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import keras
 from keras import layers, ops
 
-from gan_dist import AdversarialModel, AdversarialSettings, UsageError, nn, setting
+from gan_dist import AdversarialModel, AdversarialSettings, Phase, UsageError, nn, setting
 from gan_dist.models._sizes import doubles_from_four
 
 _GROUP_WIDTH = 16
@@ -81,7 +82,13 @@ class R3GAN(AdversarialModel):
             ends |= {f"{name}/learning_rate": (rate, rate * s.final_lr), f"{name}/beta_2": (s.first_beta2, s.beta2)}
         rising = {"ema_half_life": s.ema_half_life, "ada_p": s.ada_p if "ada" in s.augment else None}
         ends |= {name: (0, end) for name, end in rising.items() if end}
+        if s.init_from and s.ema_half_life:  # a ramp from 0 would forget the source's average in the first step
+            ends["ema_half_life"] = (s.ema_half_life, s.ema_half_life)
         return {name: first + (last - first) * done for name, (first, last) in ends.items()}
+
+    def phases(self, stage: int) -> Sequence[Phase]:
+        """G's relativistic loss reads real images too, and gets others than D has just been trained on."""
+        return [replace(phase, own_batch=list(phase.trains) == ["g"]) for phase in super().phases(stage)]
 
     def build(self) -> None:
         super().build()

@@ -69,6 +69,7 @@ def no_report():
 @pytest.fixture
 def memory_check(monkeypatch):
     monkeypatch.setattr(inputs, "check_memory", memory.check_memory)
+    monkeypatch.setattr(shortcuts.Trainer, "footprint", shortcuts.FOOTPRINT)
 
 
 @pytest.fixture

@@ -59,14 +59,17 @@ def lower(count: int = 0, **settings: Any) -> Lowered:
         trainer, state = job.trainer, job.state
         if state.model.stage(1.0) != state.stage:
             state.step = job.settings.steps - 1
-        inputs = (job.feed.read(0), *trainer.controls(Vote.NONE, count))
+        inputs = (job.feed.read(0), *map(np.asarray, trainer.controls(Vote.NONE, count)))
         function = tf.function(lambda *inputs: trainer.program(count).step(*inputs)[0], autograph=False)
         trace = function.get_concrete_function(*inputs)
     names = {id(variable.value): name for name, variable in state.variables(Kind.SAVED | Kind.FROZEN).items()}
     variables = {names.get(id(v), f"other/{index}"): v for index, v in enumerate(trace.variables)}
     step = tf.function(_pure(trace, list(variables.values())), jit_compile=True, autograph=False)
     return Lowered(
-        step, {name: np.asarray(v) for name, v in variables.items()}, tf.nest.flatten(inputs), trainer._pieces.whole_xla
+        step,
+        {name: np.asarray(v) for name, v in variables.items()},
+        tf.nest.flatten(inputs),
+        trainer._current().pieces.whole_xla,
     )
 
 

@@ -1,4 +1,4 @@
-"""MkDocs hooks for what the manual has outside docs/: the README, as the front page, and linked source files."""
+"""MkDocs hooks for what the manual has outside docs/: the README, the changelog, and linked source files."""
 
 import re
 from pathlib import Path
@@ -18,6 +18,7 @@ def on_files(files: Files, config: MkDocsConfig) -> Files:
         if (ROOT / name).is_file():  # otherwise MkDocs reports the link
             files.append(File.generated(config, name, abs_src_path=str(ROOT / name)))
     files.append(File.generated(config, "index.md", content=readme))
+    files.append(File.generated(config, "CHANGELOG.md", abs_src_path=str(ROOT / "CHANGELOG.md")))
     return files
 
 

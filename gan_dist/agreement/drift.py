@@ -1,6 +1,6 @@
 """Find the tensors that differ between ranks, and resynchronise them. All ranks call these functions together."""
 
-import hashlib
+import zlib
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -30,7 +30,7 @@ class Drift(NamedTuple):
 
 
 def unlike(cluster: Cluster, tensors: Mapping[str, np.ndarray]) -> list[str]:
-    everyone = cluster.gather({name: hashlib.sha1(value.tobytes()).digest() for name, value in tensors.items()})
+    everyone = cluster.gather({name: zlib.crc32(value.ravel().view(np.uint8).data) for name, value in tensors.items()})
     return [name for name in tensors if len({digests[name] for digests in everyone}) > 1]
 
 

@@ -126,7 +126,7 @@ class Uploader:
                 try:
                     stamp = _stamp_of(path)
                     if self._digests.get(name, [None])[0] != stamp:
-                        self._digests[name] = stamp, index.digest_of(path.read_bytes())
+                        self._digests[name] = stamp, index.digest_of_file(path)
                 except FileNotFoundError:  # pruned in favour of a checkpoint that this scan may have missed
                     return self._local_files()
                 found[name] = self._digests[name][1]

@@ -49,8 +49,9 @@ class Feed:
         datasets = [dataset.forgiving() for dataset in self.datasets]
         return Feed(self.spec, datasets, self._seed, self.batch_size, self.rows, self.draws)
 
-    def ahead(self, step: int, send: Callable[[Reals], Reals]) -> "ReadAhead":
-        return ReadAhead(self, step, send)
+    def ahead(self, step: int, send: Callable[[Reals], Reals], lag: int = 0) -> "ReadAhead":
+        """`lag` is how many steps the device may be behind. A copy to it waits that long, so it must begin sooner."""
+        return ReadAhead(self, step, send, lag)
 
     def _batch(self, number: int, replaced: list[str]) -> Reals:
         found: list[tuple[Decoded, np.ndarray]] = []
@@ -86,14 +87,14 @@ class _Step(NamedTuple):
 class ReadAhead:
     """Prefetches each step's batches: background threads read them and send them to the device."""
 
-    def __init__(self, feed: Feed, step: int, send: Callable[[Reals], Reals]) -> None:
+    def __init__(self, feed: Feed, step: int, send: Callable[[Reals], Reals], lag: int) -> None:
         self._feed, self._next, self._send = feed, step, send
         self.replaced: list[str] = []
         """See `Feed.read`. Only the steps that have been handed out count."""
         pictures = feed.draws * len(feed.rows)
         size = pictures * sum(math.prod(domain.stored_shape) for domain in feed.spec.domains)
         # Waking a thread costs as much as reading a small cached batch, so one task reads several steps.
-        self._stride, depth = min(_MOST_STEPS, max(1, _BYTES_AHEAD // size)), 1
+        self._stride, depth = min(_MOST_STEPS, max(1, _BYTES_AHEAD // size)), 1 + lag
         if isinstance(first := feed.datasets[0], Streamed):
             self._stride, depth = 1, FORESIGHT + math.ceil(2 * first.threads / pictures)
         self._pool, self._ready = ThreadPoolExecutor(depth, "feed"), deque[_Step]()

@@ -29,6 +29,6 @@ def as_built_in(run: Trained, direction: str) -> Trained:
 def _output(run: Trained, direction: str) -> np.ndarray:
     model = run.model
     if "generate" in model.abilities:
-        return np.asarray(model.generate(model.seeded_latents([0]), seeded_labels(model, [0])))
+        return run.compiled.generate(model.seeded_latents([0]), seeded_labels(model, [0]))
     image = np.random.default_rng(0).uniform(-1, 1, (1, *model.data_spec.domains[0].shape)).astype(np.float32)
-    return np.asarray(model.translate(image, direction))
+    return run.compiled.translate(image, direction)

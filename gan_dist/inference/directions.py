@@ -5,20 +5,20 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
-import tensorflow as tf
 from PIL import ImageDraw, ImageOps
 
-from gan_dist import console
+from gan_dist.cluster.base import Cluster
+from gan_dist.cluster.sharing import share_out
 from gan_dist.data.decode import to_array, to_image, with_channels
 from gan_dist.data.index.shelf import Shelf
 from gan_dist.errors import UsageError
 from gan_dist.inference.latents import Latent
 from gan_dist.inference.trained import Trained
 from gan_dist.output.pictures import grid
+from gan_dist.runtime.chunked import MOST_PICTURES
 
 _STYLE_DRAWS = 10_000
 _PICTURES_A_DIMENSION, _LEAST_PICTURES = 8, 512
-_THUMBNAIL = 16
 _ROUND = 2.0
 """If the largest variance is below this multiple of the mean variance, PCA finds no meaningful directions."""
 _FURTHEST = 100
@@ -64,18 +64,14 @@ def _within_classes(rows: np.ndarray, labels: np.ndarray) -> np.ndarray:
 
 
 def _thumbnails(run: Trained, vectors: np.ndarray, labels: np.ndarray) -> np.ndarray:
-    parts, size = [], run.pictures_at_once
-    with console.progress("finding directions", len(vectors), brief=True) as report, run.placed():
-        for first in range(0, len(vectors), size):
-            some = vectors[first : first + size]
-            images = run.render(some, labels[first : first + len(some)])
-            parts.append(tf.image.resize(images, [_THUMBNAIL] * 2, "area").numpy().reshape(len(some), -1))
-            report(first + len(some), "")
-    return np.concatenate(parts)
+    def block(rows: range) -> np.ndarray:
+        return run.thumbnails(vectors[rows.start : rows.stop], labels[rows.start : rows.stop])
+
+    return np.concatenate(share_out(Cluster(), "finding directions", len(vectors), MOST_PICTURES, block))
 
 
 def edited(run: Trained, latents: Sequence[Latent], edits: Mapping[Any, float]) -> list[Latent]:
-    """Move latents along principal directions. They must have been through `Trained.settled`."""
+    """Move latents along principal directions. They must have been through `Trained.settle`."""
     if not edits:
         return list(latents)
     rows = directions_of(run)
@@ -91,13 +87,14 @@ def edited(run: Trained, latents: Sequence[Latent], edits: Mapping[Any, float]) 
 def sheet(run: Trained, latent: Latent, count: int, distances: Sequence[float]) -> np.ndarray:
     """A grid with a row for each of the first `count` directions, its number at the left and the distances on top."""
 
-    def cell(number: int, distance: float) -> np.ndarray:
-        image = to_image(run.shown(run.draw(edited(run, [latent], {number: distance})[0])))
+    def cell(levels: np.ndarray) -> np.ndarray:
+        image = to_image(run.shown(levels))
         image.thumbnail((_LARGEST_CELL, _LARGEST_CELL))
         return to_array(image)
 
     count = min(count, len(directions_of(run)))
-    cells = grid([np.array([cell(number, distance) for distance in distances]) for number in range(count)])
+    moved = (edited(run, [latent], {number: distance})[0] for number in range(count) for distance in distances)
+    cells = grid(np.split(np.array(list(map(cell, run.draw_all(moved)))), count))
     page = ImageOps.expand(to_image(with_channels(cells, 3)), (_MARGIN, _MARGIN, 0, 0), "white")
     pen, (height, width) = ImageDraw.Draw(page), cells.shape[:2]
     for number in range(count):

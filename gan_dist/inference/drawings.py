@@ -28,11 +28,13 @@ class Drawings:
         ownership.claim([*self._latents, self._grid] if with_grid else self._latents, _COMMAND, self._is_drawn_again)
         if with_latents:
             ownership.claim((path.with_suffix(".npz") for path in self._latents), _COMMAND)
-        for path, latent in console.counted("drawing", self._latents.items(), len(self._latents)):
-            shown = run.shown(levels := run.draw(latent))
+        drawn = console.counted("drawing", run.draw_all(self._latents.values()), len(self._latents))
+        settled = run.settle(self._latents.values())
+        for path, levels in zip(self._latents, drawn, strict=True):
+            shown = run.shown(levels)
             pictures.save_native(path, shown if self._written == PLAIN else levels, self._written, Software=mark)
             if with_latents:
-                latents.save(run, path.with_suffix(".npz"), run.settled(latent), mark)
+                latents.save(run, path.with_suffix(".npz"), next(settled), mark)
             if with_grid:
                 kept.append(shown)
         if with_grid:
@@ -40,5 +42,5 @@ class Drawings:
 
     def _is_drawn_again(self, path: Path) -> bool:
         drawn = self._latents.values() if path == self._grid else [self._latents[path]]
-        shown = np.array([self._run.shown(self._run.draw(latent)) for latent in drawn])
+        shown = np.array(list(map(self._run.shown, self._run.draw_all(drawn))))
         return pictures.shows(path, pictures.square_grid(shown) if path == self._grid else shown[0])

@@ -51,7 +51,8 @@ else:
     tf.config.set_visible_devices([], "GPU")
     values = list(inputs.values())
     loaded = keras.saving.load_model(path) if kind == "keras" else tf.saved_model.load(path)
-    result = (loaded if kind == "keras" else loaded.serve)(values if len(values) > 1 else values[0])
+    call = tf.function(loaded, autograph=False) if kind == "keras" else loaded.serve
+    result = call(values if len(values) > 1 else values[0])
 np.save(file := io.BytesIO(), np.asarray(result))
 answer.write(file.getvalue())
 answer.flush()
@@ -65,7 +66,7 @@ def export(run: Trained, kind: str, out: Path, direction: str) -> tuple[Path, fl
     _check_destination(kind, out, card)
     network, examples = _network(run, direction)
     with tf.device("CPU"):
-        expected = np.asarray(network(_unwrapped([tf.constant(value) for value in examples.values()])))
+        expected = run.compiled.chunked(lambda *inputs: network(_unwrapped(list(inputs))), most=2)(*examples.values())
     stock = to_stock(network)
     with writing(out):
         out.parent.mkdir(parents=True, exist_ok=True)

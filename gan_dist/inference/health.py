@@ -5,9 +5,9 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
-import tensorflow as tf
 
 from gan_dist.data.dataset import Dataset
+from gan_dist.inference.compiled import CompiledModel
 from gan_dist.protocol import registry
 from gan_dist.protocol.adversarial import AdversarialModel, loss_of
 from gan_dist.protocol.model import Model, seeded_labels
@@ -20,11 +20,12 @@ _WON_BELOW, _WON_FOR = 0.02, 200
 """D has won if its mean loss over `_WON_FOR` steps is below `_WON_BELOW`. Nonnegative losses are >= 0.5 at chance."""
 
 
-def diagnose(model: Model, datasets: Sequence[Dataset], log: Sequence[Mapping[str, Any]]) -> list[str]:
+def diagnose(compiled: CompiledModel, datasets: Sequence[Dataset], log: Sequence[Mapping[str, Any]]) -> list[str]:
     """The problems that the EMA model's samples and the metrics log show, each with advice."""
+    model = compiled.model
     rate = "--lr-g" if isinstance(model, AdversarialModel) else "learning rate"
     found = []
-    if (pair := _samples(model, datasets)) is not None:
+    if (pair := _samples(compiled, datasets)) is not None:
         fake, real = pair
         if not np.isfinite(fake).all():
             found.append(f"The samples are not finite. Start again with a lower {rate}, or --precision float32.")
@@ -42,16 +43,16 @@ def diagnose(model: Model, datasets: Sequence[Dataset], log: Sequence[Mapping[st
     return found
 
 
-def _samples(model: Model, datasets: Sequence[Dataset]) -> tuple[np.ndarray, np.ndarray] | None:
+def _samples(compiled: CompiledModel, datasets: Sequence[Dataset]) -> tuple[np.ndarray, np.ndarray] | None:
     """Generated and real images, in [-1, 1]."""
-    spec = model.data_spec
+    model, spec = compiled.model, compiled.model.data_spec
     count = int(np.clip(_PIXELS // (spec.shape[0] * spec.shape[1]), 4, 32))
     datasets = [dataset.forgiving() for dataset in datasets]
     reals = [d.floats(d.spread(count), own.shape) for d, own in zip(datasets, spec.domains, strict=True)]
     if "generate" in model.abilities:
-        fake = model.generate(model.seeded_latents(range(count)), seeded_labels(model, range(count)))
+        fake = compiled.generate(model.seeded_latents(range(count)), seeded_labels(model, range(count)))
     elif "translate" in model.abilities and len(reals[0]) > 1:
-        fake = tf.concat([model.translate(tf.constant(image[None]), "a2b") for image in reals[0]], axis=0)
+        fake = compiled.translate(reals[0], "a2b")
     else:
         return None
     return np.asarray(fake, np.float32), reals[-1]

@@ -8,20 +8,24 @@ import functools
 import itertools
 import math
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
 
 from gan_dist import hashing, nn
 from gan_dist.inference.latents import Latent
-from gan_dist.inference.trained import Trained
+from gan_dist.inference.trained import Trained, thumbnails_of
+from gan_dist.runtime.chunked import Chunked
 
 _RATE, _RISE, _FALL = 0.1, 0.05, 0.25
 _BETAS = (0.9, 0.999)
 _JITTER, _JITTER_ENDS = 0.05, 0.75
 _LAYERS_PART_AT = 0.25
-_CANDIDATES, _A_CLASS, _THUMBNAIL = 256, 8, 16
+_CANDIDATES, _A_CLASS = 256, 8
+_LARGEST_BATCH, _PIXELS_AT_ONCE = 16, 2**18
+_PAIR = 2
+"""oneDNN has no fast gradient for a batch of one."""
 _TRIALS, _TRIALS_SHARE = 8, 0.4
 """One start often ends in a poor local minimum, so a share of the steps goes to short searches from several."""
 _LARGEST_SEEN = 256
@@ -39,16 +43,16 @@ class Projector:
         self._spread = float(np.sqrt(self._starts.vectors.var(axis=0).mean())) or 1.0
         with run.placed():
             self._features = None if backbone == "none" else nn.ProjectedFeatures(backbone, dtype="float32")
-        self._gradients = tf.function(self._gradients_of, autograph=False)
+        self.batch_size = max(_PAIR, min(_LARGEST_BATCH, _PIXELS_AT_ONCE // run.compiled.pixels))
+        """How many images to project at once."""
 
     def __call__(self, targets: np.ndarray, report: Callable[[int], None] = lambda step: None) -> list[Latent]:
         """Project float images of the run's shape. Each search is independent of the other images in the batch."""
-        count, done = len(targets), itertools.count(1)
-        if count == 1:  # oneDNN has no fast gradient for a batch of one
-            targets = np.repeat(targets, 2, axis=0)
+        done = itertools.count(1)
         with self._run.placed():
-            nearest = np.argsort([((self._thumbnails - one) ** 2).sum(axis=1) for one in _thumbnails(targets)], axis=1)
-            wanted = [tf.constant(targets), *self._seen(tf.constant(targets))]
+            distances = [((self._thumbnails - one) ** 2).sum(axis=1) for one in thumbnails_of(targets).numpy()]
+            nearest = np.argsort(distances, axis=1)
+            wanted = [targets, *self._chunked(self._seen, len(targets))(targets)]
             search = functools.partial(self._search, wanted=wanted, stepped=lambda: report(next(done)))
             brief, rows = int(self._steps * _TRIALS_SHARE / _TRIALS), np.arange(len(targets))
             starts = nearest.T[: _TRIALS if brief else 1]
@@ -58,8 +62,8 @@ class Projector:
             vectors, labels = np.array([trial.vectors for trial in trials])[best, rows], labels[starts[best, rows]]
             found = search(vectors, labels, self._steps - _TRIALS * brief, per_layer=self._per_layer)
         if self._run.style_shape:
-            return [Latent(styles) for styles in (found.vectors[:, None] + found.offsets)[:count]]
-        return [Latent(z, int(label)) for z, label in zip(found.vectors[:count], labels, strict=False)]
+            return [Latent(styles) for styles in (found.vectors[:, None] + found.offsets)]
+        return [Latent(z, int(label)) for z, label in zip(found.vectors, labels, strict=True)]
 
     def _search(
         self,
@@ -68,14 +72,15 @@ class Projector:
         steps: int,
         *,
         per_layer: bool,
-        wanted: list[tf.Tensor],
+        wanted: list[np.ndarray],
         stepped: Callable[[], None],
     ) -> "_Found":
         offsets = np.zeros((len(vectors), *(self._run.style_shape or [1, vectors.shape[1]])), np.float32)
         adams, losses = (_Adam(vectors), _Adam(offsets)), np.zeros(len(vectors))
+        gradients = self._chunked(self._gradients_of, len(vectors))
         for step in range(steps):
             progress, shaken = step / steps, vectors + self._jitter(step, step / steps)
-            losses, of_vectors, of_offsets = (x.numpy() for x in self._gradients(shaken, offsets, labels, wanted))
+            losses, of_vectors, of_offsets = gradients(shaken, offsets, labels, wanted)
             vectors = vectors - self._spread * _rate(progress) * adams[0].step(of_vectors)
             if per_layer and progress >= _LAYERS_PART_AT:
                 offsets = offsets - self._spread * _rate(progress) * adams[1].step(of_offsets)
@@ -84,9 +89,11 @@ class Projector:
 
     @functools.cached_property
     def _thumbnails(self) -> np.ndarray:
-        (vectors, labels), size = self._starts, self._run.pictures_at_once
-        parts = (slice(first, first + size) for first in range(0, len(vectors), size))
-        return np.concatenate([_thumbnails(self._run.render(vectors[part], labels[part])) for part in parts])
+        return self._run.thumbnails(*self._starts)
+
+    def _chunked(self, function: Callable[..., Any], count: int) -> Chunked:
+        most = min(self.batch_size, 1 << (count - 1).bit_length())
+        return self._run.compiled.chunked(function, unit=_PAIR, most=most)
 
     def _jitter(self, step: int, progress: float) -> np.ndarray:
         """Noise for the latent, which shakes the search out of shallow minima and decays to zero."""
@@ -146,7 +153,3 @@ class _Adam:
 def _rate(progress: float) -> float:
     falling = 0.5 - 0.5 * math.cos(math.pi * min(1, (1 - progress) / _FALL))
     return _RATE * falling * min(1, progress / _RISE)
-
-
-def _thumbnails(images: np.ndarray | tf.Tensor) -> np.ndarray:
-    return tf.image.resize(images, [_THUMBNAIL] * 2, "area").numpy().reshape(len(images), -1)

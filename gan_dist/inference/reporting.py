@@ -10,6 +10,7 @@ from gan_dist.backup.fetching import fetch_logs
 from gan_dist.data import domains
 from gan_dist.data.dataset import Dataset
 from gan_dist.errors import UsageError
+from gan_dist.inference.compiled import CompiledModel
 from gan_dist.inference.health import diagnose
 from gan_dist.inference.samples import generated_and_real
 from gan_dist.inference.trained import open_trained
@@ -21,11 +22,11 @@ from gan_dist.output.comparison import RunView
 from gan_dist.output.folder import RunFolder
 from gan_dist.output.logs import read_metrics
 from gan_dist.output.scores import read_protocols
-from gan_dist.protocol.model import Model
+from gan_dist.protocol.model import grid_columns
 from gan_dist.remote import is_url
 from gan_dist.settings.files import read_config
 
-_SHOWN, _NEIGHBOURS, _MOST_SEARCHED, _MOST_PAIRS = 8, 4, 50_000, 200
+_NEIGHBOURS, _MOST_SEARCHED, _MOST_PAIRS = 4, 50_000, 200
 _MOST_STREAMED = 2_000
 
 
@@ -42,11 +43,13 @@ def view(path: str) -> RunView:
     except UsageError as error:
         found = describe(folder, None, [], f"The nearest training images cannot be shown. {error}")
     else:
-        found = describe(folder, run.model, datasets)
+        found = describe(folder, run.compiled, datasets)
     return dataclasses.replace(found, name=path) if is_url(path) else found
 
 
-def describe(folder: RunFolder, model: Model | None, datasets: Sequence[Dataset], absence: str = "") -> RunView:
+def describe(
+    folder: RunFolder, compiled: CompiledModel | None, datasets: Sequence[Dataset], absence: str = ""
+) -> RunView:
     """Build a run's part of the report. Without a model or data, `absence` says why it has no nearest neighbours."""
     settings = {}
     with contextlib.suppress(UsageError):
@@ -55,20 +58,21 @@ def describe(folder: RunFolder, model: Model | None, datasets: Sequence[Dataset]
         str(folder.path), settings, read_metrics(folder.metrics), pictures.thinned(folder.samples(), 24), None, absence
     )
     view.protocols = read_protocols(folder.scores)
-    if model and datasets and {"generate", "translate"} & set(model.abilities):
+    if compiled and datasets and {"generate", "translate"} & set(compiled.model.abilities):
+        model = compiled.model
         datasets = [dataset.forgiving() for dataset in datasets]
-        view.warnings = diagnose(model, datasets, view.metrics)
+        view.warnings = diagnose(compiled, datasets, view.metrics)
         if model.paired:
-            view.neighbours, view.caption = _pairs(model)
+            view.neighbours, view.caption = _pairs(compiled)
             return view
-        fake = generated_and_real(model, datasets, _SHOWN, seed=0)[0]
+        fake = generated_and_real(compiled, datasets, grid_columns(model), seed=0)[0]
         most = _MOST_STREAMED if datasets[-1].summary.is_streamed else _MOST_SEARCHED
         real = Images.of(datasets[-1], most, model.data_spec.shape)
         queries = fake.read(range(fake.count))
         found = [
             [real.read(range(index, index + 1))[0] for index in row] for row in nearest(queries, real, _NEIGHBOURS)
         ]
-        view.neighbours = pictures.grid([queries, *np.swapaxes(np.array(found), 0, 1)])
+        view.neighbours = pictures.grid([queries, *np.swapaxes(np.array(found), 0, 1)], pictures.MOST_SAMPLE_PIXELS)
         view.caption = (
             f"Top row: generated. Below each: its nearest among {real.count:,} training images, by pixel distance. "
             "Near copies mean that the generator has memorised."
@@ -76,13 +80,14 @@ def describe(folder: RunFolder, model: Model | None, datasets: Sequence[Dataset]
     return view
 
 
-def _pairs(model: Model) -> tuple[np.ndarray, str]:
+def _pairs(compiled: CompiledModel) -> tuple[np.ndarray, str]:
+    model, shown = compiled.model, grid_columns(compiled.model)
     datasets, is_held_out = domains.held_out_pairs(model.data_spec, model.settings, _MOST_PAIRS)
     inputs = Images.of(datasets[0], _MOST_PAIRS, model.data_spec.domains[0].shape)
-    fake, real = generated_and_real(model, datasets, _MOST_PAIRS, seed=0)
-    blocks = [range(start, min(start + _SHOWN, fake.count)) for start in range(0, fake.count, _SHOWN)]
+    fake, real = generated_and_real(compiled, datasets, _MOST_PAIRS, seed=0)
+    blocks = [range(start, min(start + shown, fake.count)) for start in range(0, fake.count, shown)]
     found = fidelity.means(np.concatenate([fidelity.measure(fake.read(rows), real.read(rows)) for rows in blocks]))
-    return pictures.grid([side.read(blocks[0]) for side in (inputs, fake, real)]), (
+    return pictures.grid([side.read(blocks[0]) for side in (inputs, fake, real)], pictures.MOST_SAMPLE_PIXELS), (
         f"Input, output and target. On {fake.count} {'held-out' if is_held_out else 'training'} pairs: "
         f"L1 {found['l1']:.4f}, PSNR {found['psnr']:.2f} dB, SSIM {found['ssim']:.3f}."
     )

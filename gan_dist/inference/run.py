@@ -24,7 +24,7 @@ from gan_dist.inference.scoring import evaluate_run
 from gan_dist.inference.trained import Trained
 from gan_dist.output.folder import RunFolder
 from gan_dist.output.page import embedded
-from gan_dist.output.pictures import square_grid
+from gan_dist.output.pictures import MOST_SAMPLE_PIXELS, square_grid
 from gan_dist.protocol import registry
 from gan_dist.runtime.keras_config import stock_keras
 from gan_dist.settings.schema import Samples, Seed, Truncation
@@ -63,8 +63,8 @@ class Run:
         """
         chosen = self._chosen(count, seed, label, truncation, latents)
         if edit:
-            chosen = edited(self._trained, list(map(self._trained.settled, chosen)), edit)
-        return _returned(np.array(list(map(self._trained.draw, chosen))), self._trained.coding, native)
+            chosen = edited(self._trained, list(self._trained.settle(chosen)), edit)
+        return _returned(np.array(list(self._trained.draw_all(chosen))), self._trained.coding, native)
 
     def latents(
         self,
@@ -78,7 +78,7 @@ class Run:
 
         The dict has "w" [count, layers, length] if the model has styles, or else "z".
         """
-        return as_arrays(self._trained, list(map(self._trained.settled, self._chosen(count, seed, label, truncation))))
+        return as_arrays(self._trained, list(self._trained.settle(self._chosen(count, seed, label, truncation))))
 
     def project(
         self,
@@ -89,7 +89,7 @@ class Run:
         per_layer: bool = True,
         backbone: str = BACKBONE,
     ) -> dict[str, np.ndarray]:
-        """Find latents that generate these images, in one batch, as `gan-dist project` does.
+        """Find latents that generate these images, as `gan-dist project` does.
 
         The images must have the run's size. Returns a dict that `generate` accepts as `latents`.
         """
@@ -99,7 +99,9 @@ class Run:
         if {one.shape[:2] for one in levels} != {domain.shape[:2]}:
             raise UsageError(f"Give a list of images of {domain.width}x{domain.height}, or use `gan-dist project`.")
         targets = np.array([domain.coding.to_floats(one, domain.channels) for one in levels])
-        return as_arrays(self._trained, Projector(self._trained, backbone, steps, per_layer, label)(targets))
+        projector = Projector(self._trained, backbone, steps, per_layer, label)
+        batches = np.split(targets, range(projector.batch_size, len(targets), projector.batch_size))
+        return as_arrays(self._trained, [latent for batch in batches for latent in projector(batch)])
 
     def _chosen(
         self, count: int, seed: Any, label: int | str | None, truncation: float, latents: Any = None
@@ -173,8 +175,10 @@ class Run:
         if sample.exists():
             picture = embedded(Image.open(sample))
         elif "generate" in self._trained.model.abilities:
-            drawn = (self._trained.draw(self._trained.of_seed(seed)) for seed in range(16))
-            picture = embedded(to_image(square_grid(np.array(list(map(self._trained.shown, drawn))))))
+            drawn = self._trained.draw_all(map(self._trained.of_seed, range(16)))
+            picture = embedded(
+                to_image(square_grid(np.array(list(map(self._trained.shown, drawn))), MOST_SAMPLE_PIXELS))
+            )
         caption = f"<p>{html.escape(repr(self)[1:-1])}</p>"
         return f'{caption}<img alt="samples" src="{picture}">' if picture else caption
 

@@ -1,13 +1,14 @@
 """A model's generated images and the real ones to compare them with, for scores and for the report."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
-import tensorflow as tf
 
 from gan_dist import console
 from gan_dist.data import domains
 from gan_dist.data.dataset import Dataset
+from gan_dist.inference.compiled import CompiledModel
 from gan_dist.metrics.scorer import Images
 from gan_dist.protocol.model import Model, seeded_labels
 from gan_dist.settings.training import Settings
@@ -23,29 +24,38 @@ def scored_pairs(model: Model, settings: Settings, count: int) -> list[Dataset]:
 
 
 def generated_and_real(
-    model: Model, datasets: Sequence[Dataset], count: int, seed: int, direction: str = "a2b", most_real: int = 0
+    compiled: CompiledModel,
+    datasets: Sequence[Dataset],
+    count: int,
+    seed: int,
+    direction: str = "a2b",
+    most_real: int = 0,
 ) -> tuple[Images, Images]:
     """Up to `count` of each kind, or `most_real` real ones. A translator's real images are of its target domain."""
+    model = compiled.model
     sides = list(zip(datasets, model.data_spec.domains, strict=True))
     if "generate" not in model.abilities:
         (inputs, given), (targets, made) = sides if direction == "a2b" else sides[::-1]
         chosen = inputs.spread(count)
 
         def translated(rows: range) -> np.ndarray:
-            images = tf.constant(inputs.floats(chosen[rows.start : rows.stop], given.shape))
-            return made.coding.to_picture(made.coding.of_floats(model.translate(images, direction)))
+            images = inputs.floats(chosen[rows.start : rows.stop], given.shape)
+            return made.coding.to_picture(made.coding.of_floats(compiled.translate(images, direction)))
 
-        origin = {"translated": inputs.summary.fingerprint, "direction": direction}
-        return Images(len(chosen), translated, origin), Images.of(targets, most_real or count, made.shape)
+        origin: dict[str, Any] = {"translated": inputs.summary.fingerprint, "direction": direction}
+        return Images(len(chosen), translated, origin, compiled.pixels), Images.of(
+            targets, most_real or count, made.shape
+        )
     coding = model.data_spec.domains[-1].coding
 
     def generated(rows: range) -> np.ndarray:
-        seeds = [seed + row for row in rows]
+        seeds = range(seed + rows.start, seed + rows.stop)
         labels = seeded_labels(model, seeds)
         if model.conditional and datasets[0].labels is not None and len(datasets[0].summary.classes) == model.classes:
-            labels = tf.constant(
-                datasets[0].labels[np.array(rows) * len(datasets[0]) // count]
-            )  # each class as frequent as in the data
-        return coding.to_picture(coding.of_floats(model.generate(model.seeded_latents(seeds), labels)))
+            # Each class is as frequent as in the data.
+            labels = datasets[0].labels[np.array(rows) * len(datasets[0]) // count]
+        return coding.to_picture(coding.of_floats(compiled.generate_with_noise(seeds, labels)))
 
-    return Images(count, generated, {"seed": seed}), Images.of(datasets[0], most_real or count, sides[0][1].shape)
+    origin = {"seed": seed} | ({"noise": "drawn"} if compiled.has_noise else {})
+    reals = Images.of(datasets[0], most_real or count, sides[0][1].shape)
+    return Images(count, generated, origin, compiled.pixels), reals

@@ -97,7 +97,7 @@ def _of_run(run: Trained, options: ScoreOptions, given: Mapping[str, Any]) -> Si
         datasets = scored_pairs(run.model, dataclasses.replace(run.settings, **changes), options.count)
     else:
         datasets = run.training_data(**changes)
-    sides = generated_and_real(run.model, datasets, options.count, options.seed, direction, options.most_real)
+    sides = generated_and_real(run.compiled, datasets, options.count, options.seed, direction, options.most_real)
     return *sides, datasets, run.model.paired
 
 

@@ -13,8 +13,12 @@ import tensorflow as tf
 
 from gan_dist.nn.norms import Moments, shared_moments
 from gan_dist.protocol.model import Model
+from gan_dist.runtime.chunked import Chunked, check_elements, memory
+from gan_dist.runtime.footprint import MOST_ELEMENTS
 
 _LEAST_SIDE = 16
+_SURELY_FITS = 512**2
+"""A picture of no more pixels is spared the trace that measures a tile."""
 
 
 class Translator:
@@ -26,31 +30,30 @@ class Translator:
         self._tile, self._patch, self._margin = map(self._rounded, (tile, patch, reach))
         self._budget = (self._tile + 2 * self._margin) ** 2
         """The most pixels that pass through the network at once."""
+        self._is_fitted = False
 
         def with_moments(images: tf.Tensor, known: Moments) -> tuple[tf.Tensor, Moments]:
             moments = dict(known)
             with shared_moments(moments, own_statistics):
                 return model.translate(images, direction), moments
 
-        # Compiled, because a Keras model that runs eagerly keeps every layer's output until it returns.
-        self._function = tf.function(with_moments, autograph=False)
-        self._spec = tf.TensorSpec([None, None, None, self._given.channels])
-        self._measure = self._function.get_concrete_function(self._spec, {})
+        self._function = Chunked(with_moments)
 
     def __call__(self, image: np.ndarray) -> np.ndarray:
         """Translate one image. Input and output are integer pixel levels (see `data.coding`)."""
         height, width = image.shape[:2]
         extra = [(0, self._rounded(max(side, _LEAST_SIDE)) - side) for side in (height, width)]
         image = np.pad(image, [*extra, (0, 0)], "symmetric")
+        if image.shape[0] * image.shape[1] > _SURELY_FITS and not self._is_fitted:
+            self._fit()
         if image.shape[0] * image.shape[1] <= self._budget:
-            return self._part(self._measure(self._floats(image[None]), {})[0], image, 0, 0, height, width)
-        moments = self._measure(self._floats(self._patches(image)), {})[1]
-        apply = self._function.get_concrete_function(self._spec, moments)
+            return self._part(self._apply(image[None], {})[0], image, 0, 0, height, width)
+        moments = self._apply(self._patches(image), {})[1]
 
         def tile(top: int, left: int) -> np.ndarray:
             y, x = max(0, top - self._margin), max(0, left - self._margin)
             window = image[y : top + self._tile + self._margin, x : left + self._tile + self._margin]
-            translated = apply(self._floats(window[None]), moments)[0]
+            translated = self._apply(window[None], moments)[0]
             return self._part(
                 translated, window, top - y, left - x, min(self._tile, height - top), min(self._tile, width - left)
             )
@@ -58,8 +61,21 @@ class Translator:
         tops, lefts = (range(0, side, self._tile) for side in (height, width))
         return np.vstack([np.hstack([tile(top, left) for left in lefts]) for top in tops])
 
-    def _floats(self, levels: np.ndarray) -> tf.Tensor:
-        return tf.constant(self._given.coding.to_floats(levels, self._given.channels))
+    def _fit(self) -> None:
+        """Halve the tiles of a network so wide that one would not fit in memory, or in a tensor."""
+        while True:
+            side = self._tile + 2 * self._margin
+            found = self._function.footprint_of(tf.TensorSpec([1, side, side, self._given.channels]), {})
+            if (found.largest <= MOST_ELEMENTS and found.peak <= memory() / 4) or self._tile <= max(
+                self._patch, self._multiple
+            ):
+                break
+            self._tile = self._rounded(self._tile // 2)
+        check_elements(found, "Translate smaller pictures.")
+        self._budget, self._is_fitted = min(self._budget, side**2), True
+
+    def _apply(self, levels: np.ndarray, moments: Moments) -> tuple[np.ndarray, Moments]:
+        return self._function.whole(self._given.coding.to_floats(levels, self._given.channels), moments)
 
     def _rounded(self, length: int) -> int:
         return math.ceil(length / self._multiple) * self._multiple
@@ -78,7 +94,7 @@ class Translator:
         return np.array([image[top : top + tall, left : left + wide] for top, left in corners])
 
     def _part(
-        self, translated: tf.Tensor, source: np.ndarray, top: int, left: int, height: int, width: int
+        self, translated: np.ndarray, source: np.ndarray, top: int, left: int, height: int, width: int
     ) -> np.ndarray:
         """The part of `translated` that corresponds to this rectangle of `source`, at the model's output scale."""
         down, across = (new / old for new, old in zip(translated.shape[1:3], source.shape[:2], strict=True))

@@ -3,8 +3,8 @@
 import contextlib
 import dataclasses
 import functools
-import math
-from collections.abc import Callable, Iterator
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, cast
 
@@ -15,6 +15,7 @@ from gan_dist.data import domains
 from gan_dist.data.dataset import Dataset
 from gan_dist.data.decode import to_8_bits
 from gan_dist.errors import UsageError, suggest
+from gan_dist.inference.compiled import CompiledModel
 from gan_dist.inference.latents import Latent
 from gan_dist.inference.tiles import Translator
 from gan_dist.output.checkpoint import Checkpoint
@@ -25,12 +26,13 @@ from gan_dist.protocol.model import Model
 from gan_dist.protocol.variables import assign, averaged_networks, check_fit, shared_state, variables_of
 from gan_dist.published.opening import Published, open_weights
 from gan_dist.runtime import devices
+from gan_dist.runtime.chunked import block_of
 from gan_dist.runtime.keras_config import stock_keras
 from gan_dist.settings.schema import as_stored
 from gan_dist.settings.training import Resolved
 
 _ABILITIES = {"generate": "draws from z", "translate": "translates", "reconstruct": "has an encoder"}
-_PIXELS_AT_ONCE, _STYLES_AT_ONCE = 2**18, 1024
+_THUMBNAIL = 16
 
 
 class Cloud(NamedTuple):
@@ -41,7 +43,7 @@ class Cloud(NamedTuple):
 
 
 class Trained:
-    """Images are pixel levels [height, width, channels], run one at a time because rounding varies within a batch."""
+    """Images are pixel levels [height, width, channels]."""
 
     def __init__(self, checkpoint: Checkpoint, model_class: type[Model], device: str) -> None:
         self.checkpoint, record, origin = checkpoint, checkpoint.record, str(checkpoint.path)
@@ -64,10 +66,8 @@ class Trained:
         assign(variables, checkpoint.tensors)
         self.coding = model.data_spec.domains[-1].coding
         """The pixel coding of the generated images."""
-        self._drawer = functools.cache(self._make_drawer)
+        self.compiled = CompiledModel(model)
         self._translator = functools.cache(functools.partial(Translator, model))
-        self._synthesiser = tf.function(model.from_styles, autograph=False)
-        self._reconstructor = tf.function(model.reconstruct, autograph=False)
 
     def require(self, ability: str) -> None:
         if ability == "style" and ability not in self.model.abilities:
@@ -91,22 +91,23 @@ class Trained:
         """The (layers, length) of one image's styles, or None for a model without styles."""
         return self.settled(self.of_seed(0)).vector.shape if "style" in self.model.abilities else None
 
-    @property
-    def pictures_at_once(self) -> int:
-        return max(1, _PIXELS_AT_ONCE // math.prod(self.model.data_spec.shape[:2]))
-
     def of_seed(self, seed: int, label: int | str | None = None, truncation: float = 1.0) -> Latent:
         self.require("generate")
         with self.placed():
             return Latent(np.array(self.model.seeded_latents([seed]))[0], self.class_of(seed, label), truncation)
 
     def settled(self, latent: Latent) -> Latent:
-        """The latent as styles if the model has them, since a straight line in W changes the image evenly."""
-        if latent.is_styles or "style" not in self.model.abilities:
-            return latent
-        with self.placed():
-            styles = self.model.to_styles(tf.constant(latent.vector[None]), _labels(latent), latent.truncation)
-            return Latent(np.array(styles[0], np.float32))
+        return next(self.settle([latent]))
+
+    def settle(self, latents: Iterable[Latent]) -> Iterator[Latent]:
+        """The latents as styles if the model has them, since a straight line in W changes the image evenly."""
+        for some in self._alike(latents):
+            if some[0].is_styles or "style" not in self.model.abilities:
+                yield from some
+                continue
+            with self.placed():
+                styles = self.compiled.to_styles(*_stacked(some), some[0].truncation)
+            yield from map(Latent, styles.astype(np.float32))
 
     def typical(self, count: int, label: int | str | None = None) -> Cloud:
         """The latents of seeds 0 to `count` - 1."""
@@ -114,24 +115,34 @@ class Trained:
         with self.placed():
             vectors = self.model.seeded_latents(range(count))
             if self.style_shape:
-                parts = (slice(first, first + _STYLES_AT_ONCE) for first in range(0, count, _STYLES_AT_ONCE))
-                styles = (self.model.to_styles(vectors[part], tf.constant(labels[part]), 1.0) for part in parts)
-                vectors = tf.concat([some[:, 0] for some in styles], axis=0)
+                vectors = self.compiled.chunked(_first_style, self.model, pixels=1)(vectors, labels)
         return Cloud(np.array(vectors, np.float32), labels)
 
-    def render(self, vectors: np.ndarray, labels: np.ndarray) -> tf.Tensor:
-        """Generate float images from vectors and labels like those of a `Cloud`."""
+    def thumbnails(self, vectors: np.ndarray, labels: np.ndarray) -> np.ndarray:
+        """What vectors and labels like those of a `Cloud` generate, as `thumbnails_of` gives it."""
         with self.placed():
-            if self.style_shape:
-                return self._synthesiser(np.repeat(vectors[:, None], self.style_shape[0], axis=1))
-            return self._drawer(1.0)(vectors, labels)
+            return self.compiled.chunked(_thumbnails, self.model, self.style_shape)(vectors, labels)
 
     def draw(self, latent: Latent) -> np.ndarray:
-        with self.placed():
-            if latent.is_styles:
-                return self.coding.of_floats(self._synthesiser(latent.vector[None]))[0]
-            drawer = self._drawer(float(latent.truncation))
-            return self.coding.of_floats(drawer(tf.constant(latent.vector[None]), _labels(latent)))[0]
+        return next(self.draw_all([latent]))
+
+    def draw_all(self, latents: Iterable[Latent]) -> Iterator[np.ndarray]:
+        for some in self._alike(latents):
+            (vectors, labels), truncation = _stacked(some), some[0].truncation
+            with self.placed():
+                if some[0].is_styles:
+                    images = self.compiled.from_styles(vectors)
+                elif truncation == 1:
+                    images = self.compiled.generate(vectors, labels)
+                else:
+                    images = self.compiled.generate_truncated(vectors, labels, truncation)
+            yield from self.coding.of_floats(images)
+
+    def _alike(self, latents: Iterable[Latent]) -> Iterator[list[Latent]]:
+        """Runs of latents that one call can take."""
+        for _, same in itertools.groupby(latents, lambda latent: (latent.is_styles, latent.truncation)):
+            while some := list(itertools.islice(same, block_of(self.compiled.pixels))):
+                yield some
 
     def shown(self, levels: np.ndarray) -> np.ndarray:
         """Convert generated pixel levels to an 8-bit image for display."""
@@ -164,7 +175,8 @@ class Trained:
         if image.shape[:2] != (height, width):
             raise UsageError(f"This run reconstructs images of {width}x{height}, not {image.shape[:2]}.")
         with self.placed():
-            return self.coding.of_floats(self._reconstructor(self.coding.to_floats(image[None], channels)))[0]
+            redraw = self.compiled.chunked(self.model.reconstruct, most=2)
+            return self.coding.of_floats(redraw(self.coding.to_floats(image[None], channels)))[0]
 
     def check_outside_data(self, out: Path) -> None:
         domains.check_outside(self.model, self.settings, out)
@@ -173,10 +185,6 @@ class Trained:
         """The training data, read with the run's settings except for `changes`."""
         sources = domains.open_domains(self.model, dataclasses.replace(self.settings, **changes))
         return domains.decode_all(sources, self.model.data_spec)
-
-    def _make_drawer(self, truncation: float) -> Callable[..., tf.Tensor]:
-        truncated = functools.partial(self.model.generate_truncated, truncation=truncation)
-        return tf.function(self.model.generate if truncation == 1 else truncated, autograph=False)
 
     def class_of(self, seed: int, label: int | str | None) -> int:
         """The class index of `label`. Without a label, seeds cycle through the classes."""
@@ -193,8 +201,23 @@ class Trained:
         return int(label)
 
 
-def _labels(latent: Latent) -> tf.Tensor:
-    return tf.constant([latent.label], tf.int32)
+def _stacked(latents: Sequence[Latent]) -> tuple[np.ndarray, np.ndarray]:
+    return np.array([one.vector for one in latents], np.float32), np.array([one.label for one in latents], np.int32)
+
+
+def _first_style(z: tf.Tensor, labels: tf.Tensor, model: Model) -> tf.Tensor:
+    return model.to_styles(z, labels, 1.0)[:, 0]
+
+
+def _thumbnails(vectors: tf.Tensor, labels: tf.Tensor, model: Model, style_shape: tuple[int, int] | None) -> tf.Tensor:
+    if style_shape:
+        return thumbnails_of(model.from_styles(tf.repeat(vectors[:, None], style_shape[0], axis=1)))
+    return thumbnails_of(model.generate(vectors, labels))
+
+
+def thumbnails_of(images: np.ndarray | tf.Tensor) -> tf.Tensor:
+    """Float images, each shrunk to a few pixels and flattened."""
+    return tf.reshape(tf.image.resize(images, [_THUMBNAIL] * 2, "area"), [images.shape[0], -1])
 
 
 def open_trained(

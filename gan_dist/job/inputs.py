@@ -16,7 +16,7 @@ from gan_dist.data.sources import Source
 from gan_dist.data.stream import Streamed
 from gan_dist.errors import UsageError
 from gan_dist.job import pixels
-from gan_dist.job.memory import check_memory, planned_ranks
+from gan_dist.job.memory import check_memory
 from gan_dist.output.checkpoint import Checkpoint, Record
 from gan_dist.output.folder import RunFolder
 from gan_dist.protocol.model import Model, data_spec_of
@@ -62,7 +62,7 @@ def _sized(
     check_size(model_class, size)
     draft = dataclasses.replace(draft, image_size=size, **paths)  # type: ignore[arg-type]
     draft = draft.with_defaults(channels=4) if source and source.record.settings["channels"] == 4 else draft
-    check_memory(model_class, draft, cluster, planned_ranks(draft, cluster))
+    check_memory(model_class, draft, cluster)
     return draft
 
 

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from gan_dist import console, remote
 from gan_dist.agreement.votes import Vote
+from gan_dist.cluster.base import Cluster
 from gan_dist.data.opening import remembering
 from gan_dist.errors import Diverged, Failure
 from gan_dist.job import loop
@@ -17,7 +18,8 @@ from gan_dist.job.callbacks.checkpoints import retreat
 from gan_dist.job.callbacks.standard import standard_callbacks
 from gan_dist.job.callbacks.tracking import catch_up
 from gan_dist.job.plan import show_plan
-from gan_dist.job.prepare import Job, connect, prepare
+from gan_dist.job.planning import MemoryPlan, prepare_to_fit
+from gan_dist.job.prepare import Job, connect
 from gan_dist.job.request import Request
 from gan_dist.job.timetable import Due, Timetable
 from gan_dist.job.watching import Audience
@@ -37,7 +39,7 @@ def train(request: Request, stop: threading.Event, audience: Audience) -> Path:
     watchdog = Watchdog(cluster, timeout := given.get("timeout", Settings.timeout))
     try:
         with devices.placement(), stock_keras(), remembering(), remote.patience(timeout):
-            reason = _train(prepare(request, folder, cluster), watchdog, stop, audience)
+            reason = _train(*prepare_to_fit(request, folder, cluster), watchdog, stop, audience)
     except BaseException as error:
         # If only this rank has failed, keep sending heartbeats until it has printed the error and exited.
         if cluster.size == 1 or (isinstance(error, Failure) and error.is_agreed):
@@ -52,12 +54,11 @@ def train(request: Request, stop: threading.Event, audience: Audience) -> Path:
     return folder.path
 
 
-def _train(job: Job, watchdog: Watchdog, stop: threading.Event, audience: Audience) -> Vote:
+def _train(job: Job, memory: MemoryPlan, watchdog: Watchdog, stop: threading.Event, audience: Audience) -> Vote:
     cluster, state, settings = job.cluster, job.state, job.settings
     backup = Backup(job) if job.restoration else None
-    own = cluster.together(lambda: standard_callbacks(job, audience, backup) if cluster.is_chief else [])
-    callbacks = Callbacks(own)
-    show_plan(job)
+    callbacks = Callbacks(standard_callbacks(job, audience, backup))
+    show_plan(job, memory)
     if settings.dry_run:
         console.say("The settings and the data are valid. Nothing was written.")
         return Vote.NONE
@@ -69,12 +70,17 @@ def _train(job: Job, watchdog: Watchdog, stop: threading.Event, audience: Audien
         return Vote.NONE
     with signals.deferred(stop, *signals.STOPPING):
         reason = Vote.NONE
-        with _uploading_what_is_saved(backup), contextlib.closing(callbacks), _retreating(job):
+        with (
+            _leaving_together(cluster),
+            _uploading_what_is_saved(backup),
+            _retreating(job),
+            contextlib.closing(callbacks),
+        ):
             cluster.on_chief(callbacks.on_start)
             if state.step < timetable.end:
                 reason = loop.run(job, callbacks, timetable, watchdog)
             else:
-                loop.record(job, callbacks, Due(log=True, sample=True, score=False, save=True))
+                loop.record(job, callbacks, Due(log=True, sample=True, score=False, save=True), is_last=True)
         _say_how_it_ended(job, reason)
         if Vote.STOP not in reason:  # after a signal, time may be short
             cluster.on_chief(callbacks.on_end)
@@ -92,6 +98,17 @@ def _catch_up(job: Job, backup: Backup | None) -> None:
     if backup:
         backup.on_start()
         backup.finish()
+
+
+@contextlib.contextmanager
+def _leaving_together(cluster: Cluster) -> Iterator[None]:
+    """After a failure that all ranks have, wait until rank 0 has finished writing, or the launcher would kill it."""
+    try:
+        yield
+    except Failure as failure:
+        if failure.is_agreed:
+            cluster.gather(None)
+        raise
 
 
 @contextlib.contextmanager

@@ -22,35 +22,44 @@ def run(job: Job, callbacks: Callbacks, timetable: Timetable, watchdog: Watchdog
         pace.foresee(first=True)
         if fault := mishaps.fault():
             if job.resumed:  # save, so that the checkpoint accepts the data once its bad pictures are repaired
-                record(job, callbacks, Due(log=False, sample=False, score=False, save=True))
+                record(job, callbacks, Due(log=False, sample=False, score=False, save=True), is_last=True)
             raise fault
         while True:
             meeting = timetable.next_meeting(state.step)
-            votes = pace.advance(timetable.vote(state.step) | pace.foresee(), meeting)
-            due = timetable.due(state.step, votes, meeting)
+            votes = pace.advance(timetable.vote(state.step) | pace.foresee() | callbacks.vote(), meeting)
+            due, is_last = timetable.due(state.step, votes, meeting), timetable.is_last(state.step, votes)
             callbacks.on_step(state.step, pace.reports(wait=any(due)))
             fault = mishaps.fault(saved_at=state.step) if Vote.STOP in votes else None
             if any(due):
-                record(job, callbacks, due, mishaps.count(due))
+                record(job, callbacks, due, mishaps.count(due), is_last)
                 timetable.done(state.step, due)
             if fault:
                 raise fault
-            if timetable.is_last(state.step, votes):
+            if is_last:
                 return votes if state.step < job.settings.steps else Vote.NONE
 
 
-def record(job: Job, callbacks: Callbacks, due: Due, values: Mapping[str, float] | None = None) -> None:
-    """Gather what is due from all ranks, and hand it to rank 0's callbacks."""
-    scheme, step = job.trainer.scheme, job.state.step
+def record(
+    job: Job, callbacks: Callbacks, due: Due, values: Mapping[str, float] | None = None, is_last: bool = False
+) -> None:
+    """Gather what is due from all ranks, and hand it to the callbacks. Only the last moment waits for the writing."""
+    cluster, scheme, step = job.cluster, job.trainer.scheme, job.state.step
+    if due.save or due.score:
+        cluster.on_chief(callbacks.on_flush)
     tensors, drift = replicas.collect(job.trainer) if due.needs_state else ({}, None)
     faulty = drift is not None and not drift.is_rounding
     moment = Moment(step, due._replace(save=due.save or faulty), tensors, drift, dict(values or {}))
-    if due.log and (scheme.lockstep or job.cluster.is_chief) and (distance := scheme.distance()) is not None:
+    if due.needs_state:
+        cluster.together(lambda: callbacks.on_snapshot(moment))
+    if due.log and (scheme.lockstep or cluster.is_chief) and (distance := scheme.distance()) is not None:
         moment.values["replica_distance"] = distance
+    callbacks.on_share(moment)
     if due.needs_state or scheme.lockstep:
-        job.cluster.on_chief(lambda: callbacks.record(moment))
+        cluster.on_chief(lambda: callbacks.record(moment))
     else:  # under async-sgd the other ranks are at other steps, and do not wait for a log line
         callbacks.record(moment)
+    if is_last or faulty:
+        cluster.on_chief(callbacks.on_finish)
     if faulty:
         raise Failure(
             f"The replicas have drifted apart: at step {step}, {drift}. Rank 0's state is saved. "

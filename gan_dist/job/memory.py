@@ -1,18 +1,22 @@
-"""A lower bound on a run's memory, from the shapes of its networks, before anything is decoded or allocated."""
+"""A lower bound on a run's memory, which refuses an absurd size before anything is decoded or allocated.
+
+`planning.py` fits the runs that pass into memory.
+"""
 
 import math
 from collections.abc import Callable
 from typing import Any
 
 import keras
+import numpy as np
 import tensorflow as tf
 
 from gan_dist.cluster.base import Cluster
 from gan_dist.errors import UsageError
 from gan_dist.protocol.building import build_model, completed
-from gan_dist.protocol.model import Model, draws_of
+from gan_dist.protocol.model import Model, batches_of
 from gan_dist.protocol.variables import layers_of
-from gan_dist.runtime import hardware
+from gan_dist.runtime import chunked, hardware
 from gan_dist.runtime.launcher import detect
 from gan_dist.settings.training import PairedSettings, Settings
 
@@ -20,7 +24,8 @@ MOST_PASSES = 4096
 """The limit on gradient accumulation passes, each of which is a call in the step's graph."""
 _COPIES_A_RANK = 5
 """A weight, Adam's two moments, and its gradient before and after the all-reduce."""
-_COPIES_TO_SAVE = 6
+_BATCHES_HELD = 3
+"""One is used while the next are read."""
 
 
 def planned_ranks(settings: Settings, cluster: Cluster) -> int:
@@ -28,16 +33,37 @@ def planned_ranks(settings: Settings, cluster: Cluster) -> int:
     return settings.workers or 1 if cluster.size == 1 else 1
 
 
-def check_memory(model_class: type[Model], draft: Settings, cluster: Cluster, planned: int) -> None:
-    """Refuse what cannot fit on this host. `planned` is how many ranks this process stands for."""
-    assert draft.group_size
-    share = math.ceil(draft.batch_size // draft.group_size / (cluster.workers * planned)) * draft.group_size
-    held = min(share, draft.group_size if draft.bitwise else draft.micro_batch or share)
+def share_of(settings: Settings, cluster: Cluster) -> int:
+    """The most samples of a batch that one worker takes."""
+    assert settings.group_size
+    workers = cluster.workers * planned_ranks(settings, cluster)
+    return math.ceil(settings.batch_size // settings.group_size / workers) * settings.group_size
+
+
+def batch_bytes(model: Model, cluster: Cluster) -> int:
+    """What a worker holds of real images."""
+    sample = sum(math.prod(d.stored_shape) * np.dtype(d.coding.level_type).itemsize for d in model.data_spec.domains)
+    return _BATCHES_HELD * batches_of(model) * share_of(model.settings, cluster) * sample
+
+
+def most_samples(model: Model) -> float:
+    """More samples than this certainly do not fit in one pass."""
+    return chunked.memory() / max(1, 2 * _activations(model))
+
+
+def check_passes(share: int, held: int) -> None:
     if share / held > MOST_PASSES:
         raise UsageError(
             f"A worker would take its {share:,} samples in more than {MOST_PASSES} passes of {held}. "
             "Give a smaller --batch-size, or more workers."
         )
+
+
+def check_memory(model_class: type[Model], draft: Settings, cluster: Cluster) -> None:
+    """Refuse what cannot fit on this host, however the batch is divided."""
+    assert draft.group_size
+    share = share_of(draft, cluster)
+    check_passes(share, draft.group_size if draft.bitwise else draft.micro_batch or share)
     grey = dict(channels=1, input_channels=1) if isinstance(draft, PairedSettings) else dict(channels=1)
     try:
         # In a graph, variables have shapes but allocate no values.
@@ -49,21 +75,16 @@ def check_memory(model_class: type[Model], draft: Settings, cluster: Cluster, pl
                 _elements(v) for layer in (*model.networks.values(), *model.state.values()) for v in layer.weights
             )
             trained = sum(_elements(v) for network in model.networks.values() for v in network.trainable_weights)
-            activations, draws = _activations(model), draws_of(model)
-    except Exception:  # the model needs data or eager execution; a real fault shows when it is built for training
+            activations, needed = _activations(model), batch_bytes(model, cluster)
+    except Exception:  # the model needs data or eager execution, so only the plan will check it
         return
-    pixels = sum(math.prod(domain.stored_shape) for domain in model.data_spec.domains)
-    a_rank = 2 * draws * share * pixels  # one batch is read while another is used
-    if not cluster.accelerated:  # an accelerator reports its own out-of-memory error
-        a_rank += 4 * (weights + (_COPIES_A_RANK - 1) * trained)
-        a_rank += held * activations * (4 if draft.precision == "float32" else 2)
-    ranks = detect().local_size * planned
-    needed, there = ranks * a_rank + 4 * _COPIES_TO_SAVE * trained * cluster.is_chief, hardware.memory()
-    if needed > there:
+    if not cluster.accelerated:
+        needed += 4 * (weights + (_COPIES_A_RANK - 1) * trained) + 2 * activations
+    ranks = detect().local_size * planned_ranks(draft, cluster)
+    if (needed := ranks * needed + 4 * weights) > (there := hardware.memory()):
         raise UsageError(
             f"This needs at least {needed / 2**30:,.1f} GiB, and the machine has {there / 2**30:.1f}: {ranks} x "
-            f"{weights:,} weights and {held:,} samples at once. Give smaller networks or a smaller --image-size, "
-            "or a smaller --batch-size or --micro-batch."
+            f"{weights:,} weights and a batch of {share:,}. Give smaller networks, --image-size or --batch-size."
         )
 
 

@@ -19,7 +19,7 @@ class Lockstep:
     def __init__(self, job: Job, watchdog: Watchdog, end: int) -> None:
         self.job, self._watchdog, self._end = job, watchdog, end
         self._count = self._first = job.state.step
-        self._stream = job.feed.ahead(job.state.step, job.trainer.to_device)
+        self._stream = job.feed.ahead(job.state.step, job.trainer.to_device, job.trainer.shares.lag)
         self._reports: list[StepReport] = []
         self._waits = deque[float]()
         self._heard, self._foreseeing = Vote.NONE, 0.0

@@ -8,6 +8,7 @@ from gan_dist.cluster import join
 from gan_dist.data.dataset import Decoded
 from gan_dist.data.loading import amount
 from gan_dist.job.memory import planned_ranks
+from gan_dist.job.planning import MemoryPlan
 from gan_dist.job.prepare import Job
 from gan_dist.protocol.registry import is_built_in, short_name
 from gan_dist.runtime import devices, hardware
@@ -16,7 +17,7 @@ from gan_dist.runtime.threads import thread_count
 _SMALL_SET = 10_000
 
 
-def show_plan(job: Job) -> None:
+def show_plan(job: Job, memory: MemoryPlan) -> None:
     """All ranks call this together."""
     s, cluster, state = job.settings, job.cluster, job.state
     hidden = devices.hidden_gpus() if s.device == "auto" and not s.tpu else None
@@ -57,6 +58,8 @@ def show_plan(job: Job) -> None:
     ]
     if job.remark:
         lines.append(("", job.remark))
+    lines += [("", remark) for remark in memory.remarks]
+    lines += [("memory", str(estimate)) for estimate in memory.estimates]
     lines.append(("steps", f"{s.steps}, resuming at {state.step}" if state.step else str(s.steps)))
     lines.append(("run folder", str(job.folder.path)))
     if s.backup:

@@ -15,6 +15,7 @@ from gan_dist.cluster import join
 from gan_dist.cluster.base import Cluster
 from gan_dist.data.feed import Feed
 from gan_dist.errors import Failure, UsageError
+from gan_dist.job.mended import mended_since
 from gan_dist.job.request import Request
 from gan_dist.job.resolve import Resolution, check_model, resolve
 from gan_dist.output.checkpoint import Checkpoint, Record
@@ -66,7 +67,7 @@ def connect(request: Request) -> Cluster:
     )
 
 
-def prepare(request: Request, folder: RunFolder, cluster: Cluster) -> Job:
+def prepare(request: Request, folder: RunFolder, cluster: Cluster, is_repeated: bool = False) -> Job:
     """All ranks call this together."""
     given = request.general()
     found: list[Checkpoint] = []  # the checkpoint's tensors stay on rank 0
@@ -100,10 +101,12 @@ def prepare(request: Request, folder: RunFolder, cluster: Cluster) -> Job:
     s = run.settings
     state = cluster.together(lambda: _build(run, cluster))
     cluster.on_chief(lambda: _check_invariance(run))
-    cluster.on_chief(lambda: _load(state, found[0] if found else None, run.classes, own=record is not None))
+    beginning = cluster.on_chief(lambda: _load(state, found[0] if found else None, run.classes, own=record is not None))
+    if beginning and not is_repeated:
+        console.say(beginning)
     replicas.broadcast(state, cluster)
     trainer = Trainer(state, SCHEMES[s.sync].of(cluster, s))
-    feed = Feed(state.model.data_spec, run.datasets, s.seed, s.batch_size, trainer.shares.rows, trainer.draws)
+    feed = Feed(state.model.data_spec, run.datasets, s.seed, s.batch_size, trainer.shares.rows, trainer.batches)
     return Job(
         **vars(run),
         cluster=cluster,
@@ -177,8 +180,11 @@ def _check_invariance(run: Resolution) -> None:
         console.warn(fault)
 
 
-def _load(state: TrainState, found: Checkpoint | None, classes: list[str], own: bool) -> None:
-    """`own` says that `found` lies in the run folder: it is the run's last checkpoint, or imported weights."""
+def _load(state: TrainState, found: Checkpoint | None, classes: list[str], own: bool) -> str:
+    """`own` says that `found` lies in the run folder: it is the run's last checkpoint, or imported weights.
+
+    Returns a message for the user, or nothing.
+    """
     s = state.settings
     if found and own and found.record.data_fingerprint:
         if s.steps < found.record.step:
@@ -187,8 +193,10 @@ def _load(state: TrainState, found: Checkpoint | None, classes: list[str], own: 
                 "Raise that, or use a new --out."
             )
         state.restore(found)
-    elif found or s.init_from:  # a preset may set init_from
+        return mended_since(found, state.model)
+    if found or s.init_from:  # a preset may set init_from
         origin = found or open_weights(str(s.init_from), model=registry.family(type(state.model)), for_training=True)
-        console.say(f"Starting from {origin.path}: {transfer(state, origin, classes, whole=own)}.")
-    elif s.freeze_d:
+        return f"Starting from {origin.path}: {transfer(state, origin, classes, whole=own)}."
+    if s.freeze_d:
         raise UsageError("--freeze-d keeps layers that have been trained. Give --init-from as well.")
+    return ""

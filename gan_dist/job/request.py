@@ -37,6 +37,10 @@ class Request:
         path = flags.get("config")
         return checked(read_config(path), path) if path else {}, flags
 
+    def with_values(self, **values: Any) -> "Request":
+        """This request as if these flags had been given too."""
+        return Request(lambda schema, strict: {**self.values(schema, strict), **values}, self.model_class)
+
     def given(self) -> dict[str, Any]:
         """The given settings that every model has."""
         file, flags = self.layers(Settings, strict=False)

@@ -29,7 +29,6 @@ def network() -> Callable[[tf.Tensor], tf.Tensor]:
             kernel[..., ::2] = _TEXTURE_GAIN * (kernel[..., ::2] - kernel[..., ::2].mean(axis=(0, 1)))
         kernels.append(kernel.astype(np.float32))
 
-    @tf.function(input_signature=[tf.TensorSpec([None, SIZE, SIZE, 3])], autograph=False)
     def features(x: tf.Tensor) -> tf.Tensor:
         averages = []
         for kernel in kernels[:-1]:

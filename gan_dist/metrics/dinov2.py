@@ -46,13 +46,12 @@ def network(path: Path) -> Callable[[tf.Tensor], tf.Tensor]:
         attention = tf.nn.softmax(tf.einsum("nqhc,nkhc->nhqk", query / (_WIDTH // _HEADS) ** 0.5, key))
         return dense(tf.reshape(tf.einsum("nhqk,nkhc->nqhc", attention, value), [-1, _WIDTH]), f"{name}.output.dense")
 
-    @tf.function(input_signature=[tf.TensorSpec([None, SIZE, SIZE, 3])], autograph=False)
     def features(images: tf.Tensor) -> tf.Tensor:
         projection = "embeddings.patch_embeddings.projection"
         x = ((images + 1) / 2 - _MEAN) / _DEVIATION
         x = tf.nn.conv2d(x, tf.transpose(weights[f"{projection}.weight"], [2, 3, 1, 0]), _PATCH, "VALID")
         x = tf.reshape(x, [-1, side**2, _WIDTH]) + weights[f"{projection}.bias"] + weights["positions"]
-        x = tf.reshape(tf.concat([tf.repeat(weights["first"], tf.shape(x)[0], axis=0), x], axis=1), [-1, _WIDTH])
+        x = tf.reshape(tf.concat([tf.repeat(weights["first"], images.shape[0], axis=0), x], axis=1), [-1, _WIDTH])
         for block in (f"encoder.layer.{index}" for index in range(_DEPTH)):
             x += attend(norm(x, f"{block}.norm1"), f"{block}.attention") * weights[f"{block}.layer_scale1.lambda1"]
             hidden = tf.nn.gelu(dense(norm(x, f"{block}.norm2"), f"{block}.mlp.fc1"))

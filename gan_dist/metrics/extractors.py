@@ -18,10 +18,11 @@ from gan_dist.data.coding import from_pixels
 from gan_dist.data.decode import with_channels
 from gan_dist.errors import UsageError, suggest
 from gan_dist.metrics import builtin, dinov2, fid
-from gan_dist.nn.cpu.convolution import is_slow_alone
 from gan_dist.pickles.files import read_state_dict
+from gan_dist.runtime.chunked import Chunked
 
 _INCEPTION_FILE = "inception_v3_weights_tf_dim_ordering_tf_kernels_notop.h5"
+_PRETRAINED_CHUNK = 8
 
 
 @dataclass(frozen=True)
@@ -48,19 +49,18 @@ class Extractor:
             images = tf.image.resize(images, self.size, "bicubic" if self.smooth else "bilinear", antialias=self.smooth)
             images = tf.clip_by_value(images, -1, 1)
         images = tf.concat([images] * (self.channels // images.shape[-1]), axis=-1)
-        if is_slow_alone(len(pixels)):
-            images = tf.concat([images, images], axis=0)
-        return np.asarray(self.network(images), np.float32).reshape(len(images), -1)[: len(pixels)]
+        return np.asarray(self.network(images), np.float32).reshape(len(pixels), -1)
 
 
 def load_extractor(name: str, weights: str | None = None) -> Extractor:
     if name == "fid":
         return _fid(weights)
     if name == "builtin":
-        return Extractor(name, builtin.VERSION, builtin.network(), (builtin.SIZE, builtin.SIZE))
+        return Extractor(name, builtin.VERSION, Chunked(builtin.network()), (builtin.SIZE, builtin.SIZE))
     if name == "dinov2":
         path = dinov2.download()
-        return Extractor(name, f"{dinov2.REPOSITORY} {_digest(path)}", dinov2.network(path), (dinov2.SIZE, dinov2.SIZE))
+        network = Chunked(dinov2.network(path), most=_PRETRAINED_CHUNK)
+        return Extractor(name, f"{dinov2.REPOSITORY} {_digest(path)}", network, (dinov2.SIZE, dinov2.SIZE))
     if name == "inception":
         return Extractor(name, "Keras's ImageNet InceptionV3, not the FID weights", _inception(), (299, 299))
     path = Path(name).expanduser()
@@ -70,10 +70,10 @@ def load_extractor(name: str, weights: str | None = None) -> Extractor:
     if not path.is_file():
         raise UsageError(f"The feature network {name} does not exist.")
     try:
-        network, shape = _onnx(path) if path.suffix == ".onnx" else _keras(path)
+        own, shape = _onnx(path) if path.suffix == ".onnx" else _keras(path)
         _, height, width, channels = (length if isinstance(length, int) else None for length in shape)
         extractor = Extractor(
-            path.stem, _digest(path), network, (height, width) if height and width else None, channels or 3
+            path.stem, _digest(path), own, (height, width) if height and width else None, channels or 3
         )
         extractor(np.zeros((2, 64, 64, 3), np.uint8))
     except ImportError:
@@ -92,7 +92,8 @@ def _fid(weights: str | None) -> Extractor:
         )
     digest = _digest(path)
     try:
-        network = fid.network(read_state_dict(path))
+        network = Chunked(fid.network(read_state_dict(path)), most=_PRETRAINED_CHUNK)
+        network.size(tf.TensorSpec([None, fid.SIZE, fid.SIZE, 3]))  # tracing finds a weight that is missing
     except Exception as error:  # unpickling can raise any exception
         raise UsageError(f"{weights} does not hold the weights of pytorch-fid's Inception: {error!r:.200}") from None
     if digest != fid.STANDARD_DIGEST:
@@ -113,7 +114,8 @@ def _inception() -> Callable[[Any], Any]:
     try:
         with contextlib.redirect_stdout(io.StringIO()):
             weights = str(cached) if cached.exists() else "imagenet"
-            return tf.function(keras.applications.InceptionV3(include_top=False, weights=weights, pooling="avg"))
+            network = keras.applications.InceptionV3(include_top=False, weights=weights, pooling="avg")
+            return Chunked(network, most=_PRETRAINED_CHUNK)
     except Exception as error:  # Keras raises a plain Exception
         raise UsageError(
             f"Inception's weights could not be had ({error}). Put them at {cached}, or use --features builtin."
@@ -122,7 +124,7 @@ def _inception() -> Callable[[Any], Any]:
 
 def _keras(path: Path) -> tuple[Callable[[Any], Any], tuple[Any, ...]]:
     model = keras.saving.load_model(path, compile=False)
-    return model, model.inputs[0].shape
+    return Chunked(model), model.inputs[0].shape
 
 
 def _onnx(path: Path) -> tuple[Callable[[Any], Any], tuple[Any, ...]]:

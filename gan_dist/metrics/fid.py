@@ -12,7 +12,7 @@ _EPSILON = 1e-3
 
 
 def network(state: Mapping[str, np.ndarray]) -> Callable[[tf.Tensor], tf.Tensor]:
-    """From [count, 299, 299, 3] in [-1, 1] to [count, 2048]. Raises KeyError for a weight that is missing."""
+    """From [count, 299, 299, 3] in [-1, 1] to [count, 2048]. It raises KeyError for a weight that is missing."""
 
     def conv(x: tf.Tensor, name: str, stride: int = 1, padding: str = "SAME") -> tf.Tensor:
         gain = state[f"{name}.bn.weight"] / np.sqrt(state[f"{name}.bn.running_var"] + _EPSILON)
@@ -45,7 +45,6 @@ def network(state: Mapping[str, np.ndarray]) -> Callable[[tf.Tensor], tf.Tensor]
 
     halve = functools.partial(tf.nn.max_pool2d, ksize=3, strides=2, padding="VALID")
 
-    @tf.function(input_signature=[tf.TensorSpec([None, SIZE, SIZE, 3])], autograph=False)
     def features(x: tf.Tensor) -> tf.Tensor:
         x = conv(conv(conv(x, "Conv2d_1a_3x3", 2), "Conv2d_2a_3x3", padding="VALID"), "Conv2d_2b_3x3")
         x = halve(conv(conv(halve(x), "Conv2d_3b_1x1"), "Conv2d_4a_3x3", padding="VALID"))
@@ -53,4 +52,4 @@ def network(state: Mapping[str, np.ndarray]) -> Callable[[tf.Tensor], tf.Tensor]
             x = mixed(x, name)
         return tf.reduce_mean(x, axis=(1, 2))
 
-    return features.get_concrete_function()
+    return features

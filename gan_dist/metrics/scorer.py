@@ -1,6 +1,7 @@
 """Compute a score across all ranks, and record its protocol: the features, data and counts that it depends on."""
 
 import contextlib
+import functools
 import hashlib
 import json
 from collections.abc import Callable
@@ -11,17 +12,16 @@ import numpy as np
 
 from gan_dist import console
 from gan_dist.cluster.base import Cluster
+from gan_dist.cluster.sharing import share_out
 from gan_dist.data.dataset import Dataset
 from gan_dist.errors import Failure, UsageError
 from gan_dist.files import cache_root, replacing
 from gan_dist.metrics import distances, fid, fidelity
 from gan_dist.metrics.extractors import Extractor
+from gan_dist.runtime.chunked import block_of
 from gan_dist.settings.schema import size_of
 
 FEW = 1000
-_BATCH = 32
-_ROUND = 64
-"""The number of blocks that each rank computes between two all-gathers, which bounds the size of a message."""
 
 
 @dataclass(frozen=True)
@@ -30,6 +30,13 @@ class Images:
     read: Callable[[range], np.ndarray]
     """Returns the images at these indices, as uint8 or uint16 [rows, size, size, channels]."""
     origin: dict[str, Any]
+    pixels: int = 1
+    """Those of one image."""
+
+    @property
+    def block(self) -> int:
+        """How many images to read at once."""
+        return block_of(self.pixels)
 
     @classmethod
     def of(cls, dataset: Dataset, most: int, shape: tuple[int, int, int]) -> "Images":
@@ -39,7 +46,7 @@ class Images:
         def read(rows: range) -> np.ndarray:
             return dataset.coding.to_picture(dataset.middles(chosen[rows.start : rows.stop], shape))
 
-        return cls(len(chosen), read, origin)
+        return cls(len(chosen), read, origin, shape[0] * shape[1])
 
 
 @dataclass(frozen=True)
@@ -64,6 +71,7 @@ class Score:
 class Scorer:
     def __init__(self, extractor: Extractor, cluster: Cluster) -> None:
         self.extractor, self.cluster = extractor, cluster
+        self._map = functools.partial(share_out, cluster)
         self._warned: set[str] = set()
 
     def score(self, fake: Images, real: Images, paired: bool = False) -> Score:
@@ -76,13 +84,13 @@ class Scorer:
         real_features, fake_features = self._reference(real, reference), self._features(fake, "generated images")
         self._warn("real", real_features)
         self._warn("generated", fake_features)
-        values = {"fd": distances.frechet(real_features, fake_features)}
-        values |= distances.pairwise(real_features, fake_features, self._map)
+        values = distances.pairwise(real_features, fake_features, self._map)
         if paired:
             measured = self._map(
-                "pairs", fake.count, _BATCH, lambda rows: fidelity.measure(fake.read(rows), real.read(rows))
+                "pairs", fake.count, fake.block, lambda rows: fidelity.measure(fake.read(rows), real.read(rows))
             )
             values |= fidelity.means(np.concatenate(measured))
+        values = {"fd": distances.frechet(real_features, fake_features)} | values
         protocol = reference | {"generated": fake.origin | {"count": fake.count}, "neighbour": distances.NEIGHBOUR}
         return Score(self.extractor.name, values, protocol)
 
@@ -105,25 +113,11 @@ class Scorer:
 
     def _features(self, images: Images, title: str) -> np.ndarray:
         features = np.concatenate(
-            self._map(title, images.count, _BATCH, lambda rows: self.extractor(images.read(rows)))
+            self._map(title, images.count, images.block, lambda rows: self.extractor(images.read(rows)))
         )
         if not np.isfinite(features).all():
             raise Failure(f"The {self.extractor.name} features of the {title} are not finite.").agreed()
         return features
-
-    def _map(self, title: str, count: int, size: int, function: Callable[[range], Any]) -> list[Any]:
-        """Map `function` over blocks of rows, on all ranks. No block, and so no result, depends on the rank count."""
-        blocks = [range(start, min(start + size, count)) for start in range(0, count, size)]
-        ranks, results = self.cluster.size, []
-        with console.progress(title, count, brief=True) as report:
-            for start in range(0, len(blocks), _ROUND * ranks):
-                current, mine = blocks[start : start + _ROUND * ranks], []
-                for rows in current[self.cluster.rank :: ranks]:
-                    mine.append(function(rows))
-                    report(rows.stop, "")
-                shares = self.cluster.gather(mine)
-                results += [shares[index % ranks][index // ranks] for index in range(len(current))]
-        return results
 
     def _warn(self, side: str, features: np.ndarray) -> None:
         distinct = len(np.unique(features[:FEW].round(4), axis=0))

@@ -45,29 +45,34 @@ class Pass:
 
 
 _current: contextvars.ContextVar[Pass | None] = contextvars.ContextVar("pass", default=None)
+_noise: contextvars.ContextVar[Pass | None] = contextvars.ContextVar("noise", default=None)
 _reused: contextvars.ContextVar[dict[Hashable, Any] | None] = contextvars.ContextVar("reused", default=None)
 
 
 @contextlib.contextmanager
-def training(state: Pass) -> Iterator[Pass]:
-    token = _current.set(state)
+def _setting(variable: contextvars.ContextVar[Any], value: T) -> Iterator[T]:
+    token = variable.set(value)
     try:
-        yield state
+        yield value
     finally:
-        _current.reset(token)
+        variable.reset(token)
 
 
-@contextlib.contextmanager
-def reusing_weights() -> Iterator[None]:
+def training(state: Pass) -> contextlib.AbstractContextManager[Pass]:
+    return _setting(_current, state)
+
+
+def drawing_noise(state: Pass) -> contextlib.AbstractContextManager[Pass]:
+    """Layers do inference, except that `Noise` draws its maps as in this pass."""
+    return _setting(_noise, state)
+
+
+def reusing_weights() -> contextlib.AbstractContextManager[Any]:
     """Inside this context, a layer that is called again reuses its transformed weights, and so their backward pass.
 
     A gradient tape that is opened inside must not take gradients with respect to those weights.
     """
-    token = _reused.set({})
-    try:
-        yield
-    finally:
-        _reused.reset(token)
+    return _setting(_reused, {})
 
 
 def once(owner: Any, key: Hashable, work: Callable[[], T]) -> T:
@@ -82,6 +87,11 @@ def once(owner: Any, key: Hashable, work: Callable[[], T]) -> T:
 
 def current() -> Pass | None:
     return _current.get()
+
+
+def of_noise() -> Pass | None:
+    """The pass that noise maps are drawn in, or None if the fixed ones are used."""
+    return _current.get() or _noise.get()
 
 
 def require(what: str) -> Pass:

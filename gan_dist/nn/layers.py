@@ -37,7 +37,8 @@ class Dropout(Layer):
 class Noise(Layer):
     """StyleGAN's noise input: adds one map of Gaussian noise to all channels, times `gain` and a learnt strength.
 
-    There is a strength for each channel, or one for all without `per_channel`. Inference uses a fixed noise map.
+    There is a strength for each channel, or one for all without `per_channel`. Inference uses a fixed noise map,
+    except in scores, which draw one for each picture.
     """
 
     def __init__(self, *, per_channel: bool = True, gain: float = 1.0, **kwargs: Any) -> None:
@@ -51,7 +52,10 @@ class Noise(Layer):
         )
 
     def call(self, x: tf.Tensor) -> tf.Tensor:
-        noise = self.fixed.value if context.current() is None else random.normal(self.fixed.shape)
+        noise = self.fixed.value
+        if state := context.of_noise():
+            with context.training(state):
+                noise = random.normal(self.fixed.shape)
         return x + tf.cast(noise, x.dtype) * tf.cast(self.gain * self.strength.value, x.dtype)
 
     def portable(self, x: Any) -> Any:

@@ -2,15 +2,15 @@
 
 import dataclasses
 import hashlib
+import itertools
 import json
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 import safetensors
-import safetensors.numpy
 
 from gan_dist import __version__
 from gan_dist.data.dataset import STREAMED, Dataset, fingerprint, origin, outline
@@ -59,18 +59,44 @@ class Checkpoint:
     record: Record
     tensors: dict[str, np.ndarray]
     checksum: str
+    release: str = field(default="", kw_only=True)
+    """The version of gan_dist that wrote it, from 1.0.0 on."""
 
 
 def save(path: Path, record: Record, tensors: dict[str, np.ndarray]) -> None:
     for name, value in tensors.items():
         if not np.isfinite(value).all():
             raise Diverged(f"Training has diverged: {name} is not finite at step {record.step}, so it was not saved.")
-    tensors = {name: np.asarray(value, order="C") for name, value in tensors.items()}  # safetensors needs C order
     fields = {"format_version": FORMAT_VERSION, "gan_dist_version": __version__} | dataclasses.asdict(record)
     metadata = {name: value if isinstance(value, str) else json.dumps(value) for name, value in fields.items()}
     metadata["checksum"] = _checksum(metadata, tensors)
-    with replacing(path, durable=True) as scratch:
-        scratch.write_bytes(safetensors.numpy.save(tensors, metadata))
+    with replacing(path, durable=True) as scratch, scratch.open("wb") as file:
+        _write(file, metadata, tensors)
+
+
+def _write(file: BinaryIO, metadata: dict[str, str], tensors: dict[str, np.ndarray]) -> None:
+    """The library either copies the whole file in memory twice, or writes through a scratch file of its own that only
+    its owner can read, and that nothing would remove after a kill.
+    """
+    names = sorted(tensors, key=lambda name: (-tensors[name].itemsize, name))  # so that every tensor is aligned
+    ends = itertools.pairwise(itertools.accumulate((tensors[name].nbytes for name in names), initial=0))
+    entries = {
+        name: {"dtype": _type_name(tensors[name].dtype), "shape": tensors[name].shape, "data_offsets": offsets}
+        for name, offsets in zip(names, ends, strict=True)
+    }
+    header = json.dumps({"__metadata__": metadata} | entries, separators=(",", ":")).encode()
+    header += b" " * (-len(header) % 8)
+    file.write(len(header).to_bytes(8, "little") + header)
+    file.writelines(_bytes_of(tensors[name]) for name in names)
+
+
+def _type_name(dtype: np.dtype[Any]) -> str:
+    return {"bool": "BOOL", "bfloat16": "BF16"}.get(dtype.name, f"{dtype.kind.upper()}{8 * dtype.itemsize}")
+
+
+def _bytes_of(value: np.ndarray) -> memoryview:
+    """In C order, without a copy where they already are."""
+    return value.ravel().view(np.uint8).data
 
 
 def load(path: Path) -> Checkpoint:
@@ -79,7 +105,9 @@ def load(path: Path) -> Checkpoint:
         raise Damaged(f"{path} is damaged, or is not a checkpoint of gan_dist: it has none of our metadata.")
     if metadata.get("checksum") != _checksum(metadata, tensors):
         raise Damaged(f"{path} is damaged: its checksum does not match.")
-    return Checkpoint(path, _record(path, metadata), tensors, metadata["checksum"])
+    return Checkpoint(
+        path, _record(path, metadata), tensors, metadata["checksum"], release=metadata.get("gan_dist_version", "")
+    )
 
 
 def peek(path: Path) -> Record:
@@ -124,5 +152,5 @@ def _checksum(metadata: dict[str, str], tensors: dict[str, np.ndarray]) -> str:
     digest = hashlib.sha256(json.dumps({k: v for k, v in metadata.items() if k != "checksum"}, sort_keys=True).encode())
     for name, value in sorted(tensors.items()):
         digest.update(json.dumps([name, value.dtype.str, value.shape]).encode())
-        digest.update(value.tobytes())
+        digest.update(_bytes_of(value))
     return digest.hexdigest()

@@ -14,30 +14,36 @@ from gan_dist.data.coding import Coding, Mask
 from gan_dist.data.decode import to_8_bits, to_array, to_image, with_channels
 from gan_dist.files import replacing
 
+MOST_SAMPLE_PIXELS = 80 * 256**2
+"""The limit for the images of a sample grid together: ten rows of eight, at 256 pixels."""
 _GAP, _GAP_GREY = 2, 127
 _LEAST_CELL = 48
 _PNG_HEADER = 33
 _MOST_FRAMES, _WIDEST_FRAME = 60, 640
 
 
-def grid(rows: Sequence[np.ndarray]) -> np.ndarray:
-    """Join rows of images into one 8-bit image. Small images are enlarged by a whole factor, to keep pixels sharp."""
+def grid(rows: Sequence[np.ndarray], most_pixels: float = math.inf) -> np.ndarray:
+    """Join rows of images into one 8-bit image. Small images are enlarged by a whole factor, to keep pixels sharp.
+
+    Large ones are shrunk by a whole factor, until together they have at most `most_pixels`.
+    """
     height, width, channels = np.max([row.shape[1:] for row in rows], axis=0)
     zoom = math.ceil(_LEAST_CELL / max(height, width))
-    down, across = height * zoom + _GAP, width * zoom + _GAP
+    shrink = math.ceil(math.sqrt(len(rows) * max(map(len, rows)) * height * width / most_pixels)) or 1
+    height, width = (max(1, side * zoom // shrink) for side in (height, width))
+    resampling = Image.Resampling.BOX if shrink > 1 else Image.Resampling.NEAREST
+    down, across = height + _GAP, width + _GAP
     sheet = np.full((len(rows) * down + _GAP, max(map(len, rows)) * across + _GAP, channels), _GAP_GREY, np.uint8)
     for y, row in enumerate(rows):
         for x, image in enumerate(row):
-            cell = to_image(with_channels(to_8_bits(image), channels)).resize(
-                (width * zoom, height * zoom), Image.Resampling.NEAREST
-            )
+            cell = to_image(with_channels(to_8_bits(image), channels)).resize((width, height), resampling)
             sheet[y * down + _GAP : (y + 1) * down, x * across + _GAP : (x + 1) * across] = to_array(cell)
     return sheet
 
 
-def square_grid(images: np.ndarray) -> np.ndarray:
+def square_grid(images: np.ndarray, most_pixels: float = math.inf) -> np.ndarray:
     columns = math.ceil(math.sqrt(len(images)))
-    return grid([images[start : start + columns] for start in range(0, len(images), columns)])
+    return grid([images[start : start + columns] for start in range(0, len(images), columns)], most_pixels)
 
 
 def save_png(path: Path, pixels: np.ndarray, palette: np.ndarray | None = None, **notes: str) -> None:

@@ -1,6 +1,7 @@
 """The base class of models: networks, optimizers and a list of phases. A model knows nothing of workers."""
 
 import functools
+import math
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
@@ -58,6 +59,8 @@ class Phase:
     """Run the phase this many times a step, each on new real images. The first shares its batch with other phases."""
     every: int = 1
     """Run the phase only at steps that are multiples of this, as lazy regularisation does."""
+    own_batch: bool = False
+    """Take real images that no other phase of the step sees."""
 
 
 class Model:
@@ -87,6 +90,7 @@ class Model:
     networks: dict[str, keras.Layer]
     optimizers: dict[str, Optimizer]
     _schedules: Schedules | None = None
+    _progress, _has_read_progress = 1.0, False
 
     def __init__(self, settings: Any, classes: int = 0) -> None:
         self.settings = settings
@@ -94,8 +98,16 @@ class Model:
         """How many classes the data has; 0 without labels."""
         self.state: dict[str, keras.Layer] = {}
         """Layers that hold state outside the networks, such as an `nn.ImagePool` or an `nn.SharedState`."""
-        self.progress = 1.0
+
+    @property
+    def progress(self) -> float:
         """Outside training: how much of the run was done when these weights were taken, from 0 to 1."""
+        self._has_read_progress = True
+        return self._progress
+
+    @progress.setter
+    def progress(self, progress: float) -> None:
+        self._progress = progress
 
     @functools.cached_property
     def data_spec(self) -> DataSpec:
@@ -228,15 +240,25 @@ class Model:
         raise NotImplementedError
 
     def preview(self, reals: Sequence[tf.Tensor]) -> Sequence[tf.Tensor]:
-        """The rows of the sample grid, or an empty list. `reals` holds a few fixed images of each domain."""
+        """The rows of the sample grid, or an empty list. `reals` holds a few fixed images of each domain.
+
+        Here `generate`, `translate` and the like are compiled, and take any number of images in bounded memory.
+        """
         if "generate" not in self.abilities:
             inputs, targets, mask = reals[0], reals[1:] if self.paired else [], self.data_spec.domains[0].coding
             if isinstance(mask, Mask):
                 inputs = tf.constant(from_pixels(mask.to_picture(mask.of_floats(inputs))))
             return [inputs, self.translate(reals[0], "a2b"), *targets] if "translate" in self.abilities else []
-        rows = min(self.classes, 10) if self.conditional else 8
-        labels = np.repeat(np.arange(rows, dtype=np.int32), 8) * self.conditional
-        return tf.split(self.generate(self.seeded_latents(range(rows * 8)), tf.constant(labels)), rows)
+        columns = grid_columns(self)
+        rows = min(self.classes, columns + columns // 4) if self.conditional else columns
+        labels = np.repeat(np.arange(rows, dtype=np.int32), columns) * self.conditional
+        return tf.split(self.generate(self.seeded_latents(range(rows * columns)), tf.constant(labels)), rows)
+
+
+def grid_columns(model: Model) -> int:
+    """How many images stand in a row of the sample grid."""
+    pixels = max(math.prod(domain.shape[:2]) for domain in model.data_spec.domains)
+    return 8 if pixels <= 256**2 else 4 if pixels <= 1024**2 else 2
 
 
 def data_spec_of(model_class: type[Model], settings: Any, classes: int = 0) -> DataSpec:
@@ -258,8 +280,22 @@ def schedules_of(model: Model) -> Schedules:
 
 
 def draws_of(model: Model) -> int:
-    """How many batches of real images a step takes."""
+    """How many batches a step counts as, in the log and in --epochs: the most that one phase trains on."""
     return max(phase.repeat for phase in model.phases(model.stage(0.0)))
+
+
+def batches_of(model: Model) -> int:
+    """How many batches of real images a step reads."""
+    return max(own.stop for own in batch_numbers(model.phases(model.stage(0.0))))
+
+
+def batch_numbers(phases: Sequence[Phase]) -> list[range]:
+    """Which of a step's batches each phase takes."""
+    end, numbers = max((phase.repeat for phase in phases if not phase.own_batch), default=0), []
+    for phase in phases:
+        numbers.append(range(end, end + phase.repeat) if phase.own_batch else range(phase.repeat))
+        end = max(end, numbers[-1].stop)
+    return numbers
 
 
 def latents_for(model: Model, seeds: Sequence[int], purpose: hashing.Purpose) -> tf.Tensor:

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 
 import keras
 import numpy as np
+import tensorflow as tf
 
 from gan_dist.errors import UsageError
 from gan_dist.nn.kernels import KernelLayer
@@ -60,7 +61,10 @@ def settle_spectral_norms(networks: Mapping[str, keras.Layer]) -> None:
 
 
 def read(variables: Variables) -> Tensors:
-    return {name: np.asarray(variable.numpy()) for name, variable in variables.items()}
+    """The values as read-only arrays. On a CPU nothing is copied now: TensorFlow copies a variable that has a reader
+    when it next changes it.
+    """
+    return {name: np.asarray(tf.convert_to_tensor(variable.value)) for name, variable in variables.items()}
 
 
 def check_fit(variables: Variables, tensors: Mapping[str, np.ndarray], origin: str) -> None:

@@ -42,6 +42,10 @@ class Compiled(Generic[T]):
         computed = iter(found or ())
         return _rebuild(structure, (next(computed) if slot is _TENSOR else slot for slot in slots))
 
+    def graph(self, *specs: Any) -> Any:
+        """Trace the function for arguments like these. A later call uses the same trace."""
+        return self._general.get_concrete_function(*specs).graph
+
     def _call_in_graph(self, args: Any) -> list[tf.Tensor]:
         return self._general(*args)
 

@@ -5,6 +5,7 @@ import ctypes
 import os
 import shutil
 import subprocess
+import sys
 from collections.abc import Sequence
 from typing import Any
 from uuid import UUID
@@ -70,18 +71,26 @@ def placement() -> contextlib.AbstractContextManager[Any]:
 
 def gpu_uuids() -> list[str]:
     """The UUIDs of the GPUs in use. Each rank numbers its GPUs in its own way, so only a UUID identifies one."""
-    uuids = []
-    for gpu in gpus_in_use():
-        driver, handle, uuid = ctypes.CDLL("libcuda.so.1"), ctypes.c_int(), ctypes.create_string_buffer(16)
-        ordinal = int(gpu.name.rpartition(":")[2])
-        if status := (
-            driver.cuInit(0)
-            or driver.cuDeviceGet(ctypes.byref(handle), ordinal)
-            or driver.cuDeviceGetUuid_v2(uuid, handle)  # unlike the first version, it tells MIG instances apart
-        ):
-            raise Failure(f"NVIDIA's driver does not identify GPU {ordinal} (error {status}). Check nvidia-smi.")
-        uuids.append(f"GPU-{UUID(bytes=uuid.raw)}")
-    return uuids
+    # Unlike the first version of this function, the second tells MIG instances apart.
+    answers = (_ask_driver(gpu, "cuDeviceGetUuid_v2", 16) for gpu in gpus_in_use())
+    return [f"GPU-{UUID(bytes=answer)}" for answer in answers]
+
+
+def gpu_memory() -> int:
+    """The bytes of the smallest GPU in use."""
+    return min(int.from_bytes(_ask_driver(gpu, "cuDeviceTotalMem_v2", 8), sys.byteorder) for gpu in gpus_in_use())
+
+
+def _ask_driver(gpu: Any, function: str, length: int) -> bytes:
+    driver, handle, answer = ctypes.CDLL("libcuda.so.1"), ctypes.c_int(), ctypes.create_string_buffer(length)
+    ordinal = int(gpu.name.rpartition(":")[2])
+    if status := (
+        driver.cuInit(0)
+        or driver.cuDeviceGet(ctypes.byref(handle), ordinal)
+        or getattr(driver, function)(answer, handle)
+    ):
+        raise Failure(f"NVIDIA's driver does not identify GPU {ordinal} (error {status}). Check nvidia-smi.")
+    return answer.raw
 
 
 def check_gpu_count(device: str, ranks: int) -> None:

@@ -5,11 +5,14 @@ import functools
 import importlib.metadata
 import os
 import platform
+import re
+from collections.abc import Iterator
 from pathlib import Path
 
 import psutil
 import tensorflow as tf
 
+from gan_dist.errors import UsageError
 from gan_dist.runtime.devices import gpus_in_use, on_gpu
 from gan_dist.runtime.threads import threads_in_use
 
@@ -34,11 +37,27 @@ def arithmetic() -> str:
 
 
 def memory() -> int:
-    """This machine's RAM plus swap in bytes, or its container's limit if that is lower."""
-    whole = psutil.virtual_memory().total + psutil.swap_memory().total
-    with contextlib.suppress(OSError, ValueError):
-        return min(whole, int(Path("/sys/fs/cgroup/memory.max").read_text()))
-    return whole
+    """This host's RAM in bytes, or less if a container, a scheduler or GAN_DIST_MEMORY limits this process."""
+    limits = [psutil.virtual_memory().total, *_cgroup_limits()]
+    if given := os.environ.get("GAN_DIST_MEMORY"):
+        if not (re.fullmatch(r"[0-9]+\.?[0-9]*", given) and float(given)):
+            raise UsageError(f"GAN_DIST_MEMORY must be a number of GiB, such as 16, not {given!r}.")
+        limits.append(int(float(given) * 2**30))
+    return min(limits)
+
+
+def _cgroup_limits(groups: Path = Path("/proc/self/cgroup"), root: Path = Path("/sys/fs/cgroup")) -> Iterator[int]:
+    """The memory limits of this process's control group and of those above it, in both versions of that interface."""
+    files = {"": (root, "memory.max"), "memory": (root / "memory", "memory.limit_in_bytes")}
+    lines = []
+    with contextlib.suppress(OSError):
+        lines = groups.read_text().splitlines()
+    for _, controller, name in (line.split(":", 2) for line in lines):
+        if controller in files:
+            (mount, file), own = files[controller], Path(name.lstrip("/"))
+            for group in (own, *own.parents):
+                with contextlib.suppress(OSError, ValueError):
+                    yield int((mount / group / file).read_text())
 
 
 def _cpu_info() -> dict[str, str]:

@@ -30,12 +30,12 @@ class Shares:
     """How many steps late the results are read. The same on all ranks."""
 
     @staticmethod
-    def of(s: Resolved, scheme: SyncScheme) -> "Shares":
+    def of(s: Resolved, scheme: SyncScheme, micro_batch: int | None) -> "Shares":
         """All ranks call this together."""
         cluster, size = scheme.cluster, s.group_size
         replicas = range(cluster.rank * cluster.replicas, (cluster.rank + 1) * cluster.replicas)
         groups = [shard(s.batch_size // size, cluster.workers, replica) for replica in replicas]
-        most = size if s.bitwise else s.micro_batch or s.batch_size
+        most = size if s.bitwise else micro_batch or s.batch_size
         if s.noise_scale and cluster.workers == 1:  # the noise scale needs at least two parts of the batch
             most = min(most, max(size, s.batch_size // 2))
         accelerated, overlaps = map(any, zip(*cluster.gather((cluster.accelerated, cluster.overlaps)), strict=True))

@@ -13,7 +13,8 @@ WARM_UP = 0.05
 def decay(settings: Settings, step: int, scheduled: float | None = None) -> float:
     """The EMA's decay for the update at the end of `step`, counted from 1.
 
-    A `scheduled` half-life takes the place of the settings and of the warm-up.
+    A `scheduled` half-life takes the place of the settings and of the warm-up. Fine-tuning has no warm-up, since its
+    initial weights are worth keeping.
     """
     batch = settings.batch_size
     if scheduled is not None:
@@ -22,7 +23,7 @@ def decay(settings: Settings, step: int, scheduled: float | None = None) -> floa
         settled = settings.ema_decay
     else:
         settled = 0.5 ** (batch / settings.ema_half_life) if settings.ema_half_life else 0.0
-    return min(settled, 0.5 ** (1 / (WARM_UP * step)))
+    return settled if settings.init_from else min(settled, 0.5 ** (1 / (WARM_UP * step)))
 
 
 def move(state: TrainState, averages: Variables, rate: tf.Tensor) -> None:

@@ -1,6 +1,7 @@
 """A phase's forward and backward pass on a whole number of groups. It changes no variable."""
 
 import contextlib
+from typing import Any
 
 import numpy as np
 import tensorflow as tf
@@ -30,10 +31,11 @@ class Objective:
         self._least_bucket, self._sharding, self._paired = least_bucket, sharding, state.model.paired
         self._domains = state.model.data_spec.domains
 
-    def mean_losses(self, inputs: Inputs) -> Losses:
-        """The forward pass alone."""
+    def losses(self, images: Any, labels: Any, places: Any, key: Any, progress: Any, loss_scale: Any) -> Losses:
+        """The forward pass alone, without the metrics. `places` are the samples' positions in the global batch."""
+        inputs = Inputs(images, labels, places[0], key, progress, loss_scale, None)
         with self._pass(inputs):
-            return {name: tf.reduce_mean(loss) for name, loss in self._losses(inputs).items()}
+            return {name: loss for name, loss in self._losses(inputs).items() if not isinstance(name, nn.Metric)}
 
     def gradients(self, inputs: Inputs) -> tuple[list[tf.Tensor], Contents]:
         """Everything is weighted by these samples' share of the global batch, so summing all parts gives the mean."""
@@ -82,7 +84,7 @@ class Objective:
         if self.settings.flip:
             domains = flip_together(domains) if self._paired else list(map(nn.random_flip, domains))
         losses = self.phase.losses(
-            Batch(tuple(domains), tf.convert_to_tensor(inputs.labels), tf.convert_to_tensor(inputs.progress))
+            Batch(tuple(domains), tf.cast(inputs.labels, tf.int32), tf.convert_to_tensor(inputs.progress))
         )
         size = inputs.labels.shape[0]
         if missing := set(self.phase.trains) - set(losses):

@@ -10,7 +10,7 @@ import tensorflow as tf
 from gan_dist.cluster.base import pack
 from gan_dist.protocol.model import Phase
 from gan_dist.protocol.variables import spectral_layers
-from gan_dist.runtime.compiling import Compiled
+from gan_dist.runtime.chunked import Chunked
 from gan_dist.runtime.graphs import Staged
 from gan_dist.step.division import Pieces, Shares
 from gan_dist.step.gradients import Objective
@@ -28,6 +28,7 @@ class CompiledPhase:
     def __init__(
         self,
         phase: Phase,
+        batches: range,
         previous: Phase | None,
         state: TrainState,
         scheme: SyncScheme,
@@ -37,7 +38,7 @@ class CompiledPhase:
         sharding: Sharding | None,
     ) -> None:
         cluster, s = scheme.cluster, state.settings
-        self.every, self.repeat = phase.every, phase.repeat
+        self.every, self.repeat, self.batches = phase.every, phase.repeat, batches
         self._state, self._scheme, self._updates, self._shares = state, scheme, updates, shares
         # A lazy regularisation phase runs too rarely to be worth compiling an XLA program for each bucket.
         least_bucket = shares.least_bucket if phase.every == 1 else None
@@ -49,8 +50,9 @@ class CompiledPhase:
         self._sum = FixedPointSum(s.batch_size // s.group_size) if s.bitwise else in_floats
         self._selects = pieces.whole_xla or pieces.updates_xla
 
-        losses = self._objective.mean_losses
-        self.mean_losses = losses if s.eager else Compiled(losses, cluster.compiles_updates)
+        mode: Any = "eager" if s.eager else "xla" if cluster.compiles_updates else "graph"
+        self.losses = Chunked(self._objective.losses, unit=s.group_size, most=s.group_size, mode=mode)
+        """A group at a time, so that a sample's losses do not depend on the rank that takes it."""
         self._of_chunk = pieces.piece(self._chunk_gradients, pieces.gradients_xla)
         if pieces.staged and least_bucket:
             trained = [state.trained[name].values() for name in previous.trains.values()] if previous else []
@@ -59,6 +61,9 @@ class CompiledPhase:
         self._applier = functools.cache(
             lambda layout: pieces.piece(functools.partial(self._apply, layout), pieces.updates_xla)
         )
+
+    def is_due(self, count: int) -> bool:
+        return count % self.every == 0
 
     def gradients(self, inputs: Inputs) -> Message:
         """This process's contribution to the buckets, summed over its devices and passes."""

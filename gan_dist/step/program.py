@@ -5,7 +5,6 @@ from collections.abc import Sequence
 import numpy as np
 import tensorflow as tf
 
-from gan_dist.agreement.votes import VOTES
 from gan_dist.cluster.base import pack
 from gan_dist.data.feed import Reals
 from gan_dist.nn import uint64
@@ -32,17 +31,18 @@ class Program:
         self._state, self._phases, self._averages = state, phases, averages
         self._finish = pieces.piece(self._average_and_scale, True) if pieces.updates_xla else self._average_and_scale
 
-    def step(self, reals: Sequence[Reals], words: tf.Tensor, numbers: tf.Tensor) -> tuple[tf.Tensor, list[Layout]]:
+    def step(
+        self, reals: Sequence[Reals], words: tf.Tensor, numbers: tf.Tensor, votes: tf.Tensor
+    ) -> tuple[tf.Tensor, list[Layout]]:
         """Returns the vector and the layouts that `StepReport.read` takes.
 
         `words` are the first sample's position in the global batch, and a random key for each update. `numbers` are the
-        progress, 1 - the EMA's decay, the learning rates, the other scheduled values and the votes.
+        progress, 1 - the EMA's decay, the learning rates and the other scheduled values.
         """
         state, clock = self._state, _Clock(self._state.settings.profile)
-        first, *keys = tf.unstack(words)
+        first, *keys = (words[index] for index in range(words.shape[0]))  # a GPU would unstack int64 on the host
         first = tf.cast(first[0], tf.int32) if first.shape.rank else first
-        scalars, votes = tf.split(numbers, [-1, len(VOTES)])
-        progress, average_rate, *values = tf.unstack(scalars)
+        progress, average_rate, *values = tf.unstack(numbers)
         for variable, rate in zip(state.learning_rates.values(), values, strict=False):
             variable.assign(tf.where(rate == UNCHANGED, variable.value, rate))
         for variable, value in zip(
@@ -51,7 +51,7 @@ class Program:
             variable.assign(value)
         scale = tf.convert_to_tensor(state.loss_scale.value if state.loss_scale else 1.0)
 
-        updates = [(phase, batch) for phase in self._phases for batch in reals[: phase.repeat]]
+        updates = [(phase, reals[number]) for phase in self._phases for number in phase.batches]
         summaries, layouts, buckets = list[tf.Tensor](), [], list[tf.Tensor]()
         for (phase, batch), key in zip(updates, keys, strict=True):
             # A phase begins once the previous one has sent its last bucket, and awaits that update only where needed.

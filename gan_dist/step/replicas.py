@@ -20,7 +20,10 @@ def broadcast(state: TrainState, cluster: Cluster) -> None:
 
 
 def collect(trainer: Trainer) -> tuple[Tensors, Drift | None]:
-    """Gather the whole state on rank 0. Ranks that have drifted take rank 0's values."""
+    """Gather the whole state on rank 0, and all but the sharded slots on every rank.
+
+    Ranks that have drifted take rank 0's values.
+    """
     state, scheme, groups = trainer.state, trainer.scheme, trainer.shares.groups
     sharded = trainer.sharding.gather() if trainer.sharding else {}
     cluster, replicated = scheme.cluster, state.variables(Kind.REPLICATED)
@@ -35,6 +38,7 @@ def collect(trainer: Trainer) -> tuple[Tensors, Drift | None]:
         }
         if drifted := {name: replicated[name] for name in unlike if name not in may_differ}:
             found = drift.repair(cluster, drifted)
+            tensors |= read(drifted)
     for name, rows in read(state.variables(Kind.PER_GROUP)).items():
         tensors[name] = np.concatenate(cluster.gather(rows[groups.start : groups.stop]))
     return tensors | sharded | state.counters(), found

@@ -115,7 +115,7 @@ class FlatAdam:
         found = {}
         for role, moment in self._moments.items():
             self._host.wait()
-            self._changes[self._host.rank] = moment.numpy()
+            self._changes[self._host.rank] = moment.read_value()
             self._host.wait()
             for name, variable, start in zip(self.slots[role], self._variables, self._starts, strict=False):
                 if self._host.rank == 0:

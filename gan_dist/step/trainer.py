@@ -5,24 +5,24 @@ import math
 from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
-from gan_dist import hashing
-from gan_dist.agreement.votes import Vote, to_counts
+from gan_dist.agreement.votes import Vote
 from gan_dist.data.feed import Reals
 from gan_dist.errors import Diverged, UsageError
-from gan_dist.protocol.model import draws_of
-from gan_dist.protocol.schedules import EMA
+from gan_dist.protocol.model import batch_numbers, batches_of, draws_of
 from gan_dist.runtime import devices
 from gan_dist.runtime.compiling import Compiled
-from gan_dist.step import ema
+from gan_dist.runtime.footprint import Footprint, footprint
+from gan_dist.step.controls import STEPS_AHEAD, Controls
 from gan_dist.step.division import Pieces, Shares
-from gan_dist.step.message import Inputs, Layout
+from gan_dist.step.message import Layout
 from gan_dist.step.phase import CompiledPhase
-from gan_dist.step.program import UNCHANGED, Program, to_words
+from gan_dist.step.program import Program, to_words
 from gan_dist.step.results import StepReport
 from gan_dist.step.sharding import Sharding
 from gan_dist.step.state import TrainState
@@ -35,41 +35,56 @@ MOST_SKIPS = 5
 Step = Callable[..., tuple[tf.Tensor, list[Layout]]]
 
 
+@dataclass(frozen=True)
+class _Stage:
+    phases: list[CompiledPhase]
+    pieces: Pieces
+    controls: Controls
+    steps: dict[tuple[bool, ...], Step] = field(default_factory=dict)
+    """A function for each set of phases that are due together."""
+    have_run: set[tuple[bool, ...]] = field(default_factory=set)
+
+    def due(self, count: int) -> tuple[bool, ...]:
+        return tuple(phase.is_due(count) for phase in self.phases)
+
+
 class Trainer:
     def __init__(self, state: TrainState, scheme: SyncScheme) -> None:
         """All ranks call this together, with the state that they start from."""
         self.state, self.scheme = state, scheme
         self.cluster = cluster = scheme.cluster
         self.settings = state.settings
-        self.draws = draws_of(state.model)
-        """How many batches of real images a step takes."""
-        self.shares = Shares.of(self.settings, scheme)
+        self.draws, self.batches = draws_of(state.model), batches_of(state.model)
 
         self._updates = {}
         for name, spec in state.model.optimizers.items():
             self._updates[name] = update_for(spec.optimizer, state.trained[name], state.slots[name], cluster)
             scheme.attach(name, list(state.trained[name].values()))
         self.sharding = Sharding.of(state, scheme)
-        self._phases: list[CompiledPhase] = []
-        self._programs: dict[tuple[int, ...], Step] = {}
         self._reader = ThreadPoolExecutor(1, "reports")
         self._unread = deque[tuple[int, list[Layout], Callable[[], np.ndarray]]]()
-        self._rates: dict[str, float] = {}
-        self.scheduled: dict[str, float] = {}
-        """The values that the model's schedules gave for the last step."""
         self._skips = 0
+        self.divide(self.settings.micro_batch)
+
+    def divide(self, micro_batch: int | None) -> None:
+        """Take at most this many samples in one pass. All ranks call this together."""
+        self.shares = Shares.of(self.settings, self.scheme, micro_batch)
+        self._stage: _Stage | None = None
+
+    @property
+    def scheduled(self) -> dict[str, float]:
+        """The values that the model's schedules gave for the last step."""
+        return self._stage.controls.scheduled if self._stage else {}
 
     def take_step(self, reals: Sequence[Reals], vote: Vote = Vote.NONE, count: int | None = None) -> None:
         """On a GPU this only starts the step. `count` is this worker's own step number, for async-sgd."""
         count = self.state.step if count is None else count
-        controls, due = self.controls(vote, count), self._due(count)
-        if due not in self._programs:
-            step = self.program(count).step
-            self._programs[due] = step if self.settings.eager else Compiled(step, self._pieces.whole_xla)
+        controls, stage = self.controls(vote, count), self._current()
         try:
-            vector, layouts = self._programs[due](reals, *controls)
+            vector, layouts = self._step(stage, count)(reals, *controls)
         except tf.errors.ResourceExhaustedError:
             raise UsageError(self._out_of_memory()) from None
+        stage.have_run.add(stage.due(count))
         self.state.step += 1
         # A copy from a GPU waits for all the work queued before it, so request it now, from another thread.
         read = self._reader.submit(vector.numpy).result if self.shares.lag else vector.numpy
@@ -84,80 +99,85 @@ class Trainer:
             self._judge(step, reports[-1])
         return reports
 
-    def program(self, count: int) -> Program:
-        phases = self.phases()
-        averages = self.sharding.averages if self.sharding else self.state.averages
-        return Program(self.state, [phases[index] for index in self._due(count)], self._pieces, averages)
+    def program(self, count: int, stage: _Stage | None = None) -> Program:
+        stage, averages = stage or self._current(), self.sharding.averages if self.sharding else self.state.averages
+        return Program(self.state, [phase for phase in stage.phases if phase.is_due(count)], stage.pieces, averages)
 
-    def controls(self, vote: Vote, count: int) -> tuple[np.ndarray, np.ndarray]:
-        """The `words` and `numbers` arguments of `Program.step`."""
-        s, values, phases = self.settings, self._follow_schedule(), self.phases()
-        keys = [
-            hashing.key(hashing.Purpose.PHASE, s.seed, count, index, repetition)
-            for index in self._due(count)
-            for repetition in range(phases[index].repeat)
-        ]
-        decay = ema.decay(s, count + 1, self.scheduled.get(EMA))
-        numbers = [self.state.progress, 1 - decay, *values, *to_counts(vote)]
-        return to_words([self.shares.rows.start, *keys], self.cluster.on_tpu), np.array(numbers, np.float32)
+    def controls(self, vote: Vote, count: int) -> tuple[tf.Tensor, ...]:
+        """The last arguments of `Program.step`. This begins a new stage if one is due."""
+        state = self.state
+        if (number := state.model.stage(state.progress)) != state.stage:
+            state.begin_stage(number)
+            for flat in self.sharding.optimizers.values() if self.sharding else ():
+                flat.reset()
+            self._stage = None
+        return self._current().controls.take(vote, count)
+
+    def footprint(self) -> Footprint:
+        """That of the run's largest step: one of its last stage, with every phase due. Training reuses the trace."""
+        number, model = self.state.model.stage(1.0), self.state.model
+        stage = self._current() if number == self.state.stage else self._build(number)
+        step, rows = self._step(stage, 0), len(self.shares.rows)
+        images = tuple(
+            tf.TensorSpec(
+                [rows, *d.stored_shape[:2], d.coding.kept_channels(d.channels)], self._sent_as(d.coding.level_type)
+            )
+            for d in model.data_spec.domains
+        )
+        reals = [Reals(images, tf.TensorSpec([rows], self._sent_as(np.int64)))] * self.batches
+        compiled = step if isinstance(step, Compiled) else Compiled(step, xla=False)
+        return footprint(compiled.graph(reals, *stage.controls.specs()))
 
     def to_device(self, reals: Reals) -> Reals:
-        """Any thread may call this."""
+        """Any thread may call this. The labels go as int64, since TensorFlow keeps int32 on the host."""
+        images = (self._send(levels.astype(self._sent_as(levels.dtype), copy=False)) for levels in reals.images)
+        return Reals(tuple(images), self._send(reals.labels.astype(self._sent_as(np.int64))))
 
-        def send(array: np.ndarray) -> tf.Tensor:
-            return tf.constant(array.astype(np.int32) if self.cluster.on_tpu else array)
+    def _sent_as(self, dtype: Any) -> Any:
+        return np.int32 if self.cluster.on_tpu else dtype
 
-        has_one_gpu = devices.on_gpu() and self.cluster.compiles_updates
+    def _send(self, array: np.ndarray) -> tf.Tensor:
+        has_one_gpu = self.cluster.compiles_updates and devices.on_gpu()
         with tf.device("GPU:0") if has_one_gpu else contextlib.nullcontext():
-            return Reals(tuple(map(send, reals.images)), send(reals.labels))
+            return tf.constant(array)
 
-    def inputs(self, reals: Reals, key: int) -> Inputs:
-        """The inputs for a pass over a whole batch, outside a training step."""
-        on_tpu, scale = self.cluster.on_tpu, self.state.loss_scale.value.numpy() if self.state.loss_scale else 1.0
-        numbers: Any = (np.array(x, np.float32) for x in (self.state.progress, scale, to_counts(Vote.NONE)))
-        return Inputs(*self.to_device(reals), (np.int32 if on_tpu else np.int64)(0), *to_words([key], on_tpu), *numbers)
+    def outside_steps(self, key: int) -> tuple[np.ndarray, ...]:
+        """The arguments that all samples share in `CompiledPhase.losses`."""
+        scale = self.state.loss_scale.value.numpy() if self.state.loss_scale else 1.0
+        return *to_words([key], self.cluster.on_tpu), *np.array([self.state.progress, scale], np.float32)
 
     def phases(self) -> list[CompiledPhase]:
-        if not self._phases:
-            phases = self.state.model.phases(self.state.stage)
-            if not any(phase.every == 1 for phase in phases) or max(phase.repeat for phase in phases) > self.draws:
-                raise UsageError(
-                    "Each stage needs a phase that runs every step, and no more repeats than the first has."
-                )
-            self._pieces = Pieces.of(self.settings, self.scheme, self.shares, phases)
-            self._phases = [
-                CompiledPhase(
-                    phase, previous, self.state, self.scheme, self._updates, self.shares, self._pieces, self.sharding
-                )
-                for phase, previous in zip(phases, [None, *phases], strict=False)
-            ]
-        return self._phases
+        return self._current().phases
 
     def is_warm(self, count: int) -> bool:
         """Whether this step has nothing to compile."""
         same_stage = self.state.model.stage(self.state.progress) == self.state.stage
-        return same_stage and bool(self._phases) and self._due(count) in self._programs
+        return same_stage and self._stage is not None and self._stage.due(count) in self._stage.have_run
 
-    def _due(self, count: int) -> tuple[int, ...]:
-        return tuple(index for index, phase in enumerate(self.phases()) if count % phase.every == 0)
+    def _current(self) -> _Stage:
+        self._stage = self._stage or self._build(self.state.stage)
+        return self._stage
 
-    def _follow_schedule(self) -> list[float]:
-        """Returns the learning rates, and then the values of the other scheduled variables."""
-        state = self.state
-        if (stage := state.model.stage(state.progress)) != state.stage:
-            state.begin_stage(stage)
-            for flat in self.sharding.optimizers.values() if self.sharding else ():
-                flat.reset()
-            self._phases, self._programs, self._rates = [], {}, {}
-        position, images = state.schedule.position(state.step), state.step * self.settings.batch_size
-        self.scheduled = state.schedules.checked(state.model.scheduled_values(position, images))
-        before, factor = self._rates, state.model.rate(position)
-        self._rates = {
-            name: factor * self.scheduled.get(f"{name}/learning_rate", first)
-            for name, first in state.first_learning_rates.items()
-        }
-        rates = [UNCHANGED if rate == before.get(name) else rate for name, rate in self._rates.items()]
-        return [*rates, *(self.scheduled[name] for name in state.schedules.variables)]
+    def _build(self, number: int) -> _Stage:
+        state, scheme, shares, phases = self.state, self.scheme, self.shares, self.state.model.phases(number)
+        batches = batch_numbers(phases)
+        if not any(phase.every == 1 for phase in phases) or max(own.stop for own in batches) > self.batches:
+            raise UsageError("Each stage needs a phase that runs every step, and no more repeats than the first has.")
+        pieces = Pieces.of(self.settings, scheme, shares, phases)
+        compiled = [
+            CompiledPhase(phase, own, previous, state, scheme, self._updates, shares, pieces, self.sharding)
+            for phase, own, previous in zip(phases, batches, [None, *phases], strict=False)
+        ]
+        ahead = STEPS_AHEAD if shares.lag and scheme.lockstep else 0
+        return _Stage(
+            compiled, pieces, Controls(state, compiled, shares.rows.start, self.cluster.on_tpu, self._send, ahead)
+        )
+
+    def _step(self, stage: _Stage, count: int) -> Step:
+        if (due := stage.due(count)) not in stage.steps:
+            step = self.program(count, stage).step
+            stage.steps[due] = step if self.settings.eager else Compiled(step, stage.pieces.whole_xla)
+        return stage.steps[due]
 
     def _judge(self, step: int, report: StepReport) -> None:
         if report.finite:

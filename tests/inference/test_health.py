@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from helpers import MODELS, TINY, flags, job_for
 
+from gan_dist.inference.compiled import CompiledModel
 from gan_dist.inference.health import diagnose
 
 
@@ -35,8 +36,9 @@ def test_a_young_run_gets_no_warning(name, tmp_path, command):
 )
 def test_samples_are_judged_against_the_real_images(spoil, message):
     job = job_for(**TINY)
-    job.state.model.generate = lambda z, labels: spoil(job.datasets[0].pixels[: len(z)] / 127.5 - 1)
-    found = diagnose(job.state.model, job.datasets, [])
+    compiled = CompiledModel(job.state.model)
+    compiled.generate = lambda z, labels: spoil(job.datasets[0].pixels[: len(z)] / 127.5 - 1)
+    found = diagnose(compiled, job.datasets, [])
     assert [message in text for text in found] == [True] if message else not found
 
 
@@ -52,4 +54,4 @@ def test_samples_are_judged_against_the_real_images(spoil, message):
 def test_the_discriminator_has_won_when_its_loss_stays_near_zero(loss, values, won):
     job = job_for(**TINY, loss=loss)
     log = [{"step": 50 * number, "loss/d": value} for number, value in enumerate(values, start=1)]
-    assert any("won outright" in text for text in diagnose(job.state.model, job.datasets, log)) == won
+    assert any("won outright" in text for text in diagnose(CompiledModel(job.state.model), job.datasets, log)) == won

@@ -16,7 +16,7 @@ import gan_dist
 from gan_dist.cluster.base import Cluster
 from gan_dist.data.arrays.named import SAMPLE
 from gan_dist.metrics import distances
-from gan_dist.metrics.extractors import Extractor, load_extractor
+from gan_dist.metrics.extractors import load_extractor
 from gan_dist.metrics.neighbours import nearest
 from gan_dist.metrics.scorer import Images, Scorer
 from gan_dist.output.comparison import RunView
@@ -118,14 +118,6 @@ def test_two_ranks_agree_with_one(run, tmp_path, command):
     alone = answer(command("evaluate", *words)[1])
     os.environ["GAN_DIST_CACHE"] = before
     assert [shared[name] for name in METRICS] == pytest.approx([alone[name] for name in METRICS], rel=1e-6)
-
-
-def test_on_avx2_a_feature_network_never_gets_one_image_alone(monkeypatch):
-    monkeypatch.setattr("gan_dist.nn.cpu.convolution.has_only_avx2", lambda: True)
-    counts, pixels = [], noise(0, 3, 4, 4, 3)
-    extractor = Extractor("pixels", "", lambda images: counts.append(len(images)) or images, None)
-    np.testing.assert_array_equal(extractor(pixels[:1]), extractor(pixels)[:1])
-    assert counts == [2, 3]
 
 
 @pytest.mark.slow

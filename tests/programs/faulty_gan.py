@@ -56,6 +56,8 @@ class Faulty(gan_dist.AdversarialModel):
         return 1.0
 
     def generate(self, z, labels):
+        if self.settings.fault == "draw" and detect().rank == self.settings.culprit:
+            raise RuntimeError("the test's own fault")
         if self.settings.fault == "slow-save" and not self.slept:  # for longer than mpirun would wait
             self.slept = True
             time.sleep(1)

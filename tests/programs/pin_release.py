@@ -2,11 +2,14 @@
 
 The folder's name is a key of COMMANDS. Only the public API is used, so this runs on any release. The runs record
 where their files were, so run it in a working folder whose name may be published.
+
+After a recipe has been mended, `--next-steps FOLDER/RUN...` pins only the next steps of those runs anew.
 """
 
 import json
 import shutil
 import sys
+import tempfile
 from pathlib import Path
 
 import numpy as np
@@ -63,7 +66,7 @@ _FOURTH = {
     "cyclegan": _CYCLEGAN | dict(pool_size=6, seed=1),
     "pix2pix": _THIRD["pix2pix"] | dict(augment="none"),
     "projected": _SECOND["projected"],
-    "r3gan": _THIRD["r3gan"] | dict(augment="none", ada_p=None),
+    "r3gan": _THIRD["r3gan"] | dict(augment="none", ada_p=None, seed=1),
     "style-alae": _FIRST["style-alae"],
     "stylegan2": _SECOND["stylegan2"],
     "stylegan2-tuned": _SECOND["stylegan2"] | dict(init_from="stylegan2", freeze_d=1, augment="none"),
@@ -100,10 +103,19 @@ def main(out):
         shutil.copytree(run, out / name / "run", ignore=unneeded)
         (out / name / "command.json").write_text(json.dumps(settings) + "\n")
         np.savez_compressed(out / name / "pictures.npz", **pictures(run))
-        gan_dist.fit(**settings, stop_at=LATER, out=name)
-        later = run / f"checkpoints/step-{LATER:08d}.safetensors"
-        shutil.copy(later, out / name / "later.safetensors")
+        pin_next_steps(out / name)
+
+
+def pin_next_steps(pinned):
+    settings = json.loads((pinned / "command.json").read_text())
+    with tempfile.TemporaryDirectory() as scratch:
+        run = gan_dist.fit(**settings, stop_at=LATER, out=shutil.copytree(pinned / "run", Path(scratch, "run")))
+        shutil.copy(run / f"checkpoints/step-{LATER:08d}.safetensors", pinned / "later.safetensors")
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]))
+    if sys.argv[1] == "--next-steps":
+        for folder in sys.argv[2:]:
+            pin_next_steps(Path(folder))
+    else:
+        main(Path(sys.argv[1]))

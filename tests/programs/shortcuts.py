@@ -12,11 +12,16 @@ from tensorflow.python.ops import gen_resource_variable_ops  # noqa: E402
 from gan_dist.job import inputs  # noqa: E402
 from gan_dist.job.callbacks.final_page import Report  # noqa: E402
 from gan_dist.job.callbacks.health import Health  # noqa: E402
+from gan_dist.runtime.footprint import Footprint  # noqa: E402
+from gan_dist.step.trainer import Trainer  # noqa: E402
+
+FOOTPRINT = Trainer.footprint
 
 
 def take():
-    # The memory check builds each model a second time.
+    # The memory check builds each model a second time, and the plan traces steps that a test may never take.
     inputs.check_memory = lambda *arguments: None
+    Trainer.footprint = lambda self: Footprint(0, 0)
     # For its error messages, TensorFlow stores the Python stack with each operation that it traces,
     ops._create_c_op = functools.partial(ops._create_c_op, extract_traceback=False)
     # and compiles the operation that makes a variable anew for each variable's name.

@@ -49,7 +49,7 @@ def test_every_kind_of_value_follows_its_schedule_in_one_trace():
         np.testing.assert_allclose(job.state.averages[average], expected, atol=1e-7)
         assert np.array_equal(before, now) == (step == 0) and outcome.losses["ada/p"] == pytest.approx(step / 4)
         assert 0.1 < outcome.losses["r1"] / take_steps(ones, 1)[0].outcomes[0].losses["r1"] / 10**step < 9
-    ((program,),) = (program._traces.values() for program in job.trainer._programs.values())
+    ((program,),) = (program._traces.values() for program in job.trainer._stage.steps.values())
     assert program and float(job.state.learning_rates["generator"]) == pytest.approx(2e-3)
 
 

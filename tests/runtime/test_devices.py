@@ -2,6 +2,7 @@
 
 import ctypes
 import re
+import sys
 from types import SimpleNamespace
 
 import numpy as np
@@ -11,12 +12,14 @@ from helpers import MODELS, ROOT, TINY, flags, job_for, take_steps
 
 import gan_dist
 from gan_dist import nn
+from gan_dist.agreement.votes import VOTES
 from gan_dist.cluster import join
 from gan_dist.cluster.base import Cluster
 from gan_dist.job import trial
 from gan_dist.nn import context, random, uint64
 from gan_dist.runtime import devices
 from gan_dist.runtime.launcher import Launch
+from gan_dist.step.message import Inputs
 
 pytestmark = pytest.mark.cpu
 RUN = ROOT / "tests/fixtures/release-1/dcgan/run"
@@ -36,6 +39,7 @@ def gpus(monkeypatch):
         cuInit=lambda flags: 0,
         cuDeviceGet=lambda handle, ordinal: setattr(handle._obj, "value", ordinal),
         cuDeviceGetUuid_v2=lambda uuid, handle: setattr(uuid, "raw", bytes([handle.value] * 16)),
+        cuDeviceTotalMem_v2=lambda size, handle: setattr(size, "raw", (2**34).to_bytes(8, sys.byteorder)),
     )
     monkeypatch.setattr(ctypes, "CDLL", {"libcuda.so.1": driver}.get)
     return seen
@@ -123,7 +127,8 @@ def test_the_step_for_a_tpu_has_only_its_types(name, monkeypatch):
     monkeypatch.setattr(Cluster, "on_tpu", True)
     more = dict(design="mnist", augment="color,translation,cutout") if name == "dcgan" else {}
     job = job_for(**MODELS[name] | more | dict(precision="bfloat16"))
-    inputs = tf.nest.map_structure(tf.constant, job.trainer.inputs(job.feed.read(0)[0], key=2**63))
+    reals, votes = job.trainer.to_device(job.feed.read(0)[0]), np.zeros(len(VOTES), np.float32)
+    inputs = tf.nest.map_structure(tf.constant, Inputs(*reals, np.int32(0), *job.trainer.outside_steps(2**63), votes))
     for phase in job.trainer.phases():
         program = tf.function(lambda phase, inputs: phase.gradients(inputs)[0], jit_compile=True, autograph=False)
         types = set(re.findall(r"\b(pred|[a-z]+\d+)\[", program.experimental_get_compiler_ir(phase, inputs)("hlo")))

@@ -1,6 +1,7 @@
 """The shape of a step: one call, no waiting, and buckets that leave while the rest is computed."""
 
 import os
+import threading
 
 import numpy as np
 import pytest
@@ -139,3 +140,36 @@ def test_a_cpu_without_bfloat16_gets_float32_from_onednn(monkeypatch):
     monkeypatch.setenv("ONEDNN_MAX_CPU_ISA", "AVX2")
     assert hardware.fast_precisions() == set()
     assert _pywrap_util_port.IsMklEnabled() or hardware.platform.machine() != "x86_64"
+
+
+def test_a_gpus_step_takes_only_tensors_that_another_thread_sent_before_the_last_step_began(like_a_gpu, monkeypatch):
+    job, made = job_for(**TINY, steps=9), []
+    reals, plain = [job.trainer.to_device(reals) for reals in job.feed.read(0)], tf.constant
+    take_steps(job, 1)
+    monkeypatch.setattr(tf, "constant", lambda *args: made.append(threading.current_thread()) or plain(*args))
+    for _ in range(4):
+        job.trainer.take_step(reals)
+        assert [one.step - job.state.step for one in job.trainer._stage.controls._coming] == [0, 1]
+    assert made and threading.main_thread() not in made
+
+
+@pytest.mark.parametrize("more", [{}, dict(micro_batch=2), dict(bitwise=True), dict(precision="float16")])
+def test_between_a_gpus_programs_no_value_goes_through_the_host(like_a_gpu, monkeypatch, more):
+    """The wheel lists its GPU kernels, with the arguments that they keep in the host's memory."""
+    from tensorflow.python.framework import kernels
+
+    def is_on_the_device(op):
+        types = {name: value.type for name, value in op.node_def.attr.items()}
+        data = {arg.name for arg in op.op_def.input_arg if arg.type_attr == "T"}
+        return any(
+            kernel.device_type in ("GPU", "DEFAULT")
+            and all(types[c.name] in c.allowed_values.list.type for c in kernel.constraint)
+            and not data & set(kernel.host_memory_arg)
+            for kernel in kernels.get_registered_kernels_for_op(op.type).kernel
+        )
+
+    overlap(monkeypatch)
+    graph = graph_of(job_for(**TINY | more))
+    computed = [op for op in graph.get_operations() if any(x.op.type != "Const" for x in op.inputs)]
+    assert {op.type for op in computed if not is_on_the_device(op)} == set()
+    assert tf.int32 not in {x.dtype for x in graph.inputs}  # which is always on the host

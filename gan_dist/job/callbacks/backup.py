@@ -2,7 +2,7 @@
 
 from gan_dist.backup.uploading import Uploader
 from gan_dist.errors import Failure
-from gan_dist.job.callbacks.base import LoopCallback, Moment
+from gan_dist.job.callbacks.base import LoopCallback
 from gan_dist.job.prepare import Job
 
 
@@ -17,8 +17,9 @@ class Backup(LoopCallback):
         self._uploader = Uploader(job.restoration.url, job.folder, job.restoration.was_reached)
         self._uploader.nudge()
 
-    def on_state(self, moment: Moment) -> None:
-        if self._uploader and self._job.folder.checkpoint_path(moment.step).exists():
+    def nudge(self) -> None:
+        """Any thread may call this, once there is a new checkpoint."""
+        if self._uploader:
             self._uploader.nudge()
 
     def finish(self) -> None:

@@ -1,10 +1,15 @@
 """The hooks that the loop calls."""
 
+import functools
+import operator
 from collections.abc import Callable, Sequence
+from concurrent.futures import Future
 from dataclasses import dataclass, field
 
 from gan_dist import console
 from gan_dist.agreement.drift import Drift
+from gan_dist.agreement.votes import Vote
+from gan_dist.inference.averaged import Average
 from gan_dist.job.timetable import Due
 from gan_dist.metrics.scorer import Score
 from gan_dist.protocol.variables import Tensors
@@ -23,10 +28,17 @@ class Moment:
     values: dict[str, float] = field(default_factory=dict)
     """The values for this step's line of the log."""
     score: Score | None = None
+    average: Average = field(init=False)
+    """The EMA networks, set where `tensors` are: on rank 0, and for a score on all ranks."""
+    saving: Future[None] | None = None
+    """The writing of this step's checkpoint."""
 
 
 class LoopCallback:
-    """A constructor also runs in a dry run, so it only reads and checks. Nothing may be written before `on_start`."""
+    """A constructor also runs in a dry run, so it only reads and checks. Nothing may be written before `on_start`.
+
+    The hooks of a moment come in the order of this class.
+    """
 
     dispensable = ""
     """Names the callback's task if the run can do without it. After `on_start`, its errors are then only warnings."""
@@ -37,14 +49,29 @@ class LoopCallback:
     def on_step(self, step: int, reports: Sequence[StepReport]) -> None:
         """Called with the new step reports. On a GPU they lag by one step, except at a step where something is due."""
 
+    def vote(self) -> Vote:
+        return Vote.NONE
+
+    def on_flush(self) -> None:
+        """Called before a snapshot that may be saved, to finish writing the one before."""
+
+    def on_snapshot(self, moment: Moment) -> None:
+        """Called with the whole training state, before any work that the run could do without."""
+
+    def on_share(self, moment: Moment) -> None:
+        """Called on all ranks together, to add the values or the score that they work out between them."""
+
     def on_measure(self, moment: Moment) -> None:
-        """Called before logging and saving, to add values, tensors or a score to `moment`."""
+        """Called to add values to `moment`."""
 
     def on_log(self, step: int, values: dict[str, float]) -> None:
         """Called with each line of metrics.jsonl."""
 
     def on_state(self, moment: Moment) -> None:
-        """Called with the whole training state, after `on_measure` and `on_log`."""
+        """Called with the whole training state again."""
+
+    def on_finish(self) -> None:
+        """Called after the last moment, to wait for the work in the background."""
 
     def close(self) -> None:
         """Called after the loop, however it has ended."""
@@ -54,11 +81,12 @@ class LoopCallback:
 
 
 class Callbacks:
-    """Calls each callback in turn. Only rank 0 has any."""
+    """Calls each callback in turn. Ranks other than 0 have only those that share work."""
 
     def __init__(self, callbacks: Sequence[LoopCallback]) -> None:
         self._all, self._told = callbacks, set[str]()
         self._stepping = [callback for callback in callbacks if type(callback).on_step is not LoopCallback.on_step]
+        self._voting = [callback for callback in callbacks if type(callback).vote is not LoopCallback.vote]
 
     def on_start(self) -> None:
         for callback in self._all:
@@ -67,12 +95,27 @@ class Callbacks:
     def on_step(self, step: int, reports: Sequence[StepReport]) -> None:
         self._each(lambda callback: callback.on_step(step, reports), self._stepping)
 
+    def vote(self) -> Vote:
+        return functools.reduce(operator.or_, (callback.vote() for callback in self._voting), Vote.NONE)
+
+    def on_flush(self) -> None:
+        self._each(lambda callback: callback.on_flush())
+
+    def on_snapshot(self, moment: Moment) -> None:
+        self._each(lambda callback: callback.on_snapshot(moment))
+
+    def on_share(self, moment: Moment) -> None:
+        self._each(lambda callback: callback.on_share(moment))
+
     def record(self, moment: Moment) -> None:
         self._each(lambda callback: callback.on_measure(moment))
         if moment.due.log:
             self._each(lambda callback: callback.on_log(moment.step, moment.values))
         if moment.due.needs_state:
             self._each(lambda callback: callback.on_state(moment))
+
+    def on_finish(self) -> None:
+        self._each(lambda callback: callback.on_finish())
 
     def close(self) -> None:
         self._each(lambda callback: callback.close())

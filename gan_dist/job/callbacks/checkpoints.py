@@ -1,17 +1,22 @@
-"""Save a checkpoint when one is due, and whenever the score is the best so far.
+"""Save a checkpoint when one is due, and whenever the score is the best so far. A thread writes it beside training.
 
 Weights can have diverged and still be finite. So older checkpoints are deleted only once training has continued
 successfully from a newer one.
 """
 
 import dataclasses
-import math
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
+
+import numpy as np
 
 from gan_dist import console
+from gan_dist.agreement.votes import Vote
 from gan_dist.data.dataset import fingerprint, origin, outline
+from gan_dist.errors import Failure
+from gan_dist.job.background import Tasks, Worker, is_interrupted
 from gan_dist.job.callbacks.base import LoopCallback, Moment
-from gan_dist.job.callbacks.held_out import mean_losses
+from gan_dist.job.callbacks.held_out import losses_of
 from gan_dist.job.callbacks.meter import Meter
 from gan_dist.job.prepare import Job
 from gan_dist.output.checkpoint import Record
@@ -23,8 +28,11 @@ _PROOF = 5
 
 
 class Checkpoints(LoopCallback):
-    def __init__(self, job: Job, meter: Meter) -> None:
-        self._job, self._meter = job, meter
+    def __init__(self, job: Job, meter: Meter, on_saved: Callable[[], None]) -> None:
+        """`on_saved` is called from the writing thread."""
+        self._job, self._meter, self._on_saved = job, meter, on_saved
+        self._writer = Worker("checkpoints")
+        self._tasks = Tasks[None](self._writer)
         self._streaks = {job.resumed.step: 0} if job.resumed else {}
         """For each checkpoint not yet known to be valid, the number of finite steps in a row since it was saved."""
 
@@ -33,8 +41,35 @@ class Checkpoints(LoopCallback):
             self._streaks = {saved: streak + 1 if report.finite else 0 for saved, streak in self._streaks.items()}
             if proven := [saved for saved, streak in self._streaks.items() if streak >= _PROOF]:
                 self._streaks = {saved: streak for saved, streak in self._streaks.items() if saved not in proven}
-                self._job.folder.mark_sound(max(proven))
-                self._job.folder.prune(self._job.settings.keep_checkpoints, before=max(proven))
+                self._tasks.submit(functools.partial(self._prune, max(proven)))
+
+    def vote(self) -> Vote:
+        """After a failed write, ask for a checkpoint, so that all ranks meet and `on_flush` tells them of it."""
+        return Vote.SAVE if self._tasks.has_failed else Vote.NONE
+
+    def on_flush(self) -> None:
+        self._tasks.wait()
+
+    on_finish = on_flush
+
+    def on_snapshot(self, moment: Moment) -> None:
+        if moment.due.save:
+            self._save(moment)
+            if moment.due.score:  # a score that ran out of memory would end the process, and the write with it
+                self._tasks.wait()
+
+    def on_state(self, moment: Moment) -> None:
+        if moment.score and (moment.due.save or self._job.folder.would_be_best(moment.score.as_json())):
+            self._tasks.wait()
+            self._save(moment)
+
+    def close(self) -> None:
+        self._writer.close()
+        try:
+            if not is_interrupted():
+                self._tasks.wait()
+        except Failure as failure:  # another error is already ending the run
+            console.warn(str(failure))
 
     def on_end(self) -> None:
         """No step follows the last checkpoint, so validate it by a forward pass before deleting older ones."""
@@ -42,28 +77,31 @@ class Checkpoints(LoopCallback):
         if not (surplus := job.folder.surplus(job.settings.keep_checkpoints)):
             return
         try:
-            losses = mean_losses(job.trainer, job.feed.forgiving(), step)
+            losses = losses_of(job.trainer, job.feed.forgiving(), step)
         except Exception as error:  # training is done, so the only cost is keeping an extra checkpoint
             console.warn_of("checking the last checkpoint", error)
             return
-        if all(map(math.isfinite, losses.values())):
+        if all(np.isfinite(each).all() for each in losses.values()):
             job.folder.prune(job.settings.keep_checkpoints, before=step)
         else:
             console.warn(f"The losses at step {step} are not finite, so the checkpoint of step {surplus[-1]} stays.")
 
-    def on_measure(self, moment: Moment) -> None:
-        if moment.due.save and moment.due.score:  # save first: scoring is slow, and may run out of memory
-            self._save(moment)
-
-    def on_state(self, moment: Moment) -> None:
-        if moment.due.save or (moment.score and self._job.folder.would_be_best(moment.score.as_json())):
-            self._save(moment)
-
     def _save(self, moment: Moment) -> None:
         score = moment.score.as_json() if moment.score else None
         record = dataclasses.replace(record_of(self._job, moment.step), seconds=self._meter.seconds, score=score)
-        self._job.folder.save(record, moment.tensors)
+        tensors, average = moment.tensors, moment.average
+
+        def write() -> None:
+            self._job.folder.save(record, tensors | average.tensors())
+            self._on_saved()
+
+        moment.saving = self._tasks.submit(write)
         self._streaks[moment.step] = 0
+
+    def _prune(self, sound: int) -> None:
+        if (folder := self._job.folder).checkpoint_path(sound).exists():  # or its write has failed
+            folder.mark_sound(sound)
+            folder.prune(self._job.settings.keep_checkpoints, before=sound)
 
 
 def record_of(job: Job, step: int) -> Record:

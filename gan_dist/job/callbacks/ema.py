@@ -1,25 +1,31 @@
-"""Keep a copy of the model with the EMA weights, for the callbacks that generate images."""
+"""The EMA networks, for the callbacks that save them or draw with them, and the thread that draws."""
 
-import functools
+from collections.abc import Callable
+from typing import TypeVar
 
-from gan_dist.inference.averaged import AveragedCopy
+from gan_dist.inference.averaged import Averages
+from gan_dist.inference.compiled import CompiledModel
+from gan_dist.job.background import Worker
 from gan_dist.job.callbacks.base import LoopCallback, Moment
 from gan_dist.job.prepare import Job
-from gan_dist.protocol.model import Model
+
+T = TypeVar("T")
 
 
 class EMA(LoopCallback):
     def __init__(self, job: Job) -> None:
-        self._job = job
+        self._job, self.averages, self.painter = job, Averages(job.state.model), Worker("samples")
 
-    @functools.cached_property
-    def _copy(self) -> AveragedCopy:
-        return AveragedCopy(self._job.model_class, self._job.settings, len(self._job.classes))
+    def on_snapshot(self, moment: Moment) -> None:
+        if self._job.cluster.is_chief or moment.due.score:
+            moment.average = self.averages.of(moment.tensors, self._job.state.progress_of_weights)
+        if moment.due.score:  # all ranks stop for a score anyway, so they share this work too
+            moment.average.tensors(self._job.cluster)
 
-    @property
-    def model(self) -> Model:
-        return self._copy.model
+    def later(self, moment: Moment, draw: Callable[[CompiledModel], T]) -> Callable[[], T | None]:
+        """A task for `painter`. It begins once this step's checkpoint is safe, and does not keep the snapshot alive."""
+        saving, average = moment.saving, moment.average
+        return lambda: None if saving and saving.exception() else draw(self.averages.show(average))
 
-    def on_measure(self, moment: Moment) -> None:
-        if moment.due.needs_state:
-            moment.tensors |= self._copy.follow(moment.tensors, self._job.state.progress_of_weights)
+    def close(self) -> None:
+        self.painter.close(cancel=True)

@@ -16,4 +16,4 @@ class Report(LoopCallback):
     def on_end(self) -> None:
         folder = self._job.folder
         claim_page(folder.report)
-        write_report(folder.report, [describe(folder, self._ema.model, self._job.datasets)])
+        write_report(folder.report, [describe(folder, self._ema.averages.drawing, self._job.datasets)])

@@ -1,16 +1,20 @@
-"""The model's losses on images that it does not train on."""
+"""The model's losses on images that it does not train on. Each rank takes the groups that it has in training."""
 
 import dataclasses
 from collections import defaultdict
 
+import numpy as np
+
 from gan_dist import hashing
+from gan_dist.agreement.inputs import check_same_data
+from gan_dist.cluster.base import Cluster
+from gan_dist.cluster.sharing import everywhere
 from gan_dist.data import domains
-from gan_dist.data.dataset import fingerprint, outline
+from gan_dist.data.dataset import Dataset, fingerprint, outline
 from gan_dist.data.feed import Feed
 from gan_dist.errors import UsageError
 from gan_dist.job.callbacks.base import LoopCallback, Moment
 from gan_dist.job.prepare import Job
-from gan_dist.nn import Metric
 from gan_dist.protocol.variables import assign, read
 from gan_dist.step.state import Kind
 from gan_dist.step.trainer import Trainer
@@ -20,37 +24,47 @@ class HeldOut(LoopCallback):
     dispensable = "taking the held-out losses"
 
     def __init__(self, job: Job) -> None:
-        self._trainer, model, s = job.trainer, job.state.model, job.settings
-        sources = domains.open_domains(model, dataclasses.replace(s, max_images=None), held_out=True)
-        datasets = domains.decode_all(sources, model.data_spec, keep=not s.dry_run)
-        is_streamed = datasets[0].summary.is_streamed or job.feed.streams
-        identity = outline if is_streamed else fingerprint
-        if identity(datasets) == identity(job.datasets):
-            raise UsageError(f"--test-data {s.test_data} is the training data. Give images that are held out.")
-        if model.conditional and datasets[0].summary.classes != job.classes:
-            raise UsageError(f"--test-data {s.test_data} needs the same classes as the training data.")
-        self._feed = Feed(model.data_spec, datasets, s.seed, s.batch_size, range(s.batch_size))
+        """All ranks call this together."""
+        self._job, s = job, job.settings
+        check_same_data(job.cluster, datasets := job.cluster.together(lambda: _open(job)))
+        # Under async-sgd the other ranks are at other steps, and go on training while rank 0 takes every group.
+        self._is_shared = job.trainer.scheme.lockstep
+        rows = job.trainer.shares.rows if self._is_shared else range(s.batch_size)
+        self._feed = Feed(job.state.model.data_spec, datasets, s.seed, s.batch_size, rows)
 
-    def on_measure(self, moment: Moment) -> None:
-        if moment.due.log:
-            losses = mean_losses(self._trainer, self._feed, moment.step)
+    def on_share(self, moment: Moment) -> None:
+        if moment.due.log and (self._is_shared or self._job.cluster.is_chief):
+            cluster = self._job.cluster if self._is_shared else Cluster()
+            shares = cluster.gather(everywhere(cluster, lambda: losses_of(self._job.trainer, self._feed, moment.step)))
             moment.values |= {
-                f"test_loss/{name}": loss for name, loss in losses.items() if not isinstance(name, Metric)
+                f"test_loss/{name}": float(np.concatenate([share[name] for share in shares]).mean())
+                for name in shares[0]
             }
 
 
-def mean_losses(trainer: Trainer, feed: Feed, step: int) -> dict[str, float]:
-    """The losses on the feed's batch for `step`. No state is changed, so training is unaffected."""
-    size, chunk, reals = len(feed.rows), min(trainer.shares.chunk, len(trainer.shares.rows)), feed.read(step)[0]
-    totals: dict[str, float] = defaultdict(float)
+def _open(job: Job) -> list[Dataset]:
+    model, s = job.state.model, job.settings
+    sources = domains.open_domains(model, dataclasses.replace(s, max_images=None), held_out=True)
+    datasets = domains.decode_all(sources, model.data_spec, keep=not s.dry_run)
+    is_streamed = datasets[0].summary.is_streamed or job.feed.streams
+    identity = outline if is_streamed else fingerprint
+    if identity(datasets) == identity(job.datasets):
+        raise UsageError(f"--test-data {s.test_data} is the training data. Give images that are held out.")
+    if model.conditional and datasets[0].summary.classes != job.classes:
+        raise UsageError(f"--test-data {s.test_data} needs the same classes as the training data.")
+    return datasets
+
+
+def losses_of(trainer: Trainer, feed: Feed, step: int) -> dict[str, np.ndarray]:
+    """Each sample's losses on the feed's batch for `step`. No state is changed, so training is unaffected."""
+    reals, places = feed.read(step)[0], np.array(feed.rows, np.int32 if trainer.cluster.on_tpu else np.int64)
+    totals: dict[str, np.ndarray] = defaultdict(lambda: np.zeros(len(places)))
     before = read(local := trainer.state.variables(Kind.LOCAL))
     try:
         for index, phase in enumerate(trainer.phases()):
-            whole = trainer.inputs(reals, hashing.key(hashing.Purpose.HELD_OUT, step, index))
-            for start in range(0, size, chunk):
-                part = whole.part(start, start + chunk)
-                for name, loss in phase.mean_losses(part).items():
-                    totals[name] += float(loss) * part.labels.shape[0] / size
+            shared = trainer.outside_steps(hashing.key(hashing.Purpose.HELD_OUT, step, index))
+            for name, losses in phase.losses(*reals, places, shared=shared).items():
+                totals[name] += losses
     finally:
         assign(local, before)
-    return totals
+    return dict(totals)

@@ -1,5 +1,7 @@
 """Write metrics.jsonl, the same values for TensorBoard, and scores.jsonl."""
 
+from pathlib import Path
+
 from gan_dist.job.callbacks.base import LoopCallback, Moment
 from gan_dist.job.prepare import Job
 from gan_dist.output.logs import Log
@@ -17,6 +19,9 @@ class Logs(LoopCallback):
 
     def on_log(self, step: int, values: dict[str, float]) -> None:
         self.log.write(values)
+
+    def show(self, step: int, sample: Path) -> None:
+        self.log.picture(step, sample)
 
     def on_state(self, moment: Moment) -> None:
         if moment.score and moment.due.score:

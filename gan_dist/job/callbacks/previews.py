@@ -2,52 +2,99 @@
 
 import contextlib
 import dataclasses
+import functools
+import math
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from pathlib import Path
 
 import numpy as np
-import tensorflow as tf
 
 from gan_dist.data import domains
 from gan_dist.data.coding import to_pixels
 from gan_dist.data.opening import open_subfolder
 from gan_dist.errors import UsageError
+from gan_dist.inference.compiled import CompiledModel
+from gan_dist.job.background import Tasks
 from gan_dist.job.callbacks.base import LoopCallback, Moment
 from gan_dist.job.callbacks.ema import EMA
-from gan_dist.job.callbacks.logs import Logs
 from gan_dist.job.prepare import Job
 from gan_dist.output import pictures
+from gan_dist.protocol.model import grid_columns
+from gan_dist.step.results import StepReport
 
-_PREVIEWED = 8
+_MOST_WAITING = 2
+"""Each grid that has yet to be drawn holds a copy of the EMA, so beyond this many, training waits."""
 
 
 class Previews(LoopCallback):
     dispensable = "drawing the samples"
 
-    def __init__(self, job: Job, ema: EMA, logs: Logs) -> None:
-        self._job, self._ema, self._logs = job, ema, logs
-        self._reals = fixed_reals(job)
+    def __init__(self, job: Job, ema: EMA, listeners: Sequence[Callable[[int, Path], None]]) -> None:
+        """The `listeners` get the step and the path of each grid, in the main thread."""
+        self._job, self._ema, self._listeners = job, ema, listeners
+        self._reals, self._tasks = fixed_reals(job), Tasks[int | None](ema.painter)
+
+    def on_step(self, step: int, reports: Sequence[StepReport]) -> None:
+        self._announce(unfinished=math.inf)
 
     def on_state(self, moment: Moment) -> None:
-        folder = self._job.folder
-        if moment.due.sample and len(rows := self._ema.model.preview(list(map(tf.constant, self._reals)))):
-            pictures.save_png(folder.sample_path(moment.step), pictures.grid([to_pixels(row) for row in rows]))
-            self._logs.log.picture(moment.step, folder.sample_path(moment.step))
+        if moment.due.sample:
+            self._tasks.submit(self._ema.later(moment, functools.partial(self._draw, moment.step)))
+            self._announce(unfinished=_MOST_WAITING)
+
+    def on_finish(self) -> None:
+        self._announce(unfinished=0)
+
+    def _draw(self, step: int, model: CompiledModel) -> int | None:
+        if not len(rows := model.preview(self._reals)):
+            return None
+        sheet = pictures.grid([to_pixels(row) for row in rows], pictures.MOST_SAMPLE_PIXELS)
+        pictures.save_png(self._job.folder.sample_path(step), sheet)
+        return step
+
+    def _announce(self, unfinished: float) -> None:
+        for step in self._tasks.results(unfinished):
+            if step is None:
+                continue
+            for listener in self._listeners:
+                listener(step, self._job.folder.sample_path(step))
+
+
+class Animation(LoopCallback):
+    dispensable = "writing progress.gif"
+
+    def __init__(self, job: Job, ema: EMA) -> None:
+        self._folder, self._tasks = job.folder, Tasks[None](ema.painter)
+        self._newest = -1
+
+    def on_state(self, moment: Moment) -> None:
         if moment.due.save:
-            pictures.save_progress(folder.animation, folder.samples())
+            self._newest = moment.step
+            self._tasks.submit(functools.partial(self._write, moment.step, moment.saving))
+            self._tasks.wait(unfinished=math.inf)
+
+    def on_finish(self) -> None:
+        self._tasks.wait()
+
+    def _write(self, step: int, saving: Future[None] | None) -> None:
+        if not (saving and saving.exception()) and step == self._newest:  # or a later task replaces the file anyway
+            pictures.save_progress(self._folder.animation, self._folder.samples())
 
 
 def fixed_reals(job: Job) -> list[np.ndarray]:
     """A few images of each domain, in [-1, 1]: from its test folder, if it has a usable one."""
     s, images = job.settings, []
-    spec = job.state.model.data_spec
+    spec, count = job.state.model.data_spec, grid_columns(job.state.model)
     if spec.paired:
         datasets = [dataset.forgiving() for dataset in job.datasets]
         with contextlib.suppress(UsageError):
-            datasets = domains.held_out_pairs(spec, dataclasses.replace(s, skip_bad=True), _PREVIEWED, not s.dry_run)[0]
-        return [d.floats(d.spread(_PREVIEWED), own.shape) for d, own in zip(datasets, spec.domains, strict=True)]
+            datasets = domains.held_out_pairs(spec, dataclasses.replace(s, skip_bad=True), count, not s.dry_run)[0]
+        return [d.floats(d.spread(count), own.shape) for d, own in zip(datasets, spec.domains, strict=True)]
     for side, (domain, dataset) in enumerate(zip(spec.domains, job.datasets, strict=True)):
-        few = dataclasses.replace(domains.of_side(s, side), max_images=_PREVIEWED, skip_bad=True)
+        few = dataclasses.replace(domains.of_side(s, side), max_images=count, skip_bad=True)
         if domain.name and s.data and (source := open_subfolder(s.data, f"test{domain.name}", few)):
             with contextlib.suppress(UsageError):
                 dataset = domains.decode(source, dataclasses.replace(domain, margin=0), keep=not s.dry_run)
-        images.append(dataset.forgiving().floats(dataset.spread(_PREVIEWED), domain.shape))
+        images.append(dataset.forgiving().floats(dataset.spread(count), domain.shape))
     return images

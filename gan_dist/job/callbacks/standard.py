@@ -10,7 +10,7 @@ from gan_dist.job.callbacks.health import Health
 from gan_dist.job.callbacks.held_out import HeldOut
 from gan_dist.job.callbacks.logs import Logs
 from gan_dist.job.callbacks.meter import Meter
-from gan_dist.job.callbacks.previews import Previews
+from gan_dist.job.callbacks.previews import Animation, Previews
 from gan_dist.job.callbacks.scores import Scores
 from gan_dist.job.callbacks.telling import Measuring, Telling
 from gan_dist.job.callbacks.terminal import Terminal
@@ -20,22 +20,27 @@ from gan_dist.job.watching import Audience
 
 
 def standard_callbacks(job: Job, audience: Audience, backup: Backup | None) -> list[LoopCallback]:
-    """Order matters: a checkpoint is saved after its log line, which a resumed run then keeps, and before previews."""
-    s, ema, meter, logs = job.settings, EMA(job), Meter(job), Logs(job)
+    """All ranks call this together."""
+    s, ema = job.settings, EMA(job)
+    shared = [*([Scores(job, ema)] if s.eval_every else []), *([HeldOut(job)] if s.test_data else [])]
+    own = job.cluster.together(lambda: _of_chief(job, audience, backup, ema) if job.cluster.is_chief else [])
+    return [ema, *shared, *own]
+
+
+def _of_chief(job: Job, audience: Audience, backup: Backup | None, ema: EMA) -> list[LoopCallback]:
+    meter, logs, telling = Meter(job), Logs(job), Telling(job, audience)
     return [
         OpenFolder(job),
-        ema,
-        Checkpoints(job, meter),
+        Checkpoints(job, meter, backup.nudge if backup else lambda: None),
         *([backup] if backup else []),
-        *([Scores(job, ema)] if s.eval_every else []),
         Measuring(job, audience),
-        *([HeldOut(job)] if s.test_data else []),
         meter,
         logs,
         Terminal(job),
-        Previews(job, ema, logs),
-        Telling(job, audience),
+        Previews(job, ema, [logs.show, telling.show]),
+        Animation(job, ema),
+        telling,
         Report(job, ema),
         Health(job, ema),
-        *(Tracking(job, name) for name in dict.fromkeys(s.track)),
+        *(Tracking(job, name) for name in dict.fromkeys(job.settings.track)),
     ]

@@ -1,6 +1,7 @@
 """Report progress to the callbacks of the program that started this run, and let them measure the EMA networks."""
 
 import math
+from pathlib import Path
 
 from gan_dist.job.callbacks.base import LoopCallback, Moment
 from gan_dist.job.callbacks.checkpoints import record_of
@@ -21,9 +22,8 @@ class Telling(LoopCallback):
     def on_log(self, step: int, values: dict[str, float]) -> None:
         self._audience.tell({"step": step, "values": {name: x for name, x in values.items() if math.isfinite(x)}})
 
-    def on_state(self, moment: Moment) -> None:
-        if moment.due.sample and (path := self._job.folder.sample_path(moment.step)).exists():
-            self._audience.tell({"step": moment.step, "sample": str(path.absolute())})
+    def show(self, step: int, sample: Path) -> None:
+        self._audience.tell({"step": step, "sample": str(sample.absolute())})
 
 
 class Measuring(LoopCallback):
@@ -34,8 +34,9 @@ class Measuring(LoopCallback):
 
     def on_measure(self, moment: Moment) -> None:
         if moment.due.sample and self._audience.measures:
-            job = self._job
-            tensors = {name: value for name, value in moment.tensors.items() if name.startswith(("ema/", "state/"))}
+            if moment.saving and moment.saving.exception():  # which waits, so that the checkpoint comes first
+                return
+            job, tensors = self._job, moment.average.tensors()
             checkpoint = Checkpoint(job.folder.checkpoint_path(moment.step), record_of(job, moment.step), tensors, "")
             if values := self._audience.measure(checkpoint):
                 moment.values |= values

@@ -1,0 +1,90 @@
+"""A job's peak memory, on the host and on the GPU. `make rehearse` compares it with the measured one."""
+
+import math
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import tensorflow as tf
+
+from gan_dist.inference.averaged import needs_measuring
+from gan_dist.job import memory
+from gan_dist.job.prepare import Job
+from gan_dist.output.pictures import MOST_SAMPLE_PIXELS
+from gan_dist.runtime import devices, hardware
+from gan_dist.runtime.footprint import Footprint
+from gan_dist.runtime.launcher import detect
+from gan_dist.step.state import Kind
+
+_PROCESS = 0.8 * 2**30
+"""Python, TensorFlow and the traced graphs."""
+_CUDA = 2 * 2**30
+"""What CUDA's libraries add to a process."""
+_ON_CPUS, _UNDER_XLA = 1.25, 1.0
+"""A step's peak over that of its graph. The CPU's allocator leaves gaps."""
+_FEATURES = {"builtin": (0, 416), "dinov2": (0.2 * 2**30, 384)}
+"""The bytes that a feature network takes, and the length of its features."""
+_OTHER_FEATURES = (0.4 * 2**30, 2048)
+
+
+class Estimate(NamedTuple):
+    place: str
+    parts: dict[str, float]
+    """Bytes, by what they are for."""
+    scaling: float
+    """The bytes among them that grow with the samples of a pass."""
+    limit: int
+    preferred: float
+    """The share of `limit` to plan for."""
+
+    @property
+    def total(self) -> float:
+        return sum(self.parts.values())
+
+    def scale_to_fit(self, share: float) -> float:
+        """The factor on the samples of a pass at which `total` is this share of the limit."""
+        return 1 + (share * self.limit - self.total) / self.scaling if self.scaling else math.inf
+
+    def __str__(self) -> str:
+        parts = ", ".join(f"{name} {size / 2**30:,.1f}" for name, size in self.parts.items() if size >= 2**30 / 20)
+        return f"about {self.total / 2**30:,.1f} GiB of {self.place}'s {self.limit / 2**30:,.1f} ({parts})"
+
+
+def estimate(job: Job, step: Footprint, samples: int) -> list[Estimate]:
+    """All ranks call this together. `step` is that of `samples` at once."""
+    s, state, cluster, model = job.settings, job.state, job.cluster, job.state.model
+    ranks = detect().local_size * memory.planned_ranks(s, cluster)
+    has_chief = float(cluster.rank - detect().local_rank == 0)
+    weights, trained = _bytes(state.weights.values()), _bytes(state.variables(Kind.TRAINED).values())
+    saved = _bytes(state.variables(Kind.SAVED | Kind.SHARDED).values())
+    held = ranks * (saved + _bytes(state.variables(Kind.FROZEN).values()))
+    if job.trainer.sharding:  # each rank has a part of the moments, and there are buffers for gradients and changes
+        held += (5 - ranks) * trained
+
+    on_device = devices.on_gpu() or cluster.on_tpu
+    activations = step.peak * (_UNDER_XLA if cluster.accelerated else _ON_CPUS)
+    scaling = activations * max(0.1, 1 - trained / max(1, step.peak))  # the gradients do not grow with the samples
+    stepping = ranks * (activations + trained * bool(step.peak))
+
+    # Rank 0 draws while the steps go on. A score stops them, so its activations take the place of theirs.
+    network, features = _FEATURES.get(s.features, _OTHER_FEATURES) if s.eval_every else (0, 0)
+    copies = (ranks if s.eval_every else has_chief) * weights * (1 + needs_measuring(model))
+    drawing = copies + has_chief * scaling / samples / 4 + ranks * network
+    pixels = min(MOST_SAMPLE_PIXELS, 64 * math.prod(model.data_spec.shape[:2])) * model.data_spec.shape[2]
+    arrays = has_chief * 16 * pixels + ranks * 4 * s.eval_count * bool(features) * (3 * features + 1536)
+
+    host = {
+        "processes": ranks * (_PROCESS + _CUDA * devices.on_gpu()),
+        "batches": ranks * memory.batch_bytes(model, cluster),
+    }
+    host |= {"state": 0, "steps": 0, "samples and scores": arrays} if on_device else {}
+    host |= {} if on_device else {"state": held, "steps": stepping, "samples and scores": drawing + arrays}
+    host["checkpoint"] = has_chief * saved * (1 + bool(s.backup)) + on_device * (ranks - has_chief) * saved
+    found = [Estimate("the host", host, 0 if on_device else ranks * scaling, hardware.memory(), 2 / 3)]
+    if devices.on_gpu():
+        parts = {"state": held / ranks, "steps": stepping / ranks, "samples and scores": drawing / ranks}
+        found.append(Estimate("a GPU", parts, scaling, devices.gpu_memory(), 0.85))
+    return found
+
+
+def _bytes(variables: Iterable[Any]) -> int:
+    return sum(math.prod(variable.shape) * tf.as_dtype(variable.dtype).size for variable in variables)
