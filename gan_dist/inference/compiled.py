@@ -2,6 +2,8 @@
 
 import copy
 import functools
+import inspect
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -55,10 +57,10 @@ class CompiledModel:
         return self.chunked(self.model.reconstruct)(images)
 
     def preview(self, reals: Sequence[np.ndarray]) -> Sequence[Any]:
-        """The model's own `preview`, on a copy whose methods are these."""
+        """The model's own `preview`, on a copy whose methods run in chunks."""
         stand_in = copy.copy(self.model)
         for name in ("generate", "generate_truncated", "to_styles", "from_styles", "translate", "reconstruct"):
-            setattr(stand_in, name, _as_tensor(getattr(self, name)))
+            setattr(stand_in, name, functools.partial(self._call, getattr(self.model, name)))
         return stand_in.preview(list(map(tf.constant, reals)))
 
     def chunked(self, function: Callable[..., Any], *constants: Any, pixels: int = 0, **options: Any) -> Chunked:
@@ -67,11 +69,17 @@ class CompiledModel:
             self._functions[key] = Chunked(lambda *x: function(*x, *constants), pixels or self.pixels, **options)
         return self._functions[key]
 
+    def _call(self, method: Callable[..., Any], *args: Any, **kwargs: Any) -> tf.Tensor:
+        """A user's method may take more arguments. Unless arrays come first and plain values last, it runs eagerly."""
+        given = inspect.signature(method).bind(*args, **kwargs)
+        arrays = [np.asarray(x) for x in itertools.takewhile(np.ndim, given.args)]
+        constants = given.args[len(arrays) :]
+        is_plain = not given.kwargs and all(isinstance(x, str | float | int | None) for x in constants)
+        if not is_plain or len(set(map(len, arrays))) != 1:
+            return method(*args, **kwargs)
+        return tf.constant(self.chunked(method, *constants)(*arrays))
+
     def _noisy(self, z: tf.Tensor, labels: tf.Tensor, seeds: tf.Tensor) -> tf.Tensor:
         key = tf.constant(np.uint64(hashing.key(hashing.Purpose.NOISE)))
         with context.drawing_noise(context.Pass(key, seeds[0], z.shape[0], 1)):
             return self.model.generate(z, labels)
-
-
-def _as_tensor(method: Callable[..., np.ndarray]) -> Callable[..., tf.Tensor]:
-    return functools.wraps(method)(lambda *args, **kwargs: tf.constant(method(*args, **kwargs)))

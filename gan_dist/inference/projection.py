@@ -43,6 +43,7 @@ class Projector:
         self._spread = float(np.sqrt(self._starts.vectors.var(axis=0).mean())) or 1.0
         with run.placed():
             self._features = None if backbone == "none" else nn.ProjectedFeatures(backbone, dtype="float32")
+        self._functions: dict[tuple[Any, int], Chunked] = {}
         self.batch_size = max(_PAIR, min(_LARGEST_BATCH, _PIXELS_AT_ONCE // run.compiled.pixels))
         """How many images to project at once."""
 
@@ -93,7 +94,8 @@ class Projector:
 
     def _chunked(self, function: Callable[..., Any], count: int) -> Chunked:
         most = min(self.batch_size, 1 << (count - 1).bit_length())
-        return self._run.compiled.chunked(function, unit=_PAIR, most=most)
+        fresh = Chunked(function, self._run.compiled.pixels, unit=_PAIR, most=most)
+        return self._functions.setdefault((function, most), fresh)
 
     def _jitter(self, step: int, progress: float) -> np.ndarray:
         """Noise for the latent, which shakes the search out of shallow minima and decays to zero."""

@@ -61,7 +61,7 @@ def estimate(job: Job, step: Footprint, samples: int) -> list[Estimate]:
         held += (5 - ranks) * trained
 
     on_device = devices.on_gpu() or cluster.on_tpu
-    activations = step.peak * (_UNDER_XLA if cluster.accelerated else _ON_CPUS)
+    activations = step.peak * (_UNDER_XLA / cluster.replicas if cluster.accelerated else _ON_CPUS)
     scaling = activations * max(0.1, 1 - trained / max(1, step.peak))  # the gradients do not grow with the samples
     stepping = ranks * (activations + trained * bool(step.peak))
 

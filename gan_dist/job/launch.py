@@ -73,8 +73,8 @@ def _train(job: Job, memory: MemoryPlan, watchdog: Watchdog, stop: threading.Eve
         with (
             _leaving_together(cluster),
             _uploading_what_is_saved(backup),
-            _retreating(job),
             contextlib.closing(callbacks),
+            _retreating(job, callbacks),
         ):
             cluster.on_chief(callbacks.on_start)
             if state.step < timetable.end:
@@ -126,11 +126,13 @@ def _uploading_what_is_saved(backup: Backup | None) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _retreating(job: Job) -> Iterator[None]:
+def _retreating(job: Job, callbacks: Callbacks) -> Iterator[None]:
     try:
         yield
     except Diverged as error:
         if job.cluster.is_chief:
+            with contextlib.suppress(Failure):  # a checkpoint that could not be written need not be set aside
+                callbacks.on_flush()
             error.args = (f"{error}\n{retreat(job)}",)
         raise
 

@@ -44,10 +44,11 @@ def record(
 ) -> None:
     """Gather what is due from all ranks, and hand it to the callbacks. Only the last moment waits for the writing."""
     cluster, scheme, step = job.cluster, job.trainer.scheme, job.state.step
-    if due.save or due.score:
-        cluster.on_chief(callbacks.on_flush)
     tensors, drift = replicas.collect(job.trainer) if due.needs_state else ({}, None)
     faulty = drift is not None and not drift.is_rounding
+    if due.save or due.score or faulty:
+        cluster.on_chief(callbacks.on_flush)
+        tensors |= replicas.sharded_slots(job.trainer)
     moment = Moment(step, due._replace(save=due.save or faulty), tensors, drift, dict(values or {}))
     if due.needs_state:
         cluster.together(lambda: callbacks.on_snapshot(moment))

@@ -18,7 +18,7 @@ from gan_dist.runtime.footprint import MOST_ELEMENTS, Footprint
 from gan_dist.settings.batching import divisors
 
 _LAST_RESORT = 0.9
-"""Where not even one sample fits in the preferred share of the memory, groups are cut down to this share."""
+"""Groups of one have no statistics, so groups of two may take this share of the memory."""
 
 
 class MemoryPlan(NamedTuple):
@@ -30,8 +30,9 @@ class MemoryPlan(NamedTuple):
 def prepare_to_fit(request: Request, folder: RunFolder, cluster: Cluster) -> tuple[Job, MemoryPlan]:
     """All ranks call this together. A new run whose groups are too large is prepared again with smaller ones."""
     job, remarks = prepare(request, folder, cluster), []
-    may_regroup = "group_size" not in request.given() and not (job.resumed and job.resumed.data_fingerprint)
-    asked = job.settings.group_size
+    is_new = not (job.resumed and job.resumed.data_fingerprint)
+    may_regroup = is_new and not {"group_size", "micro_batch"} & request.given().keys()
+    asked, batch = job.settings.group_size, job.settings.batch_size
     while True:
         fit = _divide(job)
         group = _smaller_group(job, fit) if may_regroup else None
@@ -39,11 +40,13 @@ def prepare_to_fit(request: Request, folder: RunFolder, cluster: Cluster) -> tup
             break
         del job
         gc.collect()
-        job = prepare(request.with_values(group_size=group), folder, cluster, is_repeated=True)
+        job = prepare(request.with_values(batch_size=batch, group_size=group), folder, cluster, is_repeated=True)
         remarks = [f"groups of {asked} would not fit, so batch norm and minibatch stddev see {group} at a time"]
     cluster.together(lambda: _check(job, fit))
     if fit.samples < fit.asked:
         remarks.append(f"--micro-batch {fit.samples}, to fit in memory; that changes only the rounding")
+    if job.settings.eager:
+        remarks.append("under --eager the steps are not traced, so their memory is not planned")
     return job, MemoryPlan(fit.estimates, remarks)
 
 
@@ -72,7 +75,7 @@ def _divide(job: Job) -> _Fit:
     while True:
         if samples != min(len(trainer.shares.rows), trainer.shares.chunk) or cluster.size > 1:
             trainer.divide(samples)
-        step = cluster.together(trainer.footprint) if job.state.step < s.steps else Footprint(0, 0)
+        step = cluster.together(trainer.footprint) if job.state.step < s.steps and not s.eager else Footprint(0, 0)
         fit = _Fit(asked, samples, step, estimate(job, step, samples))
         most = min(cluster.gather(fit.most(lambda each: each.preferred)))
         if most >= samples or samples == s.group_size or s.micro_batch or not step.peak:
@@ -93,7 +96,7 @@ def _smaller_group(job: Job, fit: _Fit) -> int | None:
         return None
     limits = job.cluster.gather((fit.most(lambda each: each.preferred), fit.most(lambda each: _LAST_RESORT)))
     preferred, last_resort = map(min, zip(*limits, strict=True))
-    most = preferred if preferred >= 1 else max(1, last_resort)
+    most = max(1, preferred, min(2, last_resort))
     return max(size for size in divisors(s.batch_size) if size <= most) if most < s.group_size else None
 
 

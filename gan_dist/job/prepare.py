@@ -21,8 +21,7 @@ from gan_dist.job.resolve import Resolution, check_model, resolve
 from gan_dist.output.checkpoint import Checkpoint, Record
 from gan_dist.output.folder import RunFolder
 from gan_dist.protocol import registry, user_code
-from gan_dist.protocol.building import build_model
-from gan_dist.protocol.invariance import find_faults
+from gan_dist.protocol.invariance import find_faults, spare_copy
 from gan_dist.published.opening import open_weights
 from gan_dist.published.suffixes import has_suffix
 from gan_dist.runtime import devices
@@ -166,12 +165,12 @@ def _check_invariance(run: Resolution) -> None:
     if registry.is_built_in(run.model_class):
         return
     try:
-        faults = find_faults(build_model(run.model_class, run.settings, len(run.classes)))
+        faults = find_faults(spare_copy(run.model_class, run.settings, len(run.classes)))
     except Failure:
         raise
     except Exception as error:  # the model may still run as a graph; if not, its first step says why
         console.warn(
-            f"Whether this model depends on the workers is unknown, as it fails to run eagerly: {error!r:.200}"
+            f"Whether this model depends on the workers is unknown, as it cannot be run eagerly: {error!r:.200}"
         )
         return
     if faults and run.settings.bitwise:

@@ -136,6 +136,7 @@ def _as_asked(
     elif record:  # imported weights fix only the architecture, which is checked when they are loaded
         for key in ("batch_size", "group_size", "reader", "stream", "masks", "pixel_types", "frame_every"):
             del stored[key]
+        stored["init_from"] = out  # training them is fine-tuning
     layers = Layers(stored, file, flags | {"model": name, "out": out}, chosen=choice.values if choice else {})
     if source:
         layers = dataclasses.replace(layers, source=heritage(model_class, name, source, layers.given.get("image_size")))

@@ -55,7 +55,7 @@ def _job(cluster: Cluster, **settings: Any) -> Job:
 def _first_gradient(job: Job) -> np.ndarray:
     """The first gradient times a constant, read from Adam's first moment after one step."""
     job.trainer.take_step([job.trainer.to_device(reals) for reals in job.feed.read(0)])
-    tensors = sorted(replicas.collect(job.trainer)[0].items())
+    tensors = sorted((replicas.collect(job.trainer)[0] | replicas.sharded_slots(job.trainer)).items())
     return np.concatenate([[], *(values.ravel() for name, values in tensors if name.endswith("/momentum"))])
 
 

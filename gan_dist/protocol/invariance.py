@@ -5,8 +5,11 @@ group's outputs must be the same each time, and no variable may change. A layer 
 its output is replaced by that of the first run, so that the layers after it are checked independently.
 """
 
+import contextlib
+import dataclasses
 import enum
 import functools
+import math
 from collections import Counter
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -16,9 +19,15 @@ import numpy as np
 import tensorflow as tf
 
 from gan_dist.nn import context
+from gan_dist.protocol.building import build_model
 from gan_dist.protocol.model import Batch, Model, Phase, schedules_of
 from gan_dist.protocol.variables import layers_of, variables_of
+from gan_dist.settings.batching import divisors
+from gan_dist.settings.schema import size_of
+from gan_dist.settings.training import Settings
 
+_PROBED_PIXELS, _MOST_PIXELS = 2**14, 2**18
+"""The pixels of all probed images together: what to aim for, and the most for a model that cannot shrink."""
 _TOLERANCE = 1e-4
 _LOSS_TOLERANCE = 1e-3
 _LOSS_FUNCTION = "The model's own code"
@@ -36,6 +45,34 @@ class Fault(enum.Enum):
     STATE = "changes a variable by itself", "gan_dist.nn.SharedState"
     RANDOM = "draws randomness of its own", "gan_dist.nn.normal or gan_dist.nn.uniform"
     MIXING = "mixes samples of different groups", "gan_dist.nn.MinibatchDeviation, BatchNorm or group_mean"
+
+
+def spare_copy(model_class: type[Model], settings: Settings, classes: int) -> Model:
+    """A copy to probe. The probe keeps every layer's output, so a large model gets small groups and small images."""
+    sides, group = [settings.height_and_width], settings.group_size
+    if group > 2 and 2 * group * math.prod(sides[0]) > _PROBED_PIXELS:
+        group = divisors(settings.batch_size)[1]
+    while 2 * group * math.prod(sides[0]) > _PROBED_PIXELS:
+        if not model_class.takes_size(*(half := (sides[0][0] // 2, sides[0][1] // 2))):
+            break
+        sides.insert(0, half)
+    for height, width in sides:
+        if 2 * group * height * width > _MOST_PIXELS:
+            break
+        with contextlib.suppress(Exception):  # its other settings, or its own code, may need larger images
+            smaller = dataclasses.replace(settings, image_size=size_of(height, width), group_size=group)
+            model = build_model(model_class, smaller, classes)
+            if (height, width) == sides[-1] or _runs(model):
+                return model
+    raise MemoryError("its images are too large for that")
+
+
+def _runs(model: Model) -> bool:
+    """Whether the model's first phase takes images of its size. If not, this raises the model's error."""
+    size = model.settings.group_size
+    images = tuple(tf.zeros([size, *domain.stored_shape]) for domain in model.data_spec.domains)
+    with context.training(context.Pass(tf.constant(1, tf.uint64), np.int64(0), size, size)):
+        return bool(model.phases(model.stage(0.0))[0].losses(Batch(images, tf.zeros(size, tf.int32), tf.constant(0.0))))
 
 
 def find_faults(model: Model) -> list[str]:

@@ -26,7 +26,15 @@ class _Trace(NamedTuple):
     function: Any
     size: int
     """The pictures in a chunk."""
-    footprint: Footprint
+    footprint: Footprint = Footprint(0, 0)
+    is_inline: bool = False
+    convolves: bool = False
+
+    def run(self, *arguments: Any) -> Any:
+        tensors = tf.nest.map_structure(tf.convert_to_tensor, arguments)
+        inline = tf.experimental.function_executor_type("SINGLE_THREADED_EXECUTOR")
+        with inline if self.is_inline else contextlib.nullcontext():
+            return tf.nest.map_structure(np.asarray, self.function(*tensors))
 
 
 class Chunked:
@@ -51,7 +59,7 @@ class Chunked:
         """
         self._plain, self._function = function, tf.function(function, autograph=False, jit_compile=mode == "xla")
         self._pixels, self._unit, self._most, self._mode = pixels, unit, most, mode
-        self._traces, self._lock = dict[str, Any](), threading.Lock()
+        self._traces, self._lock = dict[str, _Trace](), threading.Lock()
 
     def __call__(self, *pictures: Any, shared: tuple[Any, ...] = ()) -> Any:
         """Every chunk also gets the `shared` arguments, after its own rows."""
@@ -60,7 +68,7 @@ class Chunked:
         parts = []
         for start in range(0, count, trace.size):
             rows, real = np.arange(start, start + trace.size).clip(max=count - 1), min(trace.size, count - start)
-            found = self._run(trace.function, *tf.nest.map_structure(lambda x, rows=rows: x[rows], pictures), *shared)
+            found = trace.run(*tf.nest.map_structure(lambda x, rows=rows: x[rows], pictures), *shared)
             parts.append(tf.nest.map_structure(lambda y, real=real: y[: len(y) * real // trace.size], found))
         return tf.nest.map_structure(lambda *same: np.concatenate(same), *parts)
 
@@ -72,11 +80,11 @@ class Chunked:
         """Run `images` as one chunk, in a trace that serves every count, height and width."""
         specs = tf.TensorSpec([None, None, None, images.shape[-1]], images.dtype), *_specs(shared)
         if (key := repr(specs)) not in self._traces:
-            self._traces[key] = self._function.get_concrete_function(*specs)
-        return self._run(self._traces[key], images, *shared)
+            self._traces[key] = self._traced(0, *specs)
+        return self._traces[key].run(images, *shared)
 
     def footprint_of(self, *specs: Any) -> Footprint:
-        return footprint(self._function.get_concrete_function(*specs).graph)
+        return self._traced(0, *specs).footprint
 
     def _trace(self, pictures: tuple[Any, ...], shared: tuple[Any, ...]) -> _Trace:
         key = repr([(x.shape[1:], x.dtype) for x in tf.nest.flatten(pictures)])
@@ -88,11 +96,10 @@ class Chunked:
     def _fitted(self, pictures: tuple[Any, ...], shared: tuple[Any, ...]) -> _Trace:
         def traced(wanted: float) -> _Trace:
             size = _doubled(self._unit, wanted)
-            function = self._function.get_concrete_function(*_specs(pictures, size), *_specs(shared))
-            return _Trace(function, size, footprint(function.graph, only_activations=True))
+            return self._traced(size, *_specs(pictures, size), *_specs(shared))
 
         if self._mode == "eager":
-            return _Trace(self._plain, self._unit, Footprint(0, 0))
+            return _Trace(self._plain, self._unit)
         trace = traced(self._most if on_gpu() else min(self._most, _CPU_PIXELS / self._pixels))
         while (excess := max(trace.footprint.peak / _room(), trace.footprint.largest / MOST_ELEMENTS)) > 1:
             if trace.size == self._unit:
@@ -101,13 +108,15 @@ class Chunked:
         check_elements(trace.footprint, "Give a smaller image size, or narrower networks.")
         # On AVX2, oneDNN convolves a lone image with its reference code, which is hundreds of times slower.
         is_slow = trace.size == 1 < self._most and hardware.has_only_avx2() and not on_gpu()
-        return traced(2) if is_slow and _convolves(trace.function.graph) else trace
+        return traced(2) if is_slow and trace.convolves else trace
 
-    def _run(self, function: Any, *arguments: Any) -> Any:
-        inline = tf.experimental.function_executor_type("SINGLE_THREADED_EXECUTOR")
-        tensors = tf.nest.map_structure(tf.convert_to_tensor, arguments)
-        with inline if self._mode == "inline" and not on_gpu() else contextlib.nullcontext():
-            return tf.nest.map_structure(np.asarray, function(*tensors))
+    def _traced(self, size: int, *specs: Any) -> _Trace:
+        function = self._function.get_concrete_function(*specs)
+        kinds = {op.type: op for op in function.graph.get_operations()}
+        # The single-threaded executor hangs on a loop, so it gets no graph that calls another.
+        calls = any("func" in attribute.type for op in kinds.values() for attribute in op.op_def.attr)
+        is_inline = self._mode == "inline" and not (calls or on_gpu())
+        return _Trace(function, size, footprint(function.graph, only_activations=True), is_inline, "Conv2D" in kinds)
 
 
 def block_of(pixels: int) -> int:
@@ -140,7 +149,3 @@ def _specs(arrays: Any, rows: int | None = None) -> Any:
         return tf.TensorSpec(x.shape if rows is None else (rows, *x.shape[1:]), x.dtype)
 
     return tf.nest.map_structure(spec, arrays)
-
-
-def _convolves(graph: Any) -> bool:
-    return any(op.type == "Conv2D" for op in graph.get_operations())

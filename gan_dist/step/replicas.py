@@ -20,12 +20,10 @@ def broadcast(state: TrainState, cluster: Cluster) -> None:
 
 
 def collect(trainer: Trainer) -> tuple[Tensors, Drift | None]:
-    """Gather the whole state on rank 0, and all but the sharded slots on every rank.
-
-    Ranks that have drifted take rank 0's values.
-    """
+    """Gather the state, without `sharded_slots`. Ranks that have drifted take rank 0's values."""
     state, scheme, groups = trainer.state, trainer.scheme, trainer.shares.groups
-    sharded = trainer.sharding.gather() if trainer.sharding else {}
+    if trainer.sharding:
+        trainer.sharding.share_averages()
     cluster, replicated = scheme.cluster, state.variables(Kind.REPLICATED)
     tensors, found = read(replicated), None
     if cluster.size > 1:
@@ -41,4 +39,9 @@ def collect(trainer: Trainer) -> tuple[Tensors, Drift | None]:
             tensors |= read(drifted)
     for name, rows in read(state.variables(Kind.PER_GROUP)).items():
         tensors[name] = np.concatenate(cluster.gather(rows[groups.start : groups.stop]))
-    return tensors | sharded | state.counters(), found
+    return tensors | state.counters(), found
+
+
+def sharded_slots(trainer: Trainer) -> Tensors:
+    """The rest of the state. The next call overwrites it, so the checkpoint that holds it must be written by then."""
+    return trainer.sharding.gather() if trainer.sharding else {}

@@ -36,8 +36,8 @@ class FlatAdam:
         self._starts = [0, *itertools.accumulate(self._lengths)]
         self._gradients = host.as_tensor(shared.allocate((shared.size**2, self._width), dtype))
         """One row for each pair of sending rank and shard."""
-        self._changes = shared.allocate((shared.size, self._width), np.float32)
-        self._changes_tensor = host.as_tensor(self._changes)
+        self._changes_tensor = host.as_tensor(shared.allocate((shared.size, self._width), np.float32))
+        self._gathered = shared.allocate((len(updates.MOMENTS), shared.size, self._width), np.float32)
         self.slots = {role: updates.moment_names(trained, role) for role in updates.MOMENTS}
         self._moments = {
             role: tf.Variable(self._shard([slots[n] for n in names])) for role, names in self.slots.items()
@@ -111,18 +111,19 @@ class FlatAdam:
             moment.assign(tf.zeros_like(moment))
 
     def gather(self) -> Tensors:
-        """Adam's whole moments by slot name, on rank 0. All ranks call this together."""
-        found = {}
-        for role, moment in self._moments.items():
-            self._host.wait()
-            self._changes[self._host.rank] = moment.read_value()
-            self._host.wait()
-            for name, variable, start in zip(self.slots[role], self._variables, self._starts, strict=False):
-                if self._host.rank == 0:
-                    values = self._changes.ravel()[start : start + math.prod(variable.shape)]
-                    found[name] = values.reshape(variable.shape).copy()
+        """Adam's whole moments by slot name, as views of shared memory that the next call overwrites.
+
+        All ranks call this together.
+        """
         self._host.wait()
-        return found
+        for whole, moment in zip(self._gathered, self._moments.values(), strict=True):
+            whole[self._host.rank] = moment.read_value()
+        self._host.wait()
+        return {
+            name: whole.ravel()[start : start + math.prod(variable.shape)].reshape(variable.shape)
+            for whole, names in zip(self._gathered, self.slots.values(), strict=True)
+            for name, variable, start in zip(names, self._variables, self._starts, strict=False)
+        }
 
 
 class Sharding:
@@ -159,7 +160,7 @@ class Sharding:
         if not all(cluster.gather(fits)):
             return None
         widths = sum(_lengths(trained, cluster.size)[1] for trained in state.trained.values())
-        shared = Host.of(cluster, 8 * cluster.size * ((cluster.size + 1) * widths + _most_extras(state)))
+        shared = Host.of(cluster, 8 * cluster.size * ((cluster.size + 2) * widths + _most_extras(state)))
         return Sharding(state, cluster, shared) if shared else None
 
     def exchange(
@@ -191,10 +192,13 @@ class Sharding:
                 self.optimizers[name].finish(own)
         return done
 
-    def gather(self) -> Tensors:
-        """Bring every rank's EMA up to date, and gather Adam's moments on rank 0. All ranks call this together."""
+    def share_averages(self) -> None:
+        """Bring every rank's EMA up to date. All ranks call this together."""
         for rank, averages in enumerate(self._averages):
             self._cluster.broadcast_variables(averages.values(), rank)
+
+    def gather(self) -> Tensors:
+        """See `FlatAdam.gather`."""
         return {
             f"optimizer/{name}/{slot}": values
             for name, flat in self.optimizers.items()

@@ -115,7 +115,8 @@ class Trainer:
 
     def footprint(self) -> Footprint:
         """That of the run's largest step: one of its last stage, with every phase due. Training reuses the trace."""
-        number, model = self.state.model.stage(1.0), self.state.model
+        model = self.state.model
+        number = model.stage(self.state.schedule.progress(self.settings.steps - 1))
         stage = self._current() if number == self.state.stage else self._build(number)
         step, rows = self._step(stage, 0), len(self.shares.rows)
         images = tuple(
@@ -125,8 +126,8 @@ class Trainer:
             for d in model.data_spec.domains
         )
         reals = [Reals(images, tf.TensorSpec([rows], self._sent_as(np.int64)))] * self.batches
-        compiled = step if isinstance(step, Compiled) else Compiled(step, xla=False)
-        return footprint(compiled.graph(reals, *stage.controls.specs()))
+        assert isinstance(step, Compiled)
+        return footprint(step.graph(reals, *stage.controls.specs()))
 
     def to_device(self, reals: Reals) -> Reals:
         """Any thread may call this. The labels go as int64, since TensorFlow keeps int32 on the host."""

@@ -2,14 +2,17 @@
 
 import re
 import shutil
+from dataclasses import replace
 
 import numpy as np
 import pytest
-from helpers import TINY, tensors, vector
+from helpers import TINY, settings_of, tensors, vector
 
 import gan_dist
 from gan_dist.job import estimate, planning
 from gan_dist.protocol import registry
+from gan_dist.protocol.building import completed
+from gan_dist.protocol.invariance import spare_copy
 from gan_dist.runtime import devices, hardware
 
 pytestmark = [pytest.mark.usefixtures("memory_check", "no_report"), pytest.mark.cpu]
@@ -58,6 +61,41 @@ def test_only_a_new_run_that_names_no_group_size_gets_smaller_groups(plan, tmp_p
         with pytest.raises(gan_dist.UsageError, match="smaller --group-size"):
             plan(0.7 * needed, out, batch_size=16, group_size=group_size, steps=2)
     assert not (tmp_path / "named").exists()
+
+
+def test_smaller_groups_keep_the_batch_that_was_fitted_to_the_workers(plan):
+    many = dict(model="stylegan2", width=None, batch_size=None, group_size=None, workers=6, dry_run=True)
+    many |= dict(most_width=4, lazy_every=1, path_weight=0, augment="none")
+    _, needed, text = plan(10_000, **many)
+    assert "24, as 6 groups of 4" in text and re.search("24, as (8|12) groups", plan(1.2 * needed, **many)[2])
+
+
+def test_planning_runs_no_code_that_training_would_not(plan):
+    class Staged(registry.find("dcgan")):
+        def stage(self, progress):
+            return int(2 * progress)
+
+        def phases(self, stage):
+            return [super().phases(0), super().phases(0)][stage]
+
+        def g_loss(self, forward):
+            return super().g_loss(forward) if not self.settings.eager or forward.fakes.numpy().size else {}
+
+    small = dict(model=Staged, image_size=16, batch_size=8, steps=4, dry_run=True)
+    assert "not planned" in plan(10_000, **small, eager=True)[2] and "not planned" not in plan(10_000, **small)[2]
+
+
+def test_a_users_large_model_is_probed_on_small_images():
+    stylegan2, dcgan = (settings_of(name, image_size=256, channels=3) for name in ("stylegan2", "dcgan"))
+    small = spare_copy(model := registry.find("stylegan2"), completed(model, stylegan2, 0, False), 0).settings
+    assert (small.image_size, small.group_size) == (64, 2)
+
+    class Fixed(registry.find("dcgan")):
+        def generator(self):
+            assert self.settings.image_size >= 128
+            return super().generator()
+
+    assert spare_copy(Fixed, completed(Fixed, replace(dcgan, width=1), 0, False), 0).settings.image_size == 128
 
 
 def test_the_plan_counts_every_rank_of_the_host_and_the_scores(plan):

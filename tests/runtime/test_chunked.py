@@ -4,7 +4,7 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
-from helpers import MODELS, ROOT, TINY, model_of
+from helpers import MODELS, ROOT, TINY, job_for, model_of
 from PIL import Image
 
 import gan_dist
@@ -101,6 +101,29 @@ def test_a_picture_does_not_depend_on_its_chunk(name):
         together[[0, 36]], [model.generate(z[n : n + 1], labels[n : n + 1])[0] for n in (0, 36)], atol=2e-5
     )
     np.testing.assert_allclose(compiled.generate(z[5:], labels[5:]), together[5:], atol=1e-6)
+
+
+def test_conditions_loops_and_python_run_in_a_chunk():
+    def function(x):
+        x = tf.cond(tf.reduce_sum(x) > 0, lambda: 2 * x, lambda: -x)
+        x = tf.map_fn(tf.function(lambda row: row + 1, jit_compile=True, autograph=False), x)
+        return tf.numpy_function(np.square, [x], tf.float32)
+
+    np.testing.assert_array_equal(Chunked(function)(np.float32([[1], [2]])), [[9], [25]])
+
+
+def test_a_preview_may_call_its_own_methods_in_any_way():
+    class Odd(registry.find("dcgan")):
+        def generate(self, z, labels, gain=1.0):
+            return gain * super().generate(z, labels)
+
+        def preview(self, reals):
+            z = self.seeded_latents(range(2))
+            gains = (2, tf.constant(2.0))
+            return [2 * self.generate(z, None), *(self.generate(z, labels=[0, 0], gain=gain) for gain in gains)]
+
+    first, *others = CompiledModel(job_for(Odd, **TINY, model="class:Odd").state.model).preview([])
+    np.testing.assert_allclose(others, [first, first], atol=1e-6)
 
 
 def test_a_model_is_traced_again_only_if_it_reads_its_progress():

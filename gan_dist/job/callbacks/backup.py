@@ -18,7 +18,7 @@ class Backup(LoopCallback):
         self._uploader.nudge()
 
     def nudge(self) -> None:
-        """Any thread may call this, once there is a new checkpoint."""
+        """Any thread may call this, once a checkpoint or its samples are written."""
         if self._uploader:
             self._uploader.nudge()
 

@@ -23,7 +23,7 @@ class Moment:
     step: int
     due: Due
     tensors: Tensors
-    """The training state, gathered from all ranks. Empty unless `due.needs_state`."""
+    """The training state, gathered from all ranks. Empty unless `due.needs_state`, and whole if it may be saved."""
     drift: Drift | None
     values: dict[str, float] = field(default_factory=dict)
     """The values for this step's line of the log."""

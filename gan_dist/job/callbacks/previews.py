@@ -64,8 +64,8 @@ class Previews(LoopCallback):
 class Animation(LoopCallback):
     dispensable = "writing progress.gif"
 
-    def __init__(self, job: Job, ema: EMA) -> None:
-        self._folder, self._tasks = job.folder, Tasks[None](ema.painter)
+    def __init__(self, job: Job, ema: EMA, on_written: Callable[[], None]) -> None:
+        self._folder, self._on_written, self._tasks = job.folder, on_written, Tasks[None](ema.painter)
         self._newest = -1
 
     def on_state(self, moment: Moment) -> None:
@@ -80,6 +80,7 @@ class Animation(LoopCallback):
     def _write(self, step: int, saving: Future[None] | None) -> None:
         if not (saving and saving.exception()) and step == self._newest:  # or a later task replaces the file anyway
             pictures.save_progress(self._folder.animation, self._folder.samples())
+            self._on_written()
 
 
 def fixed_reals(job: Job) -> list[np.ndarray]:

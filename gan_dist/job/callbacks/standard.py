@@ -29,16 +29,17 @@ def standard_callbacks(job: Job, audience: Audience, backup: Backup | None) -> l
 
 def _of_chief(job: Job, audience: Audience, backup: Backup | None, ema: EMA) -> list[LoopCallback]:
     meter, logs, telling = Meter(job), Logs(job), Telling(job, audience)
+    upload = backup.nudge if backup else lambda: None
     return [
         OpenFolder(job),
-        Checkpoints(job, meter, backup.nudge if backup else lambda: None),
+        Checkpoints(job, meter, upload),
         *([backup] if backup else []),
         Measuring(job, audience),
         meter,
         logs,
         Terminal(job),
         Previews(job, ema, [logs.show, telling.show]),
-        Animation(job, ema),
+        Animation(job, ema, upload),
         telling,
         Report(job, ema),
         Health(job, ema),
