@@ -1,6 +1,7 @@
 """Export a generator that needs no gan_dist, and verify it by loading it where gan_dist cannot be imported."""
 
 import contextlib
+import functools
 import hashlib
 import importlib.util
 import io
@@ -36,6 +37,9 @@ _SAVED_MODEL = (
     "variables/variables.index",
     "variables/variables.data-00000-of-00001",
 )
+_ONNX_OPTIMIZERS = ("optimize_transpose", "fold_constants", "remove_identity")
+"""Each of tf2onnx's optimizers leaks a copy of all weights, so the others are left to the runtime. That for reshapes
+would also leave an extra axis on an output of one channel."""
 _RELOAD = f"""
 import gc, io, os, sys
 gc.disable()
@@ -164,13 +168,21 @@ def _write(stock: keras.Model, kind: str, path: Path) -> None:
     elif kind == "savedmodel":
         stock.export(path, input_signature=[_unwrapped(specs)], verbose=False)
     else:
-        import tf2onnx.optimizer
+        _write_onnx(stock, specs, path)
 
-        function = tf.function(lambda *inputs: {"output": stock(_unwrapped(list(inputs)))}, autograph=False)
-        # tf2onnx's reshape optimizer sometimes leaves an extra axis on an output of one channel.
-        with mock.patch.dict(tf2onnx.optimizer._optimizers) as optimizers:
-            optimizers.pop("reshape_optimizer", None)
-            tf2onnx.convert.from_function(function, specs, opset=17, output_path=str(path))
+
+def _write_onnx(stock: keras.Model, specs: list[tf.TensorSpec], path: Path) -> None:
+    import tf2onnx.optimizer
+
+    function = tf.function(lambda *inputs: {"output": stock(_unwrapped(list(inputs)))}, autograph=False)
+    convert = functools.partial(tf2onnx.convert.from_function, function, specs, opset=17, output_path=str(path))
+    optimizers = {name: tf2onnx.optimizer._optimizers[name] for name in _ONNX_OPTIMIZERS}
+    with mock.patch.dict(tf2onnx.optimizer._optimizers, optimizers, clear=True):
+        # Only to survive an optimizer that fails, tf2onnx copies all weights once more before each.
+        with contextlib.suppress(Exception), mock.patch.dict(os.environ, TF2ONNX_CATCH_ERRORS="FALSE"):
+            convert()
+            return
+        convert()
 
 
 def _reloaded(kind: str, path: Path, inputs: dict[str, Any]) -> np.ndarray:

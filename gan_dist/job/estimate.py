@@ -20,7 +20,7 @@ _PROCESS = 0.8 * 2**30
 _CUDA = 2 * 2**30
 """What CUDA's libraries add to a process."""
 _ON_CPUS, _UNDER_XLA = 1.25, 1.0
-"""A step's peak over that of its graph. The CPU's allocator leaves gaps."""
+"""A step's peak over that of its graph. The CPU's allocator leaves gaps. XLA mostly needs less, but not for R3GAN."""
 _FEATURES = {"builtin": (0, 416), "dinov2": (0.2 * 2**30, 384)}
 """The bytes that a feature network takes, and the length of its features."""
 _OTHER_FEATURES = (0.4 * 2**30, 2048)
@@ -35,6 +35,8 @@ class Estimate(NamedTuple):
     limit: int
     preferred: float
     """The share of `limit` to plan for."""
+    doubtful: float = 0.0
+    """The bytes that it may well not need, and that no run is refused for."""
 
     @property
     def total(self) -> float:
@@ -72,17 +74,19 @@ def estimate(job: Job, step: Footprint, samples: int) -> list[Estimate]:
     pixels = min(MOST_SAMPLE_PIXELS, 64 * math.prod(model.data_spec.shape[:2])) * model.data_spec.shape[2]
     arrays = has_chief * 16 * pixels + ranks * 4 * s.eval_count * bool(features) * (3 * features + 1536)
 
+    computing = {"state": held, "steps": stepping, "samples and scores": drawing}
     host = {
         "processes": ranks * (_PROCESS + _CUDA * devices.on_gpu()),
         "batches": ranks * memory.batch_bytes(model, cluster),
+        **(dict.fromkeys(computing, 0.0) if on_device else computing),
+        # Only a CPU rank can compare its state with the others' without a copy. An upload reads the whole file.
+        "checkpoint": saved * ((ranks if on_device else has_chief) + has_chief * bool(s.backup)),
     }
-    host |= {"state": 0, "steps": 0, "samples and scores": arrays} if on_device else {}
-    host |= {} if on_device else {"state": held, "steps": stepping, "samples and scores": drawing + arrays}
-    host["checkpoint"] = has_chief * saved * (1 + bool(s.backup)) + on_device * (ranks - has_chief) * saved
+    host["samples and scores"] += arrays
     found = [Estimate("the host", host, 0 if on_device else ranks * scaling, hardware.memory(), 2 / 3)]
     if devices.on_gpu():
-        parts = {"state": held / ranks, "steps": stepping / ranks, "samples and scores": drawing / ranks}
-        found.append(Estimate("a GPU", parts, scaling, devices.gpu_memory(), 0.85))
+        parts = {name: size / ranks for name, size in computing.items()}
+        found.append(Estimate("a GPU", parts, scaling, devices.gpu_memory(), 0.85, doubtful=activations / 2))
     return found
 
 

@@ -108,5 +108,5 @@ def _check(job: Job, fit: _Fit) -> None:
     if fit.samples == group:
         remedy = f"Give {'a smaller --group-size, ' * (group > 1)}fewer workers a host, or smaller networks or images."
     for each in fit.estimates:
-        if each.total > each.limit:
+        if each.total - each.doubtful > each.limit:
             raise UsageError(f"With {fit.samples} samples at once, this needs {each}. {remedy}")
