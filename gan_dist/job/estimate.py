@@ -15,12 +15,13 @@ from gan_dist.runtime.footprint import Footprint
 from gan_dist.runtime.launcher import detect
 from gan_dist.step.state import Kind
 
-_PROCESS = 0.8 * 2**30
-"""Python, TensorFlow and the traced graphs."""
+_PROCESS, _LIBRARIES = 0.4 * 2**30, 0.4 * 2**30
+"""Python's and TensorFlow's own memory, with the traced graphs; and their code, which a host's ranks share."""
 _CUDA = 2 * 2**30
 """What CUDA's libraries add to a process."""
 _ON_CPUS, _UNDER_XLA = 1.25, 1.0
 """A step's peak over that of its graph. The CPU's allocator leaves gaps. XLA mostly needs less, but not for R3GAN."""
+_LEAST_ROOM = 0.05
 _FEATURES = {"builtin": (0, 416), "dinov2": (0.2 * 2**30, 384)}
 """The bytes that a feature network takes, and the length of its features."""
 _OTHER_FEATURES = (0.4 * 2**30, 2048)
@@ -43,8 +44,13 @@ class Estimate(NamedTuple):
         return sum(self.parts.values())
 
     def scale_to_fit(self, share: float) -> float:
-        """The factor on the samples of a pass at which `total` is this share of the limit."""
-        return 1 + (share * self.limit - self.total) / self.scaling if self.scaling else math.inf
+        """The factor on the samples of a pass at which `total` is this share of the limit.
+
+        Where the rest alone is near that share, the samples still get a little room: cutting them would gain nothing.
+        """
+        rest = self.total - self.scaling
+        room = max(share * self.limit - rest, min(_LEAST_ROOM * self.limit, (self.limit - rest) / 2))
+        return room / self.scaling if self.scaling else math.inf
 
     def __str__(self) -> str:
         parts = ", ".join(f"{name} {size / 2**30:,.1f}" for name, size in self.parts.items() if size >= 2**30 / 20)
@@ -52,7 +58,7 @@ class Estimate(NamedTuple):
 
 
 def estimate(job: Job, step: Footprint, samples: int) -> list[Estimate]:
-    """All ranks call this together. `step` is that of `samples` at once."""
+    """`step` is that of `samples` at once."""
     s, state, cluster, model = job.settings, job.state, job.cluster, job.state.model
     ranks = detect().local_size * memory.planned_ranks(s, cluster)
     has_chief = float(cluster.rank - detect().local_rank == 0)
@@ -76,7 +82,7 @@ def estimate(job: Job, step: Footprint, samples: int) -> list[Estimate]:
 
     computing = {"state": held, "steps": stepping, "samples and scores": drawing}
     host = {
-        "processes": ranks * (_PROCESS + _CUDA * devices.on_gpu()),
+        "processes": _LIBRARIES + ranks * (_PROCESS + _CUDA * devices.on_gpu()),
         "batches": ranks * memory.batch_bytes(model, cluster),
         **(dict.fromkeys(computing, 0.0) if on_device else computing),
         # Only a CPU rank can compare its state with the others' without a copy. An upload reads the whole file.

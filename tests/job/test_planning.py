@@ -25,6 +25,7 @@ def plan(monkeypatch, capfd, tmp_path):
 
     def fit(mebibytes, out="run", **settings):
         monkeypatch.setattr(estimate, "_PROCESS", 0)
+        monkeypatch.setattr(estimate, "_LIBRARIES", 0)
         monkeypatch.setattr(hardware, "memory", lambda: mebibytes * 2**20)
         found, plain = [], planning._check
         with monkeypatch.context() as patch:
@@ -96,6 +97,12 @@ def test_a_users_large_model_is_probed_on_small_images():
             return super().generator()
 
     assert spare_copy(Fixed, completed(Fixed, replace(dcgan, width=1), 0, False), 0).settings.image_size == 128
+
+
+def test_the_demo_is_left_as_it_is_on_a_host_that_its_processes_nearly_fill(monkeypatch, command, tmp_path):
+    monkeypatch.setenv("GAN_DIST_MEMORY", "2.5")
+    status, text = command("train", "--workers", 4, "--max-images", 9, "--dry-run", "--out", tmp_path)
+    assert status == 0 and "as 4 groups of 16" in text and "would not fit" not in text
 
 
 def test_the_plan_counts_every_rank_of_the_host_and_the_scores(plan):
