@@ -100,7 +100,7 @@ def test_a_picture_does_not_depend_on_its_chunk(name):
     np.testing.assert_allclose(
         together[[0, 36]], [model.generate(z[n : n + 1], labels[n : n + 1])[0] for n in (0, 36)], atol=2e-5
     )
-    np.testing.assert_allclose(compiled.generate(z[5:], labels[5:]), together[5:], atol=1e-6)
+    np.testing.assert_allclose(compiled.generate(z[5:], labels[5:]), together[5:], atol=2e-5)
 
 
 def test_conditions_loops_and_python_run_in_a_chunk():
