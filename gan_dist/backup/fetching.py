@@ -161,7 +161,7 @@ def _refresh(url: str, found: Index, folder: RunFolder, names: Iterable[str]) ->
 
     def fetch(name: str) -> None:
         path = folder.path / name
-        if not (path.exists() and index.digest_of(path.read_bytes()) == found.files[name]):
+        if not (path.exists() and index.digest_of_file(path) == found.files[name]):
             try:
                 content = store.read_whole(f"{url}/{name}")
             except FileNotFoundError:

@@ -54,7 +54,7 @@ class CompiledModel:
         return self.chunked(self.model.translate, direction)(images)
 
     def reconstruct(self, images: Any) -> np.ndarray:
-        return self.chunked(self.model.reconstruct)(images)
+        return self.chunked(self.model.reconstruct, most=2)(images)  # its callers have one image at a time
 
     def preview(self, reals: Sequence[np.ndarray]) -> Sequence[Any]:
         """The model's own `preview`, on a copy whose methods run in chunks."""

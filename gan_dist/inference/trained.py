@@ -175,8 +175,7 @@ class Trained:
         if image.shape[:2] != (height, width):
             raise UsageError(f"This run reconstructs images of {width}x{height}, not {image.shape[:2]}.")
         with self.placed():
-            redraw = self.compiled.chunked(self.model.reconstruct, most=2)
-            return self.coding.of_floats(redraw(self.coding.to_floats(image[None], channels)))[0]
+            return self.coding.of_floats(self.compiled.reconstruct(self.coding.to_floats(image[None], channels)))[0]
 
     def check_outside_data(self, out: Path) -> None:
         domains.check_outside(self.model, self.settings, out)
