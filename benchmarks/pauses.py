@@ -77,7 +77,10 @@ if __name__ == "__main__":
         {"beside": {"PYTHONPATH": options.beside, "PYTHONSAFEPATH": "1"}} if options.beside else {}
     )
     for name in options.figures:
-        rounds = [[FIGURES[name](env) for env in versions.values()] for _ in range(options.rounds)]
+        rounds = []
+        for number in range(options.rounds):
+            rounds.append([FIGURES[name](env) for env in versions.values()])
+            print(f"{name}, round {number + 1}:", *(f"{value:.2f}" for value in rounds[-1]), flush=True)
         for version, values in zip(versions, zip(*rounds, strict=True), strict=True):
             print(
                 f"{name}, {version}: {statistics.median(values):.2f} ({min(values):.2f} to {max(values):.2f})",

@@ -26,7 +26,7 @@ class Options(PictureOptions):
     steps: Samples = 1000
     """Optimisation steps for each picture."""
     batch_size: Samples | None = None
-    """Pictures that are projected at once. Default: 16, and fewer above 128 pixels."""
+    """Pictures that are searched together, in chunks that fit the memory. Default: 16, and fewer above 128 pixels."""
     per_layer: bool = True
     """For a model with styles: project into W+, a w for each layer, which fits better. --no-per-layer stays in W."""
     label: str | None = declare(None, aliases=("--class",))

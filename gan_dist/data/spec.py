@@ -44,6 +44,11 @@ class DataSpec:
         """Height, width and channels of what the model makes: those of the last domain."""
         return self.domains[-1].shape
 
+    @property
+    def pixels(self) -> int:
+        """Those of one picture of the largest domain."""
+        return max(domain.shape[0] * domain.shape[1] for domain in self.domains)
+
     def sides(self, direction: str) -> tuple[Domain, Domain]:
         """The domain that a translation takes, and the one that it makes."""
         return (self.domains[0], self.domains[-1]) if direction == "a2b" else (self.domains[-1], self.domains[0])

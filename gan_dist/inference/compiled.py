@@ -4,7 +4,6 @@ import copy
 import functools
 import inspect
 import itertools
-import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -23,7 +22,7 @@ class CompiledModel:
 
     def __init__(self, model: Model) -> None:
         self.model = model
-        self.pixels = max(math.prod(domain.shape[:2]) for domain in model.data_spec.domains)
+        self.pixels = model.data_spec.pixels
         self.has_noise = any(isinstance(layer, nn.Noise) for layer in layers_of(averaged_networks(model)).values())
         self._functions: dict[tuple[Any, ...], Chunked] = {}
 

@@ -93,7 +93,7 @@ class Projector:
         return self._run.thumbnails(*self._starts)
 
     def _chunked(self, function: Callable[..., Any], count: int) -> Chunked:
-        most = min(self.batch_size, 1 << (count - 1).bit_length())
+        most = 1 << (count - 1).bit_length()
         fresh = Chunked(function, self._run.compiled.pixels, unit=_PAIR, most=most)
         return self._functions.setdefault((function, most), fresh)
 

@@ -1,7 +1,6 @@
 """The base class of models: networks, optimizers and a list of phases. A model knows nothing of workers."""
 
 import functools
-import math
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
@@ -257,7 +256,7 @@ class Model:
 
 def grid_columns(model: Model) -> int:
     """How many images stand in a row of the sample grid."""
-    pixels = max(math.prod(domain.shape[:2]) for domain in model.data_spec.domains)
+    pixels = model.data_spec.pixels
     return 8 if pixels <= 256**2 else 4 if pixels <= 1024**2 else 2
 
 

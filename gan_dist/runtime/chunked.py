@@ -67,7 +67,8 @@ class Chunked:
         trace, count = self._trace(pictures, shared), len(tf.nest.flatten(pictures)[0])
         parts = []
         for start in range(0, count, trace.size):
-            rows, real = np.arange(start, start + trace.size).clip(max=count - 1), min(trace.size, count - start)
+            real, end = min(trace.size, count - start), start + trace.size
+            rows = slice(start, end) if real == trace.size else np.arange(start, end).clip(max=count - 1)
             found = trace.run(*tf.nest.map_structure(lambda x, rows=rows: x[rows], pictures), *shared)
             parts.append(tf.nest.map_structure(lambda y, real=real: y[: len(y) * real // trace.size], found))
         return tf.nest.map_structure(lambda *same: np.concatenate(same), *parts)
