@@ -11,7 +11,7 @@ from gan_dist import console
 from gan_dist.cluster import join
 from gan_dist.cluster.base import Cluster
 from gan_dist.data.arrays import inline
-from gan_dist.errors import Failure, UsageError
+from gan_dist.errors import Failure, UsageError, explained
 from gan_dist.inference.run import Run
 from gan_dist.inference.trained import open_trained
 from gan_dist.job import launch, relay
@@ -26,6 +26,7 @@ from gan_dist.supervision import signals, spawning
 from gan_dist.supervision.failure import end_job_on_uncaught_errors
 
 
+@explained()
 def fit(
     model: str | os.PathLike[str] | type[Model] | None = None, *, callbacks: Sequence[Callback] = (), **settings: Any
 ) -> Path:
@@ -72,18 +73,21 @@ def _fit(given: dict[str, Any], model_class: type[Model] | None, audience: Audie
     return Path(request.general()["out"]).expanduser()
 
 
+@explained()
 def load(
     run: str | os.PathLike[str],
     *,
     checkpoint: str | int = "last",
     model: type[Model] | None = None,
     device: Literal["auto", "cpu", "gpu"] = "auto",
+    trust_code: bool = False,
 ) -> Run:
     """Open a trained model from a run folder, a backup's URL, a checkpoint file, or a published .pkl or .pth.
 
     `checkpoint` is "last", "best" or a step. Pass `model` only if the run was trained by giving `fit` a class.
+    `trust_code` executes the model's Python code in a run that you have not trained on this machine.
     """
-    return Run(open_trained(os.fspath(run), checkpoint, model, device))
+    return Run(open_trained(os.fspath(run), checkpoint, model, device, trust_code))
 
 
 def current_rank() -> int:

@@ -5,7 +5,8 @@ import sys
 from collections.abc import Callable, Sequence
 from typing import NoReturn
 
-from gan_dist.errors import UsageError, suggest
+from gan_dist import console
+from gan_dist.errors import UsageError, explained, suggest
 
 COMMANDS = {
     "train": "train a GAN, alone or under horovodrun, mpirun or srun",
@@ -27,7 +28,8 @@ COMMANDS = {
 
 def run(command: Callable[[Sequence[str]], int | None], argv: Sequence[str] | None = None) -> NoReturn:
     try:
-        status = command(sys.argv[1:] if argv is None else argv)
+        with explained(), console.delivering():
+            status = command(sys.argv[1:] if argv is None else argv)
     except (Exception, KeyboardInterrupt) as error:
         from gan_dist.supervision.failure import abort, leave
 
@@ -41,11 +43,11 @@ def _dispatch(argv: Sequence[str]) -> int | None:
     if argv and argv[0] == "--version":
         from gan_dist import __version__
 
-        print(f"gan-dist {__version__}")
+        console.say(f"gan-dist {__version__}")
         return 0
     if not argv or argv[0] in ("-h", "--help"):
-        print("usage: gan-dist COMMAND [flags]\n\nTrain GANs on many workers. Each command has --help.\n")
-        print("\n".join(f"  {name:<20}{purpose}" for name, purpose in COMMANDS.items()))
+        console.say("usage: gan-dist COMMAND [flags]\n\nTrain GANs on many workers. Each command has --help.\n")
+        console.say("\n".join(f"  {name:<20}{purpose}" for name, purpose in COMMANDS.items()))
         return 0 if argv else 2
     name = argv[0].replace("_", "-")
     if name not in COMMANDS:

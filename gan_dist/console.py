@@ -12,7 +12,8 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import BinaryIO, TextIO, TypeVar
 
-from gan_dist.errors import cause_of
+from gan_dist import urls
+from gan_dist.errors import FULL, Failure, cause_of
 from gan_dist.runtime.launcher import detect, launchers_terminal
 
 _FIRST_LINE_SECONDS = 2.0
@@ -21,6 +22,7 @@ T = TypeVar("T")
 Report = Callable[[int, str], None]
 _bar_is_up = contextvars.ContextVar("bar", default=False)
 _live: "contextvars.ContextVar[_Live | None]" = contextvars.ContextVar("live", default=None)
+_lost: list[OSError] = []
 
 
 def say(message: str) -> None:
@@ -37,6 +39,16 @@ warn_once = functools.cache(warn)
 def warn_of(what: str, error: Exception) -> None:
     """Warn of a failure that does not stop training."""
     warn(f"Training is not affected, but {what} failed: {cause_of(error)}")
+
+
+@contextlib.contextmanager
+def delivering() -> Iterator[None]:
+    """Fail at the end, if the disk had no room for what was said."""
+    _lost.clear()
+    yield
+    if _lost:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or Python would try again as it exits
+        raise Failure(f"Cannot write the output: {_lost[0].strerror}.")
 
 
 def in_notebook() -> bool:
@@ -80,13 +92,19 @@ def _print(message: str, stream: TextIO) -> None:
         live.write(f"{printable(message)}\n")
         return
     if detect().rank == 0:
-        with contextlib.suppress(OSError):  # a closed pipe must not stop the run before it saves its checkpoint
+        try:
             print(printable(message), file=stream, flush=True)
+        except OSError as error:  # that must not stop a run before it saves its checkpoint
+            if stream is not sys.stderr and error.errno in FULL:
+                _lost.append(error)
 
 
 def printable(text: str) -> str:
-    """Escape terminal control codes, and characters that the terminal cannot encode. File names may hold both."""
-    text = _CONTROLS.sub(lambda match: ascii(match[0])[1:-1], text)
+    """Escape terminal control codes, and characters that the terminal cannot encode. File names may hold both.
+
+    URLs lose their secrets.
+    """
+    text = _CONTROLS.sub(lambda match: ascii(match[0])[1:-1], urls.scrubbed(text))
     encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
     return text.encode(encoding, "backslashreplace").decode(encoding)
 

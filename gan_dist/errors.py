@@ -1,9 +1,22 @@
 """The failures that end a command with a message and no traceback."""
 
+import contextlib
 import difflib
+import errno
 import traceback
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Self
+
+from gan_dist import urls
+
+FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+_BAD_PATH = {
+    **dict.fromkeys((errno.EACCES, errno.EPERM), "Check its rights, and those of the folders above it."),
+    **dict.fromkeys((errno.ENOTDIR, errno.EEXIST), "A file stands where a folder is expected."),
+    errno.EISDIR: "A folder stands where a file is expected.",
+    errno.ENAMETOOLONG: "Give a shorter name.",
+    errno.ELOOP: "Its links lead in a circle.",
+}
 
 
 class Failure(Exception):
@@ -11,6 +24,9 @@ class Failure(Exception):
 
     status = 1
     is_agreed = False
+
+    def __init__(self, message: str = "") -> None:
+        super().__init__(urls.scrubbed(message))
 
     def agreed(self) -> Self:
         """Mark a failure that every rank raises, so that only rank 0 reports it."""
@@ -26,6 +42,25 @@ class UsageError(Failure):
 
 class Diverged(Failure):
     """Training has produced NaN or infinite values."""
+
+
+def as_mistake(error: BaseException) -> UsageError | None:
+    """The system's complaint about a path, as the user's mistake that it is."""
+    if isinstance(error, OSError) and error.errno in _BAD_PATH and error.filename:
+        return UsageError(f"Cannot use {error.filename2 or error.filename}: {error.strerror}. {_BAD_PATH[error.errno]}")
+    if isinstance(error, RuntimeError) and str(error).startswith(("Symlink loop", "Could not determine home")):
+        return UsageError(f"{str(error).rstrip('.')}. Check the path.")  # pathlib's
+    return None
+
+
+@contextlib.contextmanager
+def explained() -> Iterator[None]:
+    try:
+        yield
+    except (OSError, RuntimeError) as error:
+        if mistake := as_mistake(error):
+            raise mistake from None
+        raise
 
 
 def cause_of(error: Exception) -> str:

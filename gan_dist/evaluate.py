@@ -8,14 +8,14 @@ from dataclasses import dataclass
 from typing import Literal
 
 from gan_dist import cli, console
-from gan_dist.inference.options import ScoreOptions
+from gan_dist.inference.options import ScoreOptions, TrustOptions
 from gan_dist.runtime.quiet import import_tensorflow
 from gan_dist.settings.flags import Parser
 from gan_dist.settings.schema import Size, check
 
 
 @dataclass(frozen=True, kw_only=True)
-class Options(ScoreOptions):
+class Options(TrustOptions, ScoreOptions):
     _section = "flags"
 
     subject: str

@@ -1,25 +1,27 @@
-"""Writing files so that a crash leaves the old content or the new, and locking them."""
+"""Writing files so that a crash leaves the old content or the new, locking them, and the cache's folders."""
 
 import contextlib
 import errno
 import os
 import shutil
+import stat
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from gan_dist.errors import Failure, UsageError
+from gan_dist.errors import FULL, Failure, UsageError, as_mistake
 
-FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 LEASE_SECONDS = 60.0
 _PARTIAL = ".partial"
+_CACHE_PARTS = ("arrays", "backups", "downloads", "features", "images", "index", "shards", "xla")
 
 
 @contextlib.contextmanager
 def writing(path: Path) -> Iterator[None]:
     """Turn a failure to write into a message that names the file."""
     try:
+        _make_cache_folder_of(path)
         yield
     except OSError as error:
         full = error.errno in FULL
@@ -27,24 +29,33 @@ def writing(path: Path) -> Iterator[None]:
             problem = f"Cannot write the cache {cache_root()}: {error.strerror or error}."
             raise UsageError(f"{problem} Set GAN_DIST_CACHE to a folder that has room and can be written.") from None
         remedy = "Free some disk space and run the same command again." if full else "Check the path and its rights."
-        raise Failure(f"Cannot write {path}: {error.strerror or error}. {remedy}") from None
+        raise (UsageError if as_mistake(error) else Failure)(
+            f"Cannot write {path}: {error.strerror or error}. {remedy}"
+        ) from None
 
 
 @contextlib.contextmanager
 def replacing(path: Path, durable: bool = False) -> Iterator[Path]:
     """Yield a temporary path that replaces `path` if the block succeeds. `durable` syncs it, to survive a power cut."""
-    scratch = path.with_name(f".{uuid.uuid4().hex}{_PARTIAL}")
     with writing(path):
         path.parent.mkdir(parents=True, exist_ok=True)
-        try:
+        with replacing_quietly(path, durable) as scratch:
             yield scratch
-            if durable:
-                _sync(scratch)
-            scratch.replace(path)
-            if durable:
-                _sync(path.parent)
-        finally:
-            scratch.unlink(missing_ok=True)
+
+
+@contextlib.contextmanager
+def replacing_quietly(path: Path, durable: bool = False) -> Iterator[Path]:
+    """Like `replacing`, in a folder that exists, and with the system's own errors."""
+    scratch = path.with_name(f".{uuid.uuid4().hex}{_PARTIAL}")
+    try:
+        yield scratch
+        if durable:
+            sync(scratch)
+        scratch.replace(path)
+        if durable:
+            sync(path.parent)
+    finally:
+        scratch.unlink(missing_ok=True)
 
 
 def remove_scratch(folder: Path) -> None:
@@ -71,7 +82,7 @@ def check_writable(folder: Path, what: str, flag: str = "--out") -> None:
         raise UsageError(f"{flag} cannot be {what}: {nearest} is not a folder that you can write to.")
 
 
-def _sync(path: Path) -> None:
+def sync(path: Path) -> None:
     if os.name == "nt" and path.is_dir():  # Windows cannot open a folder, and its renames need no flush
         return
     descriptor = os.open(path, os.O_RDONLY if path.is_dir() else os.O_RDWR)
@@ -82,18 +93,21 @@ def _sync(path: Path) -> None:
 
 
 @contextlib.contextmanager
-def locked(path: Path, wait: bool = True, shared: bool = False, lease: bool = True) -> Iterator[bool]:
+def locked(
+    path: Path, wait: bool = True, shared: bool = False, on_lost: Callable[[], None] | None = None
+) -> Iterator[bool]:
     """Hold a file lock that is released when the process ends, even if it is killed. Yields whether it was acquired.
 
     Some cluster file systems are mounted without locks. There it falls back on a lease, which outlives a killed process
-    by a minute, or with `lease=False` on no lock at all.
+    by a minute. With `on_lost`, it waits that long for a lease to run out, and calls that if this process stalls for so
+    long that its own does.
     """
     try:
         import fcntl
     except ImportError:  # Windows, where SQLite's locks do the same
         import filelock
 
-        with _held(filelock.ReadWriteLock(path, is_singleton=False), wait, shared) as held:
+        with _held(filelock.ReadWriteLock(path, is_singleton=False), -1 if wait else 0, shared) as held:
             yield held
         return
     with path.open("a+") as file, contextlib.ExitStack() as stack:
@@ -105,26 +119,32 @@ def locked(path: Path, wait: bool = True, shared: bool = False, lease: bool = Tr
         except OSError as error:
             if error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP):
                 raise
-            held = stack.enter_context(_leased(path, wait, shared)) if lease else True
+            held = stack.enter_context(_leased(path, wait, shared, on_lost))
         yield held
 
 
-def _leased(path: Path, wait: bool, shared: bool) -> contextlib.AbstractContextManager[bool]:
+def _leased(
+    path: Path, wait: bool, shared: bool, on_lost: Callable[[], None] | None
+) -> contextlib.AbstractContextManager[bool]:
     import filelock
 
     lock = filelock.SoftReadWriteLock(
-        path, is_singleton=False, heartbeat_interval=LEASE_SECONDS / 6, stale_threshold=LEASE_SECONDS
+        path,
+        is_singleton=False,
+        heartbeat_interval=LEASE_SECONDS / 6,
+        stale_threshold=LEASE_SECONDS,
+        on_compromise=(lambda cause: on_lost()) if on_lost else None,
     )
-    return _held(lock, wait, shared)
+    return _held(lock, -1 if wait else 1.1 * LEASE_SECONDS + 1 if on_lost else 0, shared)
 
 
 @contextlib.contextmanager
-def _held(lock: Any, wait: bool, shared: bool) -> Iterator[bool]:
+def _held(lock: Any, timeout: float, shared: bool) -> Iterator[bool]:
     import filelock
 
     with contextlib.closing(lock):
         try:
-            (lock.acquire_read if shared else lock.acquire_write)(blocking=wait)
+            (lock.acquire_read if shared else lock.acquire_write)(timeout, blocking=bool(timeout))
             held = True
         except filelock.Timeout:
             held = False
@@ -135,3 +155,29 @@ def cache_root() -> Path:
     if chosen := os.environ.get("GAN_DIST_CACHE"):
         return Path(chosen).expanduser()
     return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "gan_dist"
+
+
+def cache_folder(name: str) -> Path:
+    """A part of the cache. It may hold training pictures, so only its owner may enter, unless the cache is shared."""
+    assert name.partition("-")[0] in _CACHE_PARTS
+    root = cache_root()
+    with contextlib.suppress(OSError):
+        # A folder that the user has chosen may hold other things too, so its own rights stay.
+        private = root / name if os.environ.get("GAN_DIST_CACHE") else root
+        if private.stat().st_mode & 0o077 and not _is_shared(root.stat()):
+            private.chmod(0o700)
+    return root / name
+
+
+def _make_cache_folder_of(path: Path) -> None:
+    root = cache_root()
+    name = path.relative_to(root).parts[0] if root in path.parents else ""
+    if name.partition("-")[0] in _CACHE_PARTS and not (root / name).exists():
+        root.mkdir(0o700, parents=True, exist_ok=True)
+        (root / name).mkdir(0o777 if _is_shared(root.stat()) else 0o700, exist_ok=True)
+
+
+def _is_shared(folder: os.stat_result) -> bool:
+    """Whether others may write to it on purpose. A plain 775 with one's own group is only the result of a umask."""
+    is_by_umask = stat.S_IMODE(folder.st_mode) == 0o775 and folder.st_gid == os.getegid()
+    return bool(folder.st_mode & 0o022) and not is_by_umask

@@ -7,19 +7,22 @@ from pathlib import Path
 from gan_dist import cli, console
 from gan_dist.errors import UsageError
 from gan_dist.files import check_writable
+from gan_dist.inference.options import TrustOptions
 from gan_dist.remote import is_url
 from gan_dist.runtime.quiet import import_tensorflow
 from gan_dist.settings.flags import parse
 
 
 @dataclass(frozen=True, kw_only=True)
-class Options:
+class Options(TrustOptions):
     runs: tuple[str, ...]
     """Run folders, or the URLs of backups."""
     out: str | None = None
     """The page. Default: report.html, in the run if it is one folder, and otherwise here."""
     table: str | None = None
     """Also write the table of results to this .csv or .json file, with a row for runs that differ only in --seed."""
+    nearest: bool = False
+    """Add training pictures: those nearest to some samples, or for a paired model without a test set, some pairs."""
 
 
 def main(argv: Sequence[str]) -> None:
@@ -36,7 +39,7 @@ def main(argv: Sequence[str]) -> None:
     claim_page(out)
     if table := options.table and Path(options.table).expanduser():
         claim_table(table)
-    views = [view(run) for run in options.runs]
+    views = [view(run, options.nearest, options.trust_code) for run in options.runs]
     check_writable(out.parent, str(out))
     write_report(out, views)
     if table:

@@ -3,13 +3,13 @@
 import os
 import threading
 from collections.abc import Sequence
-from pathlib import Path
 
 from gan_dist import cli, console
 from gan_dist.job import compile_cache, relay
 from gan_dist.job.request import Request
 from gan_dist.job.watching import Audience
-from gan_dist.protocol import registry, user_code
+from gan_dist.output.folder import RunFolder
+from gan_dist.protocol import registry
 from gan_dist.runtime.quiet import import_tensorflow
 from gan_dist.settings.flags import Parser
 from gan_dist.settings.layers import preset_values
@@ -51,7 +51,7 @@ def _help(request: Request) -> str:
         parser.epilog = "These vary with the model. --model NAME --help shows all of its flags, with its defaults."
         return parser.format_help()
     name, preset = given.get("model", Settings.model), given.get("preset", Settings.preset)
-    model = registry.find(name, last=user_code.search_path(Path(name)))
+    model = registry.find(request.named_model(name, RunFolder(request.general()["out"])))
     defaults = preset_values(model.Settings, model.presets, preset) | {"model": None, "preset": None}
     about = f"The defaults are those of {name}'s preset {preset}. Its presets: {', '.join(model.presets)}."
     return Parser("train", f"{__doc__}\n{about}", model.Settings, defaults=defaults).format_help()

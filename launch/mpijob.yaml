@@ -4,7 +4,9 @@
 #   kubectl apply -f launch/mpijob.yaml
 #
 # As it stands it is elastic: it trains on 1 or 2 pods of 4 GPUs, whichever are there. For a fixed job, set
-# --min-workers to --max-workers. Apply it again after any end, and it goes on from the backup.
+# --min-workers to --max-workers. The operator ignores a job that has ended. To go on from the backup:
+#
+#   kubectl replace --force -f launch/mpijob.yaml
 apiVersion: kubeflow.org/v2beta1
 kind: MPIJob
 metadata:
@@ -14,7 +16,9 @@ spec:
   sshAuthMountPath: /home/gan/.ssh
   runPolicy:
     cleanPodPolicy: Running
-    backoffLimit: 100
+    # Only for a lost launcher: `elastic` replaces lost workers itself. The operator cannot tell that from a mistyped
+    # flag, and the workers hold their GPUs while it tries again.
+    backoffLimit: 2
   mpiReplicaSpecs:
     Launcher:
       replicas: 1
@@ -38,6 +42,7 @@ spec:
                 - --slots=4
                 - --min-workers=4
                 - --max-workers=8
+                - --retries=100
                 - --wait-seconds=3600
                 - --
                 - --model=stylegan2
@@ -46,12 +51,16 @@ spec:
                 - --backup=s3://my-bucket/runs/photos
                 - --out=/work/runs/photos
                 - --checkpoint-minutes=5
+              resources:
+                requests: &small {cpu: "1", memory: 1Gi}
+                limits: *small
               securityContext: &unprivileged
                 allowPrivilegeEscalation: false
                 capabilities:
                   drop: [ALL]
     Worker:
       replicas: 2
+      restartPolicy: OnFailure  # or a worker that has run out of memory stays dead
       template:
         spec:
           # For the step under way, the checkpoint and its upload.
@@ -66,9 +75,10 @@ spec:
                 - {name: GAN_DIST_CACHE, value: /work/runs/.cache}
               envFrom:
                 - secretRef: {name: object-storage}
+              # A pod that stays within its requests is evicted last, and one evicted worker fails the whole job.
               resources:
-                limits:
-                  nvidia.com/gpu: 4
+                requests: &share {cpu: "16", memory: 64Gi, ephemeral-storage: 100Gi, nvidia.com/gpu: 4}
+                limits: *share
               securityContext: *unprivileged
               volumeMounts:
                 - {name: runs, mountPath: /work/runs}

@@ -92,6 +92,7 @@ def reloaded_here(monkeypatch):
 @pytest.fixture(scope="session", autouse=True)
 def private_caches(tmp_path_factory):
     os.environ["GAN_DIST_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+    os.environ["XDG_STATE_HOME"] = str(tmp_path_factory.mktemp("state"))
     os.environ["KERAS_HOME"] = str(tmp_path_factory.mktemp("keras"))
 
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import json
 import os
 import shutil
 import socket
@@ -77,6 +78,23 @@ class Minio:
     def kill(self):
         self._process.kill()
         self._process.wait()
+
+    def keys_for(self, statements):
+        """The variables of a session that has only this policy."""
+        import botocore.session
+
+        keys = dict(aws_access_key_id=KEY, aws_secret_access_key=SECRET)
+        sts = botocore.session.Session().create_client(
+            "sts", "us-east-1", endpoint_url=self.env["AWS_ENDPOINT_URL"], **keys
+        )
+        policy = json.dumps({"Version": "2012-10-17", "Statement": statements})
+        found = sts.assume_role(RoleArn="arn:xxx:xxx:xxx:xxxx", RoleSessionName="test", Policy=policy)["Credentials"]
+        names = {
+            "ACCESS_KEY_ID": "AccessKeyId",
+            "SECRET_ACCESS_KEY": "SecretAccessKey",
+            "SESSION_TOKEN": "SessionToken",
+        }
+        return {f"AWS_{name}": found[key] for name, key in names.items()}
 
     def upload(self, path, key):
         """A file, or the files of a folder. The bucket is made if it is new. Returns the URL."""

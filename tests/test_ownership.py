@@ -5,6 +5,7 @@ import shutil
 
 import numpy as np
 import pytest
+import safetensors
 from helpers import TINY, flags, metrics, write_images
 from PIL import Image
 from safetensors.numpy import save_file
@@ -137,8 +138,9 @@ def test_the_best_checkpoint_of_each_protocol_stays(tmp_path):
 def test_odd_checkpoints_are_set_aside_and_the_run_goes_on(run, command):
     folder = RunFolder(run)
     shutil.copy(folder.checkpoint_path(2), folder.checkpoint_path(9999))
-    found = checkpoint._read(folder.checkpoint_path(1), with_tensors=True)
-    save_file(found[1], folder.checkpoint_path(1), found[0] | {"format_version": "9"})
+    with safetensors.safe_open(folder.checkpoint_path(1), "numpy") as file:
+        newer = file.metadata() | {"format_version": "9"}
+    save_file(checkpoint.load(folder.checkpoint_path(1)).tensors, folder.checkpoint_path(1), newer)
     folder.checkpoint_path(1).with_suffix(".damaged").write_text("from an earlier time")
     assert gan_dist.load(run).step == 3
     status, text = command("train", *flags(**RESUME, stop_at=4, out=run))

@@ -1,1 +1,1 @@
-"""A copy of a run folder in object storage: its index, uploading it, and fetching it."""
+"""A copy of a run folder in object storage. `plan.py` decides what moves between the two."""

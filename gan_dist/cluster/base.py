@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 import tensorflow as tf
 
-from gan_dist.errors import Failure
+from gan_dist.errors import Failure, explained
 from gan_dist.runtime import devices, hardware
 
 T = TypeVar("T")
@@ -120,7 +120,8 @@ class Cluster:
 
 def _attempt(action: Callable[[], Any]) -> tuple[Any, Failure | None]:
     try:
-        return action(), None
+        with explained():
+            return action(), None
     except Failure as failure:
         return None, failure
 

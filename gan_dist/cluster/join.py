@@ -75,13 +75,13 @@ def has_mpi() -> bool:
 
 
 def _skip_fabrics(launch: Launch) -> None:
-    """Open MPI probes libfabric's networks for a second, which the ranks of one host do not need.
+    """Open MPI probes libfabric's networks for a second, and listens on all interfaces. One host needs neither.
 
     A user's own choice of transports stays. "^openib" is what horovodrun passes.
     """
     chosen = os.environ.get(name := "OMPI_MCA_btl")
-    if 1 < launch.size == launch.local_size and chosen in (None, "^openib"):
-        os.environ[name] = f"{chosen},ofi" if chosen else "^ofi"
+    if launch.name and launch.size == launch.local_size and chosen in (None, "^openib"):
+        os.environ[name] = f"{chosen},ofi,tcp" if chosen else "^ofi,tcp"
 
 
 def _choose(comm: str, launch: Launch) -> str:

@@ -26,7 +26,7 @@ from gan_dist.data.dataset import Decoded, Summary, Wholes, write_pixels_header
 from gan_dist.data.index.shelf import may_remove, share
 from gan_dist.data.outline import outline_of
 from gan_dist.data.sources import Source
-from gan_dist.files import cache_root, check_room, locked, remove_scratch, replacing, write_text, writing
+from gan_dist.files import cache_folder, check_room, locked, remove_scratch, replacing, write_text, writing
 from gan_dist.remote.store import IN_FLIGHT
 
 LAYOUT_VERSION = 5
@@ -67,7 +67,7 @@ def _find(source: Source, cut: Cut) -> Decoded | None:
 def _folder(source: Source, cut: Cut, **changes: tuple[float, ...]) -> Path:
     recipe = [LAYOUT_VERSION, source.label, source.variant(), *cutting.recipe(source, cut, **changes)]
     recipe_key, version_key = (hashlib.sha256(ascii(x).encode()).hexdigest()[:24] for x in (recipe, source.version()))
-    return cache_root() / "images" / recipe_key / version_key
+    return cache_folder("images") / recipe_key / version_key
 
 
 def _open(folder: Path) -> Decoded | None:

@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Protocol
 
-from gan_dist import console, remote
+from gan_dist import console, remote, urls
 from gan_dist.data import cache, loading
 from gan_dist.data.coding import codings_of, sides_of_domains
 from gan_dist.data.cutting import Cut
@@ -88,19 +88,25 @@ def list_together(team: sharing.Team, model: Asker, settings: Settings) -> None:
         sharing.list_together(team, location, open_files, shards, strict=settings.reader >= 3)
 
 
-def check_outside(model: Asker, settings: Settings, out: Path) -> None:
-    """Refuse an --out inside the data, since the images written there would be read as data the next time."""
-    own = {split + name for split in ("train", "test") for name in model.domains}
+def check_outside(model: Asker, settings: Settings, out: Path | str, flag: str = "--out") -> None:
+    """Refuse a folder or a URL inside the data, since the images written there would be read as data the next time."""
+    own, place = {split + name for split in ("train", "test") for name in model.domains}, _real(str(out))
     for name, path in data_paths(settings).items():
-        root, place = Path(location := places.locate(path)).resolve(), out.expanduser().resolve()
-        is_pattern = not remote.is_url(location) and places.is_pattern(location)
-        if is_pattern and places.would_match(location, str(place / "samples" / "step-00000000.png")):
-            raise UsageError(f"--out {out} is inside the data {path}. Give an --out elsewhere.")
-        if root.exists() and place.is_relative_to(root):
-            parts = [part.lower() for part in place.relative_to(root).parts]
+        location = _real(path)
+        if places.is_pattern(location):
+            is_inside = places.would_match(location, f"{place}/samples/step-00000000.png")
+        elif is_inside := f"{place}/".startswith(f"{location}/") and (remote.is_url(path) or os.path.exists(location)):
+            parts = place.removeprefix(location).lower().split("/")[1:]
             is_read = "" in model.domains or model.paired or name not in ("data", "test_data") or own & set(parts[:2])
-            if is_read and not any(part.startswith(".") for part in parts):
-                raise UsageError(f"--out {out} is inside the data {path}. Give an --out elsewhere.")
+            is_inside = bool(is_read) and not any(part.startswith(".") for part in parts)
+        if is_inside:
+            raise UsageError(f"{flag} {out} is inside the data {path}. Give a place outside it.")
+
+
+def _real(place: str) -> str:
+    """A path without links, or a URL without its secret."""
+    place = place.removeprefix("file://")
+    return (urls.public(place) if remote.is_url(place) else os.path.realpath(os.path.expanduser(place))).rstrip("/")
 
 
 def warn_of_old_reading(model: Asker, settings: Settings) -> None:

@@ -9,7 +9,6 @@ import json
 import math
 import os
 import subprocess
-import sys
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -21,13 +20,15 @@ import numpy as np
 import tensorflow as tf
 
 from gan_dist import __version__, ownership
-from gan_dist.errors import Failure, UsageError
-from gan_dist.files import FULL, check_writable, write_text, writing
+from gan_dist.errors import FULL, Failure, UsageError
+from gan_dist.files import check_writable, write_text, writing
 from gan_dist.inference.trained import Trained
 from gan_dist.nn.portable import to_stock
 from gan_dist.protocol.model import seeded_labels
+from gan_dist.runtime.launcher import python
 from gan_dist.runtime.quiet import UNNEEDED, hushed
 from gan_dist.settings.layers import storable
+from gan_dist.settings.sharing import without_paths
 
 TOLERANCE = 1e-4
 CARD = "card.json"
@@ -187,7 +188,7 @@ def _write_onnx(stock: keras.Model, specs: list[tf.TensorSpec], path: Path) -> N
 
 def _reloaded(kind: str, path: Path, inputs: dict[str, Any]) -> np.ndarray:
     np.savez(given := io.BytesIO(), **inputs)
-    command = [sys.executable, "-c", _RELOAD, kind, str(path)]
+    command = [*python(), "-c", _RELOAD, kind, str(path)]
     result = subprocess.run(command, input=given.getvalue(), capture_output=True, check=False)
     if result.returncode:
         raise Failure(
@@ -222,5 +223,5 @@ def _card(run: Trained, network: keras.Model, kind: str, direction: str) -> dict
         ),
         "step": run.step,
         "gan_dist": __version__,
-        "settings": storable(run.settings),
+        "settings": without_paths(storable(run.settings)),
     }

@@ -17,7 +17,13 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True, kw_only=True)
-class RunOptions:
+class TrustOptions:
+    trust_code: bool = False
+    """Execute the model's Python code in a run that you have not trained on this machine."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunOptions(TrustOptions):
     run: str
     """A run folder, a backup's URL, one checkpoint file, or a published .pkl or .pth."""
     checkpoint: str = "last"
@@ -31,7 +37,7 @@ class RunOptions:
         from gan_dist.runtime import devices
 
         devices.claim_gpus(self.device, detect(), every=False)
-        return open_trained(self.run, self.checkpoint, device=self.device)
+        return open_trained(self.run, self.checkpoint, device=self.device, trust_code=self.trust_code)
 
 
 @dataclass(frozen=True, kw_only=True)

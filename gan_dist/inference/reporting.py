@@ -6,10 +6,11 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from gan_dist import console, urls
 from gan_dist.backup.fetching import fetch_logs
 from gan_dist.data import domains
 from gan_dist.data.dataset import Dataset
-from gan_dist.errors import UsageError
+from gan_dist.errors import Failure, UsageError
 from gan_dist.inference.compiled import CompiledModel
 from gan_dist.inference.health import diagnose
 from gan_dist.inference.samples import generated_and_real
@@ -23,39 +24,45 @@ from gan_dist.output.folder import RunFolder
 from gan_dist.output.logs import read_metrics
 from gan_dist.output.scores import read_protocols
 from gan_dist.protocol.model import grid_columns
+from gan_dist.protocol.trust import Untrusted
 from gan_dist.remote import is_url
 from gan_dist.settings.files import read_config
+from gan_dist.settings.layers import without_secrets
 
 _NEIGHBOURS, _MOST_SEARCHED, _MOST_PAIRS = 4, 50_000, 200
 _MOST_STREAMED = 2_000
 
 
-def view(path: str) -> RunView:
-    """Load a run for the report. Curves and samples need only the folder, nearest neighbours a checkpoint and data."""
+def view(path: str, with_nearest: bool = False, trust_code: bool = False) -> RunView:
+    """Load a run for the report. Curves and samples need only the folder, and the rest a checkpoint and the data."""
     folder = fetch_logs(path) if is_url(path) else RunFolder(path)
     if not (folder.metrics.exists() or folder.checkpoints()):
         raise UsageError(f"{path} is not a run. Give the folder that `train --out` wrote, such as runs/dcgan.")
     try:
-        run = open_trained(path)
+        run = open_trained(path, trust_code=trust_code)
         datasets = run.training_data()
         if not run.checkpoint.record.is_of(datasets):
             raise UsageError("The data is not what this run was trained on.")
-    except UsageError as error:
-        found = describe(folder, None, [], f"The nearest training images cannot be shown. {error}")
+    except Untrusted:
+        raise
+    except Failure as error:  # its words may hold paths, so they are not for the page
+        console.warn(f"The report cannot compare {path} with its training data. {error}")
+        found = describe(folder, None, [])
+        found.caption = "The nearest training images cannot be shown." if with_nearest else ""
     else:
-        found = describe(folder, run.compiled, datasets)
-    return dataclasses.replace(found, name=path) if is_url(path) else found
+        found = describe(folder, run.compiled, datasets, with_nearest)
+    return dataclasses.replace(found, name=urls.public(path)) if is_url(path) else found
 
 
 def describe(
-    folder: RunFolder, compiled: CompiledModel | None, datasets: Sequence[Dataset], absence: str = ""
+    folder: RunFolder, compiled: CompiledModel | None, datasets: Sequence[Dataset], with_nearest: bool = False
 ) -> RunView:
-    """Build a run's part of the report. Without a model or data, `absence` says why it has no nearest neighbours."""
+    """Build a run's part of the report. Only `with_nearest` adds pictures of the training data."""
     settings = {}
     with contextlib.suppress(UsageError):
-        settings = read_config(folder.config)
+        settings = without_secrets(read_config(folder.config))
     view = RunView(
-        str(folder.path), settings, read_metrics(folder.metrics), pictures.thinned(folder.samples(), 24), None, absence
+        str(folder.path), settings, read_metrics(folder.metrics), pictures.thinned(folder.samples(), 24), None, ""
     )
     view.protocols = read_protocols(folder.scores)
     if compiled and datasets and {"generate", "translate"} & set(compiled.model.abilities):
@@ -63,7 +70,8 @@ def describe(
         datasets = [dataset.forgiving() for dataset in datasets]
         view.warnings = diagnose(compiled, datasets, view.metrics)
         if model.paired:
-            view.neighbours, view.caption = _pairs(compiled)
+            view.neighbours, view.caption = _pairs(compiled, with_nearest)
+        if model.paired or not with_nearest:
             return view
         fake = generated_and_real(compiled, datasets, grid_columns(model), seed=0)[0]
         most = _MOST_STREAMED if datasets[-1].summary.is_streamed else _MOST_SEARCHED
@@ -80,14 +88,18 @@ def describe(
     return view
 
 
-def _pairs(compiled: CompiledModel) -> tuple[np.ndarray, str]:
+def _pairs(compiled: CompiledModel, with_training_pairs: bool) -> tuple[np.ndarray | None, str]:
     model, shown = compiled.model, grid_columns(compiled.model)
     datasets, is_held_out = domains.held_out_pairs(model.data_spec, model.settings, _MOST_PAIRS)
     inputs = Images.of(datasets[0], _MOST_PAIRS, model.data_spec.domains[0].shape)
     fake, real = generated_and_real(compiled, datasets, _MOST_PAIRS, seed=0)
     blocks = [range(start, min(start + shown, fake.count)) for start in range(0, fake.count, shown)]
     found = fidelity.means(np.concatenate([fidelity.measure(fake.read(rows), real.read(rows)) for rows in blocks]))
-    return pictures.grid([side.read(blocks[0]) for side in (inputs, fake, real)], pictures.MOST_SAMPLE_PIXELS), (
-        f"Input, output and target. On {fake.count} {'held-out' if is_held_out else 'training'} pairs: "
+    figures = (
+        f"On {fake.count} {'held-out' if is_held_out else 'training'} pairs: "
         f"L1 {found['l1']:.4f}, PSNR {found['psnr']:.2f} dB, SSIM {found['ssim']:.3f}."
     )
+    if not (is_held_out or with_training_pairs):
+        return None, figures
+    sheet = pictures.grid([side.read(blocks[0]) for side in (inputs, fake, real)], pictures.MOST_SAMPLE_PIXELS)
+    return sheet, f"Input, output and target. {figures}"

@@ -5,7 +5,7 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from gan_dist import console
+from gan_dist import console, urls
 from gan_dist.agreement.inputs import check_same_data
 from gan_dist.backup.fetching import is_backup
 from gan_dist.cluster import join
@@ -65,7 +65,7 @@ def _score(sides: Sides, extractor: Extractor, cluster: Cluster) -> Score:
 
 
 def _opened(options: Any) -> Trained:
-    run = open_trained(options.subject, options.checkpoint, device=options.device)
+    run = open_trained(options.subject, options.checkpoint, device=options.device, trust_code=options.trust_code)
     if options.image_size not in (None, run.settings.image_size):
         raise UsageError(f"A run is scored at its own size, {run.settings.image_size}. Leave out --image-size.")
     return run
@@ -73,7 +73,14 @@ def _opened(options: Any) -> Trained:
 
 def _of_run(run: Trained, options: ScoreOptions, given: Mapping[str, Any]) -> Sides:
     changes = {name: given[name] for name in annotations(ReadingSettings) if name in given}
-    if options.data:  # new data: keep the run's cropping, but not its other settings for reading the training files
+    if (
+        options.data
+        and urls.lacks_its_secret(stored := run.settings.data or "")
+        and urls.public(options.data) == stored
+    ):
+        is_lost = urls.lacks_its_secret(run.settings.test_data or "")
+        changes |= {"data": options.data} | ({"test_data": None} if is_lost else {})
+    elif options.data:  # new data: keep the run's cropping, but not its other settings for reading the training files
         fresh = {
             name: getattr(options, name)
             for name in annotations(ReadingSettings).keys() - annotations(CuttingSettings).keys()

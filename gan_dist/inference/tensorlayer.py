@@ -34,7 +34,8 @@ def import_weights(source: Path, out: Path, image_size: int) -> list[str]:
         name: _read(source / file) for name, file in FILES.items() if name in ("a2b", "b2a") or (source / file).exists()
     }
     folder = RunFolder(out)
-    if folder.inspect(lock=False):
+    folder.claim(lock=False)
+    if folder.inspect():
         raise UsageError(f"{out} already holds a run. Use a new --out.")
     model_class = registry.find("cyclegan")
     check_size(model_class, image_size)

@@ -20,7 +20,7 @@ from gan_dist.inference.latents import Latent
 from gan_dist.inference.tiles import Translator
 from gan_dist.output.checkpoint import Checkpoint
 from gan_dist.output.folder import RunFolder
-from gan_dist.protocol import registry
+from gan_dist.protocol import registry, trust
 from gan_dist.protocol.building import build_model
 from gan_dist.protocol.model import Model
 from gan_dist.protocol.variables import assign, averaged_networks, check_fit, shared_state, variables_of
@@ -220,15 +220,14 @@ def thumbnails_of(images: np.ndarray | tf.Tensor) -> tf.Tensor:
 
 
 def open_trained(
-    run: str | Path, which: str | int = "last", model_class: type[Model] | None = None, device: str = "auto"
+    run: str | Path,
+    which: str | int = "last",
+    model_class: type[Model] | None = None,
+    device: str = "auto",
+    trust_code: bool = False,
 ) -> Trained:
-    return trained_from(open_weights(run, which), model_class, device)
-
-
-def trained_from(checkpoint: Checkpoint, model_class: type[Model] | None = None, device: str = "auto") -> Trained:
-    name = checkpoint.record.settings["model"]
-    if model_class is None and registry.is_file(name):
-        folder, original = RunFolder.around(checkpoint.path), Path(name)
-        name = str(folder.model_file) if folder.model_file.exists() else name
-        model_class = registry.find(name, first=[folder.modules], last=[original.parent])
-    return Trained(checkpoint, model_class or registry.find(name), device)
+    checkpoint = open_weights(run, which)
+    model = checkpoint.record.settings["model"]
+    if model_class is None and registry.is_file(model):
+        model = trust.of_run(model, RunFolder.around(checkpoint.path), trust_code)
+    return Trained(checkpoint, model_class or registry.find(model), device)

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from gan_dist.errors import Failure
+from gan_dist.runtime import loopback
 
 
 @dataclass(frozen=True)
@@ -37,6 +38,7 @@ MPI_BAND, mpi_ctx_.mpi_comm, &request);
     if (sleepy && !done && waited > 2e-4) usleep(waited < 0.016 ? waited * 1e6 / 16 : 1000);
   }
 """
+_REMOTE_HOSTS = "    remote_host_names = network.filter_local_addresses(all_host_names)\n"
 _QUEUE, _CONTROLLER = "horovod/common/tensor_queue.cc", "horovod/common/mpi/mpi_controller.cc"
 _POP = "    std::deque<Request>& message_queue_buffer) {\n"
 _AND = (
@@ -54,10 +56,20 @@ PATCHES = (
     # A shell would not pass signals on to mpirun, and would leave the job running. Our relay lets the ranks save.
     Patch(
         "horovod/runner/mpi_run.py",
-        "os.execve('/bin/sh', ['/bin/sh', '-c', mpirun_command], ",
-        "relay.run(mpirun_command, ",
+        "os.execve('/bin/sh', ['/bin/sh', '-c', mpirun_command], env)",
+        "relay.run(mpirun_command, loopback.confined(env) if env.get('HOROVOD_LISTEN_ON') else env)",
     ),
-    Patch("horovod/runner/mpi_run.py", "import shutil\n", "import shutil\nfrom horovod.runner import relay\n"),
+    Patch(
+        "horovod/runner/mpi_run.py", "import shutil\n", "import shutil\nfrom horovod.runner import loopback, relay\n"
+    ),
+    # A job on one host needs no port on the network, for mpirun or for Gloo's rendezvous.
+    Patch(
+        "horovod/runner/launch.py",
+        _REMOTE_HOSTS,
+        f"{_REMOTE_HOSTS}    os.environ['HOROVOD_LISTEN_ON'] = '' if remote_host_names or args.nics else '127.0.0.1'\n",
+    ),
+    Patch("horovod/runner/util/network.py", "addr = ('', port)", "addr = (os.getenv('HOROVOD_LISTEN_ON', ''), port)"),
+    Patch("horovod/runner/util/network.py", "import psutil\n", "import os\nimport psutil\n"),
     # Under Gloo, end with the rank's status as mpirun does, and not with a traceback of the launcher.
     Patch(
         "horovod/runner/gloo_run.py",
@@ -102,7 +114,8 @@ PATCHES = (
 
 
 def apply_patches(source: Path, with_mpi: bool) -> None:
-    shutil.copy(Path(__file__).with_name("relay.py"), source / "horovod/runner")
+    for file in (Path(__file__).with_name("relay.py"), loopback.__file__):
+        shutil.copy(file, source / "horovod/runner")
     for patch in PATCHES:
         path = source / patch.file
         text = path.read_text()

@@ -11,7 +11,8 @@ from pathlib import Path
 from google.protobuf.empty_pb2 import Empty
 from google.protobuf.message import DecodeError
 
-from gan_dist.files import cache_root
+from gan_dist.errors import Failure
+from gan_dist.files import cache_folder, writing
 from gan_dist.install.gpus import visible_gpus
 
 _PROGRAMS, _TUNING = "--tf_xla_persistent_cache_directory", "--xla_gpu_per_fusion_autotune_cache_dir"
@@ -31,10 +32,9 @@ def use(device: str, cards: object) -> None:
     flags = {name: os.environ.get(name, "") for name in ("TF_XLA_FLAGS", "XLA_FLAGS")}
     if _PROGRAMS in flags["TF_XLA_FLAGS"] or _TUNING in flags["XLA_FLAGS"]:
         return
-    folder = (
-        cache_root().absolute() / "xla" / hashlib.sha256(ascii((cards, libraries, flags)).encode()).hexdigest()[:16]
-    )
-    with contextlib.suppress(OSError):  # XLA would fail on a cache that it cannot write, so go without
+    folder = cache_folder("xla").absolute() / hashlib.sha256(ascii((cards, libraries, flags)).encode()).hexdigest()[:16]
+    # XLA would fail on a cache that it cannot write, so go without.
+    with contextlib.suppress(Failure), writing(cache_folder("xla")):
         programs, tuning = (_writable(folder / name) for name in ("programs", "tuning"))
         _remove_spoilt(folder)
         ours = f"{_PROGRAMS}={programs} --tf_xla_persistent_cache_device_types={device}"

@@ -24,6 +24,7 @@ from gan_dist.job.request import Request
 from gan_dist.job.timetable import Due, Timetable
 from gan_dist.job.watching import Audience
 from gan_dist.output.folder import RunFolder
+from gan_dist.protocol import trust
 from gan_dist.runtime import devices
 from gan_dist.runtime.keras_config import stock_keras
 from gan_dist.settings.training import Settings
@@ -56,7 +57,7 @@ def train(request: Request, stop: threading.Event, audience: Audience) -> Path:
 
 def _train(job: Job, memory: MemoryPlan, watchdog: Watchdog, stop: threading.Event, audience: Audience) -> Vote:
     cluster, state, settings = job.cluster, job.state, job.settings
-    backup = Backup(job) if job.restoration else None
+    backup = Backup(job, job.restoration) if job.restoration else None
     callbacks = Callbacks(standard_callbacks(job, audience, backup))
     show_plan(job, memory)
     if settings.dry_run:
@@ -85,19 +86,34 @@ def _train(job: Job, memory: MemoryPlan, watchdog: Watchdog, stop: threading.Eve
         if Vote.STOP not in reason:  # after a signal, time may be short
             cluster.on_chief(callbacks.on_end)
         # The other ranks wait here for rank 0, since a launcher ends every rank at the first non-zero exit status.
-        cluster.on_chief(lambda: backup.finish() if backup else None)
+        if cluster.on_chief(lambda: _finish(backup, Vote.STOP in reason, stop)):
+            reason |= Vote.STOP
         cluster.gather(None)
     return reason
 
 
 def _catch_up(job: Job, backup: Backup | None) -> None:
     """Bring the run folder, the trackers and the backup up to date, for a run that has no steps left to take."""
-    if job.restoration:
-        job.restoration.move_in()
-    catch_up(job)
     if backup:
         backup.on_start()
+    if job.code:
+        trust.remember(job.code)
+    catch_up(job)
+    if backup:
         backup.finish()
+
+
+def _finish(backup: Backup | None, was_stopped: bool, stop: threading.Event) -> bool:
+    """Returns whether the job is to be queued again. After a signal, a backup that is behind must not prevent that."""
+    try:
+        if backup:
+            backup.finish()
+    except Failure as failure:
+        if not (was_stopped or stop.is_set()):
+            raise
+        console.warn(str(failure))
+        return True
+    return False
 
 
 @contextlib.contextmanager

@@ -2,25 +2,27 @@
 
 import contextlib
 import dataclasses
+import secrets
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import tensorflow as tf
 
-from gan_dist import console
-from gan_dist.backup.fetching import Restoration
-from gan_dist.backup.index import RUN_ID, check_url
+from gan_dist import console, urls
+from gan_dist.backup.index import check_url
+from gan_dist.backup.restoring import Restoration
 from gan_dist.cluster import join
 from gan_dist.cluster.base import Cluster
 from gan_dist.data.feed import Feed
 from gan_dist.errors import Failure, UsageError
+from gan_dist.job import backup_checks
 from gan_dist.job.mended import mended_since
 from gan_dist.job.request import Request
 from gan_dist.job.resolve import Resolution, check_model, resolve
 from gan_dist.output.checkpoint import Checkpoint, Record
 from gan_dist.output.folder import RunFolder
-from gan_dist.protocol import registry, user_code
+from gan_dist.protocol import registry
 from gan_dist.protocol.invariance import find_faults, spare_copy
 from gan_dist.published.opening import open_weights
 from gan_dist.published.suffixes import has_suffix
@@ -46,6 +48,7 @@ class Job(Resolution):
     """The record of the checkpoint that the run resumes from."""
     restoration: Restoration | None
     """Set only with --backup, and only on rank 0."""
+    id: str = field(default_factory=lambda: secrets.token_hex(6))
 
 
 def connect(request: Request) -> Cluster:
@@ -72,31 +75,33 @@ def prepare(request: Request, folder: RunFolder, cluster: Cluster, is_repeated: 
     found: list[Checkpoint] = []  # the checkpoint's tensors stay on rank 0
 
     restoration: Restoration | None = None
-    origin = folder
 
-    def inspect() -> tuple[Record | None, Checkpoint | None]:
-        nonlocal restoration, origin
-        checkpoint = folder.inspect(lock=not given.get("dry_run"))
+    def inspect() -> tuple[Record | None, Checkpoint | None, str | None]:
+        nonlocal restoration
+        folder.claim(lock=not given.get("dry_run"))
         if "backup" in given:
-            restoration = Restoration(check_url(given["backup"]), folder)
-            if restoration.fetched:
-                origin = restoration.fetched
-                checkpoint = origin.newest()
-        elif (folder.path / RUN_ID).exists():
+            backup_checks.check_apart(url := check_url(given["backup"]), folder)
+            restoration = Restoration(url, folder)
+        elif folder.run_id.exists():
             console.warn(f"{folder.path} has had a backup, which falls behind without --backup.")
-        if checkpoint:
+        if checkpoint := restoration.to_resume() if restoration else folder.inspect():
             found.append(checkpoint)
-            check_model(request.model, checkpoint.record, origin)
+            url_if_fetched = restoration.url if restoration and restoration.is_fetched else None
+            with _named_after(url_if_fetched, folder, restoration):
+                check_model(request.model, checkpoint.record, restoration.code if restoration else folder)
             _check_source(request, checkpoint.record, folder)
-            return checkpoint.record, None
+            if url_if_fetched:
+                backup_checks.check_beginning(url_if_fetched, checkpoint.record, request)
+            return checkpoint.record, None, url_if_fetched
         if given.get("init_from"):
-            found.append(open_weights(given["init_from"], model=_family(request), for_training=True))
-            return None, dataclasses.replace(found[0], tensors={})
-        return None, None
+            found.append(open_weights(given["init_from"], model=_family(request, folder), for_training=True))
+            return None, dataclasses.replace(found[0], tensors={}), None
+        return None, None, None
 
-    record, source = cluster.on_chief(inspect)
-    with _named_after(given.get("backup") if cluster.broadcast(origin is not folder) else None, origin, folder):
-        run = resolve(request, record, source, origin, cluster)
+    record, source, fetched_from = cluster.on_chief(inspect)
+    with _named_after(fetched_from, folder, restoration):
+        run = resolve(request, record, source, restoration.code if restoration else folder, cluster)
+    cluster.on_chief(lambda: backup_checks.name_run(restoration, request, run) if restoration else None)
     s = run.settings
     state = cluster.together(lambda: _build(run, cluster))
     cluster.on_chief(lambda: _check_invariance(run))
@@ -119,23 +124,23 @@ def prepare(request: Request, folder: RunFolder, cluster: Cluster, is_repeated: 
 
 
 @contextlib.contextmanager
-def _named_after(url: str | None, origin: RunFolder, folder: RunFolder) -> Iterator[None]:
-    """Make errors name the backup URL that the run was fetched from. The user knows of no run in either folder."""
+def _named_after(url: str | None, folder: RunFolder, restoration: Restoration | None) -> Iterator[None]:
+    """Make errors name the backup for what was fetched from it. `url` is given if that includes the checkpoint."""
     try:
         yield
     except UsageError as error:
-        text = str(error)
-        for place in (origin.path, folder.path):
-            if url and text.startswith(f"{place} holds a run"):
-                error.args = (url + text.removeprefix(str(place)).replace("new --out", "new --backup"),)
+        text = str(error).replace(str(restoration.scratch.path), restoration.url) if restoration else str(error)
+        if url and text.startswith((f"{folder.path} holds a run", f"{url} holds a run")):
+            text = f"{url} holds{text.partition(' holds')[2]}".replace("new --out", "new --backup")
+        error.args = (urls.scrubbed(text),)
         raise
 
 
-def _family(request: Request) -> str | None:
+def _family(request: Request, folder: RunFolder) -> str | None:
     """The built-in model to read a published weights file for: the requested model, or the one it subclasses."""
     if not ((name := request.model) and has_suffix(Path(request.given()["init_from"]))):
         return None
-    return registry.family(request.model_class or registry.find(name, last=user_code.search_path(Path(name))))
+    return registry.family(request.model_class or registry.find(request.named_model(name, folder)))
 
 
 def _check_source(request: Request, record: Record, folder: RunFolder) -> None:

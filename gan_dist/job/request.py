@@ -6,10 +6,11 @@ from pathlib import Path
 from typing import Any
 
 from gan_dist.errors import UsageError
-from gan_dist.protocol import registry
+from gan_dist.output.folder import RunFolder
+from gan_dist.protocol import registry, trust
 from gan_dist.published.suffixes import has_suffix
 from gan_dist.runtime.launcher import detect
-from gan_dist.settings.files import RunConfig, read_config
+from gan_dist.settings.files import RunConfig, is_run_config, read_config
 from gan_dist.settings.schema import annotations, as_stored, check
 from gan_dist.settings.training import Settings
 
@@ -50,6 +51,22 @@ class Request:
     def model(self) -> str | None:
         """The model that the user named, or None if they named none or auto."""
         return None if (name := self.given().get("model")) == registry.AUTO else name
+
+    @property
+    def trusts_code(self) -> bool:
+        """A file cannot vouch for code, so only the flag counts."""
+        return bool(self.layers(Settings, strict=False)[1].get("trust_code"))
+
+    def named_model(self, name: str, folder: RunFolder) -> str | trust.Code:
+        """What to load for the model that the user named. A run's config.toml names a file on that run's word alone."""
+        if not registry.is_file(name):
+            return name
+        flags = self.layers(Settings, strict=False)[1]
+        if "model" not in flags and (config := flags.get("config")):
+            beside = RunFolder(Path(config).expanduser().parent)
+            if is_run_config(Path(config).expanduser()) or beside.checkpoints() or beside.metrics.exists():
+                return trust.of_run(name, beside, self.trusts_code, prefer_original=True)
+        return trust.named(Path(name), folder, self.trusts_code)
 
     def general(self) -> dict[str, Any]:
         """Like `given`, with the default run folder filled in."""

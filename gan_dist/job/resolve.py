@@ -20,7 +20,7 @@ from gan_dist.job.memory import planned_ranks
 from gan_dist.job.request import Request
 from gan_dist.output.checkpoint import Checkpoint, Record
 from gan_dist.output.folder import RunFolder
-from gan_dist.protocol import registry, user_code
+from gan_dist.protocol import registry, trust, user_code
 from gan_dist.protocol.building import build_model, completed
 from gan_dist.protocol.model import Model, draws_of
 from gan_dist.published.suffixes import has_suffix
@@ -45,6 +45,8 @@ class Resolution:
     choice: Choice | None
     """What --model auto chose."""
     is_default_model: bool
+    code: trust.Code | None
+    """For a model in a user's file."""
 
     @property
     def classes(self) -> list[str]:
@@ -61,7 +63,9 @@ def resolve(
     accelerated, given = all(cluster.gather(cluster.accelerated)), request.given()
     is_auto = given.get("model") == registry.AUTO and not (record or source)
     choice = _choose(request, cluster, accelerated) if is_auto else None
-    name, model_class = cluster.together(lambda: _find_model(request, choice, record, source, folder))
+    found = cluster.on_chief(lambda: _find_model(request, choice, record, source, folder))
+    name, code = (found, None) if isinstance(found, str) else (str(found.file), found)
+    model_class = request.model_class or cluster.together(lambda: registry.find(found))
     draft, remark = cluster.together(lambda: _as_asked(request, name, model_class, choice, record, source, cluster))
     draft = dataclasses.replace(draft, precision=_precision(draft, cluster))  # type: ignore[arg-type]
     draft, datasets, way = open_data(model_class, draft, record, source, cluster)
@@ -70,7 +74,8 @@ def resolve(
     if draft.reader == 1 and cluster.is_chief:
         domains.warn_of_old_reading(model_class, draft)
     settings = cluster.together(lambda: _completed(model_class, draft, datasets, accelerated))
-    return Resolution(model_class, settings, datasets, way, remark, choice, not (record or source or "model" in given))
+    is_default_model = not (record or source or "model" in given)
+    return Resolution(model_class, settings, datasets, way, remark, choice, is_default_model, code)
 
 
 def _choose(request: Request, cluster: Cluster, accelerated: bool) -> Choice:
@@ -90,7 +95,8 @@ def check_model(name: str | None, record: Record, folder: RunFolder) -> None:
             if copy.exists() and not user_code.is_same_code(original, copy):
                 raise UsageError(
                     f"The code in {original} has changed since {folder.path} began. Resume with --model "
-                    f"{folder.model_file}, or use a new --out, with --init-from {folder.path} to keep the weights."
+                    f"{folder.model_file} if you trust that copy. Or use a new --out, with --init-from {folder.path} "
+                    "to keep the weights."
                 )
 
 
@@ -104,19 +110,17 @@ def code_copies(model_file: Path, folder: RunFolder) -> dict[Path, Path]:
 
 def _find_model(
     request: Request, choice: Choice | None, record: Record | None, source: Checkpoint | None, folder: RunFolder
-) -> tuple[str, type[Model]]:
+) -> str | trust.Code:
     given = choice.model if choice else request.model
     if source and not given:
         record, folder = source.record, RunFolder.around(source.path)
         is_unnamed = not request.given().keys() & {"out", "model"}
         if record.settings["model"] != Settings.model and is_unnamed and not has_suffix(source.path):
             raise UsageError("The run folder is named after --model. Give --out, or --model as well.")
-    name = given or (record.settings["model"] if record else Settings.model)
-    places, copies = user_code.search_path(Path(name)), folder.modules.absolute()
-    if not given and registry.is_file(name) and not Path(name).exists() and folder.model_file.exists():
-        name = str(folder.model_file.absolute())
-    first = [copies] if Path(name) == folder.model_file.absolute() else []
-    return name, request.model_class or registry.find(name, first, [*places, copies])
+    if given:
+        return request.named_model(given, folder)
+    name = record.settings["model"] if record else Settings.model
+    return trust.of_run(name, folder, request.trusts_code, prefer_original=True) if registry.is_file(name) else name
 
 
 def _as_asked(

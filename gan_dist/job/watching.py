@@ -59,9 +59,15 @@ class Audience:
     def measure(self, checkpoint: "Checkpoint") -> dict[str, float]:
         """Gather the values of the callbacks' `on_measure`. `checkpoint` need not be on the disk."""
         from gan_dist.inference.run import Run
-        from gan_dist.inference.trained import trained_from
+        from gan_dist.inference.trained import Trained
+        from gan_dist.output.folder import RunFolder
+        from gan_dist.protocol import registry, trust
 
-        run, values = Run(trained_from(checkpoint, self._model_class)), dict[str, float]()
+        if self._model_class is None:
+            model, folder = checkpoint.record.settings["model"], RunFolder.around(checkpoint.path)
+            model = trust.named(Path(model), folder) if registry.is_file(model) else model  # the file that the job runs
+            self._model_class = registry.find(model)
+        run, values = Run(Trained(checkpoint, self._model_class, "auto")), dict[str, float]()
 
         def ask(callback: Callback) -> None:
             own = (callback.on_measure(run.step, run) if _measures(callback) else None) or {}

@@ -15,7 +15,7 @@ from gan_dist.cluster.base import Cluster
 from gan_dist.cluster.sharing import share_out
 from gan_dist.data.dataset import Dataset
 from gan_dist.errors import Failure, UsageError
-from gan_dist.files import cache_root, replacing
+from gan_dist.files import cache_folder, replacing
 from gan_dist.metrics import distances, fid, fidelity
 from gan_dist.metrics.extractors import Extractor
 from gan_dist.runtime.chunked import block_of
@@ -96,8 +96,7 @@ class Scorer:
 
     def _reference(self, real: Images, protocol: dict[str, Any]) -> np.ndarray:
         path = (
-            cache_root()
-            / "features"
+            cache_folder("features")
             / f"{hashlib.sha256(json.dumps(protocol, sort_keys=True).encode()).hexdigest()[:32]}.npy"
         )
         features = None

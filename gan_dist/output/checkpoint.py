@@ -1,10 +1,11 @@
 """One checkpoint: a safetensors file whose metadata describes it and holds its checksum."""
 
+import contextlib
 import dataclasses
 import hashlib
 import itertools
 import json
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -45,6 +46,8 @@ class Record:
     data_outline: str = ""
     data_shapes: list[list[int]] = field(default_factory=list)
     """For each domain, the height and width of a typical picture before it was resized."""
+    lineage: dict[str, int] = field(default_factory=dict)
+    """The ID of each job that led here, with the step that it resumed from. The first job has -1."""
 
     def is_of(self, datasets: Sequence[Dataset]) -> bool:
         """Whether the run trained on this data: the same images in any files, or the same files under any decoder."""
@@ -69,7 +72,7 @@ def save(path: Path, record: Record, tensors: dict[str, np.ndarray]) -> None:
             raise Diverged(f"Training has diverged: {name} is not finite at step {record.step}, so it was not saved.")
     fields = {"format_version": FORMAT_VERSION, "gan_dist_version": __version__} | dataclasses.asdict(record)
     metadata = {name: value if isinstance(value, str) else json.dumps(value) for name, value in fields.items()}
-    metadata["checksum"] = _checksum(metadata, tensors)
+    metadata["checksum"] = _checksum(metadata, sorted(tensors.items()))
     with replacing(path, durable=True) as scratch, scratch.open("wb") as file:
         _write(file, metadata, tensors)
 
@@ -100,27 +103,38 @@ def _bytes_of(value: np.ndarray) -> memoryview:
 
 
 def load(path: Path) -> Checkpoint:
-    metadata, tensors = _read(path, with_tensors=True)
+    with _opened(path) as file:
+        metadata, tensors = file.metadata() or {}, {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+    record = _verified(path, metadata, sorted(tensors.items()))
+    return Checkpoint(path, record, tensors, metadata["checksum"], release=metadata.get("gan_dist_version", ""))
+
+
+def verify(path: Path) -> Record:
+    """Like `load`, with one tensor in memory at a time."""
+    with _opened(path) as file:
+        return _verified(path, file.metadata() or {}, ((name, file.get_tensor(name)) for name in sorted(file.keys())))
+
+
+def _verified(path: Path, metadata: dict[str, str], tensors: Iterable[tuple[str, np.ndarray]]) -> Record:
     if not metadata.keys() & {"checksum", "format_version"}:
         raise Damaged(f"{path} is damaged, or is not a checkpoint of gan_dist: it has none of our metadata.")
     if metadata.get("checksum") != _checksum(metadata, tensors):
         raise Damaged(f"{path} is damaged: its checksum does not match.")
-    return Checkpoint(
-        path, _record(path, metadata), tensors, metadata["checksum"], release=metadata.get("gan_dist_version", "")
-    )
+    return _record(path, metadata)
 
 
 def peek(path: Path) -> Record:
     """Read only the metadata. The checksum is verified only if the file claims another format version."""
-    metadata = _read(path, with_tensors=False)[0]
-    return _record(path, metadata) if metadata.get("format_version") == str(FORMAT_VERSION) else load(path).record
+    with _opened(path) as file:
+        metadata = file.metadata() or {}
+    return _record(path, metadata) if metadata.get("format_version") == str(FORMAT_VERSION) else verify(path)
 
 
-def _read(path: Path, with_tensors: bool) -> tuple[dict[str, str], dict[str, np.ndarray]]:
+@contextlib.contextmanager
+def _opened(path: Path) -> Iterator[Any]:
     try:
         with safetensors.safe_open(path, "numpy") as file:
-            names = file.keys() if with_tensors else []
-            return file.metadata() or {}, {name: file.get_tensor(name) for name in names}
+            yield file
     except OSError as error:
         raise UsageError(f"Cannot read {path}: {error}.") from None
     except (safetensors.SafetensorError, TypeError, ValueError) as error:
@@ -147,10 +161,13 @@ def _record(path: Path, metadata: dict[str, str]) -> Record:
         raise Damaged(f"{path} is damaged: its metadata cannot be read ({error}).") from None
 
 
-def _checksum(metadata: dict[str, str], tensors: dict[str, np.ndarray]) -> str:
-    """The checksum is the same in every format version, so that a newer file is not taken for a damaged one."""
+def _checksum(metadata: dict[str, str], tensors: Iterable[tuple[str, np.ndarray]]) -> str:
+    """The checksum is the same in every format version, so that a newer file is not taken for a damaged one.
+
+    The tensors come in the order of their names.
+    """
     digest = hashlib.sha256(json.dumps({k: v for k, v in metadata.items() if k != "checksum"}, sort_keys=True).encode())
-    for name, value in sorted(tensors.items()):
+    for name, value in tensors:
         digest.update(json.dumps([name, value.dtype.str, value.shape]).encode())
         digest.update(_bytes_of(value))
     return digest.hexdigest()

@@ -2,10 +2,8 @@
 
 import contextlib
 import itertools
-import json
 import re
 import shutil
-from collections import defaultdict
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -13,10 +11,12 @@ from typing import Any
 import numpy as np
 
 from gan_dist import console
-from gan_dist.errors import UsageError
+from gan_dist.errors import Failure, UsageError
 from gan_dist.files import check_writable, locked, remove_scratch, write_text, writing
 from gan_dist.output import checkpoint
 from gan_dist.output.checkpoint import Checkpoint, Damaged, Record
+from gan_dist.output.lineage import Identity, identity
+from gan_dist.output.ranking import best_among, best_of_each_protocol
 from gan_dist.settings.files import format_config, is_run_config
 
 _DIVERGED = ".diverged"
@@ -33,7 +33,10 @@ class RunFolder:
         self.animation = self.path / "progress.gif"
         self.report = self.path / "report.html"
         self.tracking = self.path / "tracking"
+        self.run_id = self.path / ".backup"
         self._lock, self._sound = self.path / ".lock", self.path / ".sound"
+        self._pruned, self._healthy = self.path / ".pruned", self.path / ".healthy"
+        self._has_lost_lock = False
         self._held: contextlib.ExitStack | None = None
 
     @classmethod
@@ -67,25 +70,15 @@ class RunFolder:
                 console.warn(f"{problem} Using step {found.record.step}, the newest whole checkpoint.")
             return found
         if paths:
-            raise UsageError(f"No checkpoint of {self.path} is whole. {problems[0]} Restore one, or use a new --out.")
+            raise Damaged(f"No checkpoint of {self.path} is whole. {problems[0]} Restore one, or use a new --out.")
         return None
 
     def best(self) -> int | None:
-        """The step with the lowest Fréchet distance, among those scored under the latest score's protocol."""
-        ranked = self._ranked()
-        return max(ranked, key=max)[0] if ranked else None
+        return best_among(self._own_records())
 
     def would_be_best(self, score: Mapping[str, Any]) -> bool:
         rivals = [record.score for record in self._own_records().values() if record.score]
         return all(score["fd"] < rival["fd"] for rival in rivals if rival["protocol"] == score["protocol"])
-
-    def _ranked(self) -> list[list[int]]:
-        """For each protocol, the steps that were scored by it, the best first."""
-        scored = [(r.score["fd"], step, r.score["protocol"]) for step, r in self._own_records().items() if r.score]
-        ranked = defaultdict(list)
-        for _, step, protocol in sorted(scored):
-            ranked[json.dumps(protocol, sort_keys=True)].append(step)
-        return list(ranked.values())
 
     def _records(self) -> dict[int, Record]:
         """The metadata of each readable checkpoint, by the step in its file name."""
@@ -101,11 +94,14 @@ class RunFolder:
             step: r for step, r in self._records().items() if r.step == step and self.checkpoint_path(step).exists()
         }
 
-    def inspect(self, lock: bool) -> Checkpoint | None:
-        """The checkpoint to resume, if any. Refuses a folder that is in use, or has files that are not this run's."""
+    def claim(self, lock: bool) -> None:
+        """Refuse a folder that cannot be written, or that is in use."""
         check_writable(self.path, str(self.path))
         if lock and self._lock.is_file():
             self.lock()
+
+    def inspect(self) -> Checkpoint | None:
+        """The checkpoint to resume, if any. Refuses a folder that has files that are not this run's."""
         found = self.newest()
         if found is None:
             # A job that died before its first checkpoint leaves its lock and settings, but no report or animation.
@@ -126,11 +122,17 @@ class RunFolder:
             stack = contextlib.ExitStack()
             with writing(self.path):
                 self.path.mkdir(parents=True, exist_ok=True)
-                # No lease: that of a killed job would block the job's restart.
-                if not stack.enter_context(locked(self._lock, wait=False, lease=False)):
+                if not stack.enter_context(locked(self._lock, wait=False, on_lost=self._lose_lock)):
                     stack.close()
                     raise UsageError(f"Another job is training in {self.path}. Wait for it, or use a new --out.")
             self._held = stack
+
+    def _lose_lock(self) -> None:
+        self._has_lost_lock = True
+
+    def _check_lock(self) -> None:
+        if self._has_lost_lock:
+            raise Failure(f"This job stalled until its lease on {self.path} ran out. Run the same command again.")
 
     def unlock(self) -> None:
         if self._held:
@@ -146,16 +148,16 @@ class RunFolder:
             for later, path in self.samples().items():
                 if later > last:
                     path.unlink()
-            for folder in (self.path, self.path / "checkpoints", self.path / "samples"):
+            for folder in (self.path, self.path / "checkpoints", self.path / "samples", *self.modules.glob("**")):
                 remove_scratch(folder)
             if (sound := self.sound_step()) is not None and sound > last:
                 self._sound.unlink()
 
     def _examine(self, named: int, path: Path, last: int) -> None:
         try:
-            step = checkpoint.load(path).record.step
+            step = checkpoint.verify(path).step
         except Damaged as damage:
-            _set_aside(path, "damaged", str(damage))
+            set_aside(path, "damaged", str(damage))
             return
         except UsageError as problem:
             console.warn(f"{problem} It is left as it is.")
@@ -165,12 +167,13 @@ class RunFolder:
         if step != named:
             if step == last and not self.checkpoint_path(step).exists():  # the checkpoint to resume from
                 shutil.copyfile(path, self.checkpoint_path(step))
-            _set_aside(path, "copy", f"{path} holds step {step}.")
+            set_aside(path, "copy", f"{path} holds step {step}.")
 
     def write_config(self, settings: Mapping[str, Any]) -> None:
         write_text(self.config, format_config(settings))
 
     def save(self, record: Record, tensors: dict[str, np.ndarray]) -> None:
+        self._check_lock()
         checkpoint.save(self.checkpoint_path(record.step), record, tensors)
 
     def sound_step(self) -> int | None:
@@ -182,14 +185,38 @@ class RunFolder:
     def mark_sound(self, step: int) -> None:
         write_text(self._sound, str(step))
 
+    def healthy(self) -> dict[int, bool]:
+        """The checkpoints that stay because the samples then failed their check, and whether they still fail it."""
+        return {int(step): bool(failing) for step, *failing in _lines_with_a_step(self._healthy)}
+
+    def set_healthy(self, steps: Mapping[int, bool]) -> None:
+        write_text(self._healthy, "".join(f"{step}{' failing' * failing}\n" for step, failing in steps.items()))
+
     def surplus(self, keep: int) -> list[int]:
-        """The steps of all but the newest `keep` checkpoints and the best of each protocol."""
-        return sorted(set(list(self._own_records())[:-keep]) - {steps[0] for steps in self._ranked()})
+        """The steps of all but the newest `keep` checkpoints, the best of each protocol, and the healthy ones."""
+        records = self._own_records()
+        return sorted(set(list(records)[:-keep]) - best_of_each_protocol(records) - self.healthy().keys())
 
     def prune(self, keep: int, before: int) -> None:
+        self._check_lock()
         for step in self.surplus(keep):
             if step < before:
-                self.checkpoint_path(step).unlink()
+                with writing(self._pruned):
+                    if self.run_id.exists():  # a backup deletes only what is noted here, and not what is just missing
+                        with self._pruned.open("a") as file:
+                            print(*identity(checkpoint.peek(self.checkpoint_path(step))), file=file)
+                    self.checkpoint_path(step).unlink()
+
+    def pruned(self) -> set[Identity]:
+        return {Identity(int(step), "".join(job)) for step, *job in _lines_with_a_step(self._pruned)}
+
+    def diverged(self) -> set[Identity]:
+        """Of the checkpoints that `retreat` has set aside."""
+        found = set()
+        for path in self.path.glob(f"checkpoints/*{_DIVERGED}"):
+            with contextlib.suppress(UsageError):
+                found.add(identity(checkpoint.peek(path)))
+        return found
 
     def retreat(self, began: int | None) -> tuple[int | None, list[int]]:
         """After a divergence, set aside checkpoints that may be affected. Returns the step to resume, and their steps.
@@ -207,7 +234,12 @@ class RunFolder:
         return left, doubtful
 
 
-def _set_aside(path: Path, suffix: str, reason: str) -> None:
+def _lines_with_a_step(path: Path) -> list[list[str]]:
+    lines = path.read_text(errors="replace").splitlines() if path.exists() else []
+    return [words for words in map(str.split, lines) if words and words[0].isdecimal()]
+
+
+def set_aside(path: Path, suffix: str, reason: str) -> None:
     options = (path.with_suffix(f".{suffix}{number or ''}") for number in itertools.count())
     kept = path.rename(next(option for option in options if not option.exists()))
     console.warn(f"{reason} It is set aside as {kept.name}.")

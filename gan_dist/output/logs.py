@@ -14,6 +14,7 @@ from gan_dist.files import replacing, writing
 from gan_dist.output.folder import RunFolder
 
 _OURS = re.compile(rb'(?:\xef\xbb\xbf)?\{"step": (\d+), "images": \d+, "seconds": ')
+_STEP = re.compile(rb'(?:\xef\xbb\xbf)?\{"step": (\d+),')
 
 
 def read_metrics(path: Path) -> list[dict[str, Any]]:
@@ -25,6 +26,13 @@ def read_metrics(path: Path) -> list[dict[str, Any]]:
             if "step" in line:
                 lines.append(line)
     return lines
+
+
+def lines_before(log: bytes, later: bytes) -> bytes:
+    """The lines of a log, of metrics or of scores, that are for steps before the first line of a `later` one."""
+    first = min((int(match[1]) for line in later.splitlines() if (match := _STEP.match(line))), default=math.inf)
+    matches = ((_STEP.match(line), line) for line in log.splitlines())
+    return b"".join(line + b"\n" for match, line in matches if match and int(match[1]) < first)
 
 
 def _lines(path: Path) -> list[bytes]:

@@ -1,8 +1,10 @@
 """One HTML page about one or more runs, which needs no other file and no network."""
 
 import base64
+import dataclasses
 import io
 import json
+import os
 import string
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
@@ -17,6 +19,7 @@ from gan_dist.data.decode import to_image
 from gan_dist.files import write_text
 from gan_dist.output.charts import COLOURS, Curve, chart
 from gan_dist.output.comparison import Comparison, Line, RunView, Spread
+from gan_dist.settings.sharing import is_path, without_paths
 
 _SECTIONS = {
     "Scores": ("eval/",),
@@ -41,7 +44,7 @@ def claim_page(path: Path) -> None:
 
 
 def write_report(path: Path, runs: Sequence[RunView]) -> None:
-    comparison = Comparison(runs)
+    comparison = Comparison(runs := _without_paths(runs))
     groups = comparison.groups
     legend = "".join(
         f"<li>{_swatch(index)}{escape(run.name)} <span>{_summary(run)}</span></li>"
@@ -58,8 +61,25 @@ def write_report(path: Path, runs: Sequence[RunView]) -> None:
     body += [_charts(title, logs) for title in (*_SECTIONS, "Other values") if title != "Scores"]
     body += [_settings_table(comparison)] if len(runs) == 1 else map(_pictures, runs)
     template = string.Template(Path(__file__).with_name("page.html").read_text(encoding="utf-8"))
-    title = escape(", ".join(Path(run.name).name for run in runs))
+    title = escape(", ".join(run.name for run in runs))
     write_text(path, template.substitute(title=title, body="\n".join(body)))
+
+
+def _without_paths(runs: Sequence[RunView]) -> list[RunView]:
+    """The page may be passed on. Only compared runs are named, and the paths in which they differ get numbers."""
+    places = [os.path.abspath(run.name) for run in runs]
+    names = [os.path.basename(place) for place in places]
+    if len(set(names)) < len(set(places)):
+        names = [f"{name} ({number})" for number, name in enumerate(names, start=1)]
+    shown = []
+    for run, name in zip(runs, names, strict=True):
+        settings = without_paths(run.settings)
+        for key in (key for key, value in run.settings.items() if is_path(key, value)):
+            if len(values := list(dict.fromkeys(_as_text(other.settings.get(key)) for other in runs))) > 1:
+                settings[key] = f"path {values.index(_as_text(run.settings[key])) + 1}"
+        own = name if len(runs) > 1 else settings.get("model", "the run")
+        shown.append(dataclasses.replace(run, name=own, settings=settings))
+    return shown
 
 
 def _swatch(index: int) -> str:
@@ -114,7 +134,8 @@ def _pictures(run: RunView) -> str:
         if run.neighbours is None
         else f'<img alt="nearest training images" src="{embedded(to_image(run.neighbours))}">'
     )
-    figures.append(f'<figure class="neighbours">{image}<figcaption>{escape(run.caption)}</figcaption></figure>')
+    if run.caption:
+        figures.append(f'<figure class="neighbours">{image}<figcaption>{escape(run.caption)}</figcaption></figure>')
     return f'<h2>Samples of {escape(run.name)}</h2><div class="row">{"".join(figures)}</div>'
 
 

@@ -43,13 +43,13 @@ def array_of(node: Any) -> np.ndarray:
         return view(*node.arguments[:4])
     if name in _ARRAYS:
         _version, shape, dtype, is_fortran, data = node.state
-        return np.frombuffer(data, _dtype(dtype)).reshape(shape, order="F" if is_fortran else "C")
+        return np.frombuffer(_bytes(data), _dtype(dtype)).reshape(shape, order="F" if is_fortran else "C")
     if name in _BUFFERS:  # protocol 5
         data, dtype, shape, order, *axes = node.arguments
         flat = np.frombuffer(data, _dtype(dtype))
         return flat.reshape(shape).transpose(*axes) if order == "K" else flat.reshape(shape, order=order)
     if name in _SCALARS:
-        return np.frombuffer(node.arguments[1], _dtype(node.arguments[0])).reshape(())
+        return np.frombuffer(_bytes(node.arguments[1]), _dtype(node.arguments[0])).reshape(())
     raise ValueError("it holds something else than a tensor where one belongs")
 
 
@@ -69,6 +69,11 @@ def view(storage: Storage, offset: int, shape: tuple[int, ...], strides: tuple[i
     if tensor.nbytes > len(storage.data):  # with strides of 0, a few bytes could claim gigabytes
         raise ValueError("a tensor is larger than its storage")
     return tensor
+
+
+def _bytes(data: str | bytes) -> bytes:
+    """Python 2's bytes are read as text."""
+    return data.encode("latin-1") if isinstance(data, str) else data
 
 
 def _dtype(node: Instance) -> np.dtype:

@@ -12,6 +12,7 @@ from typing import IO, Any
 
 _LITERALS = {
     *("NONE", "BININT", "BININT1", "BININT2", "LONG1", "BINFLOAT"),
+    *("INT", "LONG"),
     *("BINUNICODE", "SHORT_BINUNICODE", "BINSTRING", "SHORT_BINSTRING"),
     *("BINBYTES", "SHORT_BINBYTES", "BINBYTES8", "BYTEARRAY8"),
 }
@@ -123,7 +124,7 @@ def read(file: IO[bytes], makers: Makers, persistent: Callable[[Any], Any] | Non
 
 def _filled(target: dict[Any, Any], items: list[Any]) -> dict[Any, Any]:
     for key, value in zip(items[::2], items[1::2], strict=True):
-        if not isinstance(key, str | int) or not isinstance(target, dict):
+        if not isinstance(key, str | bytes | int) or not isinstance(target, dict):
             raise ValueError(f"it has the key {reprlib.repr(key)} where none can be")
         target[key] = value
     return target

@@ -3,7 +3,6 @@
 import importlib
 import inspect
 import pkgutil
-from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -14,6 +13,7 @@ from gan_dist.runtime.quiet import import_tensorflow
 
 if TYPE_CHECKING:
     from gan_dist.protocol.model import Model
+    from gan_dist.protocol.trust import Code
 
 AUTO = "auto"
 """In place of a model's name: a new run chooses a model, and an existing run keeps the one that it has."""
@@ -61,10 +61,6 @@ def _location(name: str) -> Path:
             f"This run's model is the Python class {short_name(name)}. "
             "Pass the class as `model` to gan_dist.fit or gan_dist.load."
         )
-    if is_file(name):
-        if not Path(name).is_file():
-            raise UsageError(f"The model file {name} does not exist.")
-        return Path(name)
     if name not in built_in():
         raise UsageError(
             f"There is no model {name!r}. {suggest(name, [AUTO, *built_in()])} A file of your own must end in .py."
@@ -72,15 +68,18 @@ def _location(name: str) -> Path:
     return built_in()[name]
 
 
-def find(name: str, first: Sequence[Path] = (), last: Sequence[Path] = ()) -> "type[Model]":
-    """The model class of a name or file. A file's imports are sought in `first`, on Python's path, then in `last`."""
-    path = _location(name)
+def find(model: "str | Code") -> "type[Model]":
+    """The class of a built-in model, or of a file that may be executed."""
+    name = model if isinstance(model, str) else str(model.file)
+    path = _location(name) if isinstance(model, str) else model.file
+    if not path.exists():  # on another host than rank 0's
+        raise UsageError(f"The model file {name} does not exist.")
     import_tensorflow()
     from gan_dist.protocol.model import Model
 
-    if is_file(name):
+    if not isinstance(model, str):
         console.say(f"Running the model's code in {name}")
-        module = user_code.execute(path, first, last)
+        module = user_code.execute(path, model.first, model.last)
     else:
         module = importlib.import_module(f"gan_dist.models.{path.stem}")
     own = [

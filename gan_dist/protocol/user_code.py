@@ -24,7 +24,8 @@ def execute(path: Path, first: Sequence[Path], last: Sequence[Path]) -> ModuleTy
     try:
         exec(compile(path.read_bytes(), path, "exec"), vars(module))
     finally:
-        sys.dont_write_bytecode = writes
+        # A method may import from a run's copies later, and compiled files there would make it another run's code.
+        sys.dont_write_bytecode = writes or any(folder.exists() for folder in first)
         for folder in first:
             sys.path.remove(str(folder))
         for name in set(sys.modules) - known:

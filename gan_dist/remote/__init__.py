@@ -2,46 +2,56 @@
 
 import contextlib
 import itertools
-import re
 import threading
 import urllib.parse
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
+from gan_dist import urls
 from gan_dist.errors import UsageError
+from gan_dist.remote.local import LocalStore
 from gan_dist.remote.s3 import S3Store
 from gan_dist.remote.store import IN_FLIGHT, PATIENCE, Store
+from gan_dist.urls import is_url
+
+__all__ = ["checked", "in_flight", "is_url", "patience", "store_of"]
 
 T = TypeVar("T")
 R = TypeVar("R")
-_SCHEME = re.compile(r"([a-zA-Z][a-zA-Z0-9+]+)://")
-_SECRET_IN_QUERY = re.compile(r"(?:^|&)[\w-]*(?:sig|signature|token|key|secret|password|credential)=", re.IGNORECASE)
+_STORES: dict[str, type[Store]] = {"s3": S3Store, "s3a": S3Store, "file": LocalStore}
 _stores: list[dict[tuple[str, bool], Store]] = [{}]
 """Only the last dict is in use. The others stay, as s3fs fails noisily if garbage-collected inside an event loop."""
 _connecting = threading.Lock()
 
 
-def is_url(text: str) -> bool:
-    return bool(_SCHEME.match(text))
-
-
-def refuse_secrets(url: str) -> None:
-    """URLs are printed, and stored in config.toml and in checkpoints."""
-    parts = urllib.parse.urlsplit(url)
-    if ":" in parts.netloc.rpartition("@")[0] or _SECRET_IN_QUERY.search(parts.query):
+def checked(url: str) -> str:
+    """A URL as the user gave it, or as a run stored it, in the concealed form that stores take."""
+    if urls.lacks_its_secret(url):
         raise UsageError(
-            "A URL cannot hold a password or a token, since it is stored with the run. Put those in the environment, "
-            "as AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY or in fsspec's FSSPEC_* variables, or download the file."
+            f"The user name or query of {url} may be a key, so it was not stored. "
+            "Give --data again, and any other such URL, in full."
         )
+    try:
+        parts = urllib.parse.urlsplit(concealed := urls.conceal(url))
+        needs_host = parts.scheme.startswith(("http", "s3"))
+        if (needs_host and not (parts.hostname or "").strip(".")) or "/" in urls.secret_of(concealed).user:
+            raise ValueError
+        if parts.scheme.startswith("http"):
+            _ = parts.port, (parts.hostname or "").encode("idna")  # either raises
+    except ValueError:
+        raise UsageError(
+            f"{urls.public(url)} is a malformed URL. Check its host and port, and write a / in a password as %2F."
+        ) from None
+    return concealed
 
 
 def store_of(url: str, retries: bool = True) -> Store:
-    """The thread-safe store for this scheme and host. With `retries` false, it raises its client's errors at once."""
+    """The thread-safe store for this scheme and host. With `retries` false, it raises `Down` at the first error."""
     root = "/".join(url.split("/")[:3])
     with _connecting:
         if (root, retries) not in _stores[-1]:
-            _stores[-1][root, retries] = (S3Store if root.startswith(("s3://", "s3a://")) else Store)(root, retries)
+            _stores[-1][root, retries] = _STORES.get(root.partition(":")[0], Store)(root, retries)
         return _stores[-1][root, retries]
 
 

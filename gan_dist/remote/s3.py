@@ -1,12 +1,15 @@
 """S3, through s3fs's botocore client. s3fs's own methods hold a whole listing in memory, and drop a range's ETag."""
 
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 from gan_dist.errors import UsageError
-from gan_dist.remote.store import IN_FLIGHT, Listed, Store
+from gan_dist.remote.store import IN_FLIGHT, Denied, Listed, Store
 
 _KEYS = "Set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or AWS_PROFILE; for a public bucket, FSSPEC_S3_ANON=true."
+_PARTS_AT_ONCE = 3
+"""Each part of an upload holds 50 MiB in memory."""
 
 
 class S3Store(Store):
@@ -14,12 +17,20 @@ class S3Store(Store):
         options = dict(max_pool_connections=2 * IN_FLIGHT, retries={"total_max_attempts": 1})
         super().__init__(root, retries, config_kwargs=options)
         self._bucket = root.partition("://")[2]
+        if any(self._secret):
+            raise UsageError(
+                f"The URL of a bucket takes no user name and no query. Put keys in the environment. {_KEYS}"
+            )
 
     def find(self, url: str) -> Listed | None:
         try:
             found = self._call(url, "head_object", Key=_key(url)) if _key(url).strip("/") else None
         except FileNotFoundError:
             return None
+        except Denied:
+            if next(self.walk(url), None):  # a policy that covers only what is inside a folder refuses its own name
+                return None
+            raise
         return Listed(found["ContentLength"], found["ETag"]) if found and not url.endswith("/") else None
 
     def walk(self, folder: str, prefix: str = "") -> Iterator[tuple[str, Listed]]:
@@ -43,16 +54,12 @@ class S3Store(Store):
     def read_whole(self, url: str) -> bytes:
         return self._call(url, "get_object", Key=_key(url))["Body"]
 
-    def write(self, url: str, content: bytes) -> None:
-        """S3 shows an object only once it is complete."""
-        self.retried(url, lambda: self.fs.pipe_file(self._path(url), content))
-
     def remove(self, url: str) -> None:
         self._call(url, "delete_object", Key=_key(url))
 
     def check_place(self, url: str) -> None:
         try:
-            self._call(url, "list_objects_v2", MaxKeys=1, Prefix=_key(url))
+            self._call(url, "list_objects_v2", MaxKeys=1, Prefix=f"{_key(url)}/".lstrip("/"))
         except FileNotFoundError:
             raise UsageError(f"There is no bucket {self.root}. Make it, or check its name.") from None
 
@@ -64,13 +71,19 @@ class S3Store(Store):
             if status in (404, 416):  # 416: a range past the end means that the listed file was replaced
                 raise FileNotFoundError(url) from None
             if status < 500 and status not in (408, 429) and code != "RequestTimeout":
-                raise UsageError(f"Access to {url} is denied ({error}). {_KEYS}") from None
+                raise Denied(f"Access to {url} is denied ({error}). {_KEYS}") from None
         elif isinstance(error, exceptions.NoCredentialsError | exceptions.PartialCredentialsError):
-            raise UsageError(f"There are no keys for {url}. {_KEYS}") from None
+            raise Denied(f"There are no keys for {url}. {_KEYS}") from None
         elif isinstance(error, exceptions.ParamValidationError | exceptions.ProfileNotFound | ValueError):
             raise UsageError(f"Cannot open {url}: {error}") from None
         else:  # the methods of s3fs raise built-in errors in place of botocore's
             super().raise_if_final(url, error)
+
+    def _put(self, path: str, content: bytes | Path) -> None:
+        if isinstance(content, Path):
+            self.fs.put_file(str(content), path, max_concurrency=_PARTS_AT_ONCE)
+        else:
+            self.fs.pipe_file(path, content)
 
     def _call(self, url: str, method: str, **arguments: Any) -> dict[str, Any]:
         from fsspec.asyn import sync

@@ -3,16 +3,19 @@
 import contextlib
 import datetime
 import functools
+import hashlib
 import math
 import posixpath
 import random
 import threading
 import time
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
-from gan_dist import console
-from gan_dist.errors import Failure, UsageError
+from gan_dist import console, urls
+from gan_dist.errors import FULL, Failure, UsageError
+from gan_dist.files import replacing_quietly, writing
 
 T = TypeVar("T")
 IN_FLIGHT = 32
@@ -23,6 +26,14 @@ _FIRST_PATIENCE = 10.0
 """The seconds of retrying for a store that has never answered, whose address is probably wrong."""
 _LONGEST_PAUSE, _TRUSTED_SECONDS = 2.0, 60.0
 _VERSION_KEYS = ("ETag", "etag", "generation", "blob_id", "mtime", "last_modified", "LastModified", "created")
+
+
+class Down(Failure):
+    """The store does not answer, or answers with an error that may pass."""
+
+
+class Denied(UsageError):
+    """The store refuses, so trying again would not help."""
 
 
 class Listed(NamedTuple):
@@ -40,14 +51,17 @@ class Store:
         self.root, self._lock, self._retries = root, threading.Lock(), retries
         self._patience, self._has_answered, self._down_since, self._warned = self.patience, False, 0.0, -math.inf
         self._seen: dict[str, tuple[float, str]] = {}
-        scheme = root.partition(":")[0]
+        scheme, self._secret = root.partition(":")[0], urls.secret_of(root)
         try:
-            self.fs = fsspec.core.url_to_fs(root, use_listings_cache=False, skip_instance_cache=True, **options)[0]
+            options |= dict(use_listings_cache=False, skip_instance_cache=True)
+            self.fs = fsspec.core.url_to_fs(urls.reveal(root), **options)[0]
         except ImportError as error:
             remedy = "pip install s3fs" if scheme.startswith("s3") else str(error)
             raise UsageError(f"{scheme}:// needs the cloud extra: {remedy}") from None
-        except ValueError as error:
-            raise UsageError(f"Cannot open {root}: {error}.") from None
+        except (ValueError, TypeError) as error:
+            raise UsageError(f"Cannot open {root}: {self._told(error)}.") from None
+        except OSError as error:  # some clients connect at once
+            raise Down(f"{root} does not answer ({self._told(error)}).") from None
 
     def find(self, url: str) -> Listed | None:
         """None if the URL is a folder or does not exist."""
@@ -57,18 +71,19 @@ class Store:
             return None
         if info["type"] != "directory" and info["size"] is None:
             raise UsageError(f"The server does not tell the size of {url}, so it cannot be read in place. Download it.")
-        return None if info["type"] == "directory" else _listed(info)
+        return None if info["type"] == "directory" else self._listed(info)
 
     def walk(self, folder: str, prefix: str = "") -> Iterator[tuple[str, Listed]]:
         """The files under a folder whose relative paths start with `prefix`."""
-        path = self._path(folder).rstrip("/")
         try:
-            found = self.retried(folder, lambda: self.fs.find(path, detail=True))
+            found = self.retried(folder, lambda: self.fs.find(self._path(folder).rstrip("/"), detail=True))
         except FileNotFoundError:
             return
+        path = self._path(folder).removesuffix(self._secret.query).rstrip("/")
         for name, info in found.items():
-            if (inside := name.removeprefix(path).lstrip("/")) and inside.startswith(prefix):
-                yield inside, _listed(info) if info["size"] is not None else self.find(name) or Listed(0, "")
+            if name.startswith(path) and (inside := name[len(path) :].lstrip("/")) and inside.startswith(prefix):
+                listed = self._listed(info) if info["size"] is not None else self.find(f"{folder.rstrip('/')}/{inside}")
+                yield inside, listed or Listed(0, "")
 
     def read(self, url: str, start: int, end: int) -> tuple[bytes, str]:
         """The byte range, and the file's version, which may be a minute out of date. Raises `FileNotFoundError`."""
@@ -87,16 +102,36 @@ class Store:
         """Raises `FileNotFoundError`."""
         return self.retried(url, lambda: self.fs.cat_file(self._path(url)))
 
-    def write(self, url: str, content: bytes) -> None:
-        """The file appears whole, or not at all."""
-        path = self._path(url)
+    def download(self, url: str, path: Path) -> None:
+        """The file appears whole, or not at all. Raises `FileNotFoundError`."""
 
         def request() -> None:
+            try:
+                with replacing_quietly(path) as scratch:
+                    self.fs.get_file(self._path(url), str(scratch))
+            except OSError as error:
+                if error.errno not in FULL:
+                    raise
+                with writing(path):
+                    raise
+
+        with writing(path):
+            path.parent.mkdir(parents=True, exist_ok=True)
+        self.retried(url, request)
+
+    def write(self, folder: str, name: str, content: bytes | Path) -> None:
+        """The file appears whole, or not at all."""
+        path = self._path(f"{folder}/{name}")
+
+        def request() -> None:
+            if self.fs.async_impl:  # an object store, which shows a file only once it is complete
+                self._put(path, content)
+                return
             self.fs.makedirs(posixpath.dirname(path), exist_ok=True)
-            self.fs.pipe_file(f"{path}.partial", content)
+            self._put(f"{path}.partial", content)
             self.fs.mv(f"{path}.partial", path)
 
-        self.retried(url, request)
+        self.retried(f"{folder}/{name}", request)
 
     def check_place(self, url: str) -> None:
         """Refuse a folder in which `write` could never work."""
@@ -104,20 +139,20 @@ class Store:
             raise UsageError(f"{url} can only be read. Give a URL such as s3://bucket/runs/a.")
 
     def remove(self, url: str) -> None:
-        """Remove the file, and any partial copy that an interrupted `write` has left."""
-        for path in (self._path(url), self._path(url) + ".partial"):
-            with contextlib.suppress(FileNotFoundError):
-                self.retried(url, functools.partial(self.fs.rm_file, path))
+        with contextlib.suppress(FileNotFoundError):
+            self.retried(url, lambda: self.fs.rm_file(self._path(url)))
 
     def retried(self, url: str, request: Callable[[], T]) -> T:
         began, pause = time.monotonic(), 0.1
         while True:
             try:
                 result = request()
+            except Failure:
+                raise
             except Exception as error:  # each client has errors of its own
                 self.raise_if_final(url, error)
                 if not self._retries:
-                    raise
+                    raise Down(self._told(error)) from None
                 self._wait_or_give_up(url, error, began, pause)
                 pause = min(_LONGEST_PAUSE, 2 * pause)
             else:
@@ -127,13 +162,14 @@ class Store:
     def raise_if_final(self, url: str, error: Exception) -> None:
         """Raise if retrying cannot help, and return if another try may succeed."""
         status = getattr(error, "status", None) or getattr(error.__cause__, "status", None)
-        if isinstance(error, PermissionError) or status in (401, 403):
-            raise UsageError(f"Access to {url} is denied ({error}). Check the credentials.") from None
+        is_refused_by_gcs = vars(error).get("code") in (401, 403) or str(error).startswith("Forbidden")
+        if isinstance(error, PermissionError) or status in (401, 403) or is_refused_by_gcs:
+            raise Denied(f"Access to {url} is denied ({self._told(error)}). Check the credentials.") from None
         # fsspec's HTTP client calls a file missing when its server cannot be reached.
         if isinstance(error, FileNotFoundError | NotADirectoryError) and (
             status in (404, 410) or not self.root.startswith("http")
         ):
-            raise error
+            raise FileNotFoundError(url) from None
 
     def _wait_or_give_up(self, url: str, error: Exception, began: float, pause: float) -> None:
         """The time counts from the store's first failure, so that queued requests do not each wait it out."""
@@ -144,19 +180,30 @@ class Store:
             if is_news := waited >= 1 and now - self._warned >= patience:
                 self._warned = now
         if waited >= patience:
-            raise Failure(
-                f"{url} could not be read for {waited:.0f} s ({error.__cause__ or error}). "
+            cause = self._told(error.__cause__ or error)
+            raise Down(
+                f"{url} could not be read for {waited:.0f} s ({cause}). "
                 "Check the address and the network, and run the same command again."
             ) from None
         if is_news and self._has_answered:
-            console.warn(f"{self.root} does not answer ({error}). Trying again for up to {patience:g} s.")
+            console.warn(f"{self.root} does not answer ({self._told(error)}). Trying again for up to {patience:g} s.")
         time.sleep(random.uniform(pause / 2, pause))
 
     def _path(self, url: str) -> str:
-        return self.fs._strip_protocol(url)
+        return self.fs._strip_protocol(urls.reveal(url))
 
+    def _put(self, path: str, content: bytes | Path) -> None:
+        self.fs.put_file(str(content), path) if isinstance(content, Path) else self.fs.pipe_file(path, content)
 
-def _listed(info: dict[str, Any]) -> Listed:
-    version = next((info[key] for key in _VERSION_KEYS if info.get(key)), info["size"])
-    # A file system may give a time as a date for one file, and as a number in a listing.
-    return Listed(info["size"], str(version.timestamp() if isinstance(version, datetime.datetime) else version))
+    def _told(self, error: BaseException) -> str:
+        """A client's own words, which may quote the request."""
+        text = urls.scrubbed(str(error) or type(error).__name__)
+        return functools.reduce(lambda text, secret: text.replace(secret, ""), self._secret, text)
+
+    def _listed(self, info: dict[str, Any]) -> Listed:
+        version = next((info[key] for key in _VERSION_KEYS if info.get(key)), info["size"])
+        # A file system may give a time as a date for one file, and as a number in a listing.
+        version = str(version.timestamp() if isinstance(version, datetime.datetime) else version)
+        if any(self._secret):  # a query may choose the file, and the concealed URL does not tell which
+            version += hashlib.sha256(ascii(self._secret).encode()).hexdigest()
+        return Listed(info["size"], version)

@@ -4,7 +4,9 @@ import contextlib
 import json
 import os
 import re
+import sys
 from dataclasses import dataclass
+from pathlib import Path
 from typing import BinaryIO
 
 import psutil
@@ -42,6 +44,12 @@ def detect() -> Launch:
     if "PMI_RANK" in env and "PMI_SIZE" in env:  # MPICH and Intel MPI
         return launch("mpirun", "PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID", "MPI_LOCALNRANKS")
     return _from_tf_config(env["TF_CONFIG"]) if "TF_CONFIG" in env else Launch()
+
+
+def python() -> list[str]:
+    """This interpreter, for a child process. The working folder may be a download, so nothing is imported from it."""
+    is_checkout = Path.cwd() == Path(__file__).parents[2]
+    return [sys.executable, *([] if is_checkout else ["-P"])]
 
 
 def launcher_process() -> psutil.Process | None:

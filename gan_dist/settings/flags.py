@@ -13,6 +13,7 @@ import typing
 from collections.abc import Mapping, Sequence
 from typing import Any, NoReturn, TypeVar
 
+from gan_dist import console
 from gan_dist.errors import UsageError, suggest
 from gan_dist.settings.schema import Text, annotations, check, declarations, flag, plain
 
@@ -73,6 +74,11 @@ class Parser(argparse.ArgumentParser):
                 required=default is dataclasses.MISSING,
                 help=doc,
             )
+
+    def print_help(self, file: Any = None) -> None:
+        """argparse would ignore a failure to write it, and exit with 0."""
+        with console.delivering():
+            console.say(self.format_help().rstrip())
 
     def error(self, message: str) -> NoReturn:
         raise UsageError(f"{message[0].upper()}{message[1:]}. See `{self.prog} --help`.")

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar
 
+from gan_dist import urls
 from gan_dist.errors import UsageError, suggest
 from gan_dist.settings import batching
 from gan_dist.settings.schema import Declaration, Resume, check, declarations, flag
@@ -100,10 +101,10 @@ def _check_combination(s: Settings, batch_size: int, group_size: int) -> None:
 
 def check_resume(schema: type, given: Values, stored: Values, out: str | Path) -> None:
     """Refuse a change to anything that defines the run."""
-    declared = declarations(schema)
+    declared, stored = declarations(schema), without_secrets(stored)
     changes = [
         f"{flag(name)} is {_shown(stored[name])}, not {_shown(value)}"
-        for name, value in given.items()
+        for name, value in without_secrets(given).items()
         if name in stored and not _may_become(declared[name].resume, stored[name], value)
     ]
     if changes:
@@ -118,7 +119,12 @@ def _may_become(resume: Resume, old: Any, new: Any) -> bool:
 
 def storable(settings: Settings) -> dict[str, Any]:
     declared = declarations(type(settings))
-    return {k: v for k, v in dataclasses.asdict(settings).items() if declared[k].resume is not Resume.UNSTORED}
+    kept = {k: v for k, v in dataclasses.asdict(settings).items() if declared[k].resume is not Resume.UNSTORED}
+    return without_secrets(kept)
+
+
+def without_secrets(values: Values) -> dict[str, Any]:
+    return {name: urls.public(value) if isinstance(value, str) else value for name, value in values.items()}
 
 
 def data_paths(settings: Settings) -> dict[str, str]:

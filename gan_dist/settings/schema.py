@@ -11,6 +11,7 @@ import typing
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Annotated, Any, Literal, cast
 
+from gan_dist import urls
 from gan_dist.errors import UsageError, suggest
 
 
@@ -59,6 +60,8 @@ def size_of(height: int, width: int) -> Size:
 
 
 _NOUNS = {bool: "true or false", int: "a whole number", float: "a number", str: "text"}
+_ON_A_DISK = ("out", "model", "config", "table", "features", "feature_weights")
+"""Taken for a path, a URL would no longer be recognised, and its secret would be kept."""
 
 
 class Text(str):
@@ -158,6 +161,10 @@ def check(schema: type, values: Mapping[str, Any], origin: str | None = None, bo
         if name not in kinds:
             valid = kinds if origin else map(flag, kinds)
             raise UsageError(f"Unknown setting {label}. {suggest(name if origin else flag(name), valid)}")
+        if name in _ON_A_DISK and isinstance(value, str) and urls.is_url(value):
+            raise UsageError(
+                f"{label} takes a path, not a URL." + " For a copy of a run, see --backup." * (name == "out")
+            )
         checked[name] = None if value is None and name in optional else _convert(plain(value), kinds[name], label)
         if bounded and (bounds := declared[name].bounds):
             bounds.check(checked[name], label)

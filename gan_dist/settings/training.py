@@ -42,6 +42,8 @@ class RunSettings:
     """Keep a copy of the run at this URL, such as s3://bucket/runs/a. On an empty disk, resume from there."""
     init_from: str | None = declare(None, FREE, common=True)
     """Fine-tune from this run, backup, checkpoint, .pkl or .pth, by default with its model and image size."""
+    trust_code: bool = declare(False, UNSTORED)
+    """Execute the model's Python code in a run that you have not trained on this machine. Only as a flag."""
     init_state: bool = declare(True, before=False)
     """With --init-from: take the model's running averages too, such as StyleGAN2's mean w and path length."""
     freeze_d: Natural = declare(0, before=0)

@@ -1,6 +1,7 @@
 """Relaunch a job when a worker dies or the hosts change. The run itself resumes from its last checkpoint."""
 
 import contextlib
+import math
 import re
 import shlex
 import signal
@@ -18,6 +19,7 @@ from gan_dist.supervision.signals import REQUEUE_STATUS
 
 Hosts = dict[str, int]
 _DISCOVERY_SECONDS = 60
+_LOCK_SECONDS = 600
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -72,13 +74,14 @@ class Supervisor:
 
     def run(self) -> int:
         hosts: Hosts = {}
-        failures, first = 0, True
+        failures, deadline = 0, -math.inf
         while (hosts := self._wait_for_hosts(hosts)) and not self.stop.is_set():
             status, asked = self._launch(hosts)
-            # After the first launch, a usage error may only mean that the last job's rank 0 still locks the run folder.
-            if status == 0 or (status == UsageError.status and first):
+            # Soon after another end, a usage error may only mean that the last job's rank 0 still locks the run folder.
+            if status == 0 or (status == UsageError.status and time.monotonic() > deadline):
                 return status
-            first = False
+            if status != UsageError.status:
+                deadline = time.monotonic() + self.settings.poll_seconds + _LOCK_SECONDS
             if status == REQUEUE_STATUS and not asked:
                 console.say("elastic: a worker was told to stop, and the job has saved")
                 self.stop.wait(self.settings.poll_seconds)

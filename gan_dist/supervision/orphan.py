@@ -4,13 +4,12 @@ import contextlib
 import os
 import signal
 import subprocess
-import sys
 import threading
 import time
 
 import psutil
 
-from gan_dist.runtime.launcher import launcher_process
+from gan_dist.runtime.launcher import launcher_process, python
 from gan_dist.supervision.failure import abort
 
 ORPHAN_SECONDS = 20.0
@@ -35,7 +34,7 @@ def take_launcher_along() -> None:
     launcher = launcher_process()
     if launcher and "OMPI_COMM_WORLD_RANK" in os.environ:
         nowhere = subprocess.DEVNULL
-        command = [sys.executable, "-c", _REAPER, str(launcher.pid)]
+        command = [*python(), "-c", _REAPER, str(launcher.pid)]
         subprocess.Popen(command, stdin=nowhere, stdout=nowhere, stderr=nowhere, start_new_session=True)
 
 

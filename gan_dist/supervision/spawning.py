@@ -18,6 +18,8 @@ from typing import IO
 import psutil
 
 from gan_dist.errors import UsageError
+from gan_dist.runtime import loopback
+from gan_dist.runtime.launcher import python
 from gan_dist.supervision import signals
 
 _TRAIN = ["-m", "gan_dist.train"]
@@ -45,12 +47,13 @@ def has(program: str) -> bool:
 
 @contextlib.contextmanager
 def launched(
-    launcher: Sequence[str], flags: Sequence[str], output: IO[bytes] | None = None, **env: str
+    launcher: Sequence[str], flags: Sequence[str], output: IO[bytes] | None = None, is_local: bool = False, **env: str
 ) -> Iterator[subprocess.Popen[bytes]]:
     """Start the job in its own session, so that only we get Ctrl-C and can ask it to save. The job ends if we die."""
+    env = env | os.environ | {"PATH": _path()}
     job = subprocess.Popen(
-        [*launcher, sys.executable, *_TRAIN, *flags],
-        env=env | os.environ | {"PATH": _path()},
+        [*launcher, *python(), *_TRAIN, *flags],
+        env=loopback.confined(env) if is_local else env,
         stdin=subprocess.DEVNULL,
         stdout=output,
         stderr=output,
@@ -86,7 +89,7 @@ def train_locally(
         output.open("ab") if output else contextlib.nullcontext() as file,
         tempfile.TemporaryDirectory() as listeners,
         launched(
-            [launcher, "-np", str(workers)], flags, file, **_LOCAL_RANKS, **env, **{signals.LISTENERS: listeners}
+            [launcher, "-np", str(workers)], flags, file, True, **_LOCAL_RANKS, **env, **{signals.LISTENERS: listeners}
         ) as job,
     ):
         asked = False

@@ -6,11 +6,19 @@ import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from gan_dist.files import write_text
 
 DEFAULT_PROJECT = "gan_dist"
+
+
+class Opened(NamedTuple):
+    run_id: str
+    is_new: bool
+    """Whether the tracker is known to have nothing of the run."""
+    is_offline: bool = False
+    """Whether what is sent now stays on this machine."""
 
 
 class Tracker:
@@ -18,12 +26,14 @@ class Tracker:
 
     destination: str
     """Where the run goes. A tracked run is continued only at the same destination."""
+    queues = False
+    """Whether what is sent is only known to have arrived once `close` has returned."""
 
     def __init__(self, folder: Path) -> None:
         """`folder` is for the library's own files."""
 
-    def open(self, run_id: str | None, name: str) -> str:
-        """Continue this tracked run, or begin one. Returns its id."""
+    def open(self, run_id: str | None, name: str) -> Opened:
+        """Continue this tracked run, or begin one if there is none. After an error, this is called again."""
         raise NotImplementedError
 
     def send_settings(self, settings: Mapping[str, Any]) -> None:
@@ -50,6 +60,10 @@ class Bookmark:
     last_line: int = -1
     last_sample: int = -1
     is_down: bool = False
+    last_offline_line: int = -1
+    last_offline_sample: int = -1
+    working_folder: str = ""
+    """That of the first job."""
 
     @classmethod
     def read(cls, path: Path) -> "Bookmark":

@@ -3,10 +3,10 @@
 A tracker's library may hang, retry for minutes or crash, so training never calls it. The status is 0 if all was sent.
 """
 
+import contextlib
 import hashlib
 import importlib
 import os
-import re
 import sys
 import threading
 import time
@@ -15,11 +15,13 @@ from typing import NoReturn
 
 import psutil
 
+from gan_dist import urls
 from gan_dist.files import locked
 from gan_dist.output.folder import RunFolder
 from gan_dist.output.logs import read_metrics
 from gan_dist.settings.files import read_config
-from gan_dist.tracking.base import Bookmark, Tracker
+from gan_dist.settings.layers import without_secrets
+from gan_dist.tracking.base import Bookmark, Opened, Tracker
 
 TRACKERS = {"mlflow": "MLflow", "wandb": "WeightsAndBiases"}
 """Each key names a module here, the library that the module imports, and a pip extra."""
@@ -33,12 +35,17 @@ _LINES_AT_ONCE = 200
 class Follower:
     def __init__(self, name: str, folder: RunFolder) -> None:
         self._folder, self._path = folder, folder.tracking / f"{name}.json"
-        module = importlib.import_module(f"gan_dist.tracking.{name}")
-        self.tracker: Tracker = getattr(module, TRACKERS[name])(folder.tracking.absolute())
-        destination = hashlib.sha256(os.fsencode(self.tracker.destination)).hexdigest()[:16]
         mark = Bookmark.read(self._path)
+        if name == "mlflow":  # its default store, and one with a relative path, lie in the working folder
+            with contextlib.suppress(OSError):
+                os.chdir(mark.working_folder)
+        module = importlib.import_module(f"gan_dist.tracking.{name}")
+        self._tracker: Tracker = getattr(module, TRACKERS[name])(folder.tracking)
+        destination = hashlib.sha256(os.fsencode(self._tracker.destination)).hexdigest()[:16]
         self._mark = mark if mark.destination == destination else Bookmark(destination)
-        self._is_open, self._read_bytes = False, -1
+        self._mark.working_folder = os.getcwd()
+        self._opened: Opened | None = None
+        self._line = self._sample = self._read_bytes = -1
 
     def catch_up(self) -> bool:
         """Send everything that is new, and return whether that succeeded."""
@@ -46,30 +53,59 @@ class Follower:
             self._send()
             self._mark.is_down = False
         except Exception:
-            print(re.sub(r"://[^/\s]*@", "://", traceback.format_exc()), flush=True)  # without a URL's password
-            self._mark.is_down = True
+            print(urls.scrubbed(traceback.format_exc()), flush=True)
+            self._mark.is_down, self._opened = True, self._opened if self._tracker.queues else None
         if self._mark != Bookmark.read(self._path):
             self._mark.write(self._path)
         return not self._mark.is_down
 
+    def close(self, failed: bool) -> None:
+        self._tracker.close(failed)
+        self._move_bookmark()
+
     def _send(self) -> None:
-        folder, mark, tracker = self._folder, self._mark, self.tracker
-        if not self._is_open:
-            mark.run_id = tracker.open(mark.run_id, folder.path.resolve().name)
-            mark.write(self._path)
-            tracker.send_settings(read_config(folder.config))
-            self._is_open = True
+        folder, tracker = self._folder, self._tracker
+        if self._opened is None:
+            self._open()
         if (size := folder.metrics.stat().st_size) != self._read_bytes:
-            lines = [line for line in read_metrics(folder.metrics) if line["step"] > mark.last_line]
+            lines = [line for line in read_metrics(folder.metrics) if line["step"] > self._line]
             for start in range(0, len(lines), _LINES_AT_ONCE):
                 tracker.send_lines(part := lines[start : start + _LINES_AT_ONCE])
-                mark.last_line = part[-1]["step"]
-                mark.write(self._path)
+                self._line = part[-1]["step"]
+                self._note_progress()
             self._read_bytes = size
         for step, path in folder.samples().items():
-            if step > mark.last_sample:
+            if step > self._sample:
                 tracker.send_sample(step, path)
-                mark.last_sample = step
+                self._sample = step
+                self._note_progress()
+
+    def _open(self) -> None:
+        mark = self._mark
+        opened = self._tracker.open(mark.run_id, self._folder.path.name)
+        if opened.is_new:
+            mark.last_line = mark.last_sample = -1
+        mark.run_id = opened.run_id
+        mark.write(self._path)
+        self._tracker.send_settings(without_secrets(read_config(self._folder.config)))
+        self._opened, self._line, self._sample, self._read_bytes = opened, mark.last_line, mark.last_sample, -1
+        if opened.is_offline:
+            self._line, self._sample = (
+                max(self._line, mark.last_offline_line),
+                max(self._sample, mark.last_offline_sample),
+            )
+
+    def _note_progress(self) -> None:
+        if not self._tracker.queues:
+            self._move_bookmark()
+
+    def _move_bookmark(self) -> None:
+        mark = self._mark
+        if self._opened and self._opened.is_offline:
+            mark.last_offline_line, mark.last_offline_sample = self._line, self._sample
+        else:
+            mark.last_line, mark.last_sample = self._line, self._sample
+        mark.write(self._path)
 
 
 def main(name: str, run: str) -> int:
@@ -83,14 +119,14 @@ def main(name: str, run: str) -> int:
         os._exit(1)
 
     threading.Thread(target=wait_for_the_end, daemon=True).start()
-    folder = RunFolder(run)
+    folder = RunFolder(os.path.realpath(run))
     with locked(folder.tracking / f".{name}.lock"):  # the previous job's follower may still be sending
         follower = Follower(name, folder)
         while not ended.is_set():
             ended.wait(_POLL_SECONDS if follower.catch_up() else _RETRY_SECONDS)
         if not follower.catch_up():
             return 1
-        follower.tracker.close(failed=last_words != [ENDED_WELL])
+        follower.close(failed=last_words != [ENDED_WELL])
     return 0
 
 

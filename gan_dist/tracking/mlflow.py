@@ -9,24 +9,32 @@ from typing import Any
 
 import mlflow
 from mlflow.entities import Metric, Param, RunTag
+from mlflow.exceptions import MlflowException
 
-from gan_dist.tracking.base import DEFAULT_PROJECT, Tracker
+from gan_dist.tracking.base import DEFAULT_PROJECT, Opened, Tracker
 
 
 class MLflow(Tracker):
     def __init__(self, folder: Path) -> None:
         os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "0")  # the follower retries, and tells the user
         os.environ.setdefault("MLFLOW_HTTP_REQUEST_TIMEOUT", "30")
+        self._rejected = set[str]()
         self.destination = mlflow.get_tracking_uri()
 
-    def open(self, run_id: str | None, name: str) -> str:
+    def open(self, run_id: str | None, name: str) -> Opened:
         self._client = client = mlflow.MlflowClient()
-        self._id = run_id or os.environ.get("MLFLOW_RUN_ID", "")
-        if self._id:
-            client.update_run(self._id, status="RUNNING")
-        else:
-            self._id = client.create_run(self._experiment(), run_name=name).info.run_id
-        return self._id
+        if found := next(filter(self._is_active, [run_id, os.environ.get("MLFLOW_RUN_ID")]), None):
+            client.update_run(found, status="RUNNING")
+        self._id = found or client.create_run(self._experiment(), run_name=name).info.run_id
+        return Opened(self._id, is_new=self._id != run_id)
+
+    def _is_active(self, run_id: str | None) -> bool:
+        try:
+            return bool(run_id and self._client.get_run(run_id).info.lifecycle_stage == "active")
+        except MlflowException as error:
+            if error.error_code != "RESOURCE_DOES_NOT_EXIST":
+                raise
+            return False
 
     def _experiment(self) -> str:
         if given := os.environ.get("MLFLOW_EXPERIMENT_ID"):
@@ -39,7 +47,8 @@ class MLflow(Tracker):
         known, texts = self._client.get_run(self._id).data.params, {key: str(value) for key, value in settings.items()}
         params = [Param(key, text) for key, text in texts.items() if key not in known]
         tags = [RunTag(f"resumed/{key}", text) for key, text in texts.items() if known.get(key, text) != text]
-        self._client.log_batch(self._id, params=params, tags=tags)
+        self._log("params", params)
+        self._log("tags", tags)
 
     def send_lines(self, lines: Sequence[Mapping[str, Any]]) -> None:
         now = time.time_ns() // 10**6
@@ -49,7 +58,21 @@ class MLflow(Tracker):
             for name, value in line.items()
             if name != "step"
         ]
-        self._client.log_batch(self._id, metrics)
+        self._log("metrics", metrics)
+
+    def _log(self, kind: str, items: Sequence[Any]) -> None:
+        """MLflow rejects a whole batch for one name. Then each name goes alone, and a rejected one is left out."""
+        names = {item.key for item in items} - self._rejected
+        try:
+            self._client.log_batch(self._id, **{kind: [item for item in items if item.key in names]})
+        except MlflowException as error:
+            if error.error_code != "INVALID_PARAMETER_VALUE" or not self._is_active(self._id):
+                raise
+            if len(names) == 1:
+                print(f"{min(names)} is left out: {error}", flush=True)
+                self._rejected |= names
+            for name in sorted(names - self._rejected):
+                self._log(kind, [item for item in items if item.key == name])
 
     def send_sample(self, step: int, path: Path) -> None:
         self._client.log_artifact(self._id, str(path), "samples")

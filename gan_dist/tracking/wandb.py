@@ -7,21 +7,24 @@ from typing import Any
 
 import wandb
 
-from gan_dist.tracking.base import DEFAULT_PROJECT, Tracker
+from gan_dist.tracking.base import DEFAULT_PROJECT, Opened, Tracker
 
 
 class WeightsAndBiases(Tracker):
+    queues = True
+
     def __init__(self, folder: Path) -> None:
         os.environ.setdefault("WANDB_DIR", str(folder))
         os.environ.setdefault("WANDB_PROJECT", DEFAULT_PROJECT)
         self.destination = repr([os.environ.get(f"WANDB_{part}") for part in ("BASE_URL", "ENTITY", "PROJECT")])
 
-    def open(self, run_id: str | None, name: str) -> str:
+    def open(self, run_id: str | None, name: str) -> Opened:
         # W&B's own record of the command, the code and the output would describe this process, and not the training.
         settings = wandb.Settings(console="off", x_disable_meta=True, disable_code=True, disable_job_creation=True)
         self._run = wandb.init(id=run_id, name=os.environ.get("WANDB_NAME", name), resume="allow", settings=settings)
         self._run.define_metric("*", step_metric="step")
-        return self._run.id
+        is_offline = self._run.offline or self._run.disabled
+        return Opened(self._run.id, not (is_offline or self._run.resumed), is_offline)
 
     def send_settings(self, settings: Mapping[str, Any]) -> None:
         self._run.config.update(dict(settings), allow_val_change=True)

@@ -170,6 +170,16 @@ def test_cifars_archive_is_read_and_no_pickle_runs(tmp_path, refusal):
         [0, 1, 1, 0],
     )
 
+    as_python_2 = (  # as the authors' files are: text for bytes, and NumPy's old names
+        b"\x80\x02}(U\x04datacnumpy.core.multiarray\n_reconstruct\ncnumpy\nndarray\nK\x00\x85U\x01b\x87R(K\x01K\x04"
+        b"M\x00\x0c\x86cnumpy\ndtype\nU\x02u1K\x00K\x01\x87R(K\x03U\x01|NNNJ\xff\xff\xff\xffJ\xff\xff\xff\xffK\x00tb\x89"
+        b"T\x00\x30\x00\x00" + rows.tobytes() + b"tbU\x06labels](K\x00K\x01K\x01K\x00eu."
+    )
+    assert pickle.loads(as_python_2, encoding="bytes")[b"data"].shape == rows.shape
+    modern = {"data": rows, "labels": list(np.array([0, 1, 1, 0])), "filenames": np.array(list("abcd"))}
+    for number, content in enumerate([as_python_2, *(pickle.dumps(modern, protocol) for protocol in (2, 4, 5))]):
+        check(write(tmp_path / str(number), {"data_batch_1": content}), images, [0, 1, 1, 0])
+
     class Harmful:
         def __reduce__(self):
             return os.mkdir, (str(tmp_path / "ran"),)

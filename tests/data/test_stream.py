@@ -161,6 +161,24 @@ def test_a_change_under_a_stream_is_noticed_and_is_no_bad_picture(tmp_path, monk
         dataset.take(np.array([7]), 3)
 
 
+@pytest.mark.parametrize("kind", ["folder", "tar", "zip", "npy"])
+def test_chmod_and_hard_links_are_no_change(tmp_path, monkeypatch, kind):
+    monkeypatch.setattr(stored, "_IN_MEMORY", 0)
+    (path := tmp_path / f"data/a.{kind}").parent.mkdir()
+    np.save(path, IMAGES) if kind == "npy" else dict(folder=write, tar=write_tar, zip=write_zip)[kind](path, NAMED)
+    dataset, file = streamed(path, 16), path / "0/07.png" if kind == "folder" else path
+    mode, link = file.stat().st_mode, tmp_path / "link"
+    for change in (
+        lambda: file.chmod(0o400),
+        lambda: file.chmod(mode),
+        lambda: link.hardlink_to(file),
+        link.unlink,
+        lambda: file.with_name(".beside").hardlink_to(file),
+    ):
+        change()
+        np.testing.assert_array_equal(dataset.take(np.array([7]), 3)[0], IMAGES[7])
+
+
 def test_without_the_flag_a_cache_that_is_too_large_is_not_built(tmp_path, own_cache, monkeypatch, command):
     def plan(*more):
         return command("train", *flags(**SMALL, data=tmp_path, dry_run=True), *more)[1]

@@ -1,17 +1,20 @@
-"""A cache on a file system that has no flock, as many clusters have."""
+"""A cache and a run folder on a file system that has no flock, as many clusters have."""
 
 import contextlib
 import errno
 import fcntl
 import re
+import signal
 import sys
 
 import pytest
 from containers import png, write_shards
-from helpers import TINY, finish, flags, noise, on_ranks, started
+from helpers import TINY, finish, flags, noise, on_ranks, started, wait_until
 from scenes import photo, save
 
 from gan_dist import files
+from gan_dist.errors import UsageError
+from gan_dist.output.folder import RunFolder
 
 NO_FLOCK = """import errno, fcntl
 def flock(*_):
@@ -53,6 +56,25 @@ def test_the_lock_of_a_killed_process_runs_out(tmp_path, env, no_flock, monkeypa
     monkeypatch.setattr(files, "LEASE_SECONDS", 1.2)
     with files.locked(tmp_path / "lock") as held:
         assert held
+
+
+def test_a_run_folder_takes_one_job_and_the_next_once_that_has_stalled(tmp_path, env, no_flock, monkeypatch):
+    job = (
+        "import sys, time; from gan_dist import files; files.LEASE_SECONDS = 1.2\n"
+        "from gan_dist.output.folder import RunFolder\n"
+        "(folder := RunFolder(sys.argv[1])).lock(); print('locked', flush=True)\n"
+        "while True: folder.prune(1, 0); time.sleep(0.05)"
+    )
+    monkeypatch.setattr(files, "LEASE_SECONDS", 1.2)
+    with started([sys.executable, "-c", job, tmp_path / "run"], log := tmp_path / "log", env) as first:
+        wait_until(lambda: "locked" in log.read_text(), 60, log)
+        with pytest.raises(UsageError, match="Another job"):
+            RunFolder(tmp_path / "run").lock()
+        first.send_signal(signal.SIGSTOP)
+        (second := RunFolder(tmp_path / "run")).lock()
+        first.send_signal(signal.SIGCONT)
+        assert first.wait(60) == 1 and "its lease" in log.read_text()
+        second.unlock()
 
 
 @pytest.mark.slow

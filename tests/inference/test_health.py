@@ -4,8 +4,11 @@ import numpy as np
 import pytest
 from helpers import MODELS, TINY, flags, job_for
 
+import gan_dist
 from gan_dist.inference.compiled import CompiledModel
 from gan_dist.inference.health import diagnose
+from gan_dist.job.callbacks import health
+from gan_dist.output.folder import RunFolder
 
 
 @pytest.mark.slow
@@ -14,6 +17,15 @@ def test_a_collapse_is_told_in_the_terminal_and_the_report(tmp_path, command):
     assert status == 0 and "lower --lr-g" in text.splitlines()[-1]
     (tmp_path / "report.html").unlink()
     assert command("report", tmp_path)[0] == 0 and "lower --lr-g" in (tmp_path / "report.html").read_text()
+
+
+@pytest.mark.parametrize(("failing", "kept"), [(range(18, 99), [12, 42]), (range(18, 25), [42])])
+def test_the_last_checkpoint_before_a_lasting_collapse_stays(failing, kept, tmp_path, monkeypatch, capfd):
+    monkeypatch.setattr(health, "diagnose", lambda model, data, log: ["collapsed"] * (log[-1]["step"] in failing))
+    often = dict(log_every=1, sample_every=6, checkpoint_every=6, keep_checkpoints=1)
+    gan_dist.fit(**TINY, **often, steps=42, stop_at=36, out=tmp_path)
+    assert ("checkpoint of step 12 is kept" in capfd.readouterr().out) == (12 in kept)
+    assert list(RunFolder(gan_dist.fit(out=tmp_path)).checkpoints()) == kept
 
 
 @pytest.mark.slow

@@ -28,7 +28,8 @@ class Machine:
 
     def __init__(self, folder):
         self.bin, self.project, self.site = folder / "bin", folder / "project", folder / "site"
-        for name in ("Makefile", "pyproject.toml", "constraints.txt", "gan_dist/__init__.py", "gan_dist/errors.py"):
+        modules = (f"gan_dist/{name}.py" for name in ("__init__", "errors", "urls", "runtime/loopback"))
+        for name in ("Makefile", "pyproject.toml", "constraints.txt", *modules):
             (self.project / name).parent.mkdir(parents=True, exist_ok=True)
             shutil.copy(ROOT / name, self.project / name)
         shutil.copytree(ROOT / "gan_dist/install", self.project / "gan_dist/install")

@@ -203,7 +203,7 @@ def test_the_report_in_a_browser(run, tmp_path, command):
     if not browser:
         pytest.skip("This needs Chromium on PATH, and `make test` could not fetch it.")
     other = gan_dist.fit(**TINY, seed=7, steps=2, out=tmp_path / "<marquee>$x & y")
-    assert command("report", run, other, "--out", tmp_path / "page.html")[0] == 0
+    assert command("report", run, other, "--nearest", "--out", tmp_path / "page.html")[0] == 0
     (tmp_path / "page.html").write_text((tmp_path / "page.html").read_text() + PROBE)
     quiet = [
         "--disable-gpu",

@@ -96,7 +96,7 @@ def test_every_run_that_was_to_be_pinned_is_there():
 
 @pytest.mark.parametrize("name", NAMES)
 def test_a_stored_run_draws_the_same_pictures(name):
-    expected, found = np.load(FIXTURES / name / "pictures.npz"), pictures(FIXTURES / name / "run")
+    expected, found = np.load(FIXTURES / name / "pictures.npz"), pictures(FIXTURES / name / "run", trust_code=True)
     assert found.keys() == expected.keys()
     for key, images in found.items():
         assert np.ptp(images) > 4 and np.abs(images.astype(int) - expected[key]).max() <= 1, key

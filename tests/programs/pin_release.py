@@ -74,9 +74,9 @@ _FOURTH = {
 COMMANDS = {"release-1": _FIRST, "release-2": _SECOND, "release-3": _THIRD, "release-4": _FOURTH}
 
 
-def pictures(folder):
+def pictures(folder, **options):
     """What a run draws, by every ability that it has."""
-    run = gan_dist.load(folder)
+    run = gan_dist.load(folder, **options)
     image = ((np.indices(run.settings.height_and_width) ** 2).sum(axis=0) * 7 % 256).astype(np.uint8)
     if run.settings.model == "cyclegan":
         return {direction: run.translate(image, direction) for direction in ("a2b", "b2a")}

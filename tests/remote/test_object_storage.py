@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 import s3
 from containers import check, png, streamed, write, write_shards, write_zip
-from helpers import PROGRAMS, ROOT, TINY, differing, flags, metrics, noise, on_ranks, started, tensors, wait_until
+from helpers import PROGRAMS, ROOT, differing, flags, metrics, noise, on_ranks, started, tensors, wait_until
 from s3_fixtures import running, server, settings_of_the_client  # noqa: F401
 
 import gan_dist
@@ -179,12 +179,3 @@ def test_a_store_that_stays_down_saves_the_run(server, tmp_path):
     assert s3.SECRET not in (run / "config.toml").read_text() + log.read_text()
     assert gan_dist.load(gan_dist.fit(steps=step + 1, eager=True, out=run)).step == step + 1
     assert "fd" in gan_dist.load(run).evaluate(count=8)
-
-
-@pytest.mark.parametrize(
-    "url", ["http://me:hunter2@127.0.0.1:{}/a.zip", "http://127.0.0.1:{}/a.zip?X-Amz-Signature=hunter2"]
-)
-@pytest.mark.parametrize("flag", ["--data", "--test-data", "--init-from", "--backup"])
-def test_a_url_with_a_secret_is_refused_without_repeating_it(url, flag, refused, tmp_path):
-    text = refused("train", *flags(**TINY), flag, url.format(s3.free_port()), "--out", tmp_path / "run")
-    assert "password or a token" in text and "hunter2" not in text and not (tmp_path / "run").exists()

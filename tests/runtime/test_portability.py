@@ -58,5 +58,5 @@ def test_without_fcntl_only_shared_locks_go_together(tmp_path, monkeypatch, firs
     monkeypatch.setitem(sys.modules, "fcntl", None)
     with files.locked(tmp_path / "lock", shared=first), files.locked(tmp_path / "lock", False, second) as held:
         assert held == (first and second)
-    with files.locked(tmp_path / "lock", wait=False, lease=False) as held:
+    with files.locked(tmp_path / "lock", wait=False) as held:
         assert held

@@ -24,6 +24,15 @@ def test_the_manifests_counts_agree():
     assert parse_hosts("a.job.svc\nb:2\n", s.slots) == {"a.job.svc": gpus, "b": 2}
 
 
+def test_the_manifest_replaces_workers_is_evicted_last_and_gives_up_on_a_mistake():
+    spec = yaml.safe_load((ROOT / "launch/mpijob.yaml").read_text())["spec"]
+    assert spec["runPolicy"]["backoffLimit"] <= 2
+    for role in spec["mpiReplicaSpecs"].values():
+        resources = role["template"]["spec"]["containers"][0]["resources"]
+        assert role["restartPolicy"] == "OnFailure"
+        assert resources["requests"] == resources["limits"] and {"cpu", "memory"} <= resources["limits"].keys()
+
+
 @pytest.mark.cluster
 @pytest.mark.cpu
 def test_a_job_whose_pods_keep_vanishing_ends_with_the_bits_of_an_unbroken_run(tmp_path):

@@ -7,12 +7,14 @@ import re
 import socket
 import statistics
 import sys
+from unittest import mock
 
 import pytest
 from helpers import TINY, finish, flags, metrics
 
 import gan_dist
 from gan_dist.output.comparison import Comparison, RunView, write_table
+from gan_dist.output.folder import RunFolder
 from gan_dist.output.page import write_report
 from gan_dist.tracking import follower
 
@@ -109,6 +111,58 @@ def test_a_tracker_that_is_down_gets_one_warning_on_the_way(tmp_path, store, mon
         run = gan_dist.fit(**SETTINGS, track="mlflow", callbacks=[Waiting()], out="run")
     assert gan_dist.load(run).step == 4 and capfd.readouterr().err.count("mlflow is not receiving the run") == 1
     assert not any(b"secret" in path.read_bytes() for path in run.rglob("*") if path.is_file())
+
+
+def follow(name, run, folder, **env):
+    """Send the run as a job would that has no steps left, from this working folder."""
+    finish([sys.executable, "-m", follower.__name__, name, run], run.parent, cwd=folder, env=env)
+
+
+def logged(run, steps, **more):
+    run.mkdir(exist_ok=True)
+    (run / "tracking").mkdir(exist_ok=True)
+    (run / "config.toml").write_text("width = 4")
+    (run / "metrics.jsonl").write_text("".join(json.dumps({"step": n, "loss/d": n, **more}) + "\n" for n in steps))
+    return run
+
+
+@pytest.mark.slow
+def test_mlflow_goes_on_from_another_folder_past_a_bad_name_and_after_a_deletion(tmp_path, store, monkeypatch):
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", "sqlite:///store.db")
+    (other := tmp_path / "other").mkdir()
+    bad = {"loss/../x": 1, "loss/" + "y" * 300: 2}
+    follow("mlflow", run := logged(tmp_path / "run", [1, 2], **bad), tmp_path)
+    follow("mlflow", logged(run, [1, 2, 3], **bad), other)
+    assert [tracked["curve"] for tracked in mlflow_runs(tmp_path)] == [[[1, 1], [2, 2], [3, 3]]]
+    run_id = json.loads((run / "tracking/mlflow.json").read_text())["run_id"]
+    finish([sys.executable, "-c", f"import mlflow; mlflow.delete_run({run_id!r})"], tmp_path)
+    follow("mlflow", logged(run, [1, 2, 3, 4]), tmp_path)
+    assert [len(tracked["curve"]) for tracked in mlflow_runs(tmp_path)] == [4] and not any(other.iterdir())
+
+
+def test_wandb_gets_what_was_only_queued_or_only_kept_offline(tmp_path, monkeypatch):
+    """W&B's server cannot run here, so its library is played: a line arrives when an online run finishes."""
+    import wandb
+
+    server = []
+
+    def job(steps, mode, finishes=True):
+        queue, offline = [], mode == "offline"
+        run = mock.Mock(id="a", offline=offline, disabled=False, resumed=bool(server) and not offline, log=queue.append)
+        run.finish = lambda exit_code: None if offline else server.extend(line["step"] for line in queue)
+        monkeypatch.setattr(wandb, "init", lambda **_: run)
+        own = follower.Follower("wandb", RunFolder(logged(tmp_path / "run", range(1, steps + 1))))
+        assert own.catch_up()
+        if finishes:
+            own.close(failed=False)
+        return [line["step"] for line in queue]
+
+    for name in ("WANDB_DIR", "WANDB_PROJECT"):
+        monkeypatch.setenv(name, "unused")
+    monkeypatch.chdir(tmp_path)
+    assert [job(2, "offline"), job(3, "offline"), job(4, "online")] == [[1, 2], [3], [1, 2, 3, 4]]
+    assert [job(5, "online", finishes=False), job(6, "offline"), job(7, "online")] == [[5], [5, 6], [5, 6, 7]]
+    assert server == list(range(1, 8))
 
 
 def test_a_missing_tracker_names_its_extra(tmp_path, refused, monkeypatch):

@@ -1,7 +1,6 @@
-"""CIFAR-10 and CIFAR-100 as their authors pack them. Their pickles are read with nothing but arrays allowed."""
+"""CIFAR-10 and CIFAR-100 as their authors pack them."""
 
 import functools
-import pickle
 import posixpath
 import re
 from collections.abc import Sequence
@@ -14,24 +13,14 @@ from gan_dist.data.arrays.stored import ArrayFile, StoredArray, spooled
 from gan_dist.data.index.listing import Entry
 from gan_dist.data.index.tree import Tree
 from gan_dist.errors import UsageError
+from gan_dist.pickles import arrays, reader
 
 _BATCH = re.compile(r"(?:^|/)(?:(?:data_batch_\d|test_batch)|cifar-100-\w+/(?:train|test))(?:\.bin)?$")
 _OF_100 = {"meta": ("train", "test"), "fine_label_names.txt": ("train.bin", "test.bin")}
 """In a folder of any name, CIFAR-100's data files (the values) are recognised by the file beside them (the key)."""
 _PIXELS = 3 * 32 * 32
-_ALLOWED = {
-    **{f"numpy.{core}.multiarray": ("_reconstruct", "scalar") for core in ("core", "_core")},
-    **{f"numpy.{core}.numeric": ("_frombuffer",) for core in ("core", "_core")},
-    "numpy": ("ndarray", "dtype"),
-    "_codecs": ("encode",),
-}
-
-
-class _ArraysOnly(pickle.Unpickler):
-    def find_class(self, module: str, name: str) -> Any:
-        if name not in _ALLOWED.get(module, ()):
-            raise pickle.UnpicklingError(f"it would run {module}.{name}, and no pickle's code is run")
-        return super().find_class(module.replace(".core", "._core"), name)
+_MAKERS = {**arrays.MAKERS, "_codecs.encode": lambda text, _: text.encode("latin-1")}
+"""Python 3 writes bytes as a call of that, under protocol 2."""
 
 
 def open_cifar(tree: Tree, wanted: splits.Wanted, with_names: bool = True) -> ArrayFile | None:
@@ -72,8 +61,8 @@ def _batch(tree: Tree, entry: Entry) -> tuple[np.ndarray, np.ndarray]:
             rows = np.frombuffer(file.read(), np.uint8).reshape(-1, _PIXELS + 1 + ("batch" not in entry.name))
             return rows[:, -_PIXELS:], rows[:, -_PIXELS - 1]
         batch = _unpickled(file)
-        labels = np.array(batch.get("labels", batch.get("fine_labels")), np.int64)
-        return np.asarray(batch["data"], np.uint8).reshape(len(labels), _PIXELS), labels
+        labels = np.array(_numbers(batch.get("labels", batch.get("fine_labels"))), np.int64)
+        return np.asarray(arrays.array_of(batch["data"]), np.uint8).reshape(len(labels), _PIXELS), labels
 
     return _explained(tree, entry, read)
 
@@ -89,7 +78,11 @@ def _names(tree: Tree, folder: str) -> Sequence[str]:
 
 
 def _unpickled(file: IO[bytes]) -> dict[str, Any]:
-    return {_text(key): value for key, value in _ArraysOnly(file, encoding="bytes").load().items()}
+    return {_text(key): value for key, value in reader.read(file, _MAKERS).items()}
+
+
+def _numbers(node: Any) -> Any:
+    return [int(arrays.plain(each)) for each in node] if isinstance(node, list | tuple) else arrays.array_of(node)
 
 
 def _text(name: bytes | str) -> str:

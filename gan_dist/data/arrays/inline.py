@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from gan_dist.errors import UsageError
-from gan_dist.files import cache_root, replacing
+from gan_dist.files import cache_folder, replacing
 
 
 def is_inline(value: Any) -> bool:
@@ -29,7 +29,7 @@ def stored(value: Any) -> Path:
         digest.update(f"{array.dtype} {array.shape}".encode())
         for block in np.array_split(np.atleast_1d(array), 1 + array.nbytes // 2**26):
             digest.update(block.tobytes())
-    path = cache_root() / "arrays" / f"{digest.hexdigest()[:24]}.npz"
+    path = cache_folder("arrays") / f"{digest.hexdigest()[:24]}.npz"
     if not zipfile.is_zipfile(path):  # absent, or cut short
         with replacing(path) as scratch, scratch.open("wb") as file:
             np.savez(file, allow_pickle=False, **arrays)

@@ -44,15 +44,14 @@ def open_named(name: str, wanted: Wanted) -> ArrayFile:
 
 def download(name: str) -> None:
     from gan_dist.console import say
-    from gan_dist.files import cache_root, locked, writing
+    from gan_dist.files import cache_folder, locked, writing
     from gan_dist.runtime.quiet import import_tensorflow
 
     import_tensorflow()
     import keras
 
     say(f"Downloading {name} into Keras's cache ...")
-    with writing(cache_root()):
-        cache_root().mkdir(parents=True, exist_ok=True)
-        (cache_root() / "download.lock").touch()
-    with locked(cache_root() / "download.lock"), contextlib.redirect_stdout(io.StringIO()):
+    with writing(lock := cache_folder("downloads") / "keras.lock"):
+        lock.touch()
+    with locked(lock), contextlib.redirect_stdout(io.StringIO()):
         getattr(keras.datasets, name.replace("-", "_")).load_data()

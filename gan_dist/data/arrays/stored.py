@@ -8,6 +8,7 @@ import math
 import re
 import struct
 import tempfile
+import time
 import zipfile
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -20,7 +21,7 @@ from gan_dist.data.formats.zip import read_header
 from gan_dist.data.index.storage import File, stamp_of
 from gan_dist.data.splits import Wanted, kind_of, note
 from gan_dist.errors import UsageError, suggest
-from gan_dist.files import cache_root, check_room, writing
+from gan_dist.files import cache_folder, check_room, writing
 
 _IDX_TYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}
 # The usual names of an array of images, each with the usual names of its labels.
@@ -105,7 +106,7 @@ def idx_in_folder(folder: Path, held_out: bool = False) -> Path | None:
 
 def open_arrays(path: Path, key: str | None, wanted: Wanted | None = None, reader: int = 2) -> ArrayFile:
     def place(path: Path) -> File:
-        return File(str(path), stamp_of(path.stat()), path.stat().st_size)
+        return File(str(path), stamp_of(path.stat()), path.stat().st_size, listed_ns=time.time_ns())
 
     def plain(path: Path) -> StoredArray:
         return stored(str(path), place(path).stamp, lambda: unzipped(path.open("rb")), place(path))
@@ -240,10 +241,9 @@ def spooled(shape: tuple[int, ...], dtype: np.dtype, blocks: Iterable[bytes]) ->
     size = math.prod(shape) * dtype.itemsize
     if fits_in_memory(size):
         return np.frombuffer(b"".join(blocks), dtype, math.prod(shape)).reshape(shape)
-    with writing(cache_root()):
-        cache_root().mkdir(parents=True, exist_ok=True)
-        check_room(cache_root(), size)
-        with tempfile.TemporaryFile(dir=cache_root()) as unpacked:
+    with writing(folder := cache_folder("arrays")):
+        check_room(folder, size)
+        with tempfile.TemporaryFile(dir=folder) as unpacked:
             unpacked.writelines(blocks)
             unpacked.flush()
             return np.memmap(unpacked, dtype, "r", shape=shape)

@@ -21,7 +21,7 @@ from gan_dist.data.index.shard import Shard
 from gan_dist.data.index.shelf import Shelf, key_of, may_remove, remove_abandoned, share
 from gan_dist.data.index.tree import Tree
 from gan_dist.errors import UsageError
-from gan_dist.files import cache_root, locked, writing
+from gan_dist.files import cache_folder, cache_root, locked, writing
 
 _TFRECORD, _ZIP = formats.FORMATS["TFRecord"], formats.FORMATS["zip"]
 _FEW_PICTURES = 10
@@ -123,7 +123,7 @@ def _largest_level(entries: Sequence[tuple[int, Entry]]) -> list[tuple[int, Entr
 
 
 def _home(files: Tree) -> Path:
-    return cache_root() / "shards" / key_of(files.root)
+    return cache_folder("shards") / key_of(files.root)
 
 
 def index(shards: Sequence[Shard], unpack: bool, strict: bool) -> None:

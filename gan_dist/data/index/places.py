@@ -25,12 +25,9 @@ _MOST_NAMES = 10**6
 
 
 def locate(data: str) -> str:
-    """A URL, or an absolute path."""
+    """A concealed URL, or an absolute path."""
     data = data.removeprefix("file://")
-    if not remote.is_url(data):
-        return str(Path(data).expanduser().absolute())
-    remote.refuse_secrets(data)
-    return data
+    return remote.checked(data) if remote.is_url(data) else str(Path(data).expanduser().absolute())
 
 
 def is_pattern(location: str) -> bool:
@@ -84,8 +81,10 @@ def matches(pattern: str) -> Iterator[Entry]:
 
 
 def would_match(pattern: str, path: str) -> bool:
-    """Whether a file at this absolute path would be among the matches."""
+    """Whether a file at this absolute path or URL would be among the matches."""
     root = root_of(pattern).rstrip("/")
+    if remote.is_url(root) != remote.is_url(path):
+        return False
     inside = os.path.relpath(os.path.realpath(path), os.path.realpath(root or "/"))
     return not any(map(is_clutter, inside.split("/"))) and any(_fits(name, inside) for name in _names(pattern, root))
 

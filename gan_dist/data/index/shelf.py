@@ -16,7 +16,7 @@ import numpy as np
 from gan_dist import console
 from gan_dist.data.index import listing
 from gan_dist.data.index.listing import About, Entry, Listing
-from gan_dist.files import cache_root, locked, remove_scratch, replacing, write_text, writing
+from gan_dist.files import cache_folder, locked, remove_scratch, replacing, write_text, writing
 
 T = TypeVar("T")
 LAYOUT_VERSION = 1
@@ -40,7 +40,7 @@ class Shelf:
 
     @classmethod
     def of(cls, source: object, version: object) -> "Shelf":
-        return cls(cache_root() / "index" / key_of(source) / key_of(version))
+        return cls(cache_folder("index") / key_of(source) / key_of(version))
 
     def values(self, key: object, work: Callable[[], dict[str, Any]]) -> dict[str, Any]:
         """The result of `work`, cached under `key`. Arrays come back memory-mapped, and other values through JSON."""

@@ -3,6 +3,7 @@
 import hashlib
 import io
 import os
+import time
 from collections.abc import Callable
 from typing import BinaryIO, NamedTuple
 
@@ -10,6 +11,8 @@ from gan_dist import remote
 from gan_dist.errors import UsageError
 
 _LOCAL_BUFFER, _REMOTE_BUFFER = 2**13, 2**23
+_CONTENT, _RIGHTS, _CTIME = -1 << 36, 2**36 - 2**22, 2**22 - 1
+"""The bits of a local file's stamp that come from its size and mtime, from its rights and links, and from its ctime."""
 
 
 class Changed(UsageError):
@@ -25,13 +28,14 @@ class File(NamedTuple):
     """Changes when the content does. 0 for a link that leads nowhere."""
     size: int
     start: int = 0
+    listed_ns: int = 0
 
     @property
     def is_remote(self) -> bool:
         return remote.is_url(self.location)
 
     def part(self, offset: int, size: int) -> "File":
-        return File(self.location, self.stamp, max(0, min(size, self.size - offset)), self.start + offset)
+        return self._replace(size=max(0, min(size, self.size - offset)), start=self.start + offset)
 
     def read(self) -> bytes:
         try:
@@ -40,7 +44,7 @@ class File(NamedTuple):
             if not self.stamp:
                 raise
             data, stamp = b"", 0
-        if stamp != self.stamp or len(data) != self.size:
+        if not self._is_still(stamp) or len(data) != self.size:
             raise self.changed()
         return data
 
@@ -54,14 +58,24 @@ class File(NamedTuple):
         if self.stamp and not os.path.exists(self.location):
             raise self.changed()
         file = open(self.location, "rb")  # noqa: SIM115
-        if stamp_of(os.fstat(file.fileno())) != self.stamp:
+        if not self._is_still(stamp_of(os.fstat(file.fileno()))):
             file.close()
             raise self.changed()
         return file
 
     def check(self) -> None:
-        if (found := find(self.location)) is None or found.stamp != self.stamp:
+        if (found := find(self.location)) is None or not self._is_still(found.stamp):
             raise self.changed()
+
+    def _is_still(self, stamp: int) -> bool:
+        """chmod and hard links change the ctime. If nothing else explains that, the folder shows a replaced file."""
+        changed = stamp ^ self.stamp
+        if not changed or changed & _CONTENT or self.is_remote:
+            return not changed
+        if changed & _RIGHTS:
+            return True
+        folder = os.stat(os.path.dirname(os.path.realpath(self.location))).st_mtime_ns
+        return folder <= self.listed_ns or abs(os.stat(self.location).st_ctime_ns - folder) > 10**9
 
     def _read_local(self) -> tuple[bytes, int]:
         with open(self.location, "rb", buffering=0) as file:
@@ -88,11 +102,12 @@ def find(location: str) -> File | None:
         return listed and File(location, stamp_of_version(listed.version), listed.size)
     if not os.path.isfile(location):
         return None
-    return File(location, stamp_of(stat := os.stat(location)), stat.st_size)
+    return File(location, stamp_of(stat := os.stat(location)), stat.st_size, listed_ns=time.time_ns())
 
 
 def stamp_of(stat: os.stat_result) -> int:
-    return hash((stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns))
+    content, rights = (stat.st_size, stat.st_mtime_ns), (stat.st_mode, stat.st_uid, stat.st_gid, stat.st_nlink)
+    return hash(content) & _CONTENT | hash(rights) & _RIGHTS | hash((stat.st_ctime_ns,)) & _CTIME
 
 
 def stamp_of_version(version: str) -> int:

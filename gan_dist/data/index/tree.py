@@ -6,6 +6,7 @@ import io
 import lzma
 import os
 import posixpath
+import time
 import zipfile
 import zlib
 from collections import defaultdict
@@ -48,6 +49,7 @@ class Tree:
     """Warnings about its containers."""
     view: tuple[str, ...] = ()
     """The `derived` steps that made this tree from the tree that owns the shelf."""
+    listed_ns: int = dataclasses.field(default_factory=time.time_ns)
 
     @property
     def is_remote(self) -> bool:
@@ -87,7 +89,7 @@ class Tree:
         """The entry's own file, or the container that holds it."""
         if entry.shard >= 0:
             return self.shards[entry.shard].file
-        return File(f"{self.root.rstrip('/')}/{entry.stored or entry.name}", entry.stamp, entry.size)
+        return File(f"{self.root.rstrip('/')}/{entry.stored or entry.name}", entry.stamp, entry.size, 0, self.listed_ns)
 
     def in_place(self, entry: Entry) -> File | None:
         """The byte range of the entry's content, or None if that cannot be read by offset."""

@@ -1,5 +1,7 @@
 """Upload the run to --backup whenever it has a new checkpoint, and at its end."""
 
+from gan_dist.backup.mirror import Mirror
+from gan_dist.backup.restoring import Restoration
 from gan_dist.backup.uploading import Uploader
 from gan_dist.errors import Failure
 from gan_dist.job.callbacks.base import LoopCallback
@@ -7,15 +9,14 @@ from gan_dist.job.prepare import Job
 
 
 class Backup(LoopCallback):
-    def __init__(self, job: Job) -> None:
-        self._job = job
+    def __init__(self, job: Job, restoration: Restoration) -> None:
+        self._job, self._restoration = job, restoration
+        self._mirror = Mirror(restoration.url, restoration.folder_side, restoration.scratch)
         self._uploader: Uploader | None = None
 
     def on_start(self) -> None:
-        job = self._job
-        assert job.restoration
-        self._uploader = Uploader(job.restoration.url, job.folder, job.restoration.was_reached)
-        self._uploader.nudge()
+        self._restoration.move_in()
+        self._uploader = Uploader(self._mirror)
 
     def nudge(self) -> None:
         """Any thread may call this, once a checkpoint or its samples are written."""
@@ -25,7 +26,7 @@ class Backup(LoopCallback):
     def finish(self) -> None:
         """Upload what is left. Call this after everything else has been written."""
         if self._uploader and (problem := self._uploader.finish(self._job.settings.timeout or None)):
-            step, job = self._uploader.step, self._job
+            step, job = self._mirror.step, self._job
             state = "is behind" if step is None else f"is behind, with step {step}"
             raise Failure(
                 f"The backup at {job.settings.backup} {state}: {problem.rstrip('.')}. "

@@ -16,9 +16,11 @@ from gan_dist.data.dataset import fingerprint, origin, outline
 from gan_dist.errors import Failure
 from gan_dist.job.background import Tasks, Worker, is_interrupted
 from gan_dist.job.callbacks.base import LoopCallback, Moment
+from gan_dist.job.callbacks.health import Health
 from gan_dist.job.callbacks.held_out import losses_of
 from gan_dist.job.callbacks.meter import Meter
 from gan_dist.job.prepare import Job
+from gan_dist.output import lineage
 from gan_dist.output.checkpoint import Record
 from gan_dist.settings.layers import storable
 from gan_dist.step.results import StepReport
@@ -28,9 +30,9 @@ _PROOF = 5
 
 
 class Checkpoints(LoopCallback):
-    def __init__(self, job: Job, meter: Meter, on_saved: Callable[[], None]) -> None:
-        """`on_saved` is called from the writing thread."""
-        self._job, self._meter, self._on_saved = job, meter, on_saved
+    def __init__(self, job: Job, meter: Meter, health: Health, on_saved: Callable[[], None]) -> None:
+        """`on_saved` is called from the writing thread, after a checkpoint is written and after pruning."""
+        self._job, self._meter, self._health, self._on_saved = job, meter, health, on_saved
         self._writer = Worker("checkpoints")
         self._tasks = Tasks[None](self._writer)
         self._streaks = {job.resumed.step: 0} if job.resumed else {}
@@ -39,7 +41,8 @@ class Checkpoints(LoopCallback):
     def on_step(self, step: int, reports: Sequence[StepReport]) -> None:
         for report in reports if self._streaks else ():
             self._streaks = {saved: streak + 1 if report.finite else 0 for saved, streak in self._streaks.items()}
-            if proven := [saved for saved, streak in self._streaks.items() if streak >= _PROOF]:
+            proven = [saved for saved, streak in self._streaks.items() if streak >= _PROOF]
+            if proven := [saved for saved in proven if self._health.has_checked(saved)]:
                 self._streaks = {saved: streak for saved, streak in self._streaks.items() if saved not in proven}
                 self._tasks.submit(functools.partial(self._prune, max(proven)))
 
@@ -102,6 +105,7 @@ class Checkpoints(LoopCallback):
         if (folder := self._job.folder).checkpoint_path(sound).exists():  # or its write has failed
             folder.mark_sound(sound)
             folder.prune(self._job.settings.keep_checkpoints, before=sound)
+            self._on_saved()
 
 
 def record_of(job: Job, step: int) -> Record:
@@ -116,6 +120,7 @@ def record_of(job: Job, step: int) -> Record:
         schedule=dataclasses.asdict(job.state.schedule),
         progress=job.state.progress_of_weights,
         frozen=job.state.frozen_hash,
+        lineage=lineage.continued(job.resumed, job.id, step),
     )
 
 

@@ -28,12 +28,12 @@ def standard_callbacks(job: Job, audience: Audience, backup: Backup | None) -> l
 
 
 def _of_chief(job: Job, audience: Audience, backup: Backup | None, ema: EMA) -> list[LoopCallback]:
-    meter, logs, telling = Meter(job), Logs(job), Telling(job, audience)
+    meter, logs, telling, health = Meter(job), Logs(job), Telling(job, audience), Health(job, ema)
     upload = backup.nudge if backup else lambda: None
     return [
-        OpenFolder(job),
-        Checkpoints(job, meter, upload),
         *([backup] if backup else []),
+        OpenFolder(job, upload),
+        Checkpoints(job, meter, health, upload),
         Measuring(job, audience),
         meter,
         logs,
@@ -42,6 +42,6 @@ def _of_chief(job: Job, audience: Audience, backup: Backup | None, ema: EMA) -> 
         Animation(job, ema, upload),
         telling,
         Report(job, ema),
-        Health(job, ema),
+        health,
         *(Tracking(job, name) for name in dict.fromkeys(job.settings.track)),
     ]

@@ -10,6 +10,7 @@ from gan_dist.errors import UsageError
 from gan_dist.files import writing
 from gan_dist.job.callbacks.base import LoopCallback
 from gan_dist.job.prepare import Job
+from gan_dist.runtime.launcher import python
 from gan_dist.tracking import follower
 from gan_dist.tracking.base import Bookmark
 
@@ -30,7 +31,7 @@ class Tracking(LoopCallback):
         mark = Bookmark.read(self._bookmark) if self._job.resumed else Bookmark()
         mark.is_down = False
         mark.write(self._bookmark)
-        command = [sys.executable, "-m", follower.__name__, self._name, str(self._job.folder.path)]
+        command = [*python(), "-m", follower.__name__, self._name, str(self._job.folder.path)]
         with writing(self._log), self._log.open("wb") as log:
             # In a session of its own, so that it can send the last lines after Ctrl-C.
             self._process = subprocess.Popen(
