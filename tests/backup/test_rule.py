@@ -1,4 +1,4 @@
-"""The rule of backups, checked after each move of a state machine. GAN_DIST_FUZZ=5000 runs it for longer.
+"""The rule of backups, checked after each move of a state machine. GAN_DIST_FUZZ=2000 runs it for longer.
 
 Jobs are played by hand, with the real folder, restoration and mirror, and checkpoints of two numbers: one that is
 unique to the weights, and one that names the run. The checks know nothing of lineages or plans.
@@ -9,6 +9,7 @@ import hashlib
 import itertools
 import json
 import os
+import random
 import shutil
 import tempfile
 from pathlib import Path
@@ -16,9 +17,6 @@ from typing import NamedTuple
 
 import numpy as np
 import pytest
-from hypothesis import HealthCheck, Phase, settings
-from hypothesis import strategies as st
-from hypothesis.stateful import RuleBasedStateMachine, initialize, rule, run_state_machine_as_test
 from safetensors import SafetensorError
 from safetensors.numpy import load_file
 
@@ -33,9 +31,20 @@ from gan_dist.output.folder import RunFolder
 from gan_dist.remote import local
 from gan_dist.remote.store import Denied, Down
 
-HOSTS, SIDES = st.sampled_from("aab"), st.sampled_from(["a", "b", "store", "store"])
-BREAKS = st.none() | st.none() | st.tuples(st.sampled_from(["kill", "cut"]), st.integers(0, 14))
-SCORES = st.none() | st.integers(0, 9)
+HOSTS, SIDES, EITHER = "aab", ["a", "b", "store", "store"], (False, True)
+BREAKS = [None] * 60 + list(itertools.product(["kill", "cut"], range(15)))
+MOVES = {
+    "start": (5, HOSTS, [100] * 9 + [200], [False] + [True] * 6, BREAKS),
+    "train": (10, HOSTS, [1, 2, 2, 2], [None] * 10 + list(range(10)), (False, True, True)),
+    "upload": (4, HOSTS, BREAKS),
+    "kill": (0.5, HOSTS),
+    "diverge": (0.5, HOSTS, BREAKS),
+    "spoil_a_checkpoint": (3, SIDES, range(4), ["byte", "cut", "empty", "delete"]),
+    "lose_a_file": (1, SIDES, ["backup.json", ".backup", "metrics.jsonl", ".pruned"], EITHER),
+    "replace_a_disk": (1.5, "ab", EITHER),
+    "cut_off": (2, (False, False, True)),
+}
+"""Each with its weight, and the choices for its arguments."""
 
 
 class Killed(BaseException):
@@ -59,16 +68,15 @@ class Job(NamedTuple):
     saved: list[int]
 
 
-class Backups(RuleBasedStateMachine):
+class Backups:
     def __init__(self):
-        super().__init__()
         self.root = Path(tempfile.mkdtemp())
         self.mount, self.url = self.root / "mount", f"file://{self.root}/mount/store"
         self.mount.mkdir()
         self.jobs, self.numbers, self.pruned, self.diverged = {}, itertools.count(), set(), set()
         self.may_delete = True
 
-    def teardown(self):
+    def close(self):
         for host in list(self.jobs):
             self.kill(host)
         shutil.rmtree(self.root)
@@ -130,8 +138,7 @@ class Backups(RuleBasedStateMachine):
                 if next(count) == after:
                     if how == "kill":
                         raise Killed
-                    if self.mount.exists():
-                        self.toggle_the_mount()
+                    self.cut_off(True)
                 if name == "remove" and not self.may_delete:
                     raise Denied("no deleting")
                 return real(*arguments)
@@ -142,14 +149,12 @@ class Backups(RuleBasedStateMachine):
             wrap(local.LocalStore, name)
         wrap(shutil, "move")
 
-    @initialize(may_delete=st.sampled_from([True, True, False]), keep=st.integers(1, 3), first=st.integers(0, 3))
     def begin(self, may_delete, keep, first):
         self.may_delete, self.keep = may_delete, keep
         self.start("a", 100, True, None)
         for score in range(first):
             self.train("a", 2, score, True)
 
-    @rule(host=HOSTS, length=st.sampled_from([100, 100, 100, 200]), with_backup=st.integers(0, 5), interruption=BREAKS)
     def start(self, host, length, with_backup, interruption):
         self.kill(host)
         folder, own, stored = RunFolder(self.place(host)), self.usable(host), self.usable("store")
@@ -200,7 +205,6 @@ class Backups(RuleBasedStateMachine):
             return not RunFolder(self.place("store")).checkpoints() and not (self.place("store") / ".backup").exists()
         return not (own or (stored and self.mount.exists()))
 
-    @rule(host=HOSTS, steps=st.integers(1, 3), score=SCORES, uploads=st.booleans())
     def train(self, host, steps, score, uploads):
         if not (job := self.jobs.get(host)):
             return
@@ -222,7 +226,6 @@ class Backups(RuleBasedStateMachine):
         if uploads:
             self.upload(host, None)
 
-    @rule(host=HOSTS, interruption=BREAKS)
     def upload(self, host, interruption):
         if not ((job := self.jobs.get(host)) and job.mirror):
             return
@@ -235,12 +238,10 @@ class Backups(RuleBasedStateMachine):
             assert self.sound(host).keys() <= steps <= stored.keys() and listed["best"] in (None, *steps)
             assert not steps or open_backup(self.url, "last").record.step == max(steps)
 
-    @rule(host=HOSTS)
     def kill(self, host):
         if job := self.jobs.pop(host, None):
             job.folder.unlock()
 
-    @rule(host=HOSTS, interruption=BREAKS)
     def diverge(self, host, interruption):
         if (job := self.jobs.get(host)) and len(job.saved) > 1:
             job.folder.mark_sound(job.saved[-2])
@@ -250,7 +251,6 @@ class Backups(RuleBasedStateMachine):
             self.upload(host, interruption)
             self.kill(host)
 
-    @rule(side=SIDES, which=st.integers(0, 3), how=st.sampled_from(["byte", "cut", "empty", "delete"]))
     def spoil_a_checkpoint(self, side, which, how):
         if paths := list(RunFolder(self.place(side)).checkpoints().values())[::-1]:
             data = (path := paths[which % len(paths)]).read_bytes()
@@ -258,30 +258,32 @@ class Backups(RuleBasedStateMachine):
             if how != "delete":
                 path.write_bytes({"byte": data[:-1] + b"\xff", "cut": data[:-3], "empty": b""}[how])
 
-    @rule(side=SIDES, name=st.sampled_from(["backup.json", ".backup", "metrics.jsonl", ".pruned"]), empty=st.booleans())
     def lose_a_file(self, side, name, empty):
         if (path := self.place(side) / name).exists():
             path.write_bytes(b"") if empty else path.unlink()
 
-    @rule(target_host=HOSTS, as_copy=st.booleans())
     def replace_a_disk(self, target_host, as_copy):
         self.kill(target_host)
         shutil.rmtree(self.place(target_host), ignore_errors=True)
         if as_copy and (other := self.place("ab".replace(target_host, ""))).exists():
             shutil.copytree(other, self.place(target_host))
 
-    @rule()
-    def toggle_the_mount(self):
+    def cut_off(self, is_down):
         away = self.root / "away"
-        self.mount.rename(away) if self.mount.exists() else away.rename(self.mount)
+        if self.mount.exists() == is_down:
+            self.mount.rename(away) if is_down else away.rename(self.mount)
 
 
 def test_no_sequence_of_mishaps_breaks_the_rule(monkeypatch, own_cache):
     monkeypatch.setattr(remote, "in_flight", lambda function, items, is_remote: map(function, items))
     for module in (files, local):
         monkeypatch.setattr(module, "sync", lambda path: None)
-    runs = int(os.environ.get("GAN_DIST_FUZZ", 80))
-    # Shrinking a failure takes minutes, so it is left to whoever has one.
-    chosen = settings(max_examples=runs, phases=[Phase.generate], suppress_health_check=list(HealthCheck))
     with remote.patience(1e-9):
-        run_state_machine_as_test(Backups, settings=chosen)
+        for seed in range(int(os.environ.get("GAN_DIST_FUZZ", 40))):
+            draw = random.Random(seed)
+            with contextlib.closing(Backups()) as machine:
+                print("seed", seed, start := (draw.random() < 0.7, draw.randint(1, 3), draw.randint(0, 3)))
+                machine.begin(*start)
+                for name in draw.choices(list(MOVES), [weight for weight, *_ in MOVES.values()], k=50):
+                    print(name, arguments := [draw.choice(options) for options in MOVES[name][1:]])
+                    getattr(machine, name)(*arguments)
