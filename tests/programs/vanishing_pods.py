@@ -44,13 +44,14 @@ def index():
     return {"files": {}, "loose": []}
 
 
-def newest():
-    return max((int(m[1]) for name in index()["files"] if (m := re.match(r"checkpoints/step-(\d+)", name))), default=0)
+def newest(names=None):
+    names = names or (name for name, _ in remote.store_of(backup).walk(backup, "checkpoints/"))
+    return max((int(m[1]) for name in names if (m := re.match(r"checkpoints/step-(\d+)", name))), default=0)
 
 
 def is_uploading():
-    found = index()
-    return "" in found["files"].values() and any(name.startswith("checkpoints/") for name in found["loose"])
+    """A checkpoint has arrived, and the index does not list it yet."""
+    return newest() > newest(index()["files"])
 
 
 @contextlib.contextmanager
