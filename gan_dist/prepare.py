@@ -56,12 +56,9 @@ def main(argv: Sequence[str]) -> None:
     sheet = out.with_name(f"{out.stem}-sheet.png")
     if sheet.resolve() == Path(options.path).expanduser().resolve():
         raise UsageError(f"The contact sheet {sheet} would replace the source. Give another --out.")
-    ownership.claim([out, sheet], "prepare", lambda path: _belong_together(out, sheet))
+    ownership.claim([out, sheet], "prepare")
     source = open_source(options.path, replace(options, stream=bool(options.stream)))  # it decodes them all anyway
-    is_mask, has_alpha = (
-        {"auto": None if options.reader >= 3 else False, "all": True}.get(options.masks, False),
-        options.channels == 4,
-    )
+    is_mask, has_alpha = {"auto": None, "all": True, "none": False}[options.masks], options.channels == 4
     source.coding = find_coding(source, Wishes(is_mask, deep=options.native and not has_alpha, any_range=True))
     cut = Cut(*sides_of(options.image_size or source.natural_size()), alpha=has_alpha)
     dataset = loading.load(source, cut, len(cores_of()))
@@ -81,16 +78,6 @@ def _sheet(dataset: "Dataset", channels: int) -> "np.ndarray":
 
     count = max(1, min(100, _SHEET_PIXELS // max(dataset.shape) ** 2))
     return pictures.square_grid(dataset.coding.to_picture(dataset.take(dataset.spread(count), channels)))
-
-
-def _belong_together(out: Path, sheet: Path) -> bool:
-    """Earlier releases left no mark, but their sheet shows their array."""
-    from gan_dist.data.arrays.stored import open_arrays
-    from gan_dist.data.dataset import Decoded, Summary
-    from gan_dist.output import pictures
-
-    pixels = open_arrays(out, "images").images.load()
-    return pixels.ndim == 4 and pictures.shows(sheet, _sheet(Decoded(pixels, None, Summary("")), pixels.shape[-1]))
 
 
 if __name__ == "__main__":

@@ -35,15 +35,15 @@ class Settings(AugmentSettings):
     smooth, in the default preset: as paper, without its checkerboard, and with a colour skip connection.
     residual: without the checkerboard, and a generator adds to its input.
     official-resnet, official-unet: the networks of pytorch-CycleGAN-and-pix2pix, tensor for tensor."""
-    norm: Literal["instance", "batch", "none"] = setting("instance", inherit="always", before="instance")
+    norm: Literal["instance", "batch", "none"] = setting("instance", inherit="always")
     """In the official designs: the normalisation of all networks."""
-    dropout: float = setting(0.0, least=0, most=0.99, inherit="always", before=0.0)
+    dropout: float = setting(0.0, least=0, most=0.99, inherit="always")
     """In the official designs: the rate of the generators' dropout."""
-    depth: int = setting(None, least=2, most=11, inherit="same-size", before=None)
+    depth: int = setting(None, least=2, most=11, inherit="same-size")
     """In official-unet: how many times the U-Net halves the image. Default: as its sides allow, up to 8."""
-    dropout_layers: int = setting(None, least=0, most=10, before=None)
+    dropout_layers: int = setting(None, least=0, most=10)
     """In official-unet: how many of the coarsest up-convolutions have dropout. Default: --depth less 5, at least 1."""
-    backbone: str | None = setting(None, adjustable=True, inherit="always", before=None)
+    backbone: str | None = setting(None, adjustable=True, inherit="always")
     """The discriminators see this frozen ResNet's features: its name on Hugging Face, or its .safetensors file."""
     lr: float = setting(None, least=0, most=1e30)
     """The learning rate for half of the run, after which it falls to 0. Default: 2e-4, more below 256 pixels."""

@@ -22,7 +22,7 @@ class Settings(AdversarialSettings):
     """The side of the convolutions."""
     design: Literal["radford", "mnist", "celeba"] = setting("radford", inherit="always")
     """The order of the layers: that of the preset of this name."""
-    upsampling: Literal["transposed", "resize"] = setting(None, inherit="always", before="transposed")
+    upsampling: Literal["transposed", "resize"] = setting(None, inherit="always")
     """How G doubles its maps. resize repeats pixels and then convolves by 3x3, which leaves no checkerboard.
     Default: resize above 32 pixels, and transposed up to there."""
 

@@ -1,7 +1,7 @@
 """pix2pix (Isola, Zhu, Zhou and Efros, 2017): a U-Net that learns from pairs, by L1 and a conditional PatchGAN."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -23,23 +23,18 @@ from gan_dist import (
 from gan_dist.models import _official
 
 
-def _earlier_dropout_layers(stored: Mapping[str, Any]) -> int:
-    """`dropout_layers` for runs older than that setting: they had dropout only at 1/16 of the size and below."""
-    return max(0, (stored.get("depth") or 0) - 5)
-
-
 @dataclass(frozen=True, kw_only=True)
 class Settings(PairedSettings, AugmentSettings):
     width: int = setting(None, least=1, most=65536, inherit="always")
     """Channels at the U-Net's finest level. Default: 64 from 256 pixels on, and 32 below."""
     depth: int = setting(None, least=2, most=11, inherit="same-size")
     """How many times the U-Net halves the image. Default: as its sides allow, up to 8, or 5 if it is small."""
-    design: Literal["paper", "official-unet", "official-resnet"] = setting("paper", inherit="always", before="paper")
+    design: Literal["paper", "official-unet", "official-resnet"] = setting("paper", inherit="always")
     """paper: a U-Net whose batch norm always uses each picture's own statistics.
     official-unet, official-resnet: the networks of pytorch-CycleGAN-and-pix2pix, tensor for tensor."""
-    norm: Literal["instance", "batch", "none"] = setting("batch", inherit="always", before="batch")
+    norm: Literal["instance", "batch", "none"] = setting("batch", inherit="always")
     """In the official designs: the normalisation of all networks."""
-    blocks: int = setting(9, least=0, most=100, inherit="always", before=9)
+    blocks: int = setting(9, least=0, most=100, inherit="always")
     """In official-resnet: residual blocks in the generator."""
     d_width: int = setting(None, least=1, most=65536, inherit="always")
     """Channels at the discriminator's finest level. Default: as --width."""
@@ -53,7 +48,7 @@ class Settings(PairedSettings, AugmentSettings):
     """The weight of the mean absolute error beside the adversarial loss."""
     dropout: float = setting(0.5, least=0, most=0.99, inherit="always")
     """The rate of dropout in the U-Net's decoder, or in a ResNet's blocks."""
-    dropout_layers: int = setting(None, least=0, most=10, before=_earlier_dropout_layers)
+    dropout_layers: int = setting(None, least=0, most=10)
     """How many of the U-Net's coarsest up-convolutions have dropout. Default: --depth less 5, and at least 1."""
     jitter: float = setting(1.0, least=1, most=4)
     """Pairs are enlarged by this factor, and then cropped at random."""

@@ -40,13 +40,13 @@ class Settings(AdversarialSettings):
     """G's channels from 64 to 256 pixels. Coarser maps have 2, 4, 4 and 8 times as many, and finer ones half."""
     d_width: int = setting(64, least=1, most=65536, inherit="always")
     """Channels in the discriminators."""
-    g_norm: Literal["rms", "batch"] = setting("rms", inherit="always", before="batch")
+    g_norm: Literal["rms", "batch"] = setting("rms", inherit="always")
     """G's normalisation. rms is per picture. With batch, small groups leave some pictures far out of range."""
-    base_size: int = setting(None, least=32, most=_LARGEST_BASE, inherit="always", before=_LARGEST_BASE)
+    base_size: int = setting(None, least=32, most=_LARGEST_BASE, inherit="always")
     """The largest shorter side of the first level. Each further level doubles it. Default: 112."""
-    grow_from: int = setting(None, least=1, most=1024, before=_LARGEST_BASE)
+    grow_from: int = setting(None, least=1, most=1024)
     """Begin with the first level of this shorter side or more. Default: the first, or with --init-from the second."""
-    d_size: int = setting(None, least=64, most=1024, inherit="always", before=_LARGEST_BASE)
+    d_size: int = setting(None, least=64, most=1024, inherit="always")
     """Of a further level that is larger, D sees a random square of this side. Default: 256, or 128 on CPUs."""
     conditional: bool = setting(None)
     """Draw by class. Default: whenever the data has labels."""

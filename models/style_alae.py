@@ -20,7 +20,7 @@ from gan_dist.models._sizes import doubles_from_four
 
 @dataclass(frozen=True, kw_only=True)
 class Settings(gan_dist.Settings):
-    design: Literal["official", "separate"] = setting("official", inherit="always", before="separate")
+    design: Literal["official", "separate"] = setting("official", inherit="always")
     """official: the authors' two optimizers, which the latent loss shares, their blur, and their rates.
     separate: the latent loss has an optimizer of its own, and nothing is blurred. Short runs get a woven texture."""
     latent_size: int = setting(64, least=1, most=65536, inherit="always")

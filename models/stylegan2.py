@@ -4,7 +4,7 @@ The mapping network maps z to w. Each synthesis layer scales its input channels 
 """
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -19,16 +19,11 @@ _GAIN = math.sqrt(2)
 """The gain of every leaky ReLU. The layer before applies it, which is equivalent and saves a pass over the tensor."""
 
 
-def _earlier_d_mapping_layers(stored: Mapping[str, Any]) -> int:
-    """`d_mapping_layers` for runs older than that setting, in which it followed from the preset."""
-    return stored.get("mapping_layers", 2) if stored.get("preset", "default") == "default" else 8
-
-
 @dataclass(frozen=True, kw_only=True)
 class Settings(AdversarialSettings):
     latent_size: int = setting(None, least=1, most=65536, inherit="always")
     """The length of z. Default: 512, or 64 on CPUs."""
-    style_size: int | None = setting(None, least=1, most=65536, inherit="always", before=None)
+    style_size: int | None = setting(None, least=1, most=65536, inherit="always")
     """The length of w. Default: that of z."""
     base: int = setting(None, least=1, most=2**20, inherit="always")
     """Maps of r pixels have base / r channels. Default: 16384, twice that from 512 pixels on, and less on CPUs."""
@@ -38,15 +33,15 @@ class Settings(AdversarialSettings):
     """Layers of the mapping network, from z to w."""
     d_skips: bool = setting(True, inherit="always")
     """Whether D's blocks are residual."""
-    d_mapping_layers: int = setting(None, least=0, most=100, inherit="always", before=_earlier_d_mapping_layers)
+    d_mapping_layers: int = setting(None, least=0, most=100, inherit="always")
     """Dense layers on D's class embedding. Default: as --mapping-layers."""
-    class_gain: float = setting(1.0, least=0, most=1e6, inherit="always", before=1.0)
+    class_gain: float = setting(1.0, least=0, most=1e6, inherit="always")
     """The RMS of G's class embedding, where z has 1. More gives surer classes, and less variety within each."""
-    fit_cpu: bool = setting(False, before=False)
+    fit_cpu: bool = False
     """On CPUs, take the defaults for a run of minutes: narrow networks, higher learning rates and more R1."""
-    clamp: float = setting(0.0, least=0, most=1e30, inherit="always", before=0.0)
+    clamp: float = setting(0.0, least=0, most=1e30, inherit="always")
     """Clip the output of each convolution to this size. 0 is 256 in float16, and otherwise never."""
-    seeding: Literal["hash", "numpy"] = setting("hash", inherit="always", before="hash")
+    seeding: Literal["hash", "numpy"] = setting("hash", inherit="always")
     """How a seed gives z. numpy is the way of the official generate.py, which published weights bring with them."""
     r1: float = setting(None, least=0, most=1e30)
     """Gamma of the R1 penalty. Default: pixels / batch times 0.0002, or 0.005 on CPUs."""

@@ -156,13 +156,13 @@ def write_images(folder, names, size=(20, 20)):
 
 
 def job_for(model_class=None, **settings):
-    """A job that is ready to step, with no run folder."""
+    """A job that is ready to step, with no run folder unless `out` is given."""
     from gan_dist.job.prepare import connect, prepare
     from gan_dist.job.request import Request
     from gan_dist.output.folder import RunFolder
 
     request = Request(lambda schema, strict: {"out": "never-written"} | settings, model_class)
-    return prepare(request, RunFolder("never-written"), connect(request))
+    return prepare(request, RunFolder(request.general()["out"]), connect(request))
 
 
 def take_steps(job, count):

@@ -71,16 +71,6 @@ def test_a_command_replaces_its_own_output(run, command, words):
     assert [command(*words.split(), value)[0] for value in (1, 2)] == [0, 0]
 
 
-def test_what_an_earlier_release_wrote_without_a_mark_is_still_its_own(run, tmp_path, command):
-    for words in ("generate run --count 2 --grid --out out", "prepare run/samples --out out/a.npz", "report run"):
-        assert command(*words.split())[0] == 0
-        for path in (tmp_path / "out").glob("*.png"):
-            Image.fromarray(np.array(Image.open(path))).save(path)
-        for path in (tmp_path / "out").glob("*.npz"):
-            np.savez(path, **dict(np.load(path)))
-        assert command(*words.split())[0] == 0
-
-
 @pytest.mark.slow
 @pytest.mark.usefixtures("reloaded_here")
 def test_a_second_export_keeps_the_users_files_and_refuses_a_changed_one(run, tmp_path, command, refused):

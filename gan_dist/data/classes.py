@@ -19,7 +19,6 @@ from gan_dist.errors import UsageError
 
 INDEX = "dataset.json"
 """StyleGAN's file of labels: {"labels": [[path, number], ...] or null}."""
-BY_FOLDER = "classes by folder"
 _BY_STYLEGAN = re.compile(r"(^|/)\d{5}/img\d{8}\.\w+$")
 _ONE_HOT = re.compile(r"-r\d\d\.tfrecords$")
 Pictures = Callable[[], Iterator[Entry]]
@@ -51,22 +50,22 @@ def of_folders(paths: Callable[[], Iterable[str]]) -> Classes:
             elif not loose:
                 loose.append(path)
 
-    found = _numbered(folders(), BY_FOLDER)
+    found = _numbered(folders(), "classes by folder")
     if loose:
         remark = f"{loose[0]} lies beside the subfolders, so they are not taken as classes."
         return Classes(remark=remark if count else None)
     return found
 
 
-def of_download(tree: Tree, pictures: Pictures, split_depth: int | None, tables: bool) -> Classes:
-    """`tree` has all the files, and `pictures` gives those in use. With `tables` false, metadata.csv is ignored."""
+def of_download(tree: Tree, pictures: Pictures, split_depth: int | None) -> Classes:
+    """`tree` has all the files, and `pictures` gives those in use."""
     indices, sidecars, sheets = array("q"), array("q"), array("q")
     for row, name in enumerate(tree.entries.names()):
         if name.endswith(".cls"):
             sidecars.append(row)
         elif name.endswith(INDEX) and posixpath.basename(name) == INDEX:
             indices.append(row)
-        elif tables and label_tables.is_table(name):
+        elif label_tables.is_table(name):
             sheets.append(row)
     if listed := (
         _of_records(tree, pictures)

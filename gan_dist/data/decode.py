@@ -121,11 +121,9 @@ def header_of(file: BinaryIO) -> tuple[int, int, bool] | None:
         return None
 
 
-def decode(
-    file: BinaryIO, background: Colour, least_side: int | None = None, alpha: bool = False, grey_profile: bool = True
-) -> Picture:
+def decode(file: BinaryIO, background: Colour, least_side: int | None = None, alpha: bool = False) -> Picture:
     with loaded(file, least_side) as image:
-        return flatten(image, background, alpha, grey_profile)
+        return flatten(image, background, alpha)
 
 
 @contextlib.contextmanager
@@ -160,7 +158,7 @@ def loaded(file: BinaryIO, least_side: int | None = None) -> Iterator[Image.Imag
         raise Unreadable(f"it is damaged ({error!r})") from None
 
 
-def flatten(image: Image.Image, background: Colour, keep_alpha: bool = False, grey_profile: bool = True) -> Picture:
+def flatten(image: Image.Image, background: Colour, keep_alpha: bool = False) -> Picture:
     """Apply what a viewer applies: orientation, depth, colour profile and transparency."""
     plain = image.mode in ("L", "RGB") and not image.has_transparency_data
     profile = image.info.get("icc_profile")
@@ -173,7 +171,7 @@ def flatten(image: Image.Image, background: Colour, keep_alpha: bool = False, gr
     if image.has_transparency_data:
         image = image.convert("RGBA")
         alpha = image.getchannel("A")
-    if profile and (grey_profile or not grey):
+    if profile:
         image = profiles.image_to_srgb(
             image if image.mode == "CMYK" else image.convert("L" if grey else "RGB"), profile
         )

@@ -27,12 +27,12 @@ def is_dicom(head: bytes) -> bool:
     return head[128:132] == b"DICM"
 
 
-def pages_of(file: BinaryIO, name: str, reader: int) -> list[Page]:
+def pages_of(file: BinaryIO, name: str) -> list[Page]:
     """The pages of a file, or an empty list for an ordinary image. Loading a page reads `file`, so keep it open."""
     head = file.read(132)
     file.seek(0)
     if head.startswith((b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")):
-        return _tiff_pages(file, name, reader)
+        return _tiff_pages(file, name)
     if head.startswith(b"\x89PNG") and head[24:25] == b"\x10":
         return [Page(functools.partial(_png, file, struct.unpack(">2I", head[16:24])))]
     if head.startswith(b"\x93NUMPY"):
@@ -92,7 +92,7 @@ def _check_size(*sides: int) -> None:
         raise Unreadable(f"it has more than {decode.MAX_PIXELS:,} pixels")
 
 
-def _tiff_pages(file: BinaryIO, name: str, reader: int) -> list[Page]:
+def _tiff_pages(file: BinaryIO, name: str) -> list[Page]:
     import tifffile
 
     tifffile.logger().disabled = True
@@ -101,7 +101,7 @@ def _tiff_pages(file: BinaryIO, name: str, reader: int) -> list[Page]:
     try:
         stored = (tiff := tifffile.TiffFile(file)).pages
         kept = [page.aspage() for page in (stored if is_stack else stored[:1])]
-        frames, is_cut = _frames(tiff) if is_stack and reader >= 3 else (1, False)
+        frames, is_cut = _frames(tiff) if is_stack else (1, False)
     except Exception:  # Pillow then reads the file, and reports what is wrong with it
         return []
     by_pillow = functools.cache(lambda: Image.open(file, formats=["TIFF"]))

@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Protocol
 
-from gan_dist import console, remote, urls
+from gan_dist import remote, urls
 from gan_dist.data import cache, loading
 from gan_dist.data.coding import codings_of, sides_of_domains
 from gan_dist.data.cutting import Cut
@@ -25,8 +25,6 @@ from gan_dist.runtime.launcher import detect
 from gan_dist.runtime.threads import thread_share, threads_in_use
 from gan_dist.settings.layers import data_paths
 from gan_dist.settings.training import Settings
-
-_PROBES = 256
 
 
 class Asker(Protocol):
@@ -85,7 +83,7 @@ def list_together(team: sharing.Team, model: Asker, settings: Settings) -> None:
         if location and data is settings.data and os.path.isdir(location) and not ("" in model.domains or model.paired):
             location = None  # only some of its folders are read
         shards = functools.partial(shards_of, settings=settings)
-        sharing.list_together(team, location, open_files, shards, strict=settings.reader >= 3)
+        sharing.list_together(team, location, open_files, shards)
 
 
 def check_outside(model: Asker, settings: Settings, out: Path | str, flag: str = "--out") -> None:
@@ -107,20 +105,6 @@ def _real(place: str) -> str:
     """A path without links, or a URL without its secret."""
     place = place.removeprefix("file://")
     return (urls.public(place) if remote.is_url(place) else os.path.realpath(os.path.expanduser(place))).rstrip("/")
-
-
-def warn_of_old_reading(model: Asker, settings: Settings) -> None:
-    """Warn a run that resumes with --reader 1, if the current reader would read its data differently."""
-    try:
-        probes = dataclasses.replace(settings, reader=3, max_images=_PROBES, halves=True)
-        found = [correction for source in open_domains(model, probes) for correction in source.corrections()]
-    except UsageError as error:
-        found = [str(error)]
-    if found:
-        console.warn(
-            f"This run goes on reading its data as it began (--reader 1), which is probably wrong. A new run would "
-            f"take: {'; '.join(dict.fromkeys(found))}. Start one with a new --out, and --init-from to keep the weights."
-        )
 
 
 def _open_pairs(settings: Settings, data: str | None, own: Sequence[str], held_out: bool) -> list[Source]:

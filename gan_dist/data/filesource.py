@@ -42,11 +42,10 @@ class FileSource(Source):
     ) -> None:
         """Without `wanted`, the images of every split are taken. `more` are extra suffixes that count as images."""
         super().__init__(settings)
-        self._is_first_reader = settings.reader == 1
-        self.tree, self.files = tree, Selection(tree, wanted, more, self._is_first_reader)
+        self.tree, self.files = tree, Selection(tree, wanted, more)
         self.frames = Frames(self.files, settings.frame_every)
         if self.frames.takes_videos:
-            self.files = Selection(tree, wanted, more + clips.VIDEOS, self._is_first_reader)
+            self.files = Selection(tree, wanted, more + clips.VIDEOS)
         self._clip_rows = self.files.clips if self.frames.step else np.zeros(0, np.uint32)
         self.reads_in_order = bool(len(self._clip_rows))
         self.label, self.is_remote = self.files.label, tree.is_remote
@@ -100,7 +99,7 @@ class FileSource(Source):
         """The row of each image's file in the listing, and each image's page if any file has several."""
         if not (self.settings.max_images or len(self.files.stacks) or len(self._clip_rows)):
             return self.files.pictures, None
-        key = ("chosen", self.files.key, self.settings.reader, self.settings.max_images, self.frames.step)
+        key = ("chosen", self.files.key, self.settings.max_images, self.frames.step)
         found = self.tree.shelf.values(key, self._choose)
         return found["rows"], found["pages"]
 
@@ -125,7 +124,7 @@ class FileSource(Source):
         return 1
 
     def _may_be_deep(self, entry: Entry) -> bool:
-        return not (self._is_first_reader or entry.hint >= Hint.PLAIN or entry.name.lower().endswith(_NEVER_DEEP))
+        return not (entry.hint >= Hint.PLAIN or entry.name.lower().endswith(_NEVER_DEEP))
 
     def _may_have_pages(self, entry: Entry) -> bool:
         return self._may_be_deep(entry) or self.frames.is_clip(entry)
@@ -134,15 +133,11 @@ class FileSource(Source):
         if self.frames.is_clip(entry) and (clip := clips.open_clip(file, entry.name)).count:
             return [deep.Page(functools.partial(clip.frame, number), is_deep=False) for number in range(clip.count)]
         file.seek(0)
-        return deep.pages_of(file, entry.name, self.settings.reader) if self._may_be_deep(entry) else []
+        return deep.pages_of(file, entry.name) if self._may_be_deep(entry) else []
 
     def _item(self, index: int) -> tuple[Entry, int]:
-        (rows, pages), entries = self._chosen, self.tree.entries
-        entry = entries[row := int(rows[index])]
-        if self.settings.reader < 3 and entry.shard >= 0:  # old readers take an archive's last member of a name
-            while (row := row + 1) < len(entries) and entries[row][:2] == entry[:2]:
-                entry = entries[row]
-        return entry, _ALONE if pages is None else int(pages[index])
+        rows, pages = self._chosen
+        return self.tree.entries[int(rows[index])], _ALONE if pages is None else int(pages[index])
 
     @contextlib.contextmanager
     def _page(self, entry: Entry, number: int) -> Iterator[tuple[BinaryIO, deep.Page | None]]:
@@ -276,16 +271,16 @@ class FileSource(Source):
             return deep.load(page) if page else file.read()
 
     def read(self, index: int, least_side: int | None = None, alpha: bool = False) -> Picture:
-        loaded, grey_profile = self._load(index), self.settings.reader >= 3
+        loaded = self._load(index)
         if isinstance(loaded, Values):
-            return loaded.shown(*self._range_of(loaded.colours.dtype.name), self.background, alpha, grey_profile)
+            return loaded.shown(*self._range_of(loaded.colours.dtype.name), self.background, alpha)
         if isinstance(loaded, Image.Image):
-            image = decode.flatten(loaded, self.background, alpha, grey_profile).image
+            image = decode.flatten(loaded, self.background, alpha).image
             origin = loaded.info.get(clips.ORIGIN) or zlib.crc32(loaded.tobytes())
             return Picture(image, not self.frames.is_clip(self._item(index)[0]), origin)
         if (pixels := jpeg.decode_plain(loaded, least_side)) is not None:
             return Picture(pixels, False, zlib.crc32(loaded))
-        picture = decode.decode(io.BytesIO(loaded), self.background, least_side, alpha, grey_profile)
+        picture = decode.decode(io.BytesIO(loaded), self.background, least_side, alpha)
         return Picture(picture.image, picture.converted, zlib.crc32(loaded))
 
     def values(self, index: int) -> Values:
@@ -313,9 +308,7 @@ class FileSource(Source):
 
     def _classes_of(self, rows: np.ndarray) -> classes.Classes:
         pictures = functools.partial(self.tree.entries.at, rows)
-        if self._is_first_reader:
-            return classes.of_folders(lambda: (entry.name for entry in pictures()))
-        return classes.of_download(self.tree, pictures, self.files.split_depth, tables=self.settings.reader >= 3)
+        return classes.of_download(self.tree, pictures, self.files.split_depth)
 
     def labels(self, used: np.ndarray) -> tuple[np.ndarray | None, list[str]]:
         found = self._classes_of(self._chosen[0][used])
@@ -343,16 +336,3 @@ class FileSource(Source):
     def _has_pages(self) -> bool:
         rows, pages = self._chosen
         return pages is not None and bool(((pages > 0) & ~np.isin(rows, self._clip_rows)).any())
-
-    def corrections(self) -> list[str]:
-        if len(self):
-            self.labels(np.arange(len(self)))
-        found = [*self.files.notes, *(["a picture a page"] if self._has_pages else [])]
-        found += [self._classes.note] if self._classes.note not in ("", classes.BY_FOLDER) else []
-        with contextlib.suppress(decode.Unreadable, decode.LeftOut):
-            for index in self._deep_among(np.arange(len(self)))[:_PROBES]:
-                with self._opened(self._item(index)[0]) as file:
-                    then = decode.to_array(decode.decode(file, self.background, grey_profile=False).image).astype(int)
-                if then.shape != (now := decode.to_array(self.read(index).image)).shape or np.abs(then - now).max() > 1:
-                    return [*found, "black and white of the files with more than 8 bits"]
-        return found

@@ -50,13 +50,13 @@ class Matching:
                 )
             return {"pairs": np.broadcast_to(np.arange(len(a), dtype=np.uint32)[:, None], (len(a), 2)), "note": ""}
         theirs = b.files.key if isinstance(b, FileSource) else None
-        key = ("matching", a.files.key, theirs, b.label, b.version(), a.settings.reader)
+        key = ("matching", a.files.key, theirs, b.label, b.version())
         return a.tree.shelf.values(key, self._by_name)
 
     def _by_name(self) -> dict[str, Any]:
         (a, b), note = self.sources, ""
         pairs, examples = self._without((Affixes(), Affixes()))
-        if a.settings.reader >= 3 and 2 * len(pairs) <= min(len(a), len(b)):
+        if 2 * len(pairs) <= min(len(a), len(b)):
             samples = (naming.sample(_stems(source)) for source in self.sources)
             if affixes := naming.own_affixes(next(samples), next(samples), f"{a.label} and {b.label}"):
                 pairs = max(pairs, self._without(affixes)[0], key=len)

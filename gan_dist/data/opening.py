@@ -24,7 +24,7 @@ from gan_dist.settings.reading import ReadingSettings
 
 _AS_PNG = "Save its pictures as PNG files, for instance with"
 _NOT_READ = {
-    (".tfrec", ".tfrecord", ".tfrecords"): "TFRecord, which is read from --reader 3 on, and not from inside a tar.",
+    (".tfrec", ".tfrecord", ".tfrecords"): "TFRecord, which is not read from inside a tar.",
     (".mdb",): f"LMDB. {_AS_PNG} LSUN's `data.py export`.",
     (".arrow",): "Arrow. Convert it with datasets.load_from_disk(PATH).to_parquet(FILE).",
     (".nii", ".nii.gz"): "NIfTI. Load it with nibabel, and save the slices as an .npy file of [count, height, width].",
@@ -71,19 +71,16 @@ def open_files(location: str, version: str | None = None) -> Tree:
 
 def shards_of(files: Tree, settings: ReadingSettings) -> list[Shard]:
     """The containers among `files`, if they hold the data."""
-    is_folder = not (files.is_one_file or files.shards)
-    if settings.reader == 1 and is_folder:
-        return []
-    return containers.shards_among(files, settings.array_key, settings.reader)
+    return containers.shards_among(files, settings.array_key)
 
 
 def open_tree(location: str, settings: ReadingSettings, whole: bool | None = None) -> Tree:
     """The files, with containers replaced by their members. `whole` unpacks containers at once, not image by image."""
     tree, unpack = open_files(location), settings.max_images is None if whole is None else whole
     if zips := containers.zip_among(tree):
-        tree = containers.contents(tree, zips, unpack, strict=True)
+        tree = containers.contents(tree, zips, unpack)
     shards = shards_of(tree, settings)
-    return containers.contents(tree, shards, unpack, strict=settings.reader >= 3) if shards else tree
+    return containers.contents(tree, shards, unpack) if shards else tree
 
 
 def open_source(
@@ -95,11 +92,9 @@ def open_source(
 ) -> Source:
     """`data=None` opens the bundled sample, or one class of it. `held_out` takes the test split, if there is one."""
     wanted = Wanted(None if held_out else settings.split, held_out)
-    if settings.split and settings.reader == 1:
-        raise UsageError("--reader 1 knows no --split. Leave out one of them.")
     if data is None:
         label = "the bundled Fashion-MNIST sample" + (f" ({sample_class})" if sample_class else "")
-        kept = {name: getattr(settings, name) for name in ("crop", "background", "max_images", "reader", "stream")}
+        kept = {name: getattr(settings, name) for name in ("crop", "background", "max_images", "stream")}
         return ArraySource(open_arrays(named.SAMPLE, None, wanted), label, ReadingSettings(**kept), sample_class)
     split = " (held out)" if held_out else ""
     if is_named(data):
@@ -108,16 +103,16 @@ def open_source(
         path = Path(location)
         path = (path.is_dir() and not settings.split and idx_in_folder(path, held_out)) or path
         if path.is_file() and is_array_file(path):
-            file = open_arrays(path, settings.array_key, wanted, settings.reader)
+            file = open_arrays(path, settings.array_key, wanted)
             if path.suffix.lower() != ".npz":
                 wanted.among([path.name], str(path))
-            return ArraySource(file if settings.reader == 1 else file.named(path.name), f"{path}{split}", settings)
+            return ArraySource(file.named(path.name), f"{path}{split}", settings)
     return _of_tree(open_tree(location, settings, whole), settings, wanted, split)
 
 
 def _of_tree(tree: Tree, settings: ReadingSettings, wanted: Wanted, suffix: str = "") -> Source:
     """Image files are preferred to array and CSV files, which probably only describe the images beside them."""
-    if any(map(decode.named_like_image, tree.entries.names())) or settings.reader == 1:
+    if any(map(decode.named_like_image, tree.entries.names())):
         return FileSource(tree, settings, wanted)
     if file := open_cifar(tree, wanted):
         return ArraySource(file, tree.label + suffix, settings)

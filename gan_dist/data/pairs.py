@@ -183,7 +183,7 @@ def _lettered_folders(
 
 def _parts(source: Source, as_halves: bool | None, held_out: bool) -> Sequence[naming.Part]:
     """Which files form each side, or nothing if each image holds both. Held-out data may have a layout of its own."""
-    if source.settings.reader < 3 or (as_halves and not held_out) or not len(source):
+    if (as_halves and not held_out) or not len(source):
         return ()
     middle = None if as_halves is False else middle_of(source)
     if middle is not Middle.SEAM and isinstance(source, FileSource):

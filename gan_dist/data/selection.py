@@ -22,14 +22,13 @@ _SIDECARS = (".cls", ".json", ".jsonl", ".txt", ".csv", ".xml", ".md")
 class Selection:
     """Files are given as their rows in the tree's listing, in ascending order."""
 
-    def __init__(self, tree: Tree, wanted: splits.Wanted | None, more: tuple[str, ...], is_first_reader: bool) -> None:
+    def __init__(self, tree: Tree, wanted: splits.Wanted | None, more: tuple[str, ...]) -> None:
         """Without `wanted`, the images of every split are taken. `more` are extra suffixes that count as images."""
         self.tree, self.label, self.notes = tree, tree.label, list[str]()
-        self._is_first_reader = is_first_reader
-        self._more = more if is_first_reader else (*more, ".dcm", ".dicom")
+        self._more = (*more, ".dcm", ".dicom")
         self.split_depth: int | None = None
         self._taken, self._overviews = set[str](), set[str]()
-        if wanted is not None and not is_first_reader:
+        if wanted is not None:
             self._narrow(wanted)
         self.key = (tree.view, self._more, sorted(self._taken), sorted(self._overviews), decode.formats())
 
@@ -45,7 +44,7 @@ class Selection:
     @property
     def stacks(self) -> np.ndarray:
         """The pictures that may have several pages."""
-        return np.union1d(self._listed["stacks"], self._unnamed) if not self._is_first_reader else self.named[:0]
+        return np.union1d(self._listed["stacks"], self._unnamed)
 
     @property
     def clips(self) -> np.ndarray:
@@ -141,7 +140,7 @@ class Selection:
             if file and decode.hint_of(file.part(0, decode.HEAD).read()) == decode.Hint.FOREIGN:
                 return False
             with self.tree.open(entry) as opened:
-                is_dicom = deep.is_dicom(opened.read(132)) and not self._is_first_reader
+                is_dicom = deep.is_dicom(opened.read(132))
                 opened.seek(0)
                 return is_dicom or decode.looks_like_image(opened)
         return False

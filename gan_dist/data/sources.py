@@ -127,17 +127,13 @@ class Source(abc.ABC):
     def notes(self) -> list[str]:
         return []
 
-    def corrections(self) -> list[str]:
-        """The parts of this interpretation that --reader 1 gets wrong."""
-        return []
-
     def _limited(self, items: np.ndarray, labels: Callable[[], np.ndarray | None] = lambda: None) -> np.ndarray:
         """Keep --max-images of `items`, evenly spaced. A class that would be missed takes a place from the largest."""
         limit = self.settings.max_images
         if not limit or limit >= len(items):
             return items
         chosen = spread(len(items), limit)
-        if self.settings.reader >= 3 and (own := labels()) is not None:
+        if (own := labels()) is not None:
             classes, firsts = np.unique(own, return_index=True)
             counts = np.bincount(own[chosen], minlength=classes[-1] + 1)
             for first in firsts[counts[classes] == 0]:

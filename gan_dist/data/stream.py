@@ -3,7 +3,6 @@
 import copy
 import dataclasses
 import functools
-import hashlib
 import itertools
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -11,7 +10,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from gan_dist import console, hashing
+from gan_dist import hashing
 from gan_dist.data import crop, cutting, decode
 from gan_dist.data.coding import Mask
 from gan_dist.data.cutting import Cut, Cutting
@@ -53,7 +52,7 @@ class Streamed(Dataset):
         self._pool = ThreadPoolExecutor(self.threads, "decoding")
         settings, self._recipe_key = source.settings, key_of(cutting.recipe(source, cut))
         self._shelf = Shelf.of(("stream", source.label, source.variant()), source.version())
-        reading = ("reading", source.label, settings.array_key, settings.split, settings.reader)
+        reading = ("reading", source.label, settings.array_key, settings.split)
         source.stay_in_place(Shelf.of(reading, source.version()))
         source.reading()  # refuses ambiguous data now, and not later in a decoding thread
         if not len(source):
@@ -162,23 +161,6 @@ class Streamed(Dataset):
         stretches = np.array_split(indices, max(1, min(len(indices), self.threads)))
         done = self._pool.map(lambda stretch: [function(index) for index in stretch.tolist()], stretches)
         return list(itertools.chain.from_iterable(done))
-
-    def origin_in_full(self) -> str:
-        """The `origin` that the cache would find, if it left nothing out. It reads every picture."""
-
-        def origin(index: int) -> int:
-            try:
-                return self.source.read(index, least_side=1).origin
-            except (decode.Unreadable, decode.LeftOut):
-                return 0
-
-        digest = hashlib.sha256()
-        with console.progress("comparing the data", len(self), brief=True) as report:
-            for indices in batches(len(self), _SURVEYED):
-                digest.update(np.array(self._map(origin, indices), "<u4").tobytes())
-                report(indices[-1] + 1, "")
-        digest.update(b"" if self.labels is None else self.labels.astype("<i4").tobytes())
-        return digest.hexdigest()[:16]
 
 
 class _Found(NamedTuple):

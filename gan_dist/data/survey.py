@@ -45,7 +45,7 @@ class Wishes(NamedTuple):
 def find_coding(source: Source, wishes: Wishes) -> Coding:
     """Detect the source's coding. Warns if data that may be masks is treated as ordinary images."""
     s, warnings = source.settings, list[str]()
-    whose = ("survey", source.label, source.variant(), s.array_key, s.layout, s.max_images, s.background, s.reader)
+    whose = ("survey", source.label, source.variant(), s.array_key, s.layout, s.max_images, s.background)
     shelf = Shelf.of(whose, source.version()) if len(source) >= _KEPT_FROM else Shelf()
     found = shelf.values(
         (wishes, s.value_range), lambda: {"coding": str(_find(source, wishes, warnings)), "warnings": warnings}

@@ -63,19 +63,19 @@ class Values(NamedTuple):
         is_grey = (self.palette == self.palette[:, :1]).all()
         return self._replace(colours=self.palette[self.colours[..., 0], : 1 if is_grey else 3], palette=None)
 
-    def shown(
-        self, black: float, white: float, background: decode.Colour, alpha: bool, grey_profile: bool
-    ) -> decode.Picture:
-        """Convert to an 8-bit image. With `grey_profile` false, the colour profile of a grey image is ignored."""
-        if grey_profile and self.profile and self.colours.shape[2] == 1:  # dark linear values need all 16 bits
+    def shown(self, black: float, white: float, background: decode.Colour, alpha: bool) -> decode.Picture:
+        """Convert to an 8-bit image."""
+        profile = self.profile
+        if profile and self.colours.shape[2] == 1:  # dark linear values need all 16 bits, so it is applied here
+            profile = None
             pixels = decode.to_8_bits(self._levels(black, white))
         else:
             pixels = axes.to_uint8(self.colours, *((white, black) if self.inverted else (black, white)))
         image = decode.to_image(pixels)
         if self.alpha is not None:
             image.putalpha(Image.fromarray(axes.to_uint8(self.alpha, 0, _opaque(self.alpha))))
-        image.info["icc_profile"], image.getexif()[ORIENTATION] = self.profile, self.orientation
-        flat = decode.flatten(image, background, alpha, grey_profile=False)
+        image.info["icc_profile"], image.getexif()[ORIENTATION] = profile, self.orientation
+        flat = decode.flatten(image, background, alpha)
         return decode.Picture(flat.image, True, zlib.crc32(self.colours.tobytes()))
 
     def laid_on(self, background: decode.Colour, black: float, white: float) -> np.ndarray:

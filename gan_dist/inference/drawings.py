@@ -24,8 +24,7 @@ class Drawings:
 
     def write(self, with_grid: bool, with_latents: bool) -> None:
         run, mark, kept = self._run, ownership.mark(_COMMAND), []
-        # Earlier releases wrote no ownership mark. An unmarked file may be replaced if it shows the same image.
-        ownership.claim([*self._latents, self._grid] if with_grid else self._latents, _COMMAND, self._is_drawn_again)
+        ownership.claim([*self._latents, self._grid] if with_grid else self._latents, _COMMAND)
         if with_latents:
             ownership.claim((path.with_suffix(".npz") for path in self._latents), _COMMAND)
         drawn = console.counted("drawing", run.draw_all(self._latents.values()), len(self._latents))
@@ -39,8 +38,3 @@ class Drawings:
                 kept.append(shown)
         if with_grid:
             pictures.save_png(self._grid, pictures.square_grid(np.array(kept)), Software=mark)
-
-    def _is_drawn_again(self, path: Path) -> bool:
-        drawn = self._latents.values() if path == self._grid else [self._latents[path]]
-        shown = np.array(list(map(self._run.shown, self._run.draw_all(drawn))))
-        return pictures.shows(path, pictures.square_grid(shown) if path == self._grid else shown[0])

@@ -104,8 +104,7 @@ def _check_destination(kind: str, out: Path, card: Path) -> None:
         raise UsageError(f"--out {out} is a folder that holds other files. Give a new path.")
 
     def is_listed(path: Path) -> bool:
-        """Whether the card lists this file. Cards of earlier releases have no digests, and cover any file."""
-        return bool(about) and (path == card or "sha256" not in about or _digest(path) in about["sha256"].values())
+        return bool(about) and (path == card or _digest(path) in about.get("sha256", {}).values())
 
     files = [out / name for name in _SAVED_MODEL] if kind == "savedmodel" else [out]
     ownership.claim([*files, card], "export", is_listed)

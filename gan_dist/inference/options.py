@@ -70,7 +70,6 @@ class PictureOptions(RunOptions):
             frame_every=self.frame_every,
             background=self.background or s.background,
             value_range=self.value_range or s.value_range,
-            reader=2 if self.value_range and s.reader == 1 else s.reader,
         )
         if isinstance(coding := spec.domains[domain].coding, Deep) and self.value_range:
             coding = Deep("", *given_range(self.value_range))

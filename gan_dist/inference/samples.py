@@ -35,7 +35,7 @@ def generated_and_real(
     model = compiled.model
     sides = list(zip(datasets, model.data_spec.domains, strict=True))
     if "generate" not in model.abilities:
-        (inputs, given), (targets, made) = sides if direction == "a2b" else sides[::-1]
+        (inputs, given), (targets, made) = (sides[0], sides[-1]) if direction == "a2b" else (sides[-1], sides[0])
         chosen = inputs.spread(count)
 
         def translated(rows: range) -> np.ndarray:

@@ -28,7 +28,7 @@ from gan_dist.published.opening import Published, open_weights
 from gan_dist.runtime import devices
 from gan_dist.runtime.chunked import block_of
 from gan_dist.runtime.keras_config import stock_keras
-from gan_dist.settings.schema import as_stored
+from gan_dist.settings import migration
 from gan_dist.settings.training import Resolved
 
 _ABILITIES = {"generate": "draws from z", "translate": "translates", "reconstruct": "has an encoder"}
@@ -48,7 +48,8 @@ class Trained:
     def __init__(self, checkpoint: Checkpoint, model_class: type[Model], device: str) -> None:
         self.checkpoint, record, origin = checkpoint, checkpoint.record, str(checkpoint.path)
         self.step, self.classes = record.step, record.classes
-        self.settings = cast(Resolved, model_class.Settings(**as_stored(model_class.Settings, record.settings, origin)))
+        schema = model_class.Settings
+        self.settings = cast(Resolved, schema(**migration.of_checkpoint(schema, record.settings, origin)))
         self._device = devices.for_inference(device)
         with self.placed():
             self.model = model = build_model(model_class, self.settings, len(record.classes))

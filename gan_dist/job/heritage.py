@@ -7,7 +7,8 @@ from gan_dist.errors import UsageError
 from gan_dist.output.checkpoint import Checkpoint
 from gan_dist.protocol import registry
 from gan_dist.protocol.model import Model
-from gan_dist.settings.schema import ALWAYS_STORED, Declaration, Resume, Size, annotations, as_stored, declarations
+from gan_dist.settings import migration
+from gan_dist.settings.schema import Declaration, Resume, Size, annotations, check, declarations
 from gan_dist.settings.training import AdversarialSettings, AugmentSettings, PairedSettings, Settings
 
 _GENERAL = (Settings, AdversarialSettings, AugmentSettings, PairedSettings)
@@ -23,9 +24,9 @@ def heritage(model_class: type[Model], name: str, source: Checkpoint, image_size
     known, theirs = annotations(schema).keys() & stored.keys(), {}
     for key in known:
         with contextlib.suppress(UsageError):  # such as a choice that only the source's subclass has
-            theirs[key] = as_stored(schema, {key: stored[key]}, "")[key]
+            theirs[key] = check(schema, {key: stored[key]}, bounded=False)[key]
     unfit = known - theirs.keys()
-    values = as_stored(schema, theirs, str(source.path))
+    values = migration.of_checkpoint(schema, theirs, str(source.path))
     common = _general_names(schema)
     if family := registry.family(model_class):
         common |= annotations(registry.find(family).Settings).keys()
@@ -47,10 +48,10 @@ def _general_names(schema: type) -> set[str]:
 
 def _fits(schema: type, stored: dict[str, Any]) -> bool:
     """Whether the stored run has every setting that is specific to `schema`, as a run of any subclass does."""
-    general = _general_names(schema)
+    optional = _general_names(schema) | migration.added(schema).keys()
     own = [
         name
         for name, declared in declarations(schema).items()
-        if name not in general and declared.before is ALWAYS_STORED and declared.resume is not Resume.UNSTORED
+        if name not in optional and declared.resume is not Resume.UNSTORED
     ]
     return bool(own) and all(name in stored for name in own)

@@ -5,6 +5,7 @@ import math
 from collections.abc import Sequence
 from pathlib import Path
 
+from gan_dist import console
 from gan_dist.cluster.base import Cluster
 from gan_dist.data import domains, loading
 from gan_dist.data.coding import codings_of
@@ -21,7 +22,8 @@ from gan_dist.output.checkpoint import Checkpoint, Record
 from gan_dist.output.folder import RunFolder
 from gan_dist.protocol.model import Model, data_spec_of
 from gan_dist.protocol.sizes import check_size, nearest
-from gan_dist.settings.layers import data_paths
+from gan_dist.settings import migration
+from gan_dist.settings.layers import data_paths, without_secrets
 from gan_dist.settings.training import PairedSettings, Settings
 
 
@@ -41,11 +43,7 @@ def open_data(
             each.coding = coding
     sized = cluster.together(lambda: _sized(model_class, draft, sources, source, cluster))
     spec = data_spec_of(model_class, sized)
-    if record and record.data_fingerprint and not record.data_outline and draft.stream is None:
-        way = Way(False, "as the run began")  # the run predates streaming, and may have left out bad pictures
-    else:
-        own = cluster.together(lambda: loading.choose(sources, domains.cuts_of(sources, spec.domains)))
-        way = max(cluster.gather(own))
+    way = max(cluster.gather(cluster.together(lambda: loading.choose(sources, domains.cuts_of(sources, spec.domains)))))
     datasets = cluster.together(lambda: domains.decode_all(sources, spec, not draft.dry_run, way))
     return cluster.together(lambda: _fitted(model_class, sized, datasets, source)), datasets, way
 
@@ -85,11 +83,16 @@ def _fitted(
     return draft
 
 
-def check_resumed_data(record: Record | None, datasets: Sequence[Dataset], folder: RunFolder) -> None:
+def check_resumed_data(
+    record: Record | None, settings: Settings, datasets: Sequence[Dataset], folder: RunFolder
+) -> None:
     if not (record and record.data_fingerprint) or record.is_of(datasets):
         return
     streams = [dataset for dataset in datasets if isinstance(dataset, Streamed)]
-    if streams and not record.data_outline and "+".join(s.origin_in_full() for s in streams) == record.data_origin:
+    paths = without_secrets(data_paths(settings)).items()
+    is_same_place = all(without_secrets(record.settings).get(name) == path for name, path in paths)
+    if migration.had_another_reader(record.settings) and is_same_place and not streams:
+        _adopt_todays_reading(record, datasets, folder)
         return
     was = record.settings.get("data") or record.settings.get("data_a") or "the bundled sample"
     message = (
@@ -102,3 +105,20 @@ def check_resumed_data(record: Record | None, datasets: Sequence[Dataset], folde
             f"replaces: resume with --{'no-' if streams else ''}stream."
         )
     raise UsageError(message)
+
+
+def _adopt_todays_reading(record: Record, datasets: Sequence[Dataset], folder: RunFolder) -> None:
+    """This is said once, since the run's next checkpoint records the data as it is read now."""
+    classes, shapes = datasets[0].summary.classes, [dataset.summary.typical_shape for dataset in datasets]
+    if classes != record.classes or record.data_shapes not in ([], shapes):
+        what = (
+            f"{len(classes)} classes in place of {len(record.classes)}" if classes != record.classes else "other shapes"
+        )
+        raise UsageError(
+            f"{folder.path} holds a run that misread its data, which has {what}. It cannot go on. "
+            f"Use a new --out, with --init-from {folder.path} to keep the weights."
+        )
+    console.warn(
+        f"The data is not what {folder.path} has seen, probably because the run began under a release that misread it. "
+        "The run goes on with the data as it is read now."
+    )

@@ -23,12 +23,12 @@ def survey(draft: Settings, sources: Sequence[Source], paired: bool, start: Chec
         raise UsageError(
             "This model has one set of pictures, and no sides A and B. Give --masks all, or --value-range."
         )
-    if draft.halves is None and draft.reader >= 3 and isinstance(sources[0], Side):
+    if draft.halves is None and isinstance(sources[0], Side):
         changes["halves"] = sources[0].is_half
     theirs = start.record.settings if start else {}
     earlier = codings_of(SimpleNamespace(**{"pixel_types": ()} | theirs), paired, count)
     has_alpha = 4 in (draft.channels, getattr(draft, "input_channels", None), theirs.get("channels"))
-    is_open = draft.reader >= 3 and data_paths(draft) and not draft.pixel_types
+    is_open = data_paths(draft) and not draft.pixel_types
     given, found = codings_of(draft, paired, count), dict[int, Coding]()
     for at, side in enumerate(sides_of_domains(draft, paired, count)):
         name = "ab"[side] if count == 2 else "all"
@@ -49,10 +49,9 @@ def with_ranges(draft: Settings, datasets: Sequence[Dataset], paired: bool) -> S
         (d.coding.black, d.coding.white) if isinstance(d.coding, Deep) else tuple(d.summary.value_range)
         for d in datasets
     ]
-    if len(ranges) == 2 and draft.reader >= 3:
+    if len(ranges) == 2:
         a, b = (ranges[side] for side in sides_of_domains(draft, paired, 2))
         return dataclasses.replace(
             draft, value_range_a=draft.value_range_a or a, value_range_b=draft.value_range_b or b
         )
-    found = set(ranges) - {()}
-    return dataclasses.replace(draft, value_range=found.pop()) if len(found) == 1 else draft
+    return dataclasses.replace(draft, value_range=found.pop()) if len(found := set(ranges) - {()}) == 1 else draft

@@ -16,18 +16,20 @@ from gan_dist.cluster import join
 from gan_dist.cluster.base import Cluster
 from gan_dist.data.feed import Feed
 from gan_dist.errors import Failure, UsageError
+from gan_dist.inference.compiled import CompiledModel
 from gan_dist.job import backup_checks
-from gan_dist.job.mended import mended_since
 from gan_dist.job.request import Request
 from gan_dist.job.resolve import Resolution, check_model, resolve
 from gan_dist.output.checkpoint import Checkpoint, Record
 from gan_dist.output.folder import RunFolder
 from gan_dist.protocol import registry
 from gan_dist.protocol.invariance import find_faults, spare_copy
+from gan_dist.protocol.model import batches_of, draws_of
 from gan_dist.published.opening import open_weights
 from gan_dist.published.suffixes import has_suffix
 from gan_dist.runtime import devices
 from gan_dist.runtime.launcher import detect
+from gan_dist.settings import migration
 from gan_dist.settings.files import read_config
 from gan_dist.step import replicas
 from gan_dist.step.state import TrainState
@@ -197,7 +199,12 @@ def _load(state: TrainState, found: Checkpoint | None, classes: list[str], own: 
                 "Raise that, or use a new --out."
             )
         state.restore(found)
-        return mended_since(found, state.model)
+        return migration.mended_since(
+            found.release,
+            is_fine_tuned=bool(s.init_from),
+            has_own_batches=batches_of(state.model) > draws_of(state.model),
+            has_noisy_scores=bool(s.eval_every) and CompiledModel(state.model).has_noise,
+        )
     if found or s.init_from:  # a preset may set init_from
         origin = found or open_weights(str(s.init_from), model=registry.family(type(state.model)), for_training=True)
         return f"Starting from {origin.path}: {transfer(state, origin, classes, whole=own)}."

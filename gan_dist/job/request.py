@@ -10,8 +10,9 @@ from gan_dist.output.folder import RunFolder
 from gan_dist.protocol import registry, trust
 from gan_dist.published.suffixes import has_suffix
 from gan_dist.runtime.launcher import detect
+from gan_dist.settings import migration
 from gan_dist.settings.files import RunConfig, is_run_config, read_config
-from gan_dist.settings.schema import annotations, as_stored, check
+from gan_dist.settings.schema import annotations, check
 from gan_dist.settings.training import Settings
 
 
@@ -26,12 +27,8 @@ class Request:
 
         def checked(values: Mapping[str, Any], origin: str | None) -> dict[str, Any]:
             known = annotations(schema)
-            wanted = {name: v for name, v in values.items() if strict or name in known}
-            result = (
-                as_stored(schema, wanted, str(origin))
-                if isinstance(values, RunConfig)
-                else check(schema, wanted, origin)
-            )
+            values = migration.of_config(schema, values) if isinstance(values, RunConfig) else values
+            result = check(schema, {name: v for name, v in values.items() if strict or name in known}, origin)
             return result | ({"model": registry.canonical(result["model"])} if "model" in result else {})
 
         flags = checked(self.values(schema, strict), None)

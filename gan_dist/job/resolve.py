@@ -25,9 +25,8 @@ from gan_dist.protocol.building import build_model, completed
 from gan_dist.protocol.model import Model, draws_of
 from gan_dist.published.suffixes import has_suffix
 from gan_dist.runtime import devices
-from gan_dist.settings import batching
+from gan_dist.settings import batching, migration
 from gan_dist.settings.layers import Layers, check_resume, merge
-from gan_dist.settings.schema import as_stored
 from gan_dist.settings.training import PairedSettings, Resolved, Settings
 from gan_dist.sync import SCHEMES
 
@@ -70,9 +69,7 @@ def resolve(
     draft = dataclasses.replace(draft, precision=_precision(draft, cluster))  # type: ignore[arg-type]
     draft, datasets, way = open_data(model_class, draft, record, source, cluster)
     check_same_data(cluster, datasets)
-    cluster.on_chief(lambda: check_resumed_data(record, datasets, folder))
-    if draft.reader == 1 and cluster.is_chief:
-        domains.warn_of_old_reading(model_class, draft)
+    cluster.on_chief(lambda: check_resumed_data(record, draft, datasets, folder))
     settings = cluster.together(lambda: _completed(model_class, draft, datasets, accelerated))
     is_default_model = not (record or source or "model" in given)
     return Resolution(model_class, settings, datasets, way, remark, choice, is_default_model, code)
@@ -134,11 +131,11 @@ def _as_asked(
 ) -> tuple[Settings, str]:
     schema, out = model_class.Settings, request.general()["out"]
     file, flags = request.layers(schema)
-    stored = as_stored(schema, record.settings, out) if record else {}
+    stored = migration.of_checkpoint(schema, record.settings, out) if record else {}
     if record and record.data_fingerprint:
         check_resume(schema, file | flags | {"model": stored["model"]}, stored, out)
     elif record:  # imported weights fix only the architecture, which is checked when they are loaded
-        for key in ("batch_size", "group_size", "reader", "stream", "masks", "pixel_types", "frame_every"):
+        for key in ("batch_size", "group_size", "stream", "masks", "pixel_types", "frame_every"):
             del stored[key]
         stored["init_from"] = out  # training them is fine-tuning
     layers = Layers(stored, file, flags | {"model": name, "out": out}, chosen=choice.values if choice else {})

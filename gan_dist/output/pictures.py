@@ -99,13 +99,6 @@ def notes_of(path: Path) -> dict[str, Any]:
     return {}
 
 
-def shows(path: Path, pixels: np.ndarray) -> bool:
-    """Whether the PNG holds these pixels, to within 1, since another machine may round differently."""
-    with Image.open(path, formats=["PNG"]) as image:
-        same_size = (image.height, image.width, len(image.getbands())) == pixels.shape
-        return same_size and bool(np.abs(to_array(image).astype(np.int16) - pixels).max() <= 1)
-
-
 def save_gif(path: Path, frames: Sequence[Image.Image], milliseconds: int | list[int], comment: str = "") -> None:
     with replacing(path) as scratch:
         frames[0].save(

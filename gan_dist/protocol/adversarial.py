@@ -2,13 +2,12 @@
 
 import functools
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 
 import keras
 import tensorflow as tf
 
-from gan_dist import console
 from gan_dist.errors import UsageError
 from gan_dist.nn.context import reusing_weights
 from gan_dist.nn.losses import LOSSES, ForwardPass, Loss, gradient_squared, summed
@@ -88,6 +87,7 @@ class AdversarialModel(Model):
         self._augmentation.build()
 
     def phases(self, stage: int) -> Sequence[Phase]:
+        self._check_hooks()
         s = self.settings
         d, g = {"d": "discriminator"}, {"g": "generator"}
         lazy = [Phase(self._lazy_losses, {"lazy": "discriminator"}, every=s.lazy_every)] if s.lazy_every > 1 else []
@@ -115,7 +115,7 @@ class AdversarialModel(Model):
         return self._of_g(self._forward(batch))
 
     def _lazy_losses(self, batch: Batch) -> Losses:
-        critic = functools.partial(self._critic, labels=batch.labels)
+        critic = functools.partial(self._judged, batch.labels)
         images = {"r1": lambda: batch.images, "r2": lambda: self._fakes(batch)}
         terms = {
             name: self.scheduled(name) / 2 * gradient_squared(critic, images[name]())[1] for name in self._regularisers
@@ -123,18 +123,18 @@ class AdversarialModel(Model):
         return {"lazy": self.settings.lazy_every * tf.add_n(list(terms.values())), **terms}
 
     def _forward(self, batch: Batch) -> ForwardPass:
-        return ForwardPass(self._critic, batch.images, self._fakes(batch), batch.labels)
+        return ForwardPass(self.critic, batch.images, self._fakes(batch), batch.labels)
 
     def _fakes(self, batch: Batch) -> tf.Tensor:
         """Fakes take the real images' labels, so that each class is generated as often as it occurs in the data."""
         return tf.cast(self.generate_for_training(self.latents(), batch.labels), tf.float32)
 
-    def _critic(self, images: tf.Tensor, labels: tf.Tensor) -> tf.Tensor:
-        return self._hook("critic")(images, labels)
+    def _judged(self, labels: tf.Tensor, images: tf.Tensor) -> tf.Tensor:
+        return self.critic(images, labels)
 
     def _of_d(self, forward: ForwardPass) -> Losses:
         s, loss, penalties = self.settings, loss_of(type(self), self.settings), {}
-        critic = functools.partial(self._critic, labels=forward.condition)
+        critic = functools.partial(self._judged, forward.condition)
 
         def logits(images: tf.Tensor, regulariser: str) -> tf.Tensor:
             """R1 and R2 share the forward pass of the adversarial loss."""
@@ -150,23 +150,26 @@ class AdversarialModel(Model):
                 penalty = loss.penalty(critic, forward.reals, forward.fakes)
                 penalties["penalty"] = self.scheduled("penalty_weight") * penalty
         margins = forward.real_logits - (forward.fake_logits if loss.boundary is None else loss.boundary)
-        return summed("d", self._hook("d_loss")(forward), penalties) | self._augmentation.steer(margins)
+        return summed("d", self.d_loss(forward), penalties) | self._augmentation.steer(margins)
 
     def _of_g(self, forward: ForwardPass) -> Losses:
-        return summed("g", self._hook("g_loss")(forward))
+        return summed("g", self.g_loss(forward))
 
-    def _hook(self, name: str) -> Callable[..., Any]:
-        """The method `name`, or the default if a model older than this hook uses the name for something else."""
-        own, standard = getattr(self, name), getattr(AdversarialModel, name).__get__(self)
-        arguments = list(inspect.signature(standard).parameters)
-        try:
-            if isinstance(own, keras.Layer):
-                raise TypeError
-            inspect.signature(own).bind(*arguments)
-        except TypeError:
-            console.warn_once(f"The model's `{name}` does not take ({', '.join(arguments)}), so it overrides nothing.")
-            return standard
-        return own
+    def _check_hooks(self) -> None:
+        for name in ("critic", "d_loss", "g_loss"):
+            own, arguments = (
+                getattr(self, name),
+                list(inspect.signature(getattr(AdversarialModel, name)).parameters)[1:],
+            )
+            try:
+                if isinstance(own, keras.Layer):
+                    raise TypeError
+                inspect.signature(own).bind(*arguments)
+            except TypeError:
+                raise UsageError(
+                    f"The model's `{name}` must be a method that takes ({', '.join(arguments)}). "
+                    "If it is meant for something else, rename it."
+                ) from None
 
 
 def loss_of(model_class: type[AdversarialModel], settings: AdversarialSettings) -> Loss:

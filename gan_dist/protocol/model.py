@@ -19,6 +19,7 @@ from gan_dist.settings.training import Settings
 
 Losses = dict[str, tf.Tensor]
 """A phase's losses by name, each with one float a sample."""
+_ABILITIES = ("generate", "translate", "reconstruct")
 
 
 @dataclass(frozen=True)
@@ -117,12 +118,13 @@ class Model:
     def abilities(self) -> Collection[str]:
         """Which of "generate", "style", "translate" and "reconstruct" the model offers. Set it as a class attribute.
 
-        The default is "generate" if the model has a latent, and "translate" and "reconstruct" if it overrides them.
+        By default, it offers each of `generate`, `translate` and `reconstruct` that it overrides. It also generates if
+        it has a `latent_size`, or has a generator and does not translate.
         """
-        written = [
-            name for name in ("translate", "reconstruct") if getattr(type(self), name) is not getattr(Model, name)
-        ]
-        return ["generate", *written] if self.latent_size else written
+        written = [name for name in _ABILITIES if getattr(type(self), name) is not getattr(Model, name)]
+        has_latent = getattr(self.settings, "latent_size", None) or type(self).latent_size is not Model.latent_size
+        draws = has_latent or ("translate" not in written and "generator" in self.networks)
+        return list(dict.fromkeys(["generate", *written] if draws else written))
 
     @functools.cached_property
     def frozen_networks(self) -> Mapping[str, keras.Layer]:
@@ -198,7 +200,7 @@ class Model:
     @property
     def latent_size(self) -> int:
         """The length of z, or 0 for a model that has no latent."""
-        generator = self.networks.get("generator")
+        generator = self.networks.get("generator") if "generate" in self.abilities else None
         return getattr(self.settings, "latent_size", None) or (generator.inputs[0].shape[-1] if generator else 0)
 
     def latents(self) -> tf.Tensor:

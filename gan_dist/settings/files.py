@@ -1,7 +1,6 @@
 """Settings as TOML."""
 
 import codecs
-import re
 import tomllib
 from collections.abc import Mapping
 from pathlib import Path
@@ -11,6 +10,7 @@ import tomli_w
 
 from gan_dist.errors import UsageError
 from gan_dist.ownership import has_text
+from gan_dist.settings import migration
 
 _RUN_MARK = "# The settings of this gan_dist run."
 _TO_BYTES = {0x10FF00 + byte: 0xDC00 + byte for byte in range(128, 256)}
@@ -18,7 +18,7 @@ _TO_BYTES = {0x10FF00 + byte: 0xDC00 + byte for byte in range(128, 256)}
 
 
 class RunConfig(dict[str, Any]):
-    """The settings from a file that a run wrote. A missing key is a setting that did not exist at the time."""
+    """The settings from a file that a run wrote. It may be from an earlier release."""
 
 
 def read_config(path: str | Path) -> dict[str, Any]:
@@ -27,8 +27,7 @@ def read_config(path: str | Path) -> dict[str, Any]:
         raw = Path(path).expanduser().read_bytes()
         utf16 = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
         text = raw.decode("utf-16" if utf16 else "utf-8-sig").replace("\r\n", "\n").replace("\r", "\n")
-        # Older runs wrote a path's non-UTF-8 bytes as surrogate escapes, which TOML forbids. Convert those.
-        table = tomllib.loads(re.sub(r"(?<!\\)\\udc(?=[89a-f][0-9a-f])", r"\\U0010FF", text))
+        table = tomllib.loads(migration.of_config_text(text))
     except OSError as error:
         raise UsageError(f"Cannot read the settings file {path}: {error.strerror}.") from None
     except UnicodeDecodeError:

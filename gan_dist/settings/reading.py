@@ -26,16 +26,16 @@ class CuttingSettings:
 class ReadingSettings(CuttingSettings):
     """How one source is read."""
 
-    split: str | None = declare(None, before=None)
+    split: str | None = None
     """Which of a download's splits to read: train, val, test, another folder beside those, or all. Default: train."""
     max_images: Count | None = None
     """Use this many images, spread evenly over the source."""
-    frame_every: Natural | Literal["auto"] = declare("auto", before=0)
+    frame_every: Natural | Literal["auto"] = "auto"
     """Take every Nth frame of each video and animation. 0 takes no video, and an animation's first frame.
     auto is 1 for a set of clips, and 0 for a set of pictures."""
     skip_bad: bool = declare(False, Resume.FREE)
     """Leave out files that cannot be decoded, instead of stopping. A stream draws another picture in their place."""
-    stream: bool | None = declare(None, Resume.FREE, before=None)
+    stream: bool | None = declare(None, Resume.FREE)
     """Read and decode the pictures as they are needed, without the cache of decoded pictures.
     Default: when that cache would be too large."""
     array_key: str | None = None
@@ -44,8 +44,6 @@ class ReadingSettings(CuttingSettings):
     """The order of an array's axes, such as NHWC, NCHW or NHW, where its shape leaves doubt."""
     value_range: ValueRange = ()
     """The values of black and white, such as -1,1 or 0,4095, in an array or in files of more than 8 bits."""
-    reader: Literal[1, 2, 3] = declare(3, before=1)
-    """The version of the data reader. Runs that began with 1 or 2 keep it."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -54,14 +52,14 @@ class SideSettings:
 
     _section = "reading pictures"
 
-    masks: Literal["auto", "none", "a", "b", "all"] = declare("auto", before="none")
+    masks: Literal["auto", "none", "a", "b", "all"] = "auto"
     """Which sides are segmentation masks, whose values are never blended. auto: grey files of small class numbers."""
-    value_range_a: ValueRange = declare((), before=())
+    value_range_a: ValueRange = ()
     """--value-range for side A alone."""
-    value_range_b: ValueRange = declare((), before=())
+    value_range_b: ValueRange = ()
     """--value-range for side B alone."""
-    halves: bool | None = declare(None, before=None)
+    halves: bool | None = None
     """For a model that learns from pairs: each picture is a pair, side by side. Default: if they look like that."""
-    pixel_types: tuple[str, ...] = declare((), before=("uint8",))
+    pixel_types: tuple[str, ...] = ()
     """For each side: uint8, a deeper type with its range, or a mask's classes. Default: found from the data.
     uint8 reads everything as 8-bit pictures."""

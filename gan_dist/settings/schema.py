@@ -171,16 +171,6 @@ def check(schema: type, values: Mapping[str, Any], origin: str | None = None, bo
     return checked
 
 
-def as_stored(schema: type, values: Mapping[str, Any], origin: str) -> dict[str, Any]:
-    """Check a stored run's settings. Settings that were added after the run began get their `before` value.
-
-    Bounds are not checked, because a run may be older than a setting's bounds.
-    """
-    earlier = {name: d.before for name, d in declarations(schema).items() if d.before is not ALWAYS_STORED}
-    derived = {name: rule(values) for name, rule in earlier.items() if callable(rule) and values.get(name) is None}
-    return check(schema, earlier | dict(values) | derived, origin, bounded=False)
-
-
 def plain(value: Any) -> Any:
     """Convert NumPy scalars and vectors to Python numbers and tuples. A float32 becomes the decimal it prints as."""
     if isinstance(value, list | tuple) or getattr(value, "ndim", 0) == 1:

@@ -44,9 +44,9 @@ class RunSettings:
     """Fine-tune from this run, backup, checkpoint, .pkl or .pth, by default with its model and image size."""
     trust_code: bool = declare(False, UNSTORED)
     """Execute the model's Python code in a run that you have not trained on this machine. Only as a flag."""
-    init_state: bool = declare(True, before=False)
+    init_state: bool = True
     """With --init-from: take the model's running averages too, such as StyleGAN2's mean w and path length."""
-    freeze_d: Natural = declare(0, before=0)
+    freeze_d: Natural = 0
     """With --init-from: freeze the discriminator's first N layers, with their normalisation (FreezeD)."""
 
 
@@ -140,11 +140,11 @@ class OutputSettings:
     """The number of real images, and of generated ones, in each evaluation."""
     features: str = declare("builtin", FREE)
     """The feature network for evaluation: builtin, dinov2, fid, inception, or an .onnx or .keras file."""
-    feature_weights: str | None = declare(None, FREE, before=None)
+    feature_weights: str | None = declare(None, FREE)
     """For --features fid: the .pth file of pytorch-fid."""
     test_data: str | None = declare(None, FREE, names_data=True)
     """Held-out images, whose losses are logged too."""
-    track: tuple[Literal["wandb", "mlflow"], ...] = declare((), FREE, before=())
+    track: tuple[Literal["wandb", "mlflow"], ...] = declare((), FREE)
     """Send the settings, the log and the samples to wandb, mlflow or both. Each is set up by its usual variables."""
     noise_scale: bool = declare(False, FREE)
     """Log the gradient noise scale, a guide to the batch size."""
@@ -197,17 +197,17 @@ class PairedSettings(Settings):
 class AugmentSettings(Settings):
     """The settings of an `Augmentation`."""
 
-    augment: tuple[Literal["color", "translation", "cutout", "ada"], ...] = declare((), before=())
+    augment: tuple[Literal["color", "translation", "cutout", "ada"], ...] = ()
     """Augment the discriminator's inputs: ada, or DiffAugment with any of color,translation,cutout."""
-    ada_target: Fraction = declare(0.6, before=0.6)
+    ada_target: Fraction = 0.6
     """ADA's target: p rises while the mean sign of D's real logits is above this, and otherwise falls."""
-    ada_images: Count = declare(100_000, before=100_000)
+    ada_images: Count = 100_000
     """ADA's speed: the number of images in which p can go from 0 to 1. With --init-from, a fifth of that."""
-    ada_p: Annotated[float, Bounds(0, 1)] | None = declare(None, before=None)
+    ada_p: Annotated[float, Bounds(0, 1)] | None = declare(None)
     """A fixed augmentation probability p, in place of ADA's adaptive one."""
-    ada_color: Annotated[float, Bounds(0, 1)] = declare(1.0, before=1.0)
+    ada_color: Annotated[float, Bounds(0, 1)] = 1.0
     """A factor on the probability of ADA's colour transforms."""
-    ada_cutout: bool = declare(False, before=False)
+    ada_cutout: bool = False
     """Add cutout to ADA's transforms."""
 
 

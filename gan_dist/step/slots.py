@@ -24,6 +24,6 @@ def build_slots(optimizer: keras.optimizers.Optimizer, trained: Variables) -> Va
             slots[slot.name if index == last[slot.name] else f"{slot.name}~{index}"] = slot
         elif owner is None:
             slots[str(index)] = slot
-        else:  # checkpoint format 1 stores an unnamed slot as None
+        else:  # the checkpoint format names an unnamed slot None
             slots[f"{names[owner].removeprefix('network/')}/{'None' if role == 'var' else role}"] = slot
     return slots

@@ -27,6 +27,7 @@ from gan_dist.protocol.variables import (
     trained_by,
     variables_of,
 )
+from gan_dist.settings import migration
 from gan_dist.settings.training import Resolved
 from gan_dist.step.loss_scale import LossScale
 from gan_dist.step.schedule import Schedule
@@ -146,8 +147,7 @@ class TrainState:
                 if isinstance(layer, nn.ImagePool | nn.GroupState) and own.keys() <= variables.keys():
                     layer.regroup({name.removeprefix(f"{path}/"): tensors[name] for name in own})
                     variables = {name: variable for name, variable in variables.items() if name not in own}
-        # For an optimizer that wraps others, older checkpoints hold only the last iteration count and learning rate.
-        variables = {name: variable for name, variable in variables.items() if "~" not in name or name in tensors}
+        variables = {name: v for name, v in variables.items() if name in tensors or not migration.may_lack(name)}
         check_fit(variables, tensors, "The checkpoint")
         assign(variables, tensors)
         self.step, self.stage = record.step, int(tensors["state/stage"])

@@ -146,20 +146,10 @@ def test_no_zeroed_block_of_a_tar_passes(tmp_path, suffix):
             load(write(tmp_path, {f"{number}.{suffix}": content}) / f"{number}.{suffix}")
 
 
-def test_a_stored_run_goes_on_with_its_damaged_tar_and_is_told(tmp_path):
-    whole = write_tar(tmp_path / "a.tar", MANY).read_bytes()
-    (tmp_path / "a.tar").write_bytes(whole[: 20 * 1536])
-    summary = load(tmp_path / "a.tar", reader=2).summary
-    assert summary.used == 20 and "it is cut short" in summary.warnings()[0]
-    with pytest.raises(UsageError, match="cut short"):
-        load(tmp_path / "a.tar")
-
-
 def test_members_of_one_name_each_keep_their_picture(tmp_path):
     path = write_tar(tmp_path / "a.tar", [("same.png", file) for file in FILES[:2]])
     check(path, COLOUR[:2])
-    check(path, COLOUR[[1, 1]], reader=2)
-    check(write_tar(tmp_path / "b.tar", {"same.png": FILES[1], "./same.png": FILES[0]}), COLOUR[:2], reader=2)
+    check(write_tar(tmp_path / "b.tar", {"same.png": FILES[1], "./same.png": FILES[0]}), COLOUR[:2])
 
 
 @pytest.mark.parametrize("method", [zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED, zipfile.ZIP_BZIP2, zipfile.ZIP_LZMA])
@@ -227,7 +217,6 @@ def test_matlab_73_is_upright(tmp_path, monkeypatch, in_memory):
     scipy.io.savemat(tmp_path / "old.mat", arrays)
     for path in (tmp_path / "old.mat", write_matlab_73(tmp_path / "new.mat", **arrays)):
         check(path, COLOUR, LABELS)
-    assert "transposed" in check(path, COLOUR.transpose(0, 2, 1, 3), LABELS, reader=2).warnings()[0]
     check(write_matlab_73(path, X=COLOUR[..., 0].transpose(1, 2, 0)), COLOUR[..., :1])
     check(write_matlab_73(path, X=COLOUR), COLOUR)
 
@@ -237,8 +226,7 @@ def test_matlab_73_is_upright(tmp_path, monkeypatch, in_memory):
 def test_a_stack_with_one_directory_gives_every_frame(tmp_path, refusal, stack, imagej):
     photometric = "rgb" if stack.ndim == 4 else "minisblack"
     tifffile.imwrite(path := tmp_path / "a.tif", stack, imagej=imagej, truncate=True, photometric=photometric)
-    check(path, expected := COLOUR if stack.ndim == 4 else COLOUR[..., :1])
-    check(path, expected[:1], reader=2)
+    check(path, COLOUR if stack.ndim == 4 else COLOUR[..., :1])
     path.write_bytes(path.read_bytes()[:-30])
     assert "cut short" in refusal(path)
 
@@ -275,7 +263,6 @@ def test_max_images_keeps_a_rare_class(tmp_path, kind):
         path, named
     )
     check(path, images[[0, 10, 20, 31, 40, 50]], [0, 0, 0, 1, 2, 2], max_images=6)
-    assert load(path, max_images=6, reader=2).pixels[3].tolist() == images[30].tolist()
 
 
 @pytest.mark.parametrize("kind", ["tar", "tar.gz", "parquet", "records.gz"])

@@ -109,10 +109,10 @@ def test_each_half_of_a_picture_has_its_range_and_is_resized_in_16_bits(tmp_path
     np.testing.assert_allclose(job.datasets[1].pixels[0, ..., 0], ramp(30000, 30200), atol=1)
 
 
-def test_older_readers_and_scaled_8_bit_pictures_stay_8_bit(tmp_path):
+def test_uint8_on_request_and_scaled_8_bit_pictures_stay_8_bit(tmp_path):
     data = pairs(tmp_path / "data", "millimetres")
     np.save(tmp_path / "scaled.npy", np.float32(PHOTOS) / 127.5 - 1)
-    jobs = [job_for(**PIX, data=data, **own) for own in (dict(reader=2), dict(pixel_types="uint8"))]
+    jobs = [job_for(**PIX, data=data, pixel_types="uint8")]
     for job in [*jobs, job_for(**TINY, data=tmp_path / "scaled.npy")]:
         assert job.datasets[-1].pixels.dtype == np.uint8
 
@@ -159,7 +159,7 @@ def test_a_grey_picture_is_converted_by_its_profile(tmp_path, command, suffix, v
         assert command("prepare", data, "--value-range", "0,65535", *words, "--out", tmp_path / "a.npz")[0] == 0
         return np.unique(np.load(tmp_path / "a.npz")["images"]).tolist()
 
-    assert prepared() == [shown] and prepared("--reader", 2) == [round(value / (257 if suffix == "tif" else 1))]
+    assert prepared() == [shown]
     if suffix == "tif":
         light = value / 65535
         srgb = 12.92 * light if light < 0.0031 else 1.055 * light ** (1 / 2.4) - 0.055

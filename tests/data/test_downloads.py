@@ -4,7 +4,6 @@ import gzip
 import json
 import os
 import pickle
-import shutil
 import struct
 import subprocess
 import sys
@@ -288,16 +287,6 @@ def test_a_run_records_its_range_and_does_not_decode_again(tmp_path, monkeypatch
     assert read_config(run / "config.toml")["value_range"] == [0, 4095] and "from 0 to 4095" in capfd.readouterr().out
     monkeypatch.setattr(FileSource, "read", None)
     assert job_for(config=run / "config.toml").datasets[0].pixels.max() > 200
-
-
-def test_a_run_of_the_first_release_keeps_its_reading_and_says_that_it_is_wrong(tmp_path, command):
-    release = ROOT / "tests/fixtures/release-1"
-    run = shutil.copytree(release / "biggan/run", tmp_path / "run")
-    status, text = command("train", *flags(data=release / "photos", dry_run=True, out=run))
-    assert status == 0 and "5 images in 2 classes" in text and "the split train (not test)" in text
-    (tmp_path / "deep").mkdir()
-    for data, is_wrong in ((write_tiffs(tmp_path / "deep", TWELVE), True), (release / "photos/train", False)):
-        assert ("probably wrong" in command("train", *flags(**TINY, data=data, reader=1, dry_run=True))[1]) == is_wrong
 
 
 def test_the_grid_and_the_animation_are_not_samples(tmp_path, command):

@@ -40,7 +40,6 @@ def test_a_table_as_it_is_really_saved_gives_the_classes(tmp_path, kind):
     for data in (tmp_path / "data", shutil.make_archive(tmp_path / "set", "zip", tmp_path / "data")):
         summary = check(data, IMAGES, [0, 1, 2] * 2, CLASSES)
         assert "classes from metadata" in summary.reading and not summary.warnings()
-    check(tmp_path / "data", IMAGES, reader=2)
 
 
 def test_a_table_beats_subfolders_and_numbers_are_in_their_order(tmp_path):

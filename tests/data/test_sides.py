@@ -97,8 +97,7 @@ def test_single_pictures_are_cut_in_two_only_when_asked(tmp_path, refused, image
     data = save(tmp_path / "data", "{}.png", images)
     assert "--halves" in refused("train", *flags(**PIX, data=data, out=tmp_path / "run"))
     half = images[0].shape[1] // 2
-    for settings in (dict(halves=True), dict(reader=2)):
-        assert job_for(**PIX, data=data, **settings).datasets[0].summary.typical_shape == [32, half]
+    assert job_for(**PIX, data=data, halves=True).datasets[0].summary.typical_shape == [32, half]
 
 
 def test_a_seam_shows_pairs_whatever_their_shape_and_folders(tmp_path):

@@ -218,14 +218,14 @@ def test_a_resume_may_switch_and_knows_its_data(tmp_path, refused):
 
 
 @pytest.mark.slow
-def test_a_released_run_stays_cached_and_may_stream(tmp_path, command, refused, monkeypatch):
+def test_a_run_from_before_streaming_stays_cached(tmp_path, command, refused, monkeypatch):
     monkeypatch.setattr(loading, "LARGEST_CACHE", 0)
-    release = ROOT / "tests/fixtures/release-1"
-    run, data = shutil.copytree(release / "biggan/run", tmp_path / "run"), tmp_path / "photos"
+    release = ROOT / "tests/fixtures/release-2"
+    run, data = shutil.copytree(release / "stylegan2-photos/run", tmp_path / "run"), tmp_path / "photos"
     words = ["train", *flags(data=shutil.copytree(release / "photos", data), dry_run=True, out=run)]
-    assert "cached, as the run began" in command(*words)[1] and command(*words, "--stream")[0] == 0
+    assert "cached, by --no-stream" in command(*words)[1] and "--no-stream" in refused(*words, "--stream")
     write_images(data, [max(data.rglob("*.*")).relative_to(data)])
-    assert "other data" in refused(*words, "--stream")
+    assert "other data" in refused(*words)
 
 
 def with_bad_picture(folder, step):

@@ -1,4 +1,7 @@
-"""Runs that a release stored still draw its pictures and take its next steps. See programs/pin_release.py."""
+"""Stored runs draw the same pictures and resume. The newest release's take its next steps.
+
+See programs/pin_release.py.
+"""
 
 import dataclasses
 import json
@@ -7,7 +10,7 @@ import shutil
 import numpy as np
 import pytest
 import safetensors
-from helpers import ROOT, job_for, tensors, vector
+from helpers import ROOT, differing, job_for, tensors, vector
 from programs.pin_release import COMMANDS, LATER, STORED, pictures
 
 import gan_dist
@@ -16,15 +19,18 @@ from gan_dist.output.checkpoint import save
 from gan_dist.output.folder import open_checkpoint
 from gan_dist.protocol import registry
 from gan_dist.protocol.building import completed
-from gan_dist.protocol.variables import assign
-from gan_dist.settings.schema import ALWAYS_STORED, Resume, as_stored, declarations
+from gan_dist.protocol.variables import assign, read
+from gan_dist.settings import migration
+from gan_dist.settings.schema import Resume, declarations
+from gan_dist.step.state import Kind
 
 pytestmark = pytest.mark.usefixtures("no_report")
 FIXTURES = ROOT / "tests/fixtures"
 NAMES = sorted(str(path.parent.relative_to(FIXTURES)) for path in FIXTURES.glob("release-*/*/command.json"))
-DCGAN, ROUNDINGS = "release-1/dcgan", 12
+NEWEST, OLDEST_DCGAN, MISREAD = "release-4", "release-1/dcgan", "release-1/biggan"
+DCGAN, ROUNDINGS = f"{NEWEST}/dcgan", 12
 # Tracing is most of a tiny run's time, so the other runs take their steps eagerly.
-COMPILED = [name for name in NAMES if "dcgan" in name] + ["release-2/stylegan2", "release-3/r3gan"]
+COMPILED = [f"{NEWEST}/{name}" for name in ("dcgan", "stylegan2", "r3gan")]
 EAGER = dict(eager=True, sample_every=0)
 
 
@@ -103,11 +109,53 @@ def test_a_stored_run_draws_the_same_pictures(name):
 
 
 @pytest.mark.parametrize(
-    "name", [name if name == DCGAN else pytest.param(name, marks=pytest.mark.slow) for name in NAMES]
+    "name", [name if name == DCGAN else pytest.param(name, marks=pytest.mark.slow) for name in NAMES if NEWEST in name]
 )
 def test_the_command_that_made_a_run_takes_the_same_next_steps(name, tmp_path):
     assert open_checkpoint(FIXTURES / name / "run").record.step == STORED
     assert not unlike_on_any_cpu(name, tmp_path, **({} if name in COMPILED else EAGER))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", [name for name in NAMES if NEWEST not in name and name != MISREAD])
+def test_the_command_that_made_an_older_run_resumes_it(name, tmp_path, capfd):
+    run, before = stored(name, tmp_path), tensors(FIXTURES / name / "run")
+    job = job_for(**command_of(name), out=run)
+    loaded = read(job.state.variables(Kind.SAVED))
+    assert job.state.step == STORED and not differing(loaded, {key: before[key] for key in loaded})
+    job.folder.unlock()
+    after = tensors(gan_dist.fit(**command_of(name), **EAGER, stop_at=STORED + 1, out=run), STORED + 1)
+    assert differing(before, after) and "misread" not in capfd.readouterr().err
+
+
+def as_if_misread(run, **changes):
+    old = open_checkpoint(run)
+    save(old.path, dataclasses.replace(old.record, **changes), old.tensors)
+
+
+def test_a_run_whose_classes_were_splits_goes_on_only_by_fine_tuning(tmp_path, refused):
+    run, data = stored(MISREAD, tmp_path), str(command_of(MISREAD)["data"])
+    assert "--init-from" in refused("train", "--out", run, "--data", data)
+    as_if_misread(run, settings=open_checkpoint(run).record.settings | {"data": data})
+    assert "--init-from" in (message := refused("train", "--out", run)) and "misread its data" in message
+    assert job_for(model="biggan", init_from=run, data=data, batch_size=8).classes != ["test", "train"]
+
+
+@pytest.mark.parametrize("name", [OLDEST_DCGAN, DCGAN])
+def test_only_a_run_of_an_older_reader_adopts_todays_reading_and_says_so_once(name, tmp_path, command):
+    as_if_misread(run := stored(name, tmp_path), data_fingerprint="other", data_origin="other")
+    said = [command("train", "--out", run, "--stop-at", step, "--eager") for step in (STORED + 1, LATER)]
+    expected = [(2, False)] * 2 if name == DCGAN else [(0, True), (0, False)]
+    assert [(status, "as it is read now" in text) for status, text in said] == expected
+
+
+def test_an_edited_settings_file_is_checked_like_flags(tmp_path, refused):
+    mark, *lines = (FIXTURES / OLDEST_DCGAN / "run/config.toml").read_text().splitlines()
+    (config := tmp_path / "config.toml").write_text("\n".join([mark, *lines]).replace("beta1 = 0.5", "beta1 = 7"))
+    assert "beta1" in refused("train", "--config", config, "--dry-run", "--out", tmp_path / "run")
+    config.write_text(f"{mark}\nreader = 2\nmodel = 'style-alae'\nimage_size = 8\nmax_images = 8")
+    settings = job_for(config=config).settings
+    assert (settings.design, settings.masks, settings.frame_every) == ("official", "auto", "auto")
 
 
 @pytest.mark.slow
@@ -118,7 +166,7 @@ def test_a_resume_that_loses_state_is_noticed(lost, tmp_path, monkeypatch):
 
     monkeypatch.setattr("gan_dist.step.state.assign", forgetful)
     monkeypatch.setitem(globals(), "ROUNDINGS", 2)
-    unlike = unlike_on_any_cpu("release-2/cyclegan" if "pool" in lost else DCGAN, tmp_path, **EAGER)
+    unlike = unlike_on_any_cpu(f"{NEWEST}/cyclegan" if "pool" in lost else DCGAN, tmp_path, **EAGER)
     assert any(lost in name for name in unlike)
 
 
@@ -129,21 +177,22 @@ def test_a_small_change_to_the_arithmetic_is_noticed(tmp_path, monkeypatch):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", [DCGAN, "release-1/cyclegan", "release-1/style-alae", "release-2/stylegan2"])
+@pytest.mark.parametrize(
+    "name", [DCGAN, OLDEST_DCGAN, "release-1/cyclegan", "release-1/style-alae", "release-2/stylegan2"]
+)
 def test_its_settings_file_repeats_a_run_from_the_start(name, tmp_path):
     run = gan_dist.fit(config=FIXTURES / name / "run/config.toml", eager=name != DCGAN, stop_at=STORED, out=tmp_path)
-    found, expected, later = (
-        vector(tensors(path, prefix="network"), "kernel")
-        for path in (run, FIXTURES / name / "run", FIXTURES / name / "later.safetensors")
-    )
-    assert np.linalg.norm(found - expected) < 0.1 * np.linalg.norm(later - expected)  # first steps amplify rounding
+    found, expected = (vector(tensors(path, prefix="network"), "kernel") for path in (run, FIXTURES / name / "run"))
+    later = vector(tensors(gan_dist.fit(**EAGER, stop_at=LATER, out=run), prefix="network"), "kernel")
+    assert np.linalg.norm(found - expected) < 0.1 * np.linalg.norm(later - found)  # first steps amplify rounding
 
 
 @pytest.mark.parametrize("name", [name for name in NAMES if "own-model" not in name])
 def test_every_setting_since_the_release_says_what_it_was_before(name):
     released = open_checkpoint(FIXTURES / name / "run").record.settings
-    for key, declared in declarations(registry.find(released["model"]).Settings).items():
-        assert key in released or declared.resume is Resume.UNSTORED or declared.before is not ALWAYS_STORED, key
+    schema = registry.find(released["model"]).Settings
+    stored = {key for key, declared in declarations(schema).items() if declared.resume is not Resume.UNSTORED}
+    assert migration.of_checkpoint(schema, released, name).keys() == stored
 
 
 @pytest.mark.parametrize("name", [name for name in NAMES if "own-model" not in name])
@@ -151,7 +200,7 @@ def test_completing_a_stored_run_fills_in_no_new_setting(name):
     """Or its config.toml would contradict its next checkpoint."""
     record = open_checkpoint(FIXTURES / name / "run").record
     model = registry.find(record.settings["model"])
-    settings = model.Settings(**as_stored(model.Settings, record.settings, name))
+    settings = model.Settings(**migration.of_checkpoint(model.Settings, record.settings, name))
     assert completed(model, settings, len(record.classes), accelerated=False) == settings
 
 

@@ -9,7 +9,20 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
-from helpers import MODELS, ROOT, differing, finish, flags, in_pass, job_for, model_of, take_steps, tensors
+from helpers import (
+    MODELS,
+    ROOT,
+    differing,
+    finish,
+    flags,
+    in_pass,
+    job_for,
+    metrics,
+    model_of,
+    take_steps,
+    tensors,
+    write_images,
+)
 from keras import layers, ops
 
 import gan_dist
@@ -220,3 +233,11 @@ def test_a_run_opens_from_anywhere_with_the_modules_that_its_model_imports(tmp_p
     finish([sys.executable, "-m", "gan_dist.train", "--steps", 2, "--out", run], tmp_path, cwd=elsewhere)
     assert "of step 2" in finish([sys.executable, "-m", "gan_dist.generate", run], tmp_path, cwd=elsewhere)
     assert model_of(run).latent_size == 5 and "near" not in sys.modules
+
+
+def test_the_super_resolution_example_gets_its_samples_and_scores(tmp_path, capfd):
+    data = write_images(tmp_path / "photos", [f"{row}.png" for row in range(8)], (32, 32))
+    small = dict(image_size=16, batch_size=4, steps=1, eager=True, eval_every=1, eval_count=8)
+    run = gan_dist.fit(ROOT / "examples/super_resolution.py", data_a=data, data_b=data, **small, out=tmp_path / "run")
+    assert "failed" not in capfd.readouterr().err and (run / "samples/step-00000001.png").exists()
+    assert "eval/pairs/psnr" in metrics(run)[-1]

@@ -92,16 +92,10 @@ def test_a_hook_that_returns_no_terms_is_refused(terms, message):
         job_for(Wrong, **TINY)
 
 
-def test_a_model_from_before_the_hooks_may_use_their_names(capfd):
-    class Earlier(DCGAN):
-        def critic(self):
-            return super().discriminator()
-
-        def discriminator(self):
-            return self.critic()
-
-    assert losses_of(job_for(Earlier, **TINY, eager=True)) == losses_of(job_for(**TINY, eager=True))
-    assert capfd.readouterr().err.count("`critic` does not take (images, condition)") == 1
+@pytest.mark.parametrize("hook", ["critic", "d_loss", "g_loss"])
+def test_a_hook_with_the_wrong_arguments_is_refused(hook):
+    with pytest.raises(gan_dist.UsageError, match=f"`{hook}` must be a method that takes"):
+        job_for(type("Mistyped", (DCGAN,), {hook: lambda self, real, fake, more: {}}), **TINY)
 
 
 @pytest.mark.parametrize(("name", "states"), [("pix2pix", ["ada"]), ("cyclegan", ["ada_a", "ada_b"])])
@@ -137,10 +131,10 @@ def test_pix2pix_has_dropout_at_every_size(size):
 
 
 def test_an_earlier_pix2pix_run_keeps_the_dropout_that_it_had():
-    from gan_dist.settings.schema import as_stored
+    from gan_dist.settings.migration import of_checkpoint
 
     schema = registry.find("pix2pix").Settings
-    assert [as_stored(schema, {"depth": depth}, "")["dropout_layers"] for depth in (3, 5, 6, 8)] == [0, 0, 1, 3]
+    assert [of_checkpoint(schema, {"depth": depth}, "")["dropout_layers"] for depth in (3, 5, 6, 8)] == [0, 0, 1, 3]
 
 
 def test_a_preset_does_the_same_under_another_name():

@@ -21,8 +21,9 @@ from gan_dist.data.filesource import FileSource
 from gan_dist.data.opening import open_source
 from gan_dist.protocol import registry
 from gan_dist.runtime import hardware
+from gan_dist.settings.migration import of_checkpoint
 from gan_dist.settings.reading import ReadingSettings
-from gan_dist.settings.schema import Bounds, annotations, as_stored, declarations
+from gan_dist.settings.schema import Bounds, annotations, declarations
 from gan_dist.supervision.elastic import ElasticSettings
 
 pytestmark = pytest.mark.usefixtures("memory_check")
@@ -79,7 +80,7 @@ def test_the_library_and_evaluate_have_the_same_limits_and_stored_runs_have_none
     assert "from 1 to 1000000" in refused("evaluate", RUN, "--count", 10**9)
     with pytest.raises(gan_dist.UsageError, match="truncation"):
         gan_dist.load(RUN).generate(truncation=1e308)
-    assert as_stored(registry.find("cyclegan").Settings, dict(jitter=5.0, steps=10**16), "a run")["steps"] == 10**16
+    assert of_checkpoint(registry.find("cyclegan").Settings, dict(jitter=5.0, steps=10**16), "a run")["steps"] == 10**16
 
 
 @pytest.mark.slow

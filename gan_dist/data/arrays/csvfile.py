@@ -24,7 +24,7 @@ def _is_header(cells: list[str]) -> bool:
     return is_numbered or any(map(_WORD.search, cells[1:])) or not {"label", "class"}.isdisjoint(cells)
 
 
-def open_csv(tree: Tree, entry: Entry, reader: int) -> ArrayFile:
+def open_csv(tree: Tree, entry: Entry) -> ArrayFile:
     """Each row holds one image's pixels, and perhaps a label: in a column named label or class, or else the first."""
 
     def rows() -> Iterator[list[str]]:
@@ -35,7 +35,7 @@ def open_csv(tree: Tree, entry: Entry, reader: int) -> ArrayFile:
 
     with explained(tree.describe(entry)):
         first = [name.strip().lower() for name in next(rows(), [])]
-        has_header = _is_header(first) if reader >= 3 else any(map(_WORD.search, first))
+        has_header = _is_header(first)
         width = math.isqrt(len(first)) ** 2
         if width < 16 or len(first) - width > 1:
             raise UsageError(

@@ -25,27 +25,24 @@ def is_matlab(tree: Tree, entry: Entry) -> bool:
         return file.read(10) == b"MATLAB 7.3"
 
 
-def members(tree: Tree, entry: Entry, reader: int) -> Members:
+def members(tree: Tree, entry: Entry) -> Members:
     import h5py
 
     label, place = tree.describe(entry), tree.in_place(entry)
-    path = place.location if place and entry.shard < 0 and not place.is_remote and reader >= 3 else None
+    path = place.location if place and entry.shard < 0 and not place.is_remote else None
     is_reversed, found = is_matlab(tree, entry), {}
 
     def member(array: h5py.Dataset) -> StoredArray:
         with _explained(label):
-            stamp = hash((tree.stamp_of(entry), *(_source_stamps(array, path, label) if reader >= 3 else ())))
+            stamp = hash((tree.stamp_of(entry), *_source_stamps(array, path, label)))
             own = StoredArray(stamp, array.shape, functools.partial(_load, array, label), _rows(array, place, label))
             if array.is_virtual and path and place:
                 own = _by_path(own, place, array.name, label)
-            if reader < 3 and (is_reversed or array.is_virtual):
-                wrong = "transposed" if is_reversed else "as zeros"
-                return own._replace(remark=f"Under --reader {reader}, {label} is read {wrong}. A new run is not.")
             own = own._replace(remark=_unwritten(array, label))
             return own.transposed() if is_reversed else own
 
     def visit(name: str, item: object) -> None:
-        is_array = isinstance(item, h5py.Dataset) and item.shape and not (reader >= 3 and name.startswith("#refs#"))
+        is_array = isinstance(item, h5py.Dataset) and item.shape and not name.startswith("#refs#")
         if is_array and (item.dtype.kind in "buif" or h5py.check_string_dtype(item.dtype)):  # type: ignore[attr-defined]
             found[name] = functools.partial(member, item)
 
@@ -56,8 +53,7 @@ def members(tree: Tree, entry: Entry, reader: int) -> Members:
     with _explained(label):
         file = h5py.File(tree.stream(entry, 2**18), "r")
         file.visititems(visit)
-        if reader >= 3:
-            file.visititems_links(visit_link)
+        file.visititems_links(visit_link)
     return found
 
 

@@ -12,9 +12,9 @@ from gan_dist.data.index.tree import Tree
 from gan_dist.errors import UsageError
 
 
-def members(tree: Tree, entry: Entry, reader: int) -> Members:
+def members(tree: Tree, entry: Entry) -> Members:
     if hdf5.is_matlab(tree, entry):
-        return hdf5.members(tree, entry, reader)
+        return hdf5.members(tree, entry)
     if not importlib.util.find_spec("scipy"):
         raise UsageError("Reading MATLAB files needs the formats extra: pip install scipy")
     import scipy.io
@@ -27,7 +27,7 @@ def members(tree: Tree, entry: Entry, reader: int) -> Members:
         with tree.stream(entry) as file:
             listed = scipy.io.whosmat(file)
     except NotImplementedError:
-        return hdf5.members(tree, entry, reader)
+        return hdf5.members(tree, entry)
     except scipy.io.matlab.MatReadError as error:
         raise ValueError(error) from None
     stamp = tree.stamp_of(entry)

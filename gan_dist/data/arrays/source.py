@@ -136,6 +136,3 @@ class ArraySource(Source):
         values = "from {:g} to {:g}".format(*self._range) if self.coding == PLAIN else self.coding.describe()
         array = f"{self._block(0, 1).dtype.name} {list(self.file.images.shape)} as {self._layout}"
         return [*self.file.notes, f"{array}, {values}"]
-
-    def corrections(self) -> list[str]:
-        return list(self.file.notes[-1:]) if self.file.layout and not self.settings.layout else []

@@ -104,7 +104,7 @@ def idx_in_folder(folder: Path, held_out: bool = False) -> Path | None:
     return next((folder / name for name in names if (folder / name).is_file()), None)
 
 
-def open_arrays(path: Path, key: str | None, wanted: Wanted | None = None, reader: int = 2) -> ArrayFile:
+def open_arrays(path: Path, key: str | None, wanted: Wanted | None = None) -> ArrayFile:
     def place(path: Path) -> File:
         return File(str(path), stamp_of(path.stat()), path.stat().st_size, listed_ns=time.time_ns())
 
@@ -114,7 +114,7 @@ def open_arrays(path: Path, key: str | None, wanted: Wanted | None = None, reade
     with explained(str(path)):
         if path.suffix.lower() == ".npz":
             members = npz_members(str(path), place(path).stamp, path, place(path))
-            return choose(members, key, wanted or Wanted(), str(path), reader)
+            return choose(members, key, wanted or Wanted(), str(path))
         sibling = path.with_name(re.sub(r"images([-.])idx\d", r"labels\1idx1", path.name))
         return ArrayFile(plain(path), plain(sibling) if sibling != path and sibling.exists() else None)
 
@@ -137,7 +137,7 @@ def names_images(name: str) -> bool:
     return bool(_IMAGES.search(name.lower())) and not re.search(r"\d", name)
 
 
-def choose(members: Members, key: str | None, wanted: Wanted, label: str, reader: int = 2) -> ArrayFile:
+def choose(members: Members, key: str | None, wanted: Wanted, label: str) -> ArrayFile:
     """Pick the array of images among a file's arrays, with its labels."""
     lowered = {name.lower(): name for name in members}
 
@@ -157,7 +157,7 @@ def choose(members: Members, key: str | None, wanted: Wanted, label: str, reader
     if key not in members:
         raise UsageError(f"{label} has no array {key!r}. {suggest(key, members)}")
     notes = note([key], parts) if key in parts else []
-    akin = [_IMAGES.sub(word, key.lower()) for word in ("labels", "label", "y") if reader > 1]
+    akin = [_IMAGES.sub(word, key.lower()) for word in ("labels", "label", "y")]
     label_keys = (_KEYS | {"test_images": ("test_labels",)}).get(key.lower(), ("y" + key.lower()[1:], *akin, "labels"))
     images, labels = members[key](), optional(*(name for name in label_keys if name != key.lower()))
     if key == "arr_0" and labels and len(labels.shape) > 2:

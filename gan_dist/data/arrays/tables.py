@@ -33,11 +33,11 @@ def _with(tree: Tree, *suffixes: str) -> list[Entry]:
 
 def open_table(tree: Tree, settings: ReadingSettings, wanted: splits.Wanted) -> ArrayFile | None:
     """None if the tree has no array files, or only .npy files that hold one image each."""
-    file = _open(tree, settings.array_key, wanted, settings.layout, settings.reader)
+    file = _open(tree, settings.array_key, wanted, settings.layout)
     return file and file._replace(is_remote=tree.is_remote)
 
 
-def _open(tree: Tree, key: str | None, wanted: splits.Wanted, layout: str | None, reader: int) -> ArrayFile | None:
+def _open(tree: Tree, key: str | None, wanted: splits.Wanted, layout: str | None) -> ArrayFile | None:
     if idx := [entry for entry in tree.entries if _IDX.search(posixpath.basename(entry.name))]:
         entry, note = _one(tree, idx, wanted)
         labels = (_array(tree, e) for e in tree.entries if e.name == _IDX.sub(r"labels\1idx1-ubyte", entry.name))
@@ -48,8 +48,8 @@ def _open(tree: Tree, key: str | None, wanted: splits.Wanted, layout: str | None
             entry, note = _one(tree, found, wanted) if by_file else (found[0], [])
             inner = splits.Wanted() if by_file else wanted
             with explained(tree.describe(entry)):
-                file = stored.choose(members(tree, entry, reader), key, inner, tree.describe(entry))
-            if reader >= 3 and len(shape := file.images.shape) == 3 and hdf5.is_matlab(tree, entry):
+                file = stored.choose(members(tree, entry), key, inner, tree.describe(entry))
+            if len(shape := file.images.shape) == 3 and hdf5.is_matlab(tree, entry):
                 is_stack = not (shape[0] != shape[1] == shape[2] or shape[2] in (3, 4))
                 file = file._replace(layout="HWN" if is_stack else None)  # MATLAB stacks along the last axis
             return file._replace(notes=[*note, *file.notes])
@@ -57,7 +57,7 @@ def _open(tree: Tree, key: str | None, wanted: splits.Wanted, layout: str | None
         return _npy_files(tree, found, key, wanted, layout)
     if found := _with(tree, ".csv"):
         entry, note = _one(tree, found, wanted)
-        return open_csv(tree, entry, reader)._replace(notes=note)
+        return open_csv(tree, entry)._replace(notes=note)
     return None
 
 
@@ -74,7 +74,7 @@ def _array(tree: Tree, entry: Entry) -> StoredArray:
     return stored.stored(tree.describe(entry), tree.stamp_of(entry), opener, tree.in_place(entry))
 
 
-def _npz(tree: Tree, entry: Entry, reader: int) -> stored.Members:
+def _npz(tree: Tree, entry: Entry) -> stored.Members:
     file = tree.stream(entry, _BUFFER)
     return stored.npz_members(tree.describe(entry), tree.stamp_of(entry), file, tree.in_place(entry))
 

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import hashlib
 import itertools
 import math
 import posixpath
@@ -21,7 +20,7 @@ from gan_dist.data.index.shard import Shard
 from gan_dist.data.index.shelf import Shelf, key_of, may_remove, remove_abandoned, share
 from gan_dist.data.index.tree import Tree
 from gan_dist.errors import UsageError
-from gan_dist.files import cache_folder, cache_root, locked, writing
+from gan_dist.files import cache_folder, locked, writing
 
 _TFRECORD, _ZIP = formats.FORMATS["TFRecord"], formats.FORMATS["zip"]
 _FEW_PICTURES = 10
@@ -46,9 +45,9 @@ def zip_among(files: Tree) -> list[Shard]:
     return [Shard(_ZIP, files.label, files.file_of(entry), _home(files))]
 
 
-def shards_among(files: Tree, key: str | None, reader: int) -> list[Shard]:
+def shards_among(files: Tree, key: str | None) -> list[Shard]:
     """The containers in `files`, if they hold the data. Unless they are shards of one set, each becomes a folder."""
-    found = files.shelf.values(("containers", files.view, reader), lambda: _survey(files, reader))
+    found = files.shelf.values(("containers", files.view), lambda: _survey(files))
     entries, kinds = list(files.entries.at(found["rows"])), [formats.FORMATS[name] for name in found["formats"]]
     stems = [kind.suffix.sub("", entry.name) for entry, kind in zip(entries, kinds, strict=True)]
     are_shards, home, shards = splits.are_shards(stems), _home(files), []
@@ -64,7 +63,7 @@ def shards_among(files: Tree, key: str | None, reader: int) -> list[Shard]:
     return shards
 
 
-def _survey(files: Tree, reader: int, most: float = _MOST_UNNAMED) -> About:
+def _survey(files: Tree, most: float = _MOST_UNNAMED) -> About:
     """Find the containers. Only `most` files of unknown suffix are examined, unless those include TFRecord files."""
     pictures, weight, is_unpacked, others = 0, 0, False, list[tuple[int, Entry]]()
     for row, entry in enumerate(files.entries):
@@ -78,16 +77,13 @@ def _survey(files: Tree, reader: int, most: float = _MOST_UNNAMED) -> About:
     kinds = {row: kind for row, entry in others if (kind := formats.named(entry.name))}
     takes_zips = places.is_pattern(files.label) and not files.shards  # in a folder, a zip is left from a download
     kinds = {row: kind for row, kind in kinds.items() if (takes_zips or kind is not _ZIP)}
-    if reader < 3:
-        kinds = {row: kind for row, kind in kinds.items() if kind is not _TFRECORD}
-    else:
-        records = _records_by_content(files, [(row, entry) for row, entry in others if row not in kinds])
-        if records and len(others) >= most:
-            return _survey(files, reader, math.inf)
-        # Beside each tar, img2dataset writes a parquet file that only describes it.
-        described = {f"{entry.name[:-4]}.parquet" for _, entry in others if entry.name.endswith(".tar")}
-        kinds |= dict.fromkeys(records, _TFRECORD)
-        others = [(row, entry) for row, entry in others if entry.name not in described]
+    records = _records_by_content(files, [(row, entry) for row, entry in others if row not in kinds])
+    if records and len(others) >= most:
+        return _survey(files, math.inf)
+    # Beside each tar, img2dataset writes a parquet file that only describes it.
+    described = {f"{entry.name[:-4]}.parquet" for _, entry in others if entry.name.endswith(".tar")}
+    kinds |= dict.fromkeys(records, _TFRECORD)
+    others = [(row, entry) for row, entry in others if entry.name not in described]
     chosen = _largest_level([(row, entry) for row, entry in others if row in kinds])
     is_sharded = any(entry.name.endswith(".tar") or not kinds[row].has_paths for row, entry in chosen)
     if pictures and not (is_sharded and sum(entry.size for _, entry in chosen) > 4 * weight + 2**15):
@@ -126,7 +122,7 @@ def _home(files: Tree) -> Path:
     return cache_folder("shards") / key_of(files.root)
 
 
-def index(shards: Sequence[Shard], unpack: bool, strict: bool) -> None:
+def index(shards: Sequence[Shard], unpack: bool) -> None:
     """List the shards that have no listing yet. With `unpack`, also unpack those that cannot be read by offset."""
     home = shards[0].home
     with contextlib.ExitStack() as stack:
@@ -135,9 +131,7 @@ def index(shards: Sequence[Shard], unpack: bool, strict: bool) -> None:
             remove_abandoned(home)
             stack.enter_context(locked(home / "lock", shared=True))
         threads = _REMOTE_SHARDS if shards[0].file.is_remote else 1
-        share(
-            "indexing", home, [shard.content for shard in shards], lambda at: shards[at].index(unpack, strict), threads
-        )
+        share("indexing", home, [shard.content for shard in shards], lambda at: shards[at].index(unpack), threads)
 
 
 def _remove_outdated(shards: Sequence[Shard]) -> None:
@@ -155,28 +149,24 @@ def _remove_outdated(shards: Sequence[Shard]) -> None:
                     own.unlink(missing_ok=True)
 
 
-def contents(files: Tree, shards: Sequence[Shard], unpack: bool, strict: bool) -> Tree:
-    """With `unpack` false, members are unpacked only when opened. With `strict` false, damage is only a warning."""
+def contents(files: Tree, shards: Sequence[Shard], unpack: bool) -> Tree:
+    """With `unpack` false, members are unpacked only when opened."""
     shelf = Shelf.of(("contents", files.label, files.shards != (), shards[0].key), [shard.name for shard in shards])
     entries = shelf.existing_listing(())
     if entries is None:
-        parts = _parts(shards, unpack, strict)
-        # Earlier releases copied all containers into one zip.
-        shutil.rmtree(cache_root() / "repacked" / hashlib.sha256(ascii(files.label).encode()).hexdigest()[:24], True)
+        parts = _parts(shards, unpack)
         if sum(map(len, parts)) < tree.MANY and not files.is_remote:
             shelf = Shelf()
         entries = shelf.listing((), lambda: (_merged(parts), _about(parts)))
     for shard, about in zip(shards, entries.about["shards"], strict=True):
         shard.about = about
-        if strict:
-            shard.check(about)
     if len(features := {shard.about["feature"] for shard in shards if "feature" in shard.about}) > 1:
         names = " and ".join(sorted(features))
         raise UsageError(
             f"The shards of {files.label} hold pictures as {names}. Name the one to read with --array-key."
         )
     if unpack and (lacking := [shard for shard in shards if shard.lacks_copy(shard.about)]):
-        index(lacking, unpack, strict)
+        index(lacking, unpack)
     labels = [(e.name, e.stamp) for e in files.entries if e.name.endswith((".labels", ".labels.txt"))]
     version = key_of(
         labels, len(files.entries), [(shard.name[24:], shard.about.get("version", shard.content)) for shard in shards]
@@ -186,9 +176,6 @@ def contents(files: Tree, shards: Sequence[Shard], unpack: bool, strict: bool) -
 
 def _remarks(files: Tree, shards: Sequence[Shard]) -> list[str]:
     found = [shard.about["remark"] for shard in shards if "remark" in shard.about]
-    found += [
-        f"{shard.about['damage']} As before, this run reads up to there." for shard in shards if "damage" in shard.about
-    ]
     sets = Counter((named[1], int(named[2])) for shard in shards if (named := _ONE_OF.match(shard.label)))
     for (stem, total), count in sets.items():
         if count < total and not (files.is_one_file or places.is_pattern(files.label)):
@@ -196,7 +183,7 @@ def _remarks(files: Tree, shards: Sequence[Shard]) -> list[str]:
     return found if len(found) <= 10 else [*found[:10], f"The like holds for {len(found) - 10} more."]
 
 
-def _parts(shards: Sequence[Shard], unpack: bool, strict: bool) -> list[Listing]:
+def _parts(shards: Sequence[Shard], unpack: bool) -> list[Listing]:
     first = shards[0]
     if len(shards) == 1 and first.format is _ZIP and first.file.size < _SMALL_ZIP and not first.file.is_remote:
         about: About = {}
@@ -204,7 +191,7 @@ def _parts(shards: Sequence[Shard], unpack: bool, strict: bool) -> list[Listing]
     _remove_outdated(shards)
     parts = [shard.listed() for shard in shards]
     if missing := [shard for shard, part in zip(shards, parts, strict=True) if part is None]:
-        index(missing, unpack, strict)
+        index(missing, unpack)
     found = [shard.listed() if part is None else part for shard, part in zip(shards, parts, strict=True)]
     if None in found:  # another job has removed the listing as outdated
         raise shards[found.index(None)].file.changed()

@@ -60,8 +60,8 @@ class Shard:
         """Whether the container needs an unpacked copy, and that copy is missing or incomplete."""
         return "unpacked" in about and _size(self._copy) != about["unpacked"]
 
-    def index(self, unpack: bool, strict: bool) -> None:
-        """List the members, if not yet done. With `strict` false, a damaged container is listed up to the damage."""
+    def index(self, unpack: bool) -> None:
+        """List the members, if not yet done."""
         if (listed := self.listed()) is not None and not (unpack and self.lacks_copy(listed.about)):
             return
         with contextlib.ExitStack() as stack:
@@ -73,25 +73,19 @@ class Shard:
 
             about: About = {"host": socket.gethostname(), "location": self.file.location, "stamp": self.file.stamp}
             members = listing.in_order(self.members(about, copy if unpack else None))
-            if strict:
-                self.check(about)
             listing.save(self.home / self.name, members, about)
 
-    def check(self, about: About) -> None:
-        if "damage" in about:
-            raise UsageError(about["damage"])
-
     def members(self, about: About, copy: Callable[[], IO[bytes]] | None = None) -> Iterator[Entry]:
-        """The container's members. Damage ends the iteration, and is recorded in `about`."""
+        """The container's members. What else is found out about it goes into `about`."""
         try:
             with self._explained(), self._scan(about, copy) as file:
                 for entry in self.format.members(file, self.label, self.key, about):
                     if name := _tidied(stored := self._path_of(entry.name)):
                         yield Entry(name, "" if stored == name else stored, *entry[2:])
         except Damaged as error:
-            about["damage"] = (
+            raise UsageError(
                 f"{self.label} is not a whole {self.format.name} file ({error}). Download or pack it again."
-            )
+            ) from None
 
     def span(self, entry: Entry) -> File:
         """The member's bytes as they are stored."""
@@ -103,7 +97,7 @@ class Shard:
             self._unexpected += 1
             if self._unexpected > _MOST_UNEXPECTED:  # each `pick` costs a pass over the container
                 with writing(self.home), locked(self.home / "locks" / self.content):
-                    self.index(unpack=True, strict=False)
+                    self.index(unpack=True)
                 if whole := storage.find(str(self._copy)):
                     return whole.part(entry.offset, entry.length)
             self.pick([entry])

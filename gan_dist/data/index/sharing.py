@@ -33,7 +33,6 @@ def list_together(
     location: str | None,
     open_files: Callable[[str, str | None], Tree],
     shards_of: Callable[[Tree], list[Shard]],
-    strict: bool,
 ) -> None:
     """Put the listings that this source needs in each host's cache. A bad `location` is reported when it is opened."""
     places = team.gather((socket.gethostname(), str(cache_root()), location))
@@ -48,10 +47,10 @@ def list_together(
     version = team.gather(files and files.version)[leader]
     files = team.together(lambda: files or (opened(version) if version else None))
     if len(set(places)) > 1:
-        _index_across_hosts(team, team.together(lambda: shards_of(files) if files else []), strict)
+        _index_across_hosts(team, team.together(lambda: shards_of(files) if files else []))
 
 
-def _index_across_hosts(team: Team, shards: Sequence[Shard], strict: bool) -> None:
+def _index_across_hosts(team: Team, shards: Sequence[Shard]) -> None:
     """Each shard is listed by one of the ranks that lack its listing. One that needs unpacking is left to each host."""
     own = {shard.name: shard for shard in shards if not (shard.home / shard.name).exists()}
     lacking = defaultdict(list)
@@ -63,7 +62,7 @@ def _index_across_hosts(team: Team, shards: Sequence[Shard], strict: bool) -> No
     def list_own(names: list[str]) -> dict[str, bytes]:
         in_place = [own[name] for name in names if own[name].is_read_in_place()]
         if in_place:
-            containers.index(in_place, unpack=False, strict=strict)
+            containers.index(in_place, unpack=False)
         return {shard.name: (shard.home / shard.name).read_bytes() for shard in in_place}
 
     def keep(found: list[dict[str, bytes]]) -> None:

@@ -19,7 +19,7 @@ from gan_dist.data.index.listing import About, Entry, Listing
 from gan_dist.files import cache_folder, locked, remove_scratch, replacing, write_text, writing
 
 T = TypeVar("T")
-LAYOUT_VERSION = 1
+LAYOUT_VERSION = 2
 _OTHERS_STAY_SECONDS = 30 * 24 * 3600
 
 
