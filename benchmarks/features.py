@@ -9,8 +9,8 @@ from gan_dist.runtime.quiet import import_tensorflow
 
 import_tensorflow()
 
-from gan_dist.data import cache  # noqa: E402
-from gan_dist.data.opening import open_source  # noqa: E402
+from gan_dist.data.loading import cache  # noqa: E402
+from gan_dist.data.sources.opening import open_source  # noqa: E402
 from gan_dist.metrics.distances import frechet  # noqa: E402
 from gan_dist.metrics.extractors import load_extractor  # noqa: E402
 from gan_dist.settings.reading import ReadingSettings  # noqa: E402

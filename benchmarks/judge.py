@@ -11,9 +11,9 @@ import numpy as np
 from keras import layers
 
 import gan_dist
-from gan_dist.data import cache
 from gan_dist.data.dataset import Decoded
-from gan_dist.data.opening import open_source
+from gan_dist.data.loading import cache
+from gan_dist.data.sources.opening import open_source
 from gan_dist.settings.reading import ReadingSettings
 
 SIZE = 32

@@ -13,7 +13,7 @@ import psutil
 from common import TRAIN, horovodrun
 from PIL import Image
 
-from gan_dist.data.arrays.named import SAMPLE
+from gan_dist.data.sources.arrays.named import SAMPLE
 from gan_dist.output.logs import read_metrics
 
 

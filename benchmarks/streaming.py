@@ -19,7 +19,7 @@ from common import HERE, call
 from PIL import Image
 from scale import watch
 
-from gan_dist.data.arrays.named import SAMPLE
+from gan_dist.data.sources.arrays.named import SAMPLE
 
 ROUNDS = 5
 

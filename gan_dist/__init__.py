@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from gan_dist.api import broadcast_variables, current_cluster_size, current_rank, fit, load
     from gan_dist.errors import UsageError
     from gan_dist.inference.run import Run
-    from gan_dist.job.watching import Callback
+    from gan_dist.job.user_callbacks import Callback
     from gan_dist.protocol.adversarial import AdversarialModel
     from gan_dist.protocol.augmentation import Augmentation
     from gan_dist.protocol.model import Batch, Model, Optimizer, Phase
@@ -49,7 +49,7 @@ _HOMES = (
     "protocol.augmentation",
     "protocol.adversarial",
     "inference.run",
-    "job.watching",
+    "job.user_callbacks",
     "api",
 )
 

@@ -10,13 +10,13 @@ from typing import Any, Literal
 from gan_dist import console
 from gan_dist.cluster import join
 from gan_dist.cluster.base import Cluster
-from gan_dist.data.arrays import inline
+from gan_dist.data.sources.arrays import inline
 from gan_dist.errors import Failure, UsageError, explained
 from gan_dist.inference.run import Run
 from gan_dist.inference.trained import open_trained
 from gan_dist.job import launch, relay
 from gan_dist.job.request import Request
-from gan_dist.job.watching import Audience, Callback
+from gan_dist.job.user_callbacks import Callback, UserCallbacks
 from gan_dist.protocol import registry
 from gan_dist.protocol.model import Model
 from gan_dist.settings.flags import as_flags
@@ -48,14 +48,14 @@ def fit(
     if not all(hasattr(callback, "on_log") for callback in callbacks):
         raise TypeError(f"callbacks must be instances of gan_dist.Callback, not {callbacks!r}")
     try:
-        return _fit(given, model_class, Audience(callbacks, model_class))
+        return _fit(given, model_class, UserCallbacks(callbacks, model_class))
     except SystemExit:
         if console.in_notebook():
             raise KeyboardInterrupt("The run is saved, and the same call resumes it.") from None
         raise
 
 
-def _fit(given: dict[str, Any], model_class: type[Model] | None, audience: Audience) -> Path:
+def _fit(given: dict[str, Any], model_class: type[Model] | None, audience: UserCallbacks) -> Path:
     stop = threading.Event()
     request = Request(lambda schema, strict: given, model_class)
     with signals.deferred(stop, *signals.WARNING):

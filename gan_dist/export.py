@@ -28,7 +28,7 @@ def main(argv: Sequence[str]) -> None:
 
         console.say(f"Wrote {', '.join(export_weights(run, out))} of step {run.step} to {out}")
     elif options.format == "torch":
-        from gan_dist.inference.ancestry import as_built_in
+        from gan_dist.inference.built_in import as_built_in
         from gan_dist.published.writing import write_state_dict
 
         direction = run.direction(options.direction)

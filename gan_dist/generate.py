@@ -67,7 +67,7 @@ def main(argv: Sequence[str]) -> None:
         video.check_target(clip, "generate")
     seeds, files = _seeds(options), latents.files_of(options.latents)
     run = options.load()
-    from gan_dist.data.decode import to_image
+    from gan_dist.data.images.decode import to_image
     from gan_dist.inference import directions, interpolation
     from gan_dist.inference.drawings import Drawings
     from gan_dist.output import pictures

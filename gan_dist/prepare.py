@@ -41,10 +41,10 @@ class Options(ReadingSettings):
 
 def main(argv: Sequence[str]) -> None:
     options = parse(Options, "prepare", argv, ["path"])
-    from gan_dist.data import loading
-    from gan_dist.data.cutting import Cut
-    from gan_dist.data.opening import open_source
-    from gan_dist.data.survey import Wishes, find_coding
+    from gan_dist.data.guesses.pixel_types import CodingOptions, find_coding
+    from gan_dist.data.loading import cache_or_stream
+    from gan_dist.data.loading.cutting import Cut
+    from gan_dist.data.sources.opening import open_source
     from gan_dist.output import pictures
 
     out = Path(options.out).expanduser()
@@ -59,9 +59,9 @@ def main(argv: Sequence[str]) -> None:
     ownership.claim([out, sheet], "prepare")
     source = open_source(options.path, replace(options, stream=bool(options.stream)))  # it decodes them all anyway
     is_mask, has_alpha = {"auto": None, "all": True, "none": False}[options.masks], options.channels == 4
-    source.coding = find_coding(source, Wishes(is_mask, deep=options.native and not has_alpha, any_range=True))
+    source.coding = find_coding(source, CodingOptions(is_mask, deep=options.native and not has_alpha, any_range=True))
     cut = Cut(*sides_of(options.image_size or source.natural_size()), alpha=has_alpha)
-    dataset = loading.load(source, cut, len(cores_of()))
+    dataset = cache_or_stream.load(source, cut, len(cores_of()))
     channels, summary = options.channels or dataset.channels, dataset.summary
     dataset.save(out, channels, ownership.mark("prepare"))
     pictures.save_png(sheet, _sheet(dataset, channels), Software=ownership.mark("prepare"))

@@ -42,8 +42,8 @@ def main(argv: Sequence[str]) -> int:
     run = options.load()
     import numpy as np
 
-    from gan_dist.data import crop
-    from gan_dist.data.decode import LeftOut
+    from gan_dist.data.images import crop
+    from gan_dist.data.images.decode import LeftOut
     from gan_dist.inference import latents
     from gan_dist.inference.folders import Results, fitted, written_as
     from gan_dist.inference.projection import Projector

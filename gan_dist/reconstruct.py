@@ -22,7 +22,7 @@ class Options(PictureOptions):
 def main(argv: Sequence[str]) -> int:
     options = parse(Options, "reconstruct", argv, ["run", "input"])
     run = options.load()
-    from gan_dist.data import crop
+    from gan_dist.data.images import crop
     from gan_dist.inference.folders import convert_all, fitted, written_as
 
     run.require("reconstruct")

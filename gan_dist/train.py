@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from gan_dist import cli, console
 from gan_dist.job import compile_cache, relay
 from gan_dist.job.request import Request
-from gan_dist.job.watching import Audience
+from gan_dist.job.user_callbacks import UserCallbacks
 from gan_dist.output.folder import RunFolder
 from gan_dist.protocol import registry
 from gan_dist.runtime.quiet import import_tensorflow
@@ -38,7 +38,7 @@ def main(argv: Sequence[str]) -> int:
         import_tensorflow(lean=True)
         from gan_dist.job.launch import train
 
-        train(request, stop, relay.Relay(os.environ[relay.FOLDER]) if relay.FOLDER in os.environ else Audience())
+        train(request, stop, relay.Relay(os.environ[relay.FOLDER]) if relay.FOLDER in os.environ else UserCallbacks())
     return 0
 
 

@@ -11,10 +11,10 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import tensorflow as tf
 
-from gan_dist.data import cache
-from gan_dist.data.cutting import Cut
-from gan_dist.data.opening import open_source
-from gan_dist.data.stream import Streamed
+from gan_dist.data.loading import cache
+from gan_dist.data.loading.cutting import Cut
+from gan_dist.data.loading.stream import Streamed
+from gan_dist.data.sources.opening import open_source
 from gan_dist.settings.reading import ReadingSettings
 
 

@@ -11,11 +11,11 @@ BATCH, SIDE, SECONDS = 32, 256, 6.0
 
 
 def ours(data: str) -> Iterator[Any]:
-    from gan_dist.data.cutting import Cut
-    from gan_dist.data.feed import Feed
-    from gan_dist.data.opening import open_source
+    from gan_dist.data.loading.cutting import Cut
+    from gan_dist.data.loading.feed import Feed
+    from gan_dist.data.loading.stream import Streamed
+    from gan_dist.data.sources.opening import open_source
     from gan_dist.data.spec import DataSpec, Domain
-    from gan_dist.data.stream import Streamed
     from gan_dist.settings.reading import ReadingSettings
 
     dataset = Streamed(open_source(data, ReadingSettings()), Cut(SIDE, SIDE), threads=2)

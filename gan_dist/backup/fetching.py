@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from gan_dist import console, remote, urls
 from gan_dist.backup import index
 from gan_dist.backup.index import Index
-from gan_dist.data.index.shelf import key_of
+from gan_dist.data.storage.index_cache import key_of
 from gan_dist.errors import UsageError
 from gan_dist.files import cache_folder, locked, writing
 from gan_dist.output import checkpoint

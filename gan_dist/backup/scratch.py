@@ -7,7 +7,7 @@ import tempfile
 import weakref
 from pathlib import Path
 
-from gan_dist.data.index.shelf import key_of
+from gan_dist.data.storage.index_cache import key_of
 from gan_dist.files import cache_folder, cache_root, locked, writing
 
 

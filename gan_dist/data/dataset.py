@@ -12,9 +12,9 @@ from typing import IO
 import numpy as np
 from numpy.typing import DTypeLike
 
-from gan_dist.data.coding import PLAIN, Coding, Mask, parse
-from gan_dist.data.decode import with_channels
-from gan_dist.data.sources import batches, spread
+from gan_dist.data.images.coding import PLAIN, Coding, Mask, parse
+from gan_dist.data.images.decode import with_channels
+from gan_dist.data.sources.base import batches, spread
 from gan_dist.errors import UsageError
 from gan_dist.files import replacing
 
@@ -31,7 +31,7 @@ class Summary:
     origin: str = ""
     """A hash of the stored bytes and the labels, and so the same under any version of the decoders."""
     outline: str = ""
-    """See `gan_dist.data.outline`. It is the same whether the set is cached or streamed."""
+    """See `gan_dist.data.loading.outline`. It is the same whether the set is cached or streamed."""
     classes: list[str] = field(default_factory=list)
     reading: str | None = None
     remark: str | None = None
@@ -98,7 +98,7 @@ def listing(lines: list[str]) -> str:
     return "".join(f"\n  {line}" for line in lines[:_LISTED] + more)
 
 
-class Wholes:
+class UncroppedImages:
     """The images that --crop random draws from. Their shapes differ, so they are joined as one [pixels, channels]."""
 
     def __init__(self, rows: np.ndarray, shapes: np.ndarray) -> None:
@@ -188,7 +188,7 @@ class Decoded(Dataset):
         pixels: np.ndarray,
         labels: np.ndarray | None,
         summary: Summary,
-        wholes: Wholes | None = None,
+        wholes: UncroppedImages | None = None,
         proportions: np.ndarray | None = None,
     ) -> None:
         """`pixels` are levels [count, height, width, channels], usually mapped from the cache.

@@ -9,17 +9,18 @@ from pathlib import Path
 from typing import Protocol
 
 from gan_dist import remote, urls
-from gan_dist.data import cache, loading
-from gan_dist.data.coding import codings_of, sides_of_domains
-from gan_dist.data.cutting import Cut
 from gan_dist.data.dataset import Dataset
-from gan_dist.data.index import places, sharing
-from gan_dist.data.loading import Way
-from gan_dist.data.opening import existing, is_named, open_files, open_source, open_subfolder, shards_of
-from gan_dist.data.pairs import Side, note_unlike_proportions, open_pairs
-from gan_dist.data.sources import Source
+from gan_dist.data.images.coding import codings_of, sides_of_domains
+from gan_dist.data.loading import cache, cache_or_stream
+from gan_dist.data.loading.cache_or_stream import LoadMode
+from gan_dist.data.loading.cutting import Cut
+from gan_dist.data.loading.proportions import note_unlike_proportions
+from gan_dist.data.loading.stream import Streamed
+from gan_dist.data.sources.base import Source
+from gan_dist.data.sources.opening import existing, is_named, open_files, open_source, open_subfolder, shards_of
+from gan_dist.data.sources.pairs import Side, open_pairs
 from gan_dist.data.spec import DataSpec, Domain
-from gan_dist.data.stream import Streamed
+from gan_dist.data.storage import places, sharing
 from gan_dist.errors import UsageError
 from gan_dist.runtime.launcher import detect
 from gan_dist.runtime.threads import thread_share, threads_in_use
@@ -27,7 +28,7 @@ from gan_dist.settings.layers import data_paths
 from gan_dist.settings.training import Settings
 
 
-class Asker(Protocol):
+class HasDomains(Protocol):
     """A model, or its class."""
 
     @property
@@ -38,7 +39,7 @@ class Asker(Protocol):
     def paired(self) -> bool: ...
 
 
-def open_domains(model: Asker, settings: Settings, held_out: bool = False) -> list[Source]:
+def open_domains(model: HasDomains, settings: Settings, held_out: bool = False) -> list[Source]:
     """Open a source for each of the model's domains, with the coding that the settings record."""
     domains = model.domains
     data, split = (settings.test_data, "test") if held_out else (settings.data, settings.split or "train")
@@ -73,7 +74,7 @@ def _coded(sources: list[Source], settings: Settings, paired: bool) -> list[Sour
     return sources
 
 
-def list_together(team: sharing.Team, model: Asker, settings: Settings) -> None:
+def list_together(team: sharing.Team, model: HasDomains, settings: Settings) -> None:
     """Share the listing of the training data among the ranks, who all call this."""
     own = [getattr(settings, f"data_{name}", None) for name in model.domains]
     for data in [settings.data, *own]:
@@ -86,7 +87,7 @@ def list_together(team: sharing.Team, model: Asker, settings: Settings) -> None:
         sharing.list_together(team, location, open_files, shards)
 
 
-def check_outside(model: Asker, settings: Settings, out: Path | str, flag: str = "--out") -> None:
+def check_outside(model: HasDomains, settings: Settings, out: Path | str, flag: str = "--out") -> None:
     """Refuse a folder or a URL inside the data, since the images written there would be read as data the next time."""
     own, place = {split + name for split in ("train", "test") for name in model.domains}, _real(str(out))
     for name, path in data_paths(settings).items():
@@ -142,7 +143,9 @@ def decode(source: Source, domain: Domain, keep: bool = True) -> Dataset:
     return decode_all([source], DataSpec((domain,)), keep)[0]
 
 
-def decode_all(sources: Sequence[Source], spec: DataSpec, keep: bool = True, way: Way | None = None) -> list[Dataset]:
+def decode_all(
+    sources: Sequence[Source], spec: DataSpec, keep: bool = True, way: LoadMode | None = None
+) -> list[Dataset]:
     """With `keep` false, nothing new is left in the cache."""
     datasets = _decode_all(sources, spec, keep, way)
     if spec.paired and isinstance(sources[0], Side) and not sources[0].is_half:
@@ -150,9 +153,9 @@ def decode_all(sources: Sequence[Source], spec: DataSpec, keep: bool = True, way
     return datasets
 
 
-def _decode_all(sources: Sequence[Source], spec: DataSpec, keep: bool, way: Way | None) -> list[Dataset]:
+def _decode_all(sources: Sequence[Source], spec: DataSpec, keep: bool, way: LoadMode | None) -> list[Dataset]:
     cuts = cuts_of(sources, spec.domains)
-    if (way or loading.choose(sources, cuts)).streams:
+    if (way or cache_or_stream.choose(sources, cuts)).streams:
         threads = max(2, thread_share(detect().local_size))
         streams = [Streamed(source, cut, threads) for source, cut in zip(sources, cuts, strict=True)]
         for stream in streams:
@@ -163,5 +166,5 @@ def _decode_all(sources: Sequence[Source], spec: DataSpec, keep: bool, way: Way 
         for source, other in zip(sources, datasets[::-1], strict=True):
             assert isinstance(source, Side)
             source.excluded = other.summary.dropped
-        return _decode_all(sources, spec, keep, Way(False, ""))
+        return _decode_all(sources, spec, keep, LoadMode(False, ""))
     return list(datasets)

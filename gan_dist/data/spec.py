@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from gan_dist.data.coding import PLAIN, Coding
+from gan_dist.data.images.coding import PLAIN, Coding
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from gan_dist import console, ownership
-from gan_dist.data.coding import PLAIN
+from gan_dist.data.images.coding import PLAIN
 from gan_dist.inference import latents
 from gan_dist.inference.folders import written_as
 from gan_dist.inference.latents import Latent

@@ -13,12 +13,12 @@ from typing import NamedTuple
 import numpy as np
 
 from gan_dist import console, ownership, remote
-from gan_dist.data import cutting
-from gan_dist.data.clips import is_video
-from gan_dist.data.coding import PLAIN, Coding, Deep
-from gan_dist.data.decode import LeftOut, Unreadable, to_8_bits
-from gan_dist.data.filesource import FileSource
-from gan_dist.data.opening import existing, open_files, open_tree
+from gan_dist.data.images.clips import is_video
+from gan_dist.data.images.coding import PLAIN, Coding, Deep
+from gan_dist.data.images.decode import LeftOut, Unreadable, to_8_bits
+from gan_dist.data.loading import cutting
+from gan_dist.data.sources.files import FileSource
+from gan_dist.data.sources.opening import existing, open_files, open_tree
 from gan_dist.data.spec import Domain
 from gan_dist.errors import UsageError
 from gan_dist.files import check_writable

@@ -5,10 +5,12 @@ from collections import Counter
 import numpy as np
 
 from gan_dist import console
-from gan_dist.data import crop, cutting, halves
-from gan_dist.data.coding import PLAIN, sides_of_domains
-from gan_dist.data.halves import Middle
-from gan_dist.data.sources import Source
+from gan_dist.data.images import crop
+from gan_dist.data.images.coding import PLAIN, sides_of_domains
+from gan_dist.data.loading import cutting
+from gan_dist.data.sources import halves
+from gan_dist.data.sources.base import Source
+from gan_dist.data.sources.halves import Middle
 from gan_dist.errors import UsageError
 from gan_dist.inference.trained import Trained
 

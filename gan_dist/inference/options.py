@@ -11,8 +11,8 @@ from gan_dist.settings.reading import ReadingSettings, ValueRange
 from gan_dist.settings.schema import Count, Natural, Samples, Seed
 
 if TYPE_CHECKING:
-    from gan_dist.data.coding import Coding
-    from gan_dist.data.filesource import FileSource
+    from gan_dist.data.images.coding import Coding
+    from gan_dist.data.sources.files import FileSource
     from gan_dist.inference.trained import Trained
 
 
@@ -57,9 +57,9 @@ class PictureOptions(RunOptions):
 
     def inputs(self, run: "Trained", domain: int, crop: str, written: "Coding") -> "FileSource":
         """Open the input images, to be read as that domain's images were in training."""
-        from gan_dist.data.arrays.axes import given_range
-        from gan_dist.data.coding import Deep, sides_of_domains
         from gan_dist.data.domains import of_side
+        from gan_dist.data.images.axes import given_range
+        from gan_dist.data.images.coding import Deep, sides_of_domains
         from gan_dist.inference.folders import open_inputs
         from gan_dist.output.pictures import native_suffix
 

@@ -10,11 +10,11 @@ import keras
 import numpy as np
 from PIL import Image
 
-from gan_dist.data.arrays import inline
-from gan_dist.data.coding import PLAIN, Coding, Mask
-from gan_dist.data.decode import Unreadable, flatten, parse_colour, to_8_bits, to_array, to_image
+from gan_dist.data.images.coding import PLAIN, Coding, Mask
+from gan_dist.data.images.decode import Unreadable, flatten, parse_colour, to_8_bits, to_array, to_image
+from gan_dist.data.images.values import Values
+from gan_dist.data.sources.arrays import inline
 from gan_dist.data.spec import Domain
-from gan_dist.data.values import Values
 from gan_dist.errors import UsageError
 from gan_dist.hub import BACKBONE
 from gan_dist.inference.directions import edited

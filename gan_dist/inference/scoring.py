@@ -10,13 +10,13 @@ from gan_dist.agreement.inputs import check_same_data
 from gan_dist.backup.fetching import is_backup
 from gan_dist.cluster import join
 from gan_dist.cluster.base import Cluster
-from gan_dist.data import loading
-from gan_dist.data.coding import Deep, parse
-from gan_dist.data.cutting import Cut
 from gan_dist.data.dataset import Dataset
-from gan_dist.data.filesource import FileSource
-from gan_dist.data.index.places import locate
-from gan_dist.data.opening import open_source
+from gan_dist.data.images.coding import Deep, parse
+from gan_dist.data.loading import cache_or_stream
+from gan_dist.data.loading.cutting import Cut
+from gan_dist.data.sources.files import FileSource
+from gan_dist.data.sources.opening import open_source
+from gan_dist.data.storage.places import locate
 from gan_dist.errors import UsageError
 from gan_dist.inference.options import ScoreOptions
 from gan_dist.inference.samples import generated_and_real, scored_pairs
@@ -121,12 +121,12 @@ def _of_folder(options: Any) -> Sides:
     if not options.image_size and math.isclose(height * real_width, width * real_height, rel_tol=0.02):
         is_whole = not (options.crop.isdecimal() or options.crop == "face")
         shape = min(subject.natural_shape(), real.natural_shape()) if is_whole else shape
-    datasets = [loading.load(real, Cut(*shape), threads_in_use())]
+    datasets = [cache_or_stream.load(real, Cut(*shape), threads_in_use())]
     changes: dict[str, Any] = {"crop": options.crop} if (height, width) == (real_height, real_width) else {}
     if isinstance(subject, FileSource) and isinstance(real, FileSource):
         changes["value_range"] = options.value_range or tuple(datasets[0].summary.value_range)
     subject = subject.with_settings(dataclasses.replace(subject.settings, **changes))
-    datasets.insert(0, loading.load(subject, Cut(*shape), threads_in_use()))
+    datasets.insert(0, cache_or_stream.load(subject, Cut(*shape), threads_in_use()))
     channels = max(dataset.channels for dataset in datasets)
     generated, reals = (
         Images.of(dataset, most, (*shape, channels))

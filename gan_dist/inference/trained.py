@@ -13,7 +13,7 @@ import tensorflow as tf
 
 from gan_dist.data import domains
 from gan_dist.data.dataset import Dataset
-from gan_dist.data.decode import to_8_bits
+from gan_dist.data.images.decode import to_8_bits
 from gan_dist.errors import UsageError, suggest
 from gan_dist.inference.compiled import CompiledModel
 from gan_dist.inference.latents import Latent

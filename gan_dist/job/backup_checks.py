@@ -6,7 +6,7 @@ from pathlib import Path
 from gan_dist import urls
 from gan_dist.backup.restoring import Restoration
 from gan_dist.data import domains
-from gan_dist.data.index.places import locate
+from gan_dist.data.storage.places import locate
 from gan_dist.errors import UsageError
 from gan_dist.job.request import Request
 from gan_dist.job.resolve import Resolution

@@ -5,10 +5,10 @@ import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from gan_dist.data import kinship
-from gan_dist.data.opening import is_named, open_source, open_subfolder
-from gan_dist.data.pairs import open_pairs
-from gan_dist.data.sources import Source, spread
+from gan_dist.data.guesses import pair_detection
+from gan_dist.data.sources.base import Source, spread
+from gan_dist.data.sources.opening import is_named, open_source, open_subfolder
+from gan_dist.data.sources.pairs import open_pairs
 from gan_dist.errors import UsageError
 from gan_dist.protocol import registry
 from gan_dist.protocol.sizes import nearest
@@ -61,7 +61,7 @@ def _pairs(s: PairedSettings, own: Sequence[str]) -> list[Source]:
     if own or (s.data and not is_named(s.data)):
         with contextlib.suppress(UsageError):  # any error in the data is reported when it is opened as unpaired
             a, b = open_pairs(s.data, own, [s, s], False, s.halves)
-            if len(a) and (s.halves or kinship.are_pairs(a, b)):
+            if len(a) and (s.halves or pair_detection.are_pairs(a, b)):
                 return [a, b]
     return []
 

@@ -7,14 +7,15 @@ from pathlib import Path
 
 from gan_dist import console
 from gan_dist.cluster.base import Cluster
-from gan_dist.data import domains, loading
-from gan_dist.data.coding import codings_of
+from gan_dist.data import domains
 from gan_dist.data.dataset import STREAMED, Dataset
-from gan_dist.data.index.places import locate
-from gan_dist.data.loading import Way
-from gan_dist.data.opening import is_named
-from gan_dist.data.sources import Source
-from gan_dist.data.stream import Streamed
+from gan_dist.data.images.coding import codings_of
+from gan_dist.data.loading import cache_or_stream
+from gan_dist.data.loading.cache_or_stream import LoadMode
+from gan_dist.data.loading.stream import Streamed
+from gan_dist.data.sources.base import Source
+from gan_dist.data.sources.opening import is_named
+from gan_dist.data.storage.places import locate
 from gan_dist.errors import UsageError
 from gan_dist.job import pixels
 from gan_dist.job.memory import check_memory
@@ -29,7 +30,7 @@ from gan_dist.settings.training import PairedSettings, Settings
 
 def open_data(
     model_class: type[Model], draft: Settings, record: Record | None, source: Checkpoint | None, cluster: Cluster
-) -> tuple[Settings, list[Dataset], Way]:
+) -> tuple[Settings, list[Dataset], LoadMode]:
     """All ranks call this together. Fills in the settings' image size, channels, pixel types and absolute paths."""
     cluster.together(lambda: domains.check_outside(model_class, draft, Path(str(draft.out))))
     if cluster.size > 1:
@@ -43,7 +44,11 @@ def open_data(
             each.coding = coding
     sized = cluster.together(lambda: _sized(model_class, draft, sources, source, cluster))
     spec = data_spec_of(model_class, sized)
-    way = max(cluster.gather(cluster.together(lambda: loading.choose(sources, domains.cuts_of(sources, spec.domains)))))
+    way = max(
+        cluster.gather(
+            cluster.together(lambda: cache_or_stream.choose(sources, domains.cuts_of(sources, spec.domains)))
+        )
+    )
     datasets = cluster.together(lambda: domains.decode_all(sources, spec, not draft.dry_run, way))
     return cluster.together(lambda: _fitted(model_class, sized, datasets, source)), datasets, way
 

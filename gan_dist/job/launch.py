@@ -9,7 +9,7 @@ from pathlib import Path
 from gan_dist import console, remote
 from gan_dist.agreement.votes import Vote
 from gan_dist.cluster.base import Cluster
-from gan_dist.data.opening import remembering
+from gan_dist.data.sources.opening import remembering
 from gan_dist.errors import Diverged, Failure
 from gan_dist.job import loop
 from gan_dist.job.callbacks.backup import Backup
@@ -22,7 +22,7 @@ from gan_dist.job.planning import MemoryPlan, prepare_to_fit
 from gan_dist.job.prepare import Job, connect
 from gan_dist.job.request import Request
 from gan_dist.job.timetable import Due, Timetable
-from gan_dist.job.watching import Audience
+from gan_dist.job.user_callbacks import UserCallbacks
 from gan_dist.output.folder import RunFolder
 from gan_dist.protocol import trust
 from gan_dist.runtime import devices
@@ -32,7 +32,7 @@ from gan_dist.supervision import signals
 from gan_dist.supervision.watchdog import Watchdog
 
 
-def train(request: Request, stop: threading.Event, audience: Audience) -> Path:
+def train(request: Request, stop: threading.Event, audience: UserCallbacks) -> Path:
     """Returns the run folder. A run that a signal has stopped is saved, and then raises `SystemExit`."""
     given = request.general()
     cluster = connect(request)
@@ -55,7 +55,7 @@ def train(request: Request, stop: threading.Event, audience: Audience) -> Path:
     return folder.path
 
 
-def _train(job: Job, memory: MemoryPlan, watchdog: Watchdog, stop: threading.Event, audience: Audience) -> Vote:
+def _train(job: Job, memory: MemoryPlan, watchdog: Watchdog, stop: threading.Event, audience: UserCallbacks) -> Vote:
     cluster, state, settings = job.cluster, job.state, job.settings
     backup = Backup(job, job.restoration) if job.restoration else None
     callbacks = Callbacks(standard_callbacks(job, audience, backup))

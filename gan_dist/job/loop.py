@@ -6,9 +6,9 @@ from collections.abc import Mapping
 from gan_dist.agreement.votes import Vote
 from gan_dist.errors import Failure
 from gan_dist.job.callbacks.base import Callbacks, Moment
-from gan_dist.job.mishaps import Mishaps
 from gan_dist.job.pace import pace_for
 from gan_dist.job.prepare import Job
+from gan_dist.job.stream_errors import StreamErrors
 from gan_dist.job.timetable import Due, Timetable
 from gan_dist.step import replicas
 from gan_dist.supervision.watchdog import Watchdog
@@ -18,9 +18,9 @@ def run(job: Job, callbacks: Callbacks, timetable: Timetable, watchdog: Watchdog
     """Train to the end, or until the ranks agree to stop early. Returns the votes that stopped them, if any."""
     state = job.state
     with contextlib.closing(pace_for(job, watchdog, timetable.end)) as pace:
-        mishaps = Mishaps(job, pace)
+        stream_errors = StreamErrors(job, pace)
         pace.foresee(first=True)
-        if fault := mishaps.fault():
+        if fault := stream_errors.fault():
             if job.resumed:  # save, so that the checkpoint accepts the data once its bad pictures are repaired
                 record(job, callbacks, Due(log=False, sample=False, score=False, save=True), is_last=True)
             raise fault
@@ -29,9 +29,9 @@ def run(job: Job, callbacks: Callbacks, timetable: Timetable, watchdog: Watchdog
             votes = pace.advance(timetable.vote(state.step) | pace.foresee() | callbacks.vote(), meeting)
             due, is_last = timetable.due(state.step, votes, meeting), timetable.is_last(state.step, votes)
             callbacks.on_step(state.step, pace.reports(wait=any(due)))
-            fault = mishaps.fault(saved_at=state.step) if Vote.STOP in votes else None
+            fault = stream_errors.fault(saved_at=state.step) if Vote.STOP in votes else None
             if any(due):
-                record(job, callbacks, due, mishaps.count(due), is_last)
+                record(job, callbacks, due, stream_errors.count(due), is_last)
                 timetable.done(state.step, due)
             if fault:
                 raise fault

@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from types import SimpleNamespace
 from typing import Any
 
-from gan_dist.data.coding import Coding, Deep, Mask, codings_of, sides_of_domains
 from gan_dist.data.dataset import Dataset
-from gan_dist.data.pairs import Side
-from gan_dist.data.sources import Source
-from gan_dist.data.survey import Wishes, find_coding
+from gan_dist.data.guesses.pixel_types import CodingOptions, find_coding
+from gan_dist.data.images.coding import Coding, Deep, Mask, codings_of, sides_of_domains
+from gan_dist.data.sources.base import Source
+from gan_dist.data.sources.pairs import Side
 from gan_dist.errors import UsageError
 from gan_dist.output.checkpoint import Checkpoint
 from gan_dist.settings.layers import data_paths
@@ -33,7 +33,9 @@ def survey(draft: Settings, sources: Sequence[Source], paired: bool, start: Chec
     for at, side in enumerate(sides_of_domains(draft, paired, count)):
         name = "ab"[side] if count == 2 else "all"
         is_mask = None if draft.masks == "auto" else draft.masks in ("all", name)
-        wishes = Wishes(is_mask, f"--masks {name}", not start, earlier[at], deep=not has_alpha, any_range=count > 1)
+        wishes = CodingOptions(
+            is_mask, f"--masks {name}", not start, earlier[at], deep=not has_alpha, any_range=count > 1
+        )
         is_wanted = is_open or (is_mask and not isinstance(given[at], Mask))
         found[side] = find_coding(sources[at], wishes) if is_wanted else given[at]
     if not draft.pixel_types or list(found.values()) != given:

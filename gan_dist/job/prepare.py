@@ -14,7 +14,7 @@ from gan_dist.backup.index import check_url
 from gan_dist.backup.restoring import Restoration
 from gan_dist.cluster import join
 from gan_dist.cluster.base import Cluster
-from gan_dist.data.feed import Feed
+from gan_dist.data.loading.feed import Feed
 from gan_dist.errors import Failure, UsageError
 from gan_dist.inference.compiled import CompiledModel
 from gan_dist.job import backup_checks

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from gan_dist import console
 from gan_dist.files import write_text
-from gan_dist.job.watching import Audience
+from gan_dist.job.user_callbacks import UserCallbacks
 
 if TYPE_CHECKING:
     from gan_dist.output.checkpoint import Checkpoint
@@ -19,7 +19,7 @@ FOLDER = "GAN_DIST_RELAY"
 _EVENTS, _MEASURES, _STOP, _WEIGHTS, _ANSWER = "events", "measures", "stop", "weights", "answer"
 
 
-class Relay(Audience):
+class Relay(UserCallbacks):
     """Rank 0's end of the relay."""
 
     def __init__(self, folder: str) -> None:
@@ -48,7 +48,7 @@ class Relay(Audience):
 class Listener:
     """The callbacks' end. A notebook shows only its own process's output, so there this reprints the ranks' output."""
 
-    def __init__(self, folder: Path, audience: Audience) -> None:
+    def __init__(self, folder: Path, audience: UserCallbacks) -> None:
         self.output = folder / "output" if console.in_notebook() else None
         self._folder, self._audience, self._read = folder, audience, dict[Path, int]()
         if audience.measures:

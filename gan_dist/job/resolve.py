@@ -11,10 +11,10 @@ from gan_dist.agreement.inputs import check_same_data
 from gan_dist.cluster.base import Cluster
 from gan_dist.data import domains
 from gan_dist.data.dataset import Dataset
-from gan_dist.data.loading import Way
+from gan_dist.data.loading.cache_or_stream import LoadMode
 from gan_dist.errors import UsageError
 from gan_dist.job.choice import Choice, choose
-from gan_dist.job.heritage import heritage
+from gan_dist.job.inherited_settings import inherited_settings
 from gan_dist.job.inputs import check_resumed_data, open_data
 from gan_dist.job.memory import planned_ranks
 from gan_dist.job.request import Request
@@ -38,7 +38,7 @@ class Resolution:
     model_class: type[Model]
     settings: Resolved
     datasets: list[Dataset]
-    way: Way
+    way: LoadMode
     remark: str
     """A note for the plan, if the batch size or the group size was adjusted."""
     choice: Choice | None
@@ -140,7 +140,9 @@ def _as_asked(
         stored["init_from"] = out  # training them is fine-tuning
     layers = Layers(stored, file, flags | {"model": name, "out": out}, chosen=choice.values if choice else {})
     if source:
-        layers = dataclasses.replace(layers, source=heritage(model_class, name, source, layers.given.get("image_size")))
+        layers = dataclasses.replace(
+            layers, source=inherited_settings(model_class, name, source, layers.given.get("image_size"))
+        )
     alone = merge(schema, model_class.presets, layers)
     planned = planned_ranks(alone, cluster)
     workers = planned if planned > 1 else cluster.workers

@@ -14,8 +14,8 @@ import numpy as np
 import tensorflow as tf
 
 from gan_dist import console
-from gan_dist.data.coding import from_pixels
-from gan_dist.data.decode import with_channels
+from gan_dist.data.images.coding import from_pixels
+from gan_dist.data.images.decode import with_channels
 from gan_dist.errors import UsageError, suggest
 from gan_dist.metrics import builtin, dinov2, fid
 from gan_dist.pickles.files import read_state_dict

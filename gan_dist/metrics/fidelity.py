@@ -3,7 +3,7 @@
 import numpy as np
 import tensorflow as tf
 
-from gan_dist.data.decode import with_channels
+from gan_dist.data.images.decode import with_channels
 
 NAMES = ("l1", "psnr", "ssim")
 _WINDOW, _BEST_PSNR = 11, 100.0

@@ -15,7 +15,7 @@ import safetensors
 
 from gan_dist import __version__
 from gan_dist.data.dataset import STREAMED, Dataset, fingerprint, origin, outline
-from gan_dist.data.outline import matches
+from gan_dist.data.loading.outline import matches
 from gan_dist.errors import Diverged, UsageError
 from gan_dist.files import replacing
 

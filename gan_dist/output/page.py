@@ -15,7 +15,7 @@ from typing import Any
 from PIL import Image
 
 from gan_dist import ownership
-from gan_dist.data.decode import to_image
+from gan_dist.data.images.decode import to_image
 from gan_dist.files import write_text
 from gan_dist.output.charts import COLOURS, Curve, chart
 from gan_dist.output.comparison import Comparison, Line, RunView, Spread

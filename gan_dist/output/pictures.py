@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 from PIL import Image, PngImagePlugin
 
-from gan_dist.data.coding import Coding, Mask
-from gan_dist.data.decode import to_8_bits, to_array, to_image, with_channels
+from gan_dist.data.images.coding import Coding, Mask
+from gan_dist.data.images.decode import to_8_bits, to_array, to_image, with_channels
 from gan_dist.files import replacing
 
 MOST_SAMPLE_PIXELS = 80 * 256**2

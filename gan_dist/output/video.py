@@ -8,8 +8,8 @@ from pathlib import Path
 import numpy as np
 
 from gan_dist import ownership
-from gan_dist.data.clips import import_av
-from gan_dist.data.decode import to_image, with_channels
+from gan_dist.data.images.clips import import_av
+from gan_dist.data.images.decode import to_image, with_channels
 from gan_dist.errors import Failure, UsageError
 from gan_dist.files import check_writable, replacing
 from gan_dist.output.pictures import save_gif

@@ -10,7 +10,7 @@ import numpy as np
 import tensorflow as tf
 
 from gan_dist import hashing, nn
-from gan_dist.data.coding import Mask, codings_of, from_pixels
+from gan_dist.data.images.coding import Mask, codings_of, from_pixels
 from gan_dist.data.spec import DataSpec, Domain
 from gan_dist.nn.random import to_normal
 from gan_dist.protocol.schedules import Schedules

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
-from gan_dist.data.sampler import shard
+from gan_dist.data.loading.sampler import shard
 from gan_dist.protocol.model import Phase
 from gan_dist.runtime.compiling import Compiled
 from gan_dist.settings.training import Resolved

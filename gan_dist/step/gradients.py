@@ -8,7 +8,7 @@ import tensorflow as tf
 
 from gan_dist import nn
 from gan_dist.cluster.base import pack, sizes
-from gan_dist.data.coding import Mask
+from gan_dist.data.images.coding import Mask
 from gan_dist.data.spec import Domain
 from gan_dist.errors import UsageError
 from gan_dist.nn import context

@@ -6,7 +6,7 @@ import numpy as np
 import tensorflow as tf
 
 from gan_dist.cluster.base import pack
-from gan_dist.data.feed import Reals
+from gan_dist.data.loading.feed import Reals
 from gan_dist.nn import uint64
 from gan_dist.protocol.variables import Variables
 from gan_dist.step import ema

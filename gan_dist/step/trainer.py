@@ -12,7 +12,7 @@ import numpy as np
 import tensorflow as tf
 
 from gan_dist.agreement.votes import Vote
-from gan_dist.data.feed import Reals
+from gan_dist.data.loading.feed import Reals
 from gan_dist.errors import Diverged, UsageError
 from gan_dist.protocol.model import batch_numbers, batches_of, draws_of
 from gan_dist.runtime import devices

@@ -8,10 +8,10 @@ from helpers import noise
 from hypothesis import given
 from hypothesis import strategies as st
 
-from gan_dist.data import cache
-from gan_dist.data.arrays import named, stored
-from gan_dist.data.decode import to_array
-from gan_dist.data.opening import open_source
+from gan_dist.data.images.decode import to_array
+from gan_dist.data.loading import cache
+from gan_dist.data.sources.arrays import named, stored
+from gan_dist.data.sources.opening import open_source
 from gan_dist.errors import UsageError
 from gan_dist.settings.reading import ReadingSettings
 

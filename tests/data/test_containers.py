@@ -19,12 +19,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from gan_dist import files
-from gan_dist.data import cache, splits
-from gan_dist.data.arrays import inline, stored
-from gan_dist.data.formats.tar import Tar
-from gan_dist.data.index import listing, tree
-from gan_dist.data.index.listing import Entry, Listing
-from gan_dist.data.opening import open_source
+from gan_dist.data import splits
+from gan_dist.data.loading import cache
+from gan_dist.data.sources.arrays import inline, stored
+from gan_dist.data.sources.opening import open_source
+from gan_dist.data.storage import listing, tree
+from gan_dist.data.storage.formats.tar import Tar
+from gan_dist.data.storage.listing import Entry, Listing
 from gan_dist.errors import UsageError
 from gan_dist.settings.reading import ReadingSettings
 
@@ -59,7 +60,7 @@ def test_a_listing_gives_back_its_entries_in_order(pairs):
 @pytest.mark.parametrize("kind", ["tar", "tar.gz", "tar.xz", "parquet", "records", "records.gz", "zip"])
 def test_shards_are_one_set_by_folder_by_braces_and_by_glob(tmp_path, monkeypatch, refusal, kind, many):
     monkeypatch.setattr(tree, "MANY", many)
-    monkeypatch.setattr("gan_dist.data.index.containers._survey.__defaults__", (many,))
+    monkeypatch.setattr("gan_dist.data.storage.containers._survey.__defaults__", (many,))
     write_shards(tmp_path, FILES, LABELS, kind)
     name = "train-{}-of-00003" if "records" in kind else f"{{}}.{kind}"
     width = 5 if "records" in kind else 3

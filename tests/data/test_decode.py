@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image, ImageCms
 
-from gan_dist.data import crop, decode, jpeg
+from gan_dist.data.images import crop, decode, jpeg
 
 WHITE, RED = (255, 255, 255), (255, 0, 0)
 

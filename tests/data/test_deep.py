@@ -12,7 +12,7 @@ from PIL import Image, ImageOps
 from scenes import PIX, linear_grey_profile, photo, ramp, save
 
 import gan_dist
-from gan_dist.data.values import Values
+from gan_dist.data.images.values import Values
 from gan_dist.settings.files import read_config
 
 PHOTOS = [photo(i) for i in range(4)]

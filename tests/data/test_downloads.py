@@ -21,9 +21,9 @@ from containers import check, png, write, write_parquet, write_tar
 from helpers import MODELS, ROOT, TINY, flags, job_for, noise, take_steps
 
 import gan_dist
-from gan_dist.data import cache
-from gan_dist.data.filesource import FileSource
-from gan_dist.data.opening import open_source
+from gan_dist.data.loading import cache
+from gan_dist.data.sources.files import FileSource
+from gan_dist.data.sources.opening import open_source
 from gan_dist.settings.files import read_config
 from gan_dist.settings.reading import ReadingSettings
 

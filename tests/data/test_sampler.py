@@ -6,8 +6,8 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 from gan_dist.data.dataset import Decoded, Summary
-from gan_dist.data.feed import Feed
-from gan_dist.data.sampler import Sampler, shard
+from gan_dist.data.loading.feed import Feed
+from gan_dist.data.loading.sampler import Sampler, shard
 from gan_dist.data.spec import DataSpec, Domain
 
 

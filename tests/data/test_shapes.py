@@ -6,7 +6,7 @@ from helpers import MODELS, TINY, job_for, noise, take_steps, write_resnet
 from PIL import Image
 
 import gan_dist
-from gan_dist.data.feed import Feed
+from gan_dist.data.loading.feed import Feed
 from gan_dist.protocol import registry
 
 

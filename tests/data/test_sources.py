@@ -11,9 +11,9 @@ import pytest
 from helpers import TINY, flags, noise, wait_until, write_images
 from PIL import Image
 
-from gan_dist.data import cache
-from gan_dist.data.filesource import FileSource
-from gan_dist.data.opening import open_source
+from gan_dist.data.loading import cache
+from gan_dist.data.sources.files import FileSource
+from gan_dist.data.sources.opening import open_source
 from gan_dist.errors import Failure
 from gan_dist.settings.reading import ReadingSettings
 
@@ -46,7 +46,7 @@ def test_a_passing_read_error_is_not_remembered(tmp_path, monkeypatch):
         raise OSError(errno.EIO, "Input/output error")
 
     with monkeypatch.context() as patch, pytest.raises(Failure, match="again"):
-        patch.setattr("gan_dist.data.index.tree.Tree.open", failing)
+        patch.setattr("gan_dist.data.storage.tree.Tree.open", failing)
         load(write_images(tmp_path, ["a.png"]), skip_bad=True)
     assert len(load(tmp_path)) == 1
 

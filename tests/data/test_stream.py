@@ -12,14 +12,15 @@ from helpers import ROOT, TINY, differing, finish, flags, job_for, metrics, nois
 from PIL import Image
 
 import gan_dist
-from gan_dist.data import domains, loading
-from gan_dist.data.arrays import stored
-from gan_dist.data.feed import Feed
-from gan_dist.data.filesource import FileSource
-from gan_dist.data.index import tree
-from gan_dist.data.index.storage import Changed
-from gan_dist.data.sampler import Sampler
+from gan_dist.data import domains
+from gan_dist.data.loading import cache_or_stream
+from gan_dist.data.loading.feed import Feed
+from gan_dist.data.loading.sampler import Sampler
+from gan_dist.data.sources.arrays import stored
+from gan_dist.data.sources.files import FileSource
 from gan_dist.data.spec import DataSpec, Domain
+from gan_dist.data.storage import tree
+from gan_dist.data.storage.ranges import Changed
 from gan_dist.protocol import registry
 from gan_dist.settings.files import read_config
 
@@ -108,7 +109,7 @@ def test_a_large_array_is_read_in_place_where_its_layout_allows(tmp_path, own_ca
 
 @pytest.mark.parametrize("kind", ["folder", "tar"])
 def test_one_colour_or_deep_picture_among_many_is_read_as_the_cache_reads_it(tmp_path, monkeypatch, kind):
-    monkeypatch.setattr("gan_dist.data.filesource._PROBES", 1)
+    monkeypatch.setattr("gan_dist.data.sources.files._PROBES", 1)
     images = np.repeat(IMAGES[..., :1], 3, axis=-1)
     files = {f"{row:02}.png": png(pixels[..., 0]) for row, pixels in enumerate(images)}
     files["02.png"] = png(images[2, ..., 0].astype(np.uint16) * 257)
@@ -126,7 +127,7 @@ def test_a_warm_start_reads_only_headers(tmp_path, monkeypatch):
     first = streamed(write_shards(tmp_path, FILES, LABELS, "tar"))
     for name in ("read", "checksum", "labels"):
         monkeypatch.setattr(FileSource, name, None)
-    monkeypatch.setattr("gan_dist.data.formats.tar.Tar.members", None)
+    monkeypatch.setattr("gan_dist.data.storage.formats.tar.Tar.members", None)
     again = streamed(tmp_path)
     assert again.summary == first.summary and again.labels.tolist() == LABELS and not again.labels.flags.writeable
 
@@ -189,7 +190,7 @@ def test_without_the_flag_a_cache_that_is_too_large_is_not_built(tmp_path, own_c
         usage = shutil.disk_usage(tmp_path)._replace(free=2 * IMAGES.nbytes)
         patch.setattr(shutil, "disk_usage", lambda path: usage)
         assert "streamed, as building a cache would take 0.1 MiB, and 0.1 MiB are free" in plan()
-    monkeypatch.setattr(loading, "LARGEST_CACHE", IMAGES.nbytes - 1)
+    monkeypatch.setattr(cache_or_stream, "LARGEST_CACHE", IMAGES.nbytes - 1)
     assert "streamed, as a cache would take" in plan() and "cached, by --no-stream" in plan("--no-stream")
     assert not list(own_cache.glob("images/*"))
     job_for(**SMALL, data=tmp_path, stream=False)
@@ -219,7 +220,7 @@ def test_a_resume_may_switch_and_knows_its_data(tmp_path, refused):
 
 @pytest.mark.slow
 def test_a_run_from_before_streaming_stays_cached(tmp_path, command, refused, monkeypatch):
-    monkeypatch.setattr(loading, "LARGEST_CACHE", 0)
+    monkeypatch.setattr(cache_or_stream, "LARGEST_CACHE", 0)
     release = ROOT / "tests/fixtures/release-2"
     run, data = shutil.copytree(release / "stylegan2-photos/run", tmp_path / "run"), tmp_path / "photos"
     words = ["train", *flags(data=shutil.copytree(release / "photos", data), dry_run=True, out=run)]

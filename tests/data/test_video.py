@@ -13,7 +13,7 @@ from PIL import Image
 from scenes import photo, save
 
 import gan_dist
-from gan_dist.data.opening import open_source
+from gan_dist.data.sources.opening import open_source
 from gan_dist.output.video import save_video
 from gan_dist.settings.reading import ReadingSettings
 

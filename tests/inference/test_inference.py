@@ -13,7 +13,7 @@ from helpers import HIDE_EXTRAS, MODELS, ROOT, model_of, noise, write_images
 from PIL import Image
 
 import gan_dist
-from gan_dist.data.coding import from_pixels, to_pixels
+from gan_dist.data.images.coding import from_pixels, to_pixels
 from gan_dist.inference.folders import output_names
 from gan_dist.inference.tiles import Translator
 from gan_dist.nn.portable import to_stock

@@ -11,7 +11,7 @@ import tensorflow as tf
 from helpers import model_of, noise, tensors, write_images
 
 import gan_dist
-from gan_dist.data.coding import from_pixels
+from gan_dist.data.images.coding import from_pixels
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("no_report")]
 IMAGE = from_pixels(noise(0, 1, 32, 32, 3))

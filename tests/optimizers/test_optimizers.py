@@ -19,7 +19,7 @@ from helpers import (
 
 import gan_dist
 from gan_dist import optimizers
-from gan_dist.data.arrays.named import SAMPLE
+from gan_dist.data.sources.arrays.named import SAMPLE
 
 
 @pytest.mark.parametrize("name", optimizers.__all__)

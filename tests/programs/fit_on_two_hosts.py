@@ -8,7 +8,7 @@ from pathlib import Path
 import shortcuts  # first, as it imports TensorFlow the quick way
 
 import gan_dist
-from gan_dist.data.index.shard import Shard
+from gan_dist.data.storage.shard import Shard
 
 folder, rank, members = Path(sys.argv[1]), int(os.environ["OMPI_COMM_WORLD_RANK"]), Shard.members
 

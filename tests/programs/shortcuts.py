@@ -10,8 +10,8 @@ from tensorflow.python.framework import ops  # noqa: E402
 from tensorflow.python.ops import gen_resource_variable_ops  # noqa: E402
 
 from gan_dist.job import inputs  # noqa: E402
-from gan_dist.job.callbacks.final_page import Report  # noqa: E402
 from gan_dist.job.callbacks.health import Health  # noqa: E402
+from gan_dist.job.callbacks.report import Report  # noqa: E402
 from gan_dist.runtime.footprint import Footprint  # noqa: E402
 from gan_dist.step.trainer import Trainer  # noqa: E402
 

@@ -18,8 +18,8 @@ from s3_fixtures import running, server, settings_of_the_client  # noqa: F401
 
 import gan_dist
 from gan_dist import remote
-from gan_dist.data.arrays import stored
-from gan_dist.data.index.storage import Changed
+from gan_dist.data.sources.arrays import stored
+from gan_dist.data.storage.ranges import Changed
 from gan_dist.errors import Failure
 
 IMAGES, LABELS = noise(0, 48, 16, 16, 3), [0] * 20 + [1] * 28

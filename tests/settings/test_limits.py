@@ -16,9 +16,9 @@ from helpers import MODELS, PROGRAMS, ROOT, TINY, finish, flags, job_for, take_s
 
 import gan_dist
 from gan_dist import cli
-from gan_dist.data import cache
-from gan_dist.data.filesource import FileSource
-from gan_dist.data.opening import open_source
+from gan_dist.data.loading import cache
+from gan_dist.data.sources.files import FileSource
+from gan_dist.data.sources.opening import open_source
 from gan_dist.protocol import registry
 from gan_dist.runtime import hardware
 from gan_dist.settings.migration import of_checkpoint
@@ -138,7 +138,7 @@ def test_a_file_that_unpacks_to_gigabytes_is_not_unpacked(tmp_path, refused, com
 @pytest.mark.parametrize("fault", ["a file", "full"])
 def test_trouble_with_the_cache_is_not_blamed_on_the_data(tmp_path, monkeypatch, command, refused, data, fault):
     assert command("prepare", write_images(tmp_path / "photos", ["a.png"]), "--out", tmp_path / "set.npz")[0] == 0
-    monkeypatch.setattr("gan_dist.data.arrays.stored._IN_MEMORY", 99)
+    monkeypatch.setattr("gan_dist.data.sources.arrays.stored._IN_MEMORY", 99)
     monkeypatch.setenv("GAN_DIST_CACHE", str(tmp_path / "cache"))
     if fault == "full":
         usage = shutil.disk_usage(tmp_path)._replace(free=0)

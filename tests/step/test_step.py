@@ -6,7 +6,7 @@ import tensorflow as tf
 from helpers import MODELS, PROGRAMS, TINY, in_pass, job_for, slots, take_steps, vector
 
 import gan_dist
-from gan_dist.data.arrays.named import SAMPLE
+from gan_dist.data.sources.arrays.named import SAMPLE
 from gan_dist.protocol import registry
 from gan_dist.protocol.model import Batch
 

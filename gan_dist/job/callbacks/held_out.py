@@ -11,7 +11,7 @@ from gan_dist.cluster.base import Cluster
 from gan_dist.cluster.sharing import everywhere
 from gan_dist.data import domains
 from gan_dist.data.dataset import Dataset, fingerprint, outline
-from gan_dist.data.feed import Feed
+from gan_dist.data.loading.feed import Feed
 from gan_dist.errors import UsageError
 from gan_dist.job.callbacks.base import LoopCallback, Moment
 from gan_dist.job.prepare import Job

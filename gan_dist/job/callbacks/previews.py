@@ -11,8 +11,8 @@ from pathlib import Path
 import numpy as np
 
 from gan_dist.data import domains
-from gan_dist.data.coding import to_pixels
-from gan_dist.data.opening import open_subfolder
+from gan_dist.data.images.coding import to_pixels
+from gan_dist.data.sources.opening import open_subfolder
 from gan_dist.errors import UsageError
 from gan_dist.inference.compiled import CompiledModel
 from gan_dist.job.background import Tasks

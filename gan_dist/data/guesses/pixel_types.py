@@ -1,0 +1,173 @@
+"""Find out whether a set holds 8-bit pictures, values of more bits, or masks of classes."""
+
+import contextlib
+import itertools
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+
+from gan_dist import console, remote
+from gan_dist.data.images import axes, high_bit_depth
+from gan_dist.data.images.coding import MOST_CLASSES, PLAIN, Coding, Deep, Mask, parse
+from gan_dist.data.images.decode import LeftOut, Unreadable
+from gan_dist.data.images.values import Values
+from gan_dist.data.sources.base import Source, spread
+from gan_dist.data.storage.index_cache import IndexCache
+from gan_dist.errors import UsageError
+
+T = TypeVar("T")
+_PROBES = 16
+_KEPT_FROM = 1000
+"""For a source with at least this many images, the result is cached."""
+_FEW_VALUES = 64
+_FLAT, _PERHAPS_FLAT = 0.7, 0.4
+"""Shares of pixels that equal their neighbour, above which images of few values count as masks, or get a warning."""
+_VOID = 255
+_LOSSY = (".jpg", ".jpeg")
+
+
+class CodingOptions(NamedTuple):
+    mask: bool | None = None
+    """Whether the images are masks. None decides from their content."""
+    flag: str = "--masks all"
+    """The flag that declares this data set to be masks, for messages."""
+    may_guess: bool = True
+    """Whether images that look like class numbers are taken for masks without that flag."""
+    earlier: Coding = PLAIN
+    """The coding of the run whose weights this run starts from."""
+    deep: bool = True
+    any_range: bool = False
+    """Whether the minimum and maximum may serve as black and white, since outputs are converted back to that unit."""
+
+
+def find_coding(source: Source, wishes: CodingOptions) -> Coding:
+    """Detect the source's coding. Warns if data that may be masks is treated as ordinary images."""
+    s, warnings = source.settings, list[str]()
+    whose = ("survey", source.label, source.variant(), s.array_key, s.layout, s.max_images, s.background)
+    shelf = IndexCache.of(whose, source.version()) if len(source) >= _KEPT_FROM else IndexCache()
+    found = shelf.values(
+        (wishes, s.value_range), lambda: {"coding": str(_find(source, wishes, warnings)), "warnings": warnings}
+    )
+    for warning in found["warnings"]:
+        console.warn(warning)
+    return parse(found["coding"])
+
+
+def _find(source: Source, wishes: CodingOptions, warnings: list[str]) -> Coding:
+    indices = spread(len(source), _PROBES)
+    lossy = [name for name in map(source.name, map(int, indices)) if name.lower().endswith(_LOSSY)]
+    if wishes.mask and lossy:
+        raise UsageError(f"{lossy[0]} of {source.label} is a JPEG, which blurs a mask's classes. Save masks as PNG.")
+    if 2 * len(lossy) >= len(indices) or not (probes := list(_each(source, indices, lambda values: values))):
+        return PLAIN
+    if wishes.mask or (wishes.mask is None and _are_masks(source, probes, wishes, warnings)):
+        return _mask(source, wishes)
+    return _deep(source, probes, wishes.any_range) if wishes.deep else PLAIN
+
+
+def _are_masks(source: Source, probes: list[Values], wishes: CodingOptions, warnings: list[str]) -> bool:
+    repeats = ((one.colours[:, 1:] == one.colours[:, :-1]).all(axis=-1) for one in probes)
+    if (flat := np.mean([own.mean() if own.size else 1 for own in repeats])) < _PERHAPS_FLAT:
+        return False
+    try:
+        found = [one.classes(source.background) for one in probes]
+    except Unreadable:
+        return False
+    keys = [numbers or colours for numbers, colours, _ in found]
+    if len(values := set().union(*keys)) > _FEW_VALUES or max(map(len, keys)) < 2:
+        return False
+    are_grey = all(numbers and one.palette is None for (numbers, _, _), one in zip(found, probes, strict=True))
+    has_no_white = not source.settings.value_range and all(one.colours.dtype.kind in "iu" for one in probes)
+    are_numbers = are_grey and values - {0, _VOID} and all(0 <= value < _FEW_VALUES for value in values - {_VOID})
+    if (are_numbers and has_no_white and wishes.may_guess and flat >= _FLAT) or isinstance(wishes.earlier, Mask):
+        return True
+    if values not in ({0, 1}, {0, _VOID}) or (are_numbers and has_no_white):  # no warning for line art
+        warnings.append(
+            f"The pictures of {source.label} have only {len(values)} values. If they are masks of classes, pass "
+            f"{wishes.flag}, or resizing will blend the classes. --masks none ends this warning."
+        )
+    return False
+
+
+def _mask(source: Source, wishes: CodingOptions) -> Mask:
+    def classes_of(values: Values) -> set[tuple[int | None, int]]:
+        numbers, colours, _ = values.classes(source.background)
+        return set(itertools.zip_longest(numbers, colours))
+
+    classes: set[tuple[Any, int]] = set()
+    for own in _each(source, np.arange(len(source)), classes_of):
+        classes |= own
+        if len({colour if colour >= 0 else number for number, colour in classes}) > MOST_CLASSES:
+            raise UsageError(
+                f"{source.label} has more than {MOST_CLASSES} values, which is too many for masks of classes. "
+                "If they were resized with blending, use the originals. Or pass --masks none."
+            )
+    if not classes:
+        raise UsageError(f"{source.label} holds no masks of whole numbers. Leave out {wishes.flag}.")
+    colour_of, earlier = dict(classes), wishes.earlier if isinstance(wishes.earlier, Mask) else Mask((), ())
+    if None in colour_of or len(colour_of) < len(classes):  # colours, or palettes that are in different orders
+        return Mask((), tuple(dict.fromkeys([*earlier.colours, *sorted({colour for _, colour in classes})])))
+    numbers = tuple(dict.fromkeys([*earlier.numbers, *sorted(colour_of)]))
+    if all(colour in (-1, number * 0x010101) for number, colour in classes):
+        return Mask(numbers, ())
+    colour_of = dict(zip(earlier.numbers, earlier.colours, strict=False)) | colour_of
+    return Mask(numbers, tuple(colour_of.get(number, 0) for number in numbers))
+
+
+def _deep(source: Source, probes: list[Values], any_range: bool) -> Coding:
+    given = source.settings.value_range and axes.given_range(source.settings.value_range)
+    arrays = [one.colours for one in probes if one.colours.dtype.itemsize > 1]
+    if 2 * len(arrays) <= len(probes) or len({array.dtype.kind == "f" for array in arrays}) > 1:
+        return PLAIN
+    dtype = np.result_type(*arrays)
+    if dtype.kind == "f" and _are_8_bit(arrays, given):
+        return PLAIN
+    black, white = given or _range(source, dtype, any_range)
+    if dtype.kind != "f" and black >= 0 and white <= 255:
+        return PLAIN
+    return Deep("float32" if dtype.kind == "f" else "int32" if dtype.itemsize > 4 else dtype.name, black, white)
+
+
+def _range(source: Source, dtype: np.dtype, any_range: bool) -> tuple[float, float]:
+    def ends_of(values: Values) -> list[float]:
+        own = values.colours
+        if own.dtype.itemsize == 1 or (own.dtype.kind == "f") != (dtype.kind == "f"):
+            return []
+        return [own.min().item(), own.max().item(), *([2**values.bits - 1] if values.bits else [])]
+
+    ends: list[float] = []
+    for own in _each(source, np.arange(len(source)), ends_of):
+        ends = [min(ends + own), max(ends + own)] if own else ends
+    try:
+        return high_bit_depth.range_of(np.array(ends).astype(dtype), source.label, beside_8_bits=False)
+    except UsageError:
+        if not any_range or ends[0] == ends[1]:
+            raise
+        return ends[0], ends[1]
+
+
+def _are_8_bit(arrays: list[np.ndarray], given: tuple[float, ...]) -> bool:
+    """Whether these floats are only 8-bit images, rescaled."""
+
+    def are_on_levels(black: float, white: float) -> bool:
+        levels = ((array.astype(np.float64) - black) * (255 / (white - black)) for array in arrays)
+        return all(np.abs(own - np.rint(own).clip(0, 255)).max() < 0.1 for own in levels)
+
+    return any(are_on_levels(*ends) for ends in ([given] if given else [(0, 1), (-1, 1), (0, 255)]))
+
+
+def _each(source: Source, indices: np.ndarray, measure: Callable[[Values], T]) -> Iterator[T]:
+    """Measure each image, skipping those that cannot be used. Decoding reports them later."""
+
+    def measured(index: int) -> T | None:
+        with contextlib.suppress(Unreadable, LeftOut):
+            return measure(source.values(index))
+        return None
+
+    source.expect(indices)
+    with console.progress("surveying", len(indices), brief=True) as report:
+        for done, found in enumerate(remote.in_flight(measured, map(int, indices), source.is_remote), start=1):
+            report(done, "")
+            if found is not None:
+                yield found

@@ -1,0 +1,188 @@
+"""Streaming: images are read from their source and decoded on demand, instead of being cached."""
+
+import copy
+import dataclasses
+import functools
+import itertools
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+
+from gan_dist import hashing
+from gan_dist.data.dataset import STREAMED, Dataset, Decoded, Summary, UncroppedImages, listing
+from gan_dist.data.images import crop, decode
+from gan_dist.data.images.coding import Mask
+from gan_dist.data.loading import cutting
+from gan_dist.data.loading.cutting import Cut, Cutting
+from gan_dist.data.loading.outline import outline_of
+from gan_dist.data.sources.base import Source, batches
+from gan_dist.data.storage.index_cache import IndexCache, key_of, share
+from gan_dist.errors import UsageError
+from gan_dist.files import write_text
+from gan_dist.remote.store import IN_FLIGHT
+
+T = TypeVar("T")
+_MOST_TRIES = 100
+_SURVEYED = 4096
+"""How many images make one job, in a pass over the whole data set."""
+
+
+class BadPicture(UsageError):
+    """A stream has met pictures that cannot be read."""
+
+
+class Drawn(NamedTuple):
+    sides: list[Decoded]
+    """For each side, the images that were asked for, in that order."""
+    replaced: list[str]
+    """The name of each image that had to be replaced, with the cause."""
+
+
+class Streamed(Dataset):
+    def __init__(self, source: Source, cut: Cut, threads: int) -> None:
+        crop.check_rule(source.settings.crop)
+        if source.settings.crop == "face":
+            raise UsageError("--stream would look for faces at every draw. Crop them once, with `gan-dist prepare`.")
+        self.source, self.cut, self.shape = source, cut, (cut.height, cut.width)
+        self.sides: Sequence[Streamed] = [self]
+        """Both sides' data sets for paired data, or else only this one. A bad pair is replaced on both sides."""
+        self.skips_bad, self._replaced = source.settings.skip_bad, dict[str, None]()
+        self.threads = max(threads, IN_FLIGHT) if source.is_remote else threads
+        self._pool = ThreadPoolExecutor(self.threads, "decoding")
+        settings, self._recipe_key = source.settings, key_of(cutting.recipe(source, cut))
+        self._shelf = IndexCache.of(("stream", source.label, source.variant()), source.version())
+        reading = ("reading", source.label, settings.array_key, settings.split)
+        source.stay_in_place(IndexCache.of(reading, source.version()))
+        source.reading()  # refuses ambiguous data now, and not later in a decoding thread
+        if not len(source):
+            Summary(source.label, ignored=source.ignored(), remark=source.remark).check(skip_bad=True)
+        source.expect(np.arange(len(source), dtype=np.uint32))
+        found = self._shelf.values(self._recipe_key, self._describe)
+        self.labels, self.summary, self._probed = found["labels"], Summary(**found["summary"]), found["channels"]
+
+    def _describe(self) -> dict[str, Any]:
+        source, every = self.source, np.arange(len(self.source), dtype=np.uint32)
+        summary = Summary(source.label, used=len(source), ignored=source.ignored(), left_out=source.left_out())
+        if not (probes := cutting.probes(source, self.cut)):
+            self._one(0, 0, skips_bad=True)  # raises, unless the probes were unlucky and other images are usable
+        labels, summary.classes = source.labels(every)
+        summary.reading, summary.value_range = source.reading(), list(source.value_range)
+        summary.coding, summary.typical_shape = str(source.coding), list(source.typical_shape())
+        remarks = [source.remark]
+        if small := sum(one.upscaled for one in probes):
+            remarks.append(
+                f"{small} of a sample of {len(probes)} images in {source.label} are too small, and upscaled."
+            )
+        summary.remark, summary.outline = "\n".join(filter(None, remarks)) or None, outline_of(source, every, labels)
+        settled = cutting.recipe(source, self.cut, value_range=source.settings.value_range or source.value_range)
+        summary.fingerprint = summary.origin = STREAMED + key_of(summary.outline, settled)[:16]
+        channels = max((one.pixels.shape[-1] for one in probes), default=1)
+        return {"labels": labels, "summary": dataclasses.asdict(summary), "channels": channels}
+
+    def __len__(self) -> int:
+        return self.summary.used
+
+    @functools.cached_property
+    def channels(self) -> int:
+        """As many as the cache would find. If the probes are all grey, every image not known to be grey is checked."""
+        if isinstance(self.coding, Mask):
+            return self.coding.channels
+        if self._probed > 1:
+            return self._probed
+        is_neutral = len(set(self.source.background)) == 1
+        doubtful = np.flatnonzero(~self.source.known_grey()) if is_neutral else np.arange(len(self))
+        jobs, folder = list(batches(len(doubtful), _SURVEYED)), self._shelf.prepare() / f"{self._recipe_key}.grey"
+
+        def channels(index: int) -> int:
+            found = cutting.cut_out(self.source, self.cut, index)
+            return found.pixels.shape[-1] if isinstance(found, Cutting) else 1
+
+        def look(job: int) -> None:
+            if not ((folder / "colour").exists() or (folder / str(job)).exists()):
+                is_grey = max(self._map(channels, doubtful[jobs[job]])) == 1
+                write_text(folder / (str(job) if is_grey else "colour"), "")
+
+        share("looking for colour (--channels skips this)", folder, [str(job) for job in range(len(jobs))], look)
+        return 3 if (folder / "colour").exists() else 1
+
+    def subset(self, indices: np.ndarray) -> tuple[Decoded, np.ndarray]:
+        drawn = self.draw(indices, 0)
+        self._replaced |= dict.fromkeys(drawn.replaced)
+        return drawn.sides[self.sides.index(self)], np.arange(len(indices))
+
+    def warnings(self) -> list[str]:
+        lines = list(self._replaced)
+        return [f"Others stood in for {len(lines)} pictures of {self.source.label}:{listing(lines)}"] if lines else []
+
+    def forgiving(self) -> "Streamed":
+        twin = copy.copy(self)
+        twin.skips_bad, twin.sides = True, [twin if side is self else side for side in self.sides]
+        return twin
+
+    def draw(self, indices: np.ndarray, salt: int) -> Drawn:
+        """Decode these images. The replacement for a bad image is a function of its index and `salt`."""
+        found = self._map(lambda index: self._one(index, salt, self.skips_bad), indices)
+        if faults := [one for one in found if isinstance(one, _Fault)]:
+            raise _bad(faults)
+        good = [one for one in found if isinstance(one, _Found)]
+        places = np.array([one.index for one in good], int)
+        sides = [side._gathered([one.sides[at] for one in good], places) for at, side in enumerate(self.sides)]
+        return Drawn(sides, [one.replaced for one in good if one.replaced])
+
+    def _one(self, index: int, salt: int, skips_bad: bool) -> "_Found | _Fault":
+        first = None
+        for attempt in range(_MOST_TRIES):
+            own = (
+                hashing.key(hashing.Purpose.REPLACEMENT, index, salt, attempt) % len(self.source) if attempt else index
+            )
+            found = [cutting.cut_out(side.source, side.cut, own) for side in self.sides]
+            if len(sides := [one for one in found if isinstance(one, Cutting)]) == len(found):
+                return _Found(own, sides, first and first.text)
+            side, problem = next(pair for pair in zip(self.sides, found, strict=True) if isinstance(pair[1], Exception))
+            fault = _Fault(own, side.source, str(problem))
+            if isinstance(problem, decode.Unreadable) and not skips_bad:
+                return fault
+            first = first or fault
+        assert first
+        raise UsageError(f"None of {_MOST_TRIES} pictures of {first.source.label} can be used, such as {first.text}")
+
+    def _gathered(self, found: Sequence[Cutting], indices: np.ndarray) -> Decoded:
+        channels = max((one.pixels.shape[-1] for one in found), default=1)
+        pixels = np.array([decode.with_channels(one.pixels, channels) for one in found], self.coding.level_type)
+        labels, wholes = None if self.labels is None else self.labels[indices], None
+        if own := [decode.with_channels(one.whole, channels) for one in found if one.whole is not None]:
+            rows = np.concatenate([whole.reshape(-1, channels) for whole in own])
+            wholes = UncroppedImages(rows, np.array([whole.shape[:2] for whole in own]))
+        return Decoded(pixels, labels, self.summary, wholes, np.array([one.proportion for one in found]))
+
+    def _map(self, function: Callable[[int], T], indices: np.ndarray) -> list[T]:
+        """Each thread takes a run of indices, since handing a thread one small image costs as much as decoding it."""
+        stretches = np.array_split(indices, max(1, min(len(indices), self.threads)))
+        done = self._pool.map(lambda stretch: [function(index) for index in stretch.tolist()], stretches)
+        return list(itertools.chain.from_iterable(done))
+
+
+class _Found(NamedTuple):
+    index: int  # type: ignore[assignment]
+    sides: list[Cutting]
+    replaced: str | None
+
+
+class _Fault(NamedTuple):
+    index: int  # type: ignore[assignment]
+    source: Source
+    cause: str
+
+    @property
+    def text(self) -> str:
+        return f"{self.source.name(self.index)}: {self.cause}"
+
+
+def _bad(faults: Sequence[_Fault]) -> BadPicture:
+    lines = listing(list(dict.fromkeys(fault.text for fault in faults)))
+    return BadPicture(
+        f"Pictures of {faults[0].source.label} cannot be read:{lines}\n"
+        "Repair them, or pass --skip-bad to draw others in their place."
+    )

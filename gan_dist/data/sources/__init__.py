@@ -1,0 +1,1 @@
+"""Which pictures a tree or an array holds, with their labels, splits and pairs."""

@@ -1,0 +1,212 @@
+"""Pictures that belong together: the halves of one file, or two files whose names match."""
+
+import contextlib
+import dataclasses
+import functools
+import re
+from collections import Counter
+from collections.abc import Sequence
+
+import numpy as np
+
+from gan_dist.data.images import decode
+from gan_dist.data.images.coding import Coding
+from gan_dist.data.images.values import Values
+from gan_dist.data.sources import halves, side_names
+from gan_dist.data.sources.base import Source, spread
+from gan_dist.data.sources.files import FileSource
+from gan_dist.data.sources.halves import Middle
+from gan_dist.data.sources.matching import Matching
+from gan_dist.data.sources.opening import existing, is_named, open_source, open_tree
+from gan_dist.data.splits import Wanted
+from gan_dist.data.storage.index_cache import IndexCache
+from gan_dist.errors import UsageError
+from gan_dist.settings.reading import ReadingSettings
+
+_SIDE = re.compile(r"(^|/)(?:(train|val|test)[-_]?)?([ab])/", re.IGNORECASE)
+_PROBES = 8
+
+
+class Side(Source):
+    """One side of each pair."""
+
+    def __init__(
+        self, matching: Matching, side: int, settings: ReadingSettings, is_half: bool, guess: str = ""
+    ) -> None:
+        """`guess` is a warning that says how the sides were chosen, if they had to be guessed."""
+        super().__init__(settings)
+        self._matching, self._side, self.is_half, self._guess = matching, side, is_half, guess
+        self.whole = matching.sources[side]
+        self.label = self.whole.label + f", side {'AB'[side]}"
+        self.is_remote, self.reads_in_order = self.whole.is_remote, self.whole.reads_in_order
+        self.excluded: Sequence[int] = ()
+        """The indices of the pairs whose other side cannot be used."""
+
+    @property
+    def coding(self) -> Coding:
+        return self.whole.coding
+
+    @coding.setter
+    def coding(self, coding: Coding) -> None:
+        self.whole.coding = coding
+
+    def version(self) -> str:
+        return repr([source.version() for source in self._matching.sources])
+
+    def variant(self) -> str:
+        return repr([self._matching.sources[1 - self._side].label, sorted(self.excluded), self.is_half])
+
+    def typical_shape(self) -> tuple[int, int]:
+        height, width = self.whole.typical_shape()
+        return height, max(1, width // 2) if self.is_half else width
+
+    @functools.cached_property
+    def _chosen(self) -> np.ndarray:
+        return self._limited(self._matching.pairs[:, self._side])
+
+    def __len__(self) -> int:
+        return len(self._chosen)
+
+    def name(self, index: int) -> str:
+        return self.whole.name(self._chosen[index])
+
+    def read(self, index: int, least_side: int | None = None, alpha: bool = False) -> decode.Picture:
+        picture = self.whole.read(self._chosen[index], least_side and 2 * least_side, alpha)
+        self._check(index)
+        return (
+            dataclasses.replace(picture, content=halves.of_image(picture.image, self._side))
+            if self.is_half
+            else picture
+        )
+
+    def values(self, index: int) -> Values:
+        values = self.whole.values(self._chosen[index])
+        self._check(index)
+        return halves.of_values(values, self._side) if self.is_half else values
+
+    def _check(self, index: int) -> None:
+        if index in self.excluded:
+            raise decode.LeftOut("its partner cannot be used")
+
+    def seems_grey(self) -> bool:
+        return self.whole.seems_grey()
+
+    def checksum(self, index: int) -> int:
+        return self.whole.checksum(self._chosen[index])
+
+    def sizes(self) -> np.ndarray:
+        return self.whole.sizes()[self._chosen]
+
+    def known_grey(self) -> np.ndarray:
+        return self.whole.known_grey()[self._chosen]
+
+    def expect(self, indices: np.ndarray) -> None:
+        self.whole.expect(self._chosen[indices])
+
+    def stay_in_place(self, shelf: IndexCache) -> None:
+        self.whole.stay_in_place(shelf)
+
+    def labels(self, used: np.ndarray) -> tuple[np.ndarray | None, list[str]]:
+        return None, []
+
+    def ignored(self) -> int:
+        return self.whole.ignored()
+
+    def left_out(self) -> list[tuple[str, str]]:
+        return [(name, f"it has no partner in {'BA'[self._side]}") for name in self._matching.unmatched(self._side)]
+
+    def notes(self) -> list[str]:
+        notes, self.value_range = self.whole.notes(), self.whole.value_range
+        self.remark = "\n".join(filter(None, [self.whole.remark, "" if self._side else self._guess])) or None
+        own = f"the {('left', 'right')[self._side]} half of each picture" if self.is_half else self._matching.note
+        return [*notes, *filter(None, [own])]
+
+
+class _Silhouette(Side):
+    """Side A of the bundled sample's pairs: each image thresholded to a silhouette."""
+
+    def read(self, index: int, least_side: int | None = None, alpha: bool = False) -> decode.Picture:
+        picture = super().read(index, least_side, alpha)
+        return dataclasses.replace(picture, content=picture.image.point(lambda value: 255 * (value > 20)))
+
+
+def open_pairs(
+    data: str | None, own: Sequence[str], settings: Sequence[ReadingSettings], held_out: bool, as_halves: bool | None
+) -> list[Side]:
+    """Open sides A and B, each with its settings: from the paths in `own` if there are any, or else from `data`."""
+    if (rule := settings[0].crop) not in ("center", "random", "pad", "stretch"):
+        raise UsageError(
+            f"--crop {rule} would not cut both sides of a pair alike. Give center, random, pad or stretch."
+        )
+    every, whole = [dataclasses.replace(s, max_images=None) for s in settings], settings[0].max_images is None
+    sources = [open_source(path, s, held_out=held_out, whole=whole) for path, s in zip(own, every, strict=False)]
+    sources, is_half, guess = sources or _lettered_folders(data, every, held_out, whole), False, ""
+    if not sources:
+        both = open_source(data, every[0], held_out=held_out, whole=whole)
+        if parts := data and _parts(both, as_halves, held_out):
+            assert isinstance(both, FileSource)
+            trees = [both.tree.derived(repr(part), f"{both.tree.label} in {part}", part.rename) for part in parts]
+            wanted = Wanted(None if held_out else settings[0].split, held_out)
+            sources = [FileSource(tree, s, wanted) for tree, s in zip(trees, every, strict=True)]
+            guess = (
+                f"Side A of {both.label} is taken to be {parts[0]}, and side B {parts[1]}. --direction b2a swaps them."
+            )
+        else:
+            sources, is_half = [both, both.with_settings(every[1])], bool(data)
+    matching, first = (
+        Matching(sources[0], sources[1], is_half or not (data or own)),
+        Side if data or own else _Silhouette,
+    )
+    return [first(matching, 0, settings[0], is_half, guess), Side(matching, 1, settings[1], is_half)]
+
+
+def _lettered_folders(
+    data: str | None, settings: Sequence[ReadingSettings], held_out: bool, whole: bool
+) -> list[Source]:
+    """The sides in folders such as A/train, train/A or trainA, each as a tree whose paths lack the letter."""
+    if data is None or is_named(data):
+        return []
+    tree = open_tree(existing(data), settings[0], whole)
+
+    def without(letter: str, name: str) -> str | None:
+        if not (match := _SIDE.search(name)) or match[3].lower() != letter:
+            return None
+        return name[: match.end(1)] + (f"{match[2]}/" if match[2] else "") + name[match.end() :]
+
+    sides = [tree.derived(x, f"{tree.label} in {x.upper()}", functools.partial(without, x)) for x in "ab"]
+    if not all(len(side.entries) for side in sides):
+        return []
+    wanted = Wanted(None if held_out else settings[0].split, held_out)
+    return [FileSource(side, own, wanted) for side, own in zip(sides, settings, strict=True)]
+
+
+def _parts(source: Source, as_halves: bool | None, held_out: bool) -> Sequence[side_names.Part]:
+    """Which files form each side, or nothing if each image holds both. Held-out data may have a layout of its own."""
+    if (as_halves and not held_out) or not len(source):
+        return ()
+    middle = None if as_halves is False else middle_of(source)
+    if middle is not Middle.SEAM and isinstance(source, FileSource):
+
+        def find() -> dict[str, Sequence[side_names.Part]]:
+            return {"parts": side_names.find_sides(source.names, source.label) or ()}
+
+        if parts := source.tree.shelf.values(("sides", source.files.key), find)["parts"]:
+            return [side_names.Part(*part) for part in parts]
+    middle, (height, width) = middle or (middle_of(source) if held_out else None), source.typical_shape()
+    if as_halves or middle is Middle.SEAM or (middle is Middle.UNCLEAR and width >= 2 * height):
+        return ()
+    raise UsageError(
+        f"{source.label} has no two folders or kinds of names that match, and its pictures, such as {source.name(0)}, "
+        "do not look like pairs side by side. Give the sides as --data-a and --data-b, or pass --halves to cut "
+        "each picture in two."
+    )
+
+
+def middle_of(source: Source) -> Middle:
+    """Whether the images have a seam in the middle, by a majority vote over a few of them."""
+    source.expect(indices := spread(len(source), _PROBES))
+    votes = Counter[Middle]()
+    for index in indices:
+        with contextlib.suppress(decode.Unreadable, decode.LeftOut):  # decoding reports the bad file later
+            votes[halves.middle_of(source.values(index))] += 1
+    return next((middle for middle in Middle if 2 * votes[middle] > votes.total()), Middle.UNCLEAR)

@@ -1,0 +1,147 @@
+"""Which files of a tree are the images of the wanted split. A file is opened only if its name does not settle that."""
+
+import contextlib
+import functools
+import posixpath
+from array import array
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from gan_dist.data import splits
+from gan_dist.data.images import clips, decode, high_bit_depth
+from gan_dist.data.storage.listing import Entry
+from gan_dist.data.storage.tree import Tree, check_size
+
+_OVERVIEWS = ("grid.png", "interpolation.gif", "mixing.png", "directions.png")
+_STACKS = (".tif", ".tiff", ".dcm", ".dicom")
+_SIDECARS = (".cls", ".json", ".jsonl", ".txt", ".csv", ".xml", ".md")
+"""Behind a URL, where reading a header costs a request, files with these suffixes are assumed not to be images."""
+
+
+class Selection:
+    """Files are given as their rows in the tree's listing, in ascending order."""
+
+    def __init__(self, tree: Tree, wanted: splits.Wanted | None, more: tuple[str, ...]) -> None:
+        """Without `wanted`, the images of every split are taken. `more` are extra suffixes that count as images."""
+        self.tree, self.label, self.notes = tree, tree.label, list[str]()
+        self._more = (*more, ".dcm", ".dicom")
+        self.split_depth: int | None = None
+        self._taken, self._overviews = set[str](), set[str]()
+        if wanted is not None:
+            self._narrow(wanted)
+        self.key = (tree.view, self._more, sorted(self._taken), sorted(self._overviews), decode.formats())
+
+    @property
+    def named(self) -> np.ndarray:
+        """The files that have an image suffix."""
+        return self._listed["named"]
+
+    @functools.cached_property
+    def pictures(self) -> np.ndarray:
+        return np.sort(np.concatenate([self.named, self._unnamed])) if len(self._unnamed) else self.named
+
+    @property
+    def stacks(self) -> np.ndarray:
+        """The pictures that may have several pages."""
+        return np.union1d(self._listed["stacks"], self._unnamed)
+
+    @property
+    def clips(self) -> np.ndarray:
+        """The selected files that have the suffix of a video or an animation."""
+        return self._listed["clips"]
+
+    @property
+    def videos_left_out(self) -> int:
+        return self._listed["videos"]
+
+    @property
+    def ignored(self) -> int:
+        return self._listed["count"] - len(self.pictures)
+
+    def has_unnamed(self) -> bool:
+        return any(self.tree.map(self._sniff, self.tree.entries.at(self._listed["others"])))
+
+    def _narrow(self, wanted: splits.Wanted) -> None:
+        found = self.tree.shelf.values(("folders", self.tree.view, self._more), self._folders)
+        self._overviews, level = set(found["overviews"]), found["level"]
+        if self._overviews:
+            self.notes.append("not the grid and the animation of `generate`")
+        taken = wanted.among(level[1] if level else [], self.label) if level or wanted.name else []
+        if level and len(level[1]) > 1:
+            self.split_depth, self._taken = level[0], set(taken)
+            self.notes += splits.note(taken, level[1])
+            self.label += f" ({', '.join(sorted(taken))})"
+
+    def _folders(self) -> dict[str, Any]:
+        folders: dict[bool, set[str]] = {True: set(), False: set()}
+        drawn, overviews = set(), []
+        for name in self.tree.entries.names():
+            folder, _, base = name.rpartition("/")
+            if base.startswith(("seed-", "latent-")):
+                drawn.add(folder)
+            elif base in _OVERVIEWS:
+                overviews.append(name)
+            folders[self._is_named(name)].add(folder)
+        level = splits.level_of(folders[True] or folders[False])
+        return {
+            "overviews": [name for name in overviews if posixpath.dirname(name) in drawn],
+            "level": level and (level[0], sorted(level[1])),
+        }
+
+    def _is_named(self, name: str) -> bool:
+        return decode.named_like_image(name) or name.lower().endswith(self._more)
+
+    def _wanted(self) -> Iterator[tuple[int, str]]:
+        depth = self.split_depth
+        for row, name in enumerate(self.tree.entries.names()):
+            is_in_split = depth is None or (len(parts := name.split("/")) > depth + 1 and parts[depth] in self._taken)
+            if is_in_split and name not in self._overviews:
+                yield row, name
+
+    @functools.cached_property
+    def _listed(self) -> dict[str, Any]:
+        def sort() -> dict[str, Any]:
+            named, stacks, others, count = array("I"), array("I"), array("I"), 0
+            moving, videos = array("I"), 0
+            hints, is_remote = self.tree.entries.column("hint", np.uint8).tobytes(), self.tree.is_remote
+            for row, name in self._wanted():
+                count += 1
+                if self._is_named(name):
+                    named.append(row)
+                    if name.lower().endswith(_STACKS):
+                        stacks.append(row)
+                    elif name.lower().endswith(clips.VIDEOS + clips.ANIMATIONS):
+                        moving.append(row)
+                elif clips.is_video(name) and hints[row] < decode.Hint.PLAIN:
+                    videos += 1
+                elif hints[row] != decode.Hint.FOREIGN and not (is_remote and name.lower().endswith(_SIDECARS)):
+                    others.append(row)
+            rows = dict(named=named, stacks=stacks, clips=moving, others=others)
+            return {kind: np.asarray(some) for kind, some in rows.items()} | dict(count=count, videos=videos)
+
+        return self.tree.shelf.values(("kinds", self.key), sort)
+
+    @functools.cached_property
+    def _unnamed(self) -> np.ndarray:
+        def sniff() -> dict[str, Any]:
+            rows, entries = self._listed["others"], self.tree.entries
+            self.tree.expect(entry for entry in entries.at(rows) if entry.hint == decode.Hint.UNKNOWN)
+            return {"rows": rows[np.fromiter(self.tree.map(self._sniff, entries.at(rows)), bool)]}
+
+        return self.tree.shelf.values(("unnamed", self.key), sniff)["rows"]
+
+    def _sniff(self, entry: Entry) -> bool:
+        with contextlib.suppress(OSError):
+            check_size(entry)
+            if entry.hint >= decode.Hint.PLAIN:
+                return True
+            file = self.tree.in_place(entry) if self.tree.is_remote else None
+            if file and decode.hint_of(file.part(0, decode.HEAD).read()) == decode.Hint.FOREIGN:
+                return False
+            with self.tree.open(entry) as opened:
+                is_dicom = high_bit_depth.is_dicom(opened.read(132))
+                opened.seek(0)
+                return is_dicom or decode.looks_like_image(opened)
+        return False

@@ -1,0 +1,1 @@
+"""Files on a disk, behind a URL or inside containers, listed as one tree."""

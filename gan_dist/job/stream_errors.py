@@ -1,0 +1,56 @@
+"""Gather the read errors and bad pictures that the ranks' data streams meet in mid-run. All ranks call together."""
+
+from gan_dist import console
+from gan_dist.data.dataset import listing, outline
+from gan_dist.data.loading.outline import FLAWED
+from gan_dist.data.loading.stream import BadPicture
+from gan_dist.errors import Failure
+from gan_dist.job.pace import Lockstep
+from gan_dist.job.prepare import Job
+from gan_dist.job.timetable import Due
+
+_MOST_NAMED = 1000
+
+
+class StreamErrors:
+    def __init__(self, job: Job, pace: Lockstep) -> None:
+        self._job, self._pace, self._named, self._count = job, pace, set[str](), 0
+        stored = job.resumed.data_outline if job.resumed else ""
+        if FLAWED in stored and stored.replace(FLAWED, "") == outline(job.datasets):
+            self._allow_repairs()
+        elif FLAWED in stored:
+            console.warn("Some pictures have changed since this run met bad ones. They are taken as repaired.")
+
+    def fault(self, saved_at: int | None = None) -> Failure | None:
+        """The data error that stops some rank from continuing, or None."""
+        faults = list(filter(None, self._job.cluster.gather(self._pace.fault))) if self._job.feed.streams else []
+        if not faults:
+            return None
+        if any(isinstance(fault, BadPicture) for fault in faults):
+            self._allow_repairs()
+        lines = dict.fromkeys(str(fault) for fault in faults if type(fault) is type(faults[0]))
+        text = "\n".join(lines if isinstance(faults[0], BadPicture) else list(lines)[:1])
+        return type(faults[0])(text + ("" if saved_at is None else f"\nThe run is saved at step {saved_at}.")).agreed()
+
+    def count(self, due: Due) -> dict[str, float]:
+        """For the log: how many bad pictures were replaced since the last line. A warning names each picture once."""
+        are_together = due.needs_state or (due.log and self._job.trainer.scheme.lockstep)
+        if self._job.feed.streams and are_together:
+            self._add([line for lines in self._job.cluster.gather(self._pace.replaced()) for line in lines])
+        if not (due.log and self._count):
+            return {}
+        count, self._count = self._count, 0
+        return {"replaced_pictures": count}
+
+    def _allow_repairs(self) -> None:
+        """Mark the data as flawed, so that later checkpoints can be resumed after its bad pictures are repaired."""
+        for summary in (dataset.summary for dataset in self._job.datasets):
+            summary.outline = summary.outline.removesuffix(FLAWED) + FLAWED
+
+    def _add(self, replaced: list[str]) -> None:
+        self._count += len(replaced)
+        if replaced:
+            self._allow_repairs()
+        if len(self._named) < _MOST_NAMED and (new := sorted(set(replaced) - self._named)):
+            self._named.update(new)
+            console.warn(f"Others were drawn in the place of {len(new)} pictures that cannot be used:{listing(new)}")
