@@ -15,6 +15,7 @@ from gan_dist.data.loading.cache_or_stream import LoadMode
 from gan_dist.data.loading.stream import Streamed
 from gan_dist.data.sources.base import Source
 from gan_dist.data.sources.opening import is_named
+from gan_dist.data.sources.pairs import Side
 from gan_dist.data.storage.places import locate
 from gan_dist.errors import UsageError
 from gan_dist.job import pixels
@@ -35,7 +36,11 @@ def open_data(
     cluster.together(lambda: domains.check_outside(model_class, draft, Path(str(draft.out))))
     if cluster.size > 1:
         domains.list_together(cluster, model_class, draft)
-    sources = cluster.together(lambda: domains.open_domains(model_class, draft))
+    keeps_sides = record and migration.never_guessed_sides(record.settings)
+    asked = dataclasses.replace(draft, halves=True) if keeps_sides else draft
+    sources = cluster.together(lambda: domains.open_domains(model_class, asked))
+    if keeps_sides and isinstance(sources[0], Side):
+        draft = dataclasses.replace(draft, halves=sources[0].is_half)
     if not (record and record.data_fingerprint):
         draft = dataclasses.replace(
             draft, **cluster.on_chief(lambda: pixels.survey(draft, sources, model_class.paired, source))

@@ -45,10 +45,7 @@ _ADDED_FOR_READING: dict[str, Any] = dict(split=None, frame_every=0, stream=Fals
 
 def of_checkpoint(schema: type, stored: Values, origin: str) -> dict[str, Any]:
     """A run's settings. Their ranges are not checked, because the run may be older than those."""
-    reading = _ADDED_FOR_READING
-    if had_another_reader(stored) and "direction" in stored:  # sides were never guessed from names, so none can swap
-        reading = reading | {"halves": True}
-    return check(schema, reading | _completed(schema, stored), origin, bounded=False)
+    return check(schema, _ADDED_FOR_READING | _completed(schema, stored), origin, bounded=False)
 
 
 def of_config(schema: type, values: Values) -> dict[str, Any]:
@@ -73,6 +70,11 @@ def added(schema: type) -> dict[str, Any]:
 def had_another_reader(stored: Values) -> bool:
     """Whether the run may have seen other pictures or classes in its files than today's reader does."""
     return stored.get("reader", 3 if "pixel_types" in stored else 1) < 3
+
+
+def never_guessed_sides(stored: Values) -> bool:
+    """Such a run on pairs had folders A and B, or else cut its pictures in two. A guess now might swap its sides."""
+    return had_another_reader(stored) and "direction" in stored
 
 
 def may_lack(tensor: str) -> bool:

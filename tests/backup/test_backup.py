@@ -195,6 +195,7 @@ def test_a_slow_job_on_an_old_copy_leaves_the_newer_backup_alone(copy, tmp_path)
     assert before == {name: (tmp_path / "backup" / name).read_bytes() for name in files_of(tmp_path / "backup")}
 
 
+@pytest.mark.slow
 def test_copies_that_went_on_differently_do_not_overwrite_each_other(copy, tmp_path, refused):
     go_on = functools.partial(gan_dist.fit, eager=True, eval_every=0)
     twin, other = (shutil.copytree(tmp_path / "run", tmp_path / name) for name in ("twin", "other"))
@@ -206,6 +207,7 @@ def test_copies_that_went_on_differently_do_not_overwrite_each_other(copy, tmp_p
     assert checkpoints_of(tmp_path / "backup")[10] == stored[10] and gan_dist.load(copy).step == 16
 
 
+@pytest.mark.slow
 def test_a_store_that_is_not_mounted_is_down(copy, tmp_path, impatient, command):
     url, best = f"file://{tmp_path}/mount/backup", RunFolder(tmp_path / "run").best()
     status, text = command("train", *flags(**RUN, timeout=0.2, out=tmp_path / "empty", backup=url))
@@ -224,6 +226,7 @@ def test_a_store_that_is_not_mounted_is_down(copy, tmp_path, impatient, command)
     assert [line["step"] for line in metrics(tmp_path / "mount/backup")] == list(range(1, 13))
 
 
+@pytest.mark.slow
 def test_a_signal_while_the_store_is_down_still_asks_to_be_queued_again(copy, tmp_path, impatient):
     class Preemption(gan_dist.Callback):
         def on_log(self, step, values):

@@ -274,6 +274,7 @@ class Backups:
             self.mount.rename(away) if is_down else away.rename(self.mount)
 
 
+@pytest.mark.slow
 def test_no_sequence_of_mishaps_breaks_the_rule(monkeypatch, own_cache):
     monkeypatch.setattr(remote, "in_flight", lambda function, items, is_remote: map(function, items))
     for module in (files, local):

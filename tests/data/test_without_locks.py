@@ -58,6 +58,7 @@ def test_the_lock_of_a_killed_process_runs_out(tmp_path, env, no_flock, monkeypa
         assert held
 
 
+@pytest.mark.slow
 def test_a_run_folder_takes_one_job_and_the_next_once_that_has_stalled(tmp_path, env, no_flock, monkeypatch):
     job = (
         "import sys, time; from gan_dist import files; files.LEASE_SECONDS = 1.2\n"

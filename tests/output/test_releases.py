@@ -10,7 +10,7 @@ import shutil
 import numpy as np
 import pytest
 import safetensors
-from helpers import ROOT, differing, job_for, tensors, vector
+from helpers import ROOT, differing, job_for, tensors, vector, write_images
 from programs.pin_release import COMMANDS, LATER, STORED, pictures
 
 import gan_dist
@@ -147,6 +147,14 @@ def test_only_a_run_of_an_older_reader_adopts_todays_reading_and_says_so_once(na
     said = [command("train", "--out", run, "--stop-at", step, "--eager") for step in (STORED + 1, LATER)]
     expected = [(2, False)] * 2 if name == DCGAN else [(0, True), (0, False)]
     assert [(status, "as it is read now" in text) for status, text in said] == expected
+
+
+def test_an_older_run_on_pairs_goes_on_cutting_its_pictures_in_two(tmp_path):
+    run, data = stored("release-2/pix2pix", tmp_path), write_images(tmp_path / "data", ["0.png", "1.png"], (32, 40))
+    as_if_misread(run, settings=open_checkpoint(run).record.settings | {"data": str(data)})
+    job = job_for(out=run)
+    job.folder.unlock()
+    assert job.settings.halves and job.datasets[0].summary.typical_shape == [32, 20]
 
 
 def test_an_edited_settings_file_is_checked_like_flags(tmp_path, refused):
