@@ -3,8 +3,10 @@
 import contextlib
 import json
 import os
+import shutil
 import subprocess
 import sys
+import tempfile
 import time
 from pathlib import Path
 
@@ -65,6 +67,8 @@ def started(command, log, env=None, **options):
         for process in processes_of(log):
             with contextlib.suppress(psutil.Error):
                 process.kill()
+            # Open MPI refuses to start where a killed launcher with the same pid has left its folder.
+            shutil.rmtree(Path(tempfile.gettempdir(), f"ompi.{process.pid}"), ignore_errors=True)
         job.kill()
         job.wait()
 
