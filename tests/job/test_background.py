@@ -3,6 +3,7 @@
 import errno
 import json
 import threading
+import time
 
 import numpy as np
 import pytest
@@ -13,6 +14,7 @@ import gan_dist
 from gan_dist.errors import Failure
 from gan_dist.output import checkpoint, pictures
 from gan_dist.output.folder import RunFolder, open_checkpoint
+from gan_dist.output.logs import Log
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("no_report")]
 QUICK = TINY | dict(steps=12, log_every=1, sample_every=0, checkpoint_every=0, keep_checkpoints=99)
@@ -130,3 +132,12 @@ def test_scores_and_held_out_losses_are_the_same_on_any_number_of_ranks(tmp_path
         }
     # Only rank 1 cannot draw, so it had a part of the score. The run goes on.
     assert "scoring failed: On rank 1: RuntimeError" in text and gan_dist.load(tmp_path / "failing").step == 4
+
+
+def test_a_checkpoint_does_not_overtake_its_line_of_the_log(tmp_path, monkeypatch):
+    logged = []
+    monkeypatch.setattr("gan_dist.job.callbacks.checkpoints._LOG_SECONDS", 60)
+    before(monkeypatch, Log, "write", lambda *args: time.sleep(0.1))
+    before(monkeypatch, checkpoint, "_write", lambda *args: logged.append([line["step"] for line in metrics(tmp_path)]))
+    gan_dist.fit(**TINY, steps=2, log_every=1, checkpoint_every=1, eager=True, out=tmp_path)
+    assert 1 in logged[0] and 2 in logged[1]

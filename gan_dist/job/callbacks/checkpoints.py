@@ -6,6 +6,7 @@ successfully from a newer one.
 
 import dataclasses
 import functools
+import threading
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -27,6 +28,8 @@ from gan_dist.step.results import StepReport
 
 _PROOF = 5
 """This many finite steps in a row show that the checkpoints before them are valid."""
+_LOG_SECONDS = 1.0
+"""A checkpoint waits this long at most for its step's line of the log, which a resume from it would never write."""
 
 
 class Checkpoints(LoopCallback):
@@ -35,6 +38,7 @@ class Checkpoints(LoopCallback):
         self._job, self._meter, self._health, self._on_saved = job, meter, health, on_saved
         self._writer = Worker("checkpoints")
         self._tasks = Tasks[None](self._writer)
+        self._is_logged = threading.Event()
         self._streaks = {job.resumed.step: 0} if job.resumed else {}
         """For each checkpoint not yet known to be valid, the number of finite steps in a row since it was saved."""
 
@@ -57,11 +61,15 @@ class Checkpoints(LoopCallback):
 
     def on_snapshot(self, moment: Moment) -> None:
         if moment.due.save:
+            self._is_logged = threading.Event()
+            if moment.due.score or not moment.due.log:
+                self._is_logged.set()
             self._save(moment)
             if moment.due.score:  # a score that ran out of memory would end the process, and the write with it
                 self._tasks.wait()
 
     def on_state(self, moment: Moment) -> None:
+        self._is_logged.set()
         if moment.score and (moment.due.save or self._job.folder.would_be_best(moment.score.as_json())):
             self._tasks.wait()
             self._save(moment)
@@ -92,9 +100,10 @@ class Checkpoints(LoopCallback):
     def _save(self, moment: Moment) -> None:
         score = moment.score.as_json() if moment.score else None
         record = dataclasses.replace(record_of(self._job, moment.step), seconds=self._meter.seconds, score=score)
-        tensors, average = moment.tensors, moment.average
+        tensors, average, is_logged = moment.tensors, moment.average, self._is_logged
 
         def write() -> None:
+            is_logged.wait(_LOG_SECONDS)
             self._job.folder.save(record, tensors | average.tensors())
             self._on_saved()
 
