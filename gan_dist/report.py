@@ -8,9 +8,9 @@ from gan_dist import cli, console
 from gan_dist.errors import UsageError
 from gan_dist.files import check_writable
 from gan_dist.inference.options import TrustOptions
-from gan_dist.remote import is_url
 from gan_dist.runtime.quiet import import_tensorflow
 from gan_dist.settings.flags import parse
+from gan_dist.urls import is_url
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -22,7 +22,7 @@ class Options(TrustOptions):
     table: str | None = None
     """Also write the table of results to this .csv or .json file, with a row for runs that differ only in --seed."""
     nearest: bool = False
-    """Add training pictures: those nearest to some samples, or for a paired model without a test set, some pairs."""
+    """Add training pictures: those nearest to some samples, and those in the sample grids of a translator."""
 
 
 def main(argv: Sequence[str]) -> None:

@@ -6,6 +6,7 @@ import http.server
 import io
 import json
 import os
+import re
 import shutil
 import stat
 import sys
@@ -18,6 +19,7 @@ import pytest
 import s3
 from containers import png, streamed, write_zip
 from helpers import MODELS, TINY, flags, metrics, noise, on_ranks, processes_of, started, wait_until, write_images
+from PIL import Image
 
 import gan_dist
 from gan_dist import files, urls
@@ -164,6 +166,37 @@ def test_training_pictures_enter_a_report_only_on_request(model, tmp_path, comma
     assert seen == [False, False, True]
 
 
+@pytest.mark.parametrize(
+    ("model", "folders", "shown_rows"),
+    [
+        ("cyclegan", ["trainA", "trainB"], 0),
+        ("cyclegan", ["trainA", "trainB", "testA"], 0),
+        ("cyclegan", ["trainA", "trainB", "testA", "testB"], 6),
+        ("pix2pix", ["trainA", "trainB"], 0),
+        ("pix2pix", ["trainA", "trainB", "testA", "testB"], 3),
+        ("style-alae", ["all"], 6),
+        ("dcgan", ["all"], 8),
+    ],
+)
+def test_a_report_leaves_out_the_samples_of_training_pictures(model, folders, shown_rows, tmp_path, command):
+    data = write_images(tmp_path / "data", [f"{folder}/{row}.png" for folder in folders for row in range(8)], (32, 32))
+    run = gan_dist.fit(**MODELS[model], data=data, steps=1, eager=True, out=tmp_path / "run")
+
+    def rows_in(image):
+        return round(8 * image.height / image.width)
+
+    def rows_in_report():
+        found = re.findall(r'data-step="1" src="data:image/png;base64,([^"]*)', (run / "report.html").read_text())
+        return sum(rows_in(Image.open(io.BytesIO(base64.b64decode(each)))) for each in found)
+
+    assert rows_in_report() == shown_rows
+    assert ("--nearest" in (run / "report.html").read_text()) == (shown_rows == 0)
+    sheet = Image.open(run / "samples/step-00000001.png")
+    assert command("report", run, "--nearest")[0] == 0 and rows_in_report() == rows_in(sheet)
+    sheet.copy().save(sheet.filename)  # without its note, as 1.0.0 wrote it
+    assert command("report", run)[0] == 0 and rows_in_report() == (8 if model == "dcgan" else 0)
+
+
 def is_open_to_others(path, root):
     return all(stat.S_IXOTH & above.stat().st_mode for above in path.parents if above.is_relative_to(root))
 
@@ -199,8 +232,9 @@ def test_the_cache_is_private_unless_it_was_made_to_be_shared(
 
 @pytest.mark.slow
 @pytest.mark.cpu
-@pytest.mark.parametrize("launcher", ["horovodrun", "gloo", None])
-def test_a_job_on_one_host_listens_only_on_loopback(launcher, tmp_path):
+@pytest.mark.parametrize(("launcher", "cc"), [("horovodrun", "cc"), ("gloo", "cc"), (None, "cc"), (None, "absent")])
+def test_a_job_on_one_host_listens_only_on_loopback(launcher, cc, tmp_path, monkeypatch):
+    monkeypatch.setenv("CC", cc)
     train = ["-m", "gan_dist.train", *flags(**TINY, eager=True, log_every=1, workers=2, out=tmp_path / "run")]
     with started(
         on_ranks(2, *train, launcher=launcher) if launcher else [sys.executable, *train], log := tmp_path / "log"

@@ -43,7 +43,9 @@ class Mirror:
         is_ahead = found and max(found.steps, default=-1) > max(self._local.folder.checkpoints(), default=-1)
         if found and found.run != run and not (found.steps or index.is_same_command(found.run, run)):
             raise Displaced(f"{self.url} has just been taken by another run. Give a new --backup.")
-        if not (is_ahead or (found and found.run != run)):  # otherwise only a plan can tell whose turn it is
+        if is_ahead or (found and found.run != run):  # only a plan can tell whose turn it is
+            self._there.store.write(self.url, index.PROBE, b"")
+        else:
             self._write(dataclasses.replace(found or Index(self._there.run_id() or run, ""), writer=self._writer))
 
     def update(self) -> None:

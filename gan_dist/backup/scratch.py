@@ -8,7 +8,7 @@ import weakref
 from pathlib import Path
 
 from gan_dist.data.storage.index_cache import key_of
-from gan_dist.files import cache_folder, cache_root, locked, writing
+from gan_dist.files import cache_folder, locked, writing
 
 
 class Scratch:
@@ -20,7 +20,7 @@ class Scratch:
     def __init__(self) -> None:
         above, held = cache_folder(f"downloads-{key_of(os.path.expanduser('~'))[:8]}"), contextlib.ExitStack()
         with writing(above), locked(above / "lock"):
-            for other in [*above.glob("job-*"), *cache_root().glob("restoring-*")]:
+            for other in list(above.glob("job-*")):
                 with contextlib.suppress(OSError), locked(other / "lock", wait=False) as is_abandoned:
                     if is_abandoned:
                         shutil.rmtree(other, ignore_errors=True)

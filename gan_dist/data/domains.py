@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Protocol
 
-from gan_dist import remote, urls
+from gan_dist import urls
 from gan_dist.data.dataset import Dataset
 from gan_dist.data.images.coding import codings_of, sides_of_domains
 from gan_dist.data.loading import cache, cache_or_stream
@@ -89,23 +89,17 @@ def list_together(team: sharing.Team, model: HasDomains, settings: Settings) -> 
 
 def check_outside(model: HasDomains, settings: Settings, out: Path | str, flag: str = "--out") -> None:
     """Refuse a folder or a URL inside the data, since the images written there would be read as data the next time."""
-    own, place = {split + name for split in ("train", "test") for name in model.domains}, _real(str(out))
+    own, place = {split + name for split in ("train", "test") for name in model.domains}, places.real(str(out))
     for name, path in data_paths(settings).items():
-        location = _real(path)
+        location = places.real(path)
         if places.is_pattern(location):
             is_inside = places.would_match(location, f"{place}/samples/step-00000000.png")
-        elif is_inside := f"{place}/".startswith(f"{location}/") and (remote.is_url(path) or os.path.exists(location)):
+        elif is_inside := f"{place}/".startswith(f"{location}/") and (urls.is_url(path) or os.path.exists(location)):
             parts = place.removeprefix(location).lower().split("/")[1:]
             is_read = "" in model.domains or model.paired or name not in ("data", "test_data") or own & set(parts[:2])
             is_inside = bool(is_read) and not any(part.startswith(".") for part in parts)
         if is_inside:
             raise UsageError(f"{flag} {out} is inside the data {path}. Give a place outside it.")
-
-
-def _real(place: str) -> str:
-    """A path without links, or a URL without its secret."""
-    place = place.removeprefix("file://")
-    return (urls.public(place) if remote.is_url(place) else os.path.realpath(os.path.expanduser(place))).rstrip("/")
 
 
 def _open_pairs(settings: Settings, data: str | None, own: Sequence[str], held_out: bool) -> list[Source]:

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gan_dist import console, ownership, remote
+from gan_dist import console, ownership, urls
 from gan_dist.data.images.clips import is_video
 from gan_dist.data.images.coding import PLAIN, Coding, Deep
 from gan_dist.data.images.decode import LeftOut, Unreadable, to_8_bits
@@ -40,7 +40,7 @@ class _Note(NamedTuple):
 def open_inputs(given: str, out: Path, reading: ReadingSettings, coding: Coding, suffix: str) -> FileSource:
     location = existing(given)
     path = Path(location).resolve()
-    location = location if remote.is_url(location) else str(path)
+    location = location if urls.is_url(location) else str(path)
     check_writable(out.parent if out.suffix.lower() in video.SUFFIXES else out, str(out))
     if out.resolve() == path or (out.resolve() == path.parent and path.suffix.lower() in (".png", suffix)):
         raise UsageError(f"--out {out} would write over the input. Give another folder.")

@@ -23,11 +23,11 @@ from gan_dist.output.comparison import RunView
 from gan_dist.output.folder import RunFolder
 from gan_dist.output.logs import read_metrics
 from gan_dist.output.scores import read_protocols
-from gan_dist.protocol.model import grid_columns
+from gan_dist.protocol.model import grid_columns, takes_pictures
 from gan_dist.protocol.trust import Untrusted
-from gan_dist.remote import is_url
 from gan_dist.settings.files import read_config
 from gan_dist.settings.layers import without_secrets
+from gan_dist.urls import is_url
 
 _NEIGHBOURS, _MOST_SEARCHED, _MOST_PAIRS = 4, 50_000, 200
 _MOST_STREAMED = 2_000
@@ -38,19 +38,20 @@ def view(path: str, with_nearest: bool = False, trust_code: bool = False) -> Run
     folder = fetch_logs(path) if is_url(path) else RunFolder(path)
     if not (folder.metrics.exists() or folder.checkpoints()):
         raise UsageError(f"{path} is not a run. Give the folder that `train --out` wrote, such as runs/dcgan.")
+    compiled = None
     try:
         run = open_trained(path, trust_code=trust_code)
-        datasets = run.training_data()
+        compiled, datasets = run.compiled, run.training_data()
         if not run.checkpoint.record.is_of(datasets):
             raise UsageError("The data is not what this run was trained on.")
     except Untrusted:
         raise
     except Failure as error:  # its words may hold paths, so they are not for the page
         console.warn(f"The report cannot compare {path} with its training data. {error}")
-        found = describe(folder, None, [])
+        found = describe(folder, compiled, [], with_nearest)
         found.caption = "The nearest training images cannot be shown." if with_nearest else ""
     else:
-        found = describe(folder, run.compiled, datasets, with_nearest)
+        found = describe(folder, compiled, datasets, with_nearest)
     return dataclasses.replace(found, name=urls.public(path)) if is_url(path) else found
 
 
@@ -65,6 +66,11 @@ def describe(
         str(folder.path), settings, read_metrics(folder.metrics), pictures.thinned(folder.samples(), 24), None, ""
     )
     view.protocols = read_protocols(folder.scores)
+    if view.samples and not with_nearest:
+        only_generates = bool(compiled and not takes_pictures(compiled.model))
+        parts = {step: pictures.shareable_part(grid, only_generates) for step, grid in view.samples.items()}
+        view.samples = {step: part for step, part in parts.items() if part}
+        view.withholds_samples = not view.samples
     if compiled and datasets and {"generate", "translate"} & set(compiled.model.abilities):
         model = compiled.model
         datasets = [dataset.forgiving() for dataset in datasets]

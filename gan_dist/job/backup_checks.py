@@ -10,7 +10,6 @@ from gan_dist.data.storage.places import locate
 from gan_dist.errors import UsageError
 from gan_dist.job.request import Request
 from gan_dist.job.resolve import Resolution
-from gan_dist.output.checkpoint import Record
 from gan_dist.output.folder import RunFolder
 from gan_dist.settings.layers import without_secrets
 from gan_dist.settings.schema import Resume, annotations, declarations
@@ -24,16 +23,6 @@ def check_apart(url: str, folder: RunFolder) -> None:
             raise UsageError(f"--backup {url} and --out {folder.path} overlap. Give a backup in another place.")
 
 
-def check_beginning(url: str, record: Record, request: Request) -> None:
-    """A command that fine-tunes may resume the run that it has begun, and no other."""
-    given, began = request.given().get("init_from"), record.settings.get("init_from")
-    if given and not (began and _place(given) == _place(began)):
-        raise UsageError(
-            f"{url} holds a run that began from {began or 'scratch'}. Give a new --backup to start from {given}, "
-            "or leave out --init-from to resume that run."
-        )
-
-
 def name_run(restoration: Restoration, request: Request, run: Resolution) -> None:
     """Before its first checkpoint, a run is known by the given settings, but for its length and its output."""
     domains.check_outside(run.model_class, run.settings, restoration.url, "--backup")
@@ -42,7 +31,3 @@ def name_run(restoration: Restoration, request: Request, run: Resolution) -> Non
     idle |= {*annotations(LengthSettings), *annotations(OutputSettings)}
     given = {name: value for name, value in without_secrets(file | flags).items() if name not in idle}
     restoration.name_run(json.dumps(given, sort_keys=True, default=str))
-
-
-def _place(source: str) -> str:
-    return urls.public(source).rstrip("/") if urls.is_url(source) else str(Path(source).expanduser().resolve())

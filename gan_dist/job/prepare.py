@@ -15,6 +15,7 @@ from gan_dist.backup.restoring import Restoration
 from gan_dist.cluster import join
 from gan_dist.cluster.base import Cluster
 from gan_dist.data.loading.feed import Feed
+from gan_dist.data.storage import places
 from gan_dist.errors import Failure, UsageError
 from gan_dist.inference.compiled import CompiledModel
 from gan_dist.job import backup_checks
@@ -91,9 +92,7 @@ def prepare(request: Request, folder: RunFolder, cluster: Cluster, is_repeated: 
             url_if_fetched = restoration.url if restoration and restoration.is_fetched else None
             with _named_after(url_if_fetched, folder, restoration):
                 check_model(request.model, checkpoint.record, restoration.code if restoration else folder)
-            _check_source(request, checkpoint.record, folder)
-            if url_if_fetched:
-                backup_checks.check_beginning(url_if_fetched, checkpoint.record, request)
+            _check_beginning(request, checkpoint.record, folder, url_if_fetched)
             return checkpoint.record, None, url_if_fetched
         if given.get("init_from"):
             found.append(open_weights(given["init_from"], model=_family(request, folder), for_training=True))
@@ -145,15 +144,17 @@ def _family(request: Request, folder: RunFolder) -> str | None:
     return registry.family(request.model_class or registry.find(request.named_model(name, folder)))
 
 
-def _check_source(request: Request, record: Record, folder: RunFolder) -> None:
-    """Refuse to resume a folder that is named after the --init-from file but began from another: such names recur."""
+def _check_beginning(request: Request, record: Record, folder: RunFolder, fetched_from: str | None) -> None:
+    """Refuse a run that began from another --init-from, if it is in a backup or in a folder named after that file."""
     given, began = request.given(), record.settings.get("init_from")
-    source = Path(given.get("init_from") or "").expanduser()
-    is_named_after = has_suffix(source) and not given.keys() & {"out", "model"}
-    if is_named_after and source.resolve() != Path(began or "").expanduser().resolve():
+    if not (source := given.get("init_from")) or (began and places.real(source) == places.real(began)):
+        return
+    is_named_after = has_suffix(Path(source)) and not given.keys() & {"out", "model"}
+    if fetched_from or is_named_after:
+        place, flag = (fetched_from, "--backup") if fetched_from else (folder.path, "--out")
         raise UsageError(
-            f"{folder.path} holds a run that began from {began or 'scratch'}. "
-            f"Give a new --out to start from {source}, or --out {folder.path} to resume that run."
+            f"{place} holds a run that began from {began or 'scratch'}. Give a new {flag} to start from {source}, "
+            f"or {'leave out --init-from' if fetched_from else f'--out {place}'} to resume that run."
         )
 
 

@@ -34,6 +34,7 @@ class RunView:
     warnings: Sequence[str] = ()
     protocols: dict[int, dict[str, Any]] = field(default_factory=dict)
     """The protocol of each score, by step."""
+    withholds_samples: bool = False
 
 
 class Spread(NamedTuple):

@@ -129,6 +129,8 @@ def _pictures(run: RunView) -> str:
             f'<figure class="samples">{frames}<figcaption>{slider} step '
             f"<output>{max(run.samples)}</output></figcaption></figure>"
         )
+    if run.withholds_samples:
+        figures.append("<p>The samples may show training pictures. <code>report --nearest</code> adds them.</p>")
     image = (
         ""
         if run.neighbours is None

@@ -16,6 +16,8 @@ from gan_dist.files import replacing
 
 MOST_SAMPLE_PIXELS = 80 * 256**2
 """The limit for the images of a sample grid together: ten rows of eight, at 256 pixels."""
+SHAREABLE = "shareable"
+"""A sample grid's note: the fraction of its rows, from the top, that show nothing of the training pictures."""
 _GAP, _GAP_GREY = 2, 127
 _LEAST_CELL = 48
 _PNG_HEADER = 33
@@ -122,6 +124,11 @@ def thinned(paths: dict[int, Path], most: int = _MOST_FRAMES) -> dict[int, Image
             image.thumbnail((_WIDEST_FRAME, 2 * _WIDEST_FRAME))
             frames[steps[index]] = image.copy()
     return frames
+
+
+def shareable_part(grid: Image.Image, without_note: float) -> Image.Image | None:
+    height = math.floor(grid.height * float(grid.info.get(SHAREABLE, without_note)))
+    return grid.crop((0, 0, grid.width, height)) if height else None
 
 
 def save_progress(path: Path, samples: dict[int, Path]) -> None:

@@ -256,6 +256,10 @@ class Model:
         return tf.split(self.generate(self.seeded_latents(range(rows * columns)), tf.constant(labels)), rows)
 
 
+def takes_pictures(model: Model) -> bool:
+    return bool({"translate", "reconstruct"} & set(model.abilities))
+
+
 def grid_columns(model: Model) -> int:
     """How many images stand in a row of the sample grid."""
     pixels = model.data_spec.pixels

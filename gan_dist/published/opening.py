@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from gan_dist import console, remote
+from gan_dist import console, urls
 from gan_dist.backup.fetching import open_backup
 from gan_dist.errors import UsageError
 from gan_dist.output.checkpoint import Checkpoint, Record
@@ -41,7 +41,7 @@ def open_weights(
     run: str | Path, which: str | int = "last", *, model: str | None = None, for_training: bool = False
 ) -> Checkpoint:
     """`model` chooses for a published file that suits several models. Only `for_training` loads more than its EMA."""
-    if remote.is_url(str(run)):
+    if urls.is_url(str(run)):
         return open_backup(str(run), which)
     path = Path(run).expanduser()
     if not has_suffix(path) or path.is_dir():

@@ -13,9 +13,6 @@ from gan_dist.errors import UsageError
 from gan_dist.remote.local import LocalStore
 from gan_dist.remote.s3 import S3Store
 from gan_dist.remote.store import IN_FLIGHT, PATIENCE, Store
-from gan_dist.urls import is_url
-
-__all__ = ["checked", "in_flight", "is_url", "patience", "store_of"]
 
 T = TypeVar("T")
 R = TypeVar("R")

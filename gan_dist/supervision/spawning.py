@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import functools
 import importlib.util
 import os
 import shutil
@@ -18,7 +19,7 @@ from typing import IO
 import psutil
 
 from gan_dist.errors import UsageError
-from gan_dist.runtime import loopback
+from gan_dist.runtime import loopback, seccomp
 from gan_dist.runtime.launcher import python
 from gan_dist.supervision import signals
 
@@ -51,15 +52,18 @@ def launched(
 ) -> Iterator[subprocess.Popen[bytes]]:
     """Start the job in its own session, so that only we get Ctrl-C and can ask it to save. The job ends if we die."""
     env = env | os.environ | {"PATH": _path()}
-    job = subprocess.Popen(
+    confined = loopback.confined(env) if is_local else env
+    start = functools.partial(
+        subprocess.Popen,
         [*launcher, *python(), *_TRAIN, *flags],
-        env=loopback.confined(env) if is_local else env,
+        env=confined,
         stdin=subprocess.DEVNULL,
         stdout=output,
         stderr=output,
         start_new_session=True,
         preexec_fn=_die_with_parent,
     )
+    job = seccomp.confined(start) if is_local and confined == env else start()
     try:
         yield job
     finally:

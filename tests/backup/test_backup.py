@@ -22,6 +22,7 @@ from gan_dist.errors import Failure
 from gan_dist.output.folder import RunFolder
 from gan_dist.remote import local
 from gan_dist.remote.local import LocalStore
+from gan_dist.remote.store import Denied
 
 RUN = TINY | dict(bitwise=True, steps=16, log_every=1, checkpoint_every=2, sample_every=4, keep_checkpoints=2)
 
@@ -187,6 +188,17 @@ def test_a_store_that_is_ahead_and_damaged_is_passed_over(copy, tmp_path, refuse
     assert checkpoints_of(old) == sound and gan_dist.load(copy).step == 8
 
 
+def test_a_store_that_cannot_be_written_is_found_at_once_even_if_it_seems_ahead(copy, tmp_path, monkeypatch):
+    RunFolder(tmp_path / "run").checkpoint_path(8).unlink()
+
+    def refuse(*_):
+        raise Denied("read-only")
+
+    monkeypatch.setattr(LocalStore, "write", refuse)
+    with pytest.raises(Denied):
+        uploading.Uploader(mirror_of(copy, tmp_path / "run"))
+
+
 def test_a_slow_job_on_an_old_copy_leaves_the_newer_backup_alone(copy, tmp_path):
     slow = mirror_of(copy, shutil.copytree(tmp_path / "run", tmp_path / "old"))
     gan_dist.fit(out=tmp_path / "run", backup=copy, stop_at=12, eager=True)
@@ -265,10 +277,9 @@ def test_what_is_stored_is_synced_before_anything_is_deleted(copy, tmp_path, mon
     assert events[: events.index("deleted")].count("checkpoints") >= 2
 
 
-def test_what_a_killed_job_left_is_cleared(copy, tmp_path, own_cache):
+def test_what_a_killed_job_left_is_cleared(copy, tmp_path):
     litter = [
         Scratch().path.parents[1] / "job-1/run/a",
-        own_cache / "restoring-1/a",
         tmp_path / f"backup/.{'0' * 32}.partial",
     ]
     for path in litter:

@@ -179,7 +179,7 @@ def test_cyclegan_finds_its_folders(tmp_path, refused):
     ):
         job = job_for(**options, **given)
         assert [len(dataset) for dataset in job.feed.datasets] == [3, 1] and job.settings.steps == 3
-    assert [len(x) for x in fixed_reals(job)] == [
+    assert [len(x) for x in fixed_reals(job)[0]] == [
         2,
         1,
     ]

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
-from gan_dist import remote
+from gan_dist import urls
 from gan_dist.data.images import clips, decode
 from gan_dist.data.sources.arrays import named
 from gan_dist.data.sources.arrays.cifar import open_cifar
@@ -52,7 +52,7 @@ def is_named(data: str) -> bool:
 def existing(data: str) -> str:
     """`data` as an absolute path or a URL. Refuses a local path that does not exist."""
     location = places.locate(data)
-    if not data or not (remote.is_url(location) or places.is_pattern(location) or os.path.exists(location)):
+    if not data or not (urls.is_url(location) or places.is_pattern(location) or os.path.exists(location)):
         kinds = f"a folder, an archive, a file of arrays, a URL, or one of {', '.join(named.KERAS_FILES)}"
         raise UsageError(f"{data or 'An empty path'} does not exist. Give {kinds}.")
     return location
@@ -99,7 +99,7 @@ def open_source(
     split = " (held out)" if held_out else ""
     if is_named(data):
         return ArraySource(named.open_named(data, wanted), data + split, settings)
-    if not remote.is_url(location := existing(data)):
+    if not urls.is_url(location := existing(data)):
         path = Path(location)
         path = (path.is_dir() and not settings.split and idx_in_folder(path, held_out)) or path
         if path.is_file() and is_array_file(path):

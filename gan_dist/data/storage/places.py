@@ -14,7 +14,7 @@ from pathlib import Path
 from braceexpand import braceexpand
 from fsspec.utils import glob_translate
 
-from gan_dist import remote
+from gan_dist import remote, urls
 from gan_dist.data.storage import ranges
 from gan_dist.data.storage.listing import Entry
 from gan_dist.errors import UsageError
@@ -27,7 +27,13 @@ _MOST_NAMES = 10**6
 def locate(data: str) -> str:
     """A concealed URL, or an absolute path."""
     data = data.removeprefix("file://")
-    return remote.checked(data) if remote.is_url(data) else str(Path(data).expanduser().absolute())
+    return remote.checked(data) if urls.is_url(data) else str(Path(data).expanduser().absolute())
+
+
+def real(place: str) -> str:
+    """A path without links, or a URL without its secret. Two of these are equal if they name the same place."""
+    place = place.removeprefix("file://")
+    return (urls.public(place) if urls.is_url(place) else os.path.realpath(os.path.expanduser(place))).rstrip("/")
 
 
 def is_pattern(location: str) -> bool:
@@ -53,7 +59,7 @@ def entry_of(stored: str, size: int, stamp: int) -> Entry:
 
 def walk(folder: str, prefix: str = "") -> Iterator[Entry]:
     """The files under a folder, except hidden files and file managers' clutter. `prefix` is put before their names."""
-    return _walk_remote(folder, prefix) if remote.is_url(folder) else _walk_local(folder, prefix, frozenset())
+    return _walk_remote(folder, prefix) if urls.is_url(folder) else _walk_local(folder, prefix, frozenset())
 
 
 def matches(pattern: str) -> Iterator[Entry]:
@@ -68,7 +74,7 @@ def matches(pattern: str) -> Iterator[Entry]:
         return [entry_of(name, file.size, file.stamp)] if file else _under(root, name)
 
     seen: set[int] = set()
-    with ThreadPoolExecutor(IN_FLIGHT if remote.is_url(root) else 1) as pool:
+    with ThreadPoolExecutor(IN_FLIGHT if urls.is_url(root) else 1) as pool:
         for name, entries in zip(names, pool.map(expand, names), strict=True):
             entry = None
             for entry in entries:
@@ -83,7 +89,7 @@ def matches(pattern: str) -> Iterator[Entry]:
 def would_match(pattern: str, path: str) -> bool:
     """Whether a file at this absolute path or URL would be among the matches."""
     root = root_of(pattern).rstrip("/")
-    if remote.is_url(root) != remote.is_url(path):
+    if urls.is_url(root) != urls.is_url(path):
         return False
     inside = os.path.relpath(os.path.realpath(path), os.path.realpath(root or "/"))
     return not any(map(is_clutter, inside.split("/"))) and any(_fits(name, inside) for name in _names(pattern, root))
@@ -120,12 +126,12 @@ def _magic(location: str) -> re.Pattern[str]:
 
 
 def _under(root: str, name: str) -> Iterator[Entry]:
-    if remote.is_url(root) or os.path.isdir(f"{root}/{name}"):
+    if urls.is_url(root) or os.path.isdir(f"{root}/{name}"):
         yield from walk(f"{root}/{name}", f"{name.rstrip('/')}/")
 
 
 def _glob(root: str, pattern: str) -> Iterator[Entry]:
-    if remote.is_url(root):
+    if urls.is_url(root):
         entries = _walk_remote(root, "", re.split(r"[*?[]", pattern)[0])
         yield from (entry for entry in entries if _fits(pattern, entry.stored or entry.name))
         return

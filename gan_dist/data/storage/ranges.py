@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable
 from typing import BinaryIO, NamedTuple
 
-from gan_dist import remote
+from gan_dist import remote, urls
 from gan_dist.errors import UsageError
 
 _LOCAL_BUFFER, _REMOTE_BUFFER = 2**13, 2**23
@@ -32,7 +32,7 @@ class File(NamedTuple):
 
     @property
     def is_remote(self) -> bool:
-        return remote.is_url(self.location)
+        return urls.is_url(self.location)
 
     def part(self, offset: int, size: int) -> "File":
         return self._replace(size=max(0, min(size, self.size - offset)), start=self.start + offset)
@@ -97,7 +97,7 @@ class File(NamedTuple):
 
 def find(location: str) -> File | None:
     """None if the location is a folder or does not exist."""
-    if remote.is_url(location):
+    if urls.is_url(location):
         listed = remote.store_of(location).find(location)
         return listed and File(location, stamp_of_version(listed.version), listed.size)
     if not os.path.isfile(location):

@@ -14,7 +14,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import IO, BinaryIO, TypeVar
 
-from gan_dist import remote
+from gan_dist import remote, urls
 from gan_dist.data.storage import listing, places, ranges
 from gan_dist.data.storage.index_cache import IndexCache, share
 from gan_dist.data.storage.listing import Entry, Listing
@@ -53,7 +53,7 @@ class Tree:
 
     @property
     def is_remote(self) -> bool:
-        return remote.is_url(self.root)
+        return urls.is_url(self.root)
 
     def read(self, entry: Entry) -> bytes:
         """The bytes of an image file. Raises `OSError` if it cannot be read."""
@@ -156,6 +156,6 @@ def of_files(location: str, version: str | None = None) -> Tree:
             yield entry
 
     runs = listing.runs(summed(places.matches(location) if is_pattern else places.walk(location)))
-    is_kept = sum(map(len, runs)) >= MANY or (remote.is_url(location) and runs)
+    is_kept = sum(map(len, runs)) >= MANY or (urls.is_url(location) and runs)
     shelf = IndexCache.of(("files", location), hex(total)) if is_kept else IndexCache()
     return Tree(location, root, shelf.listing((), lambda: (listing.merged(runs), {})), hex(total), shelf)

@@ -20,7 +20,7 @@ from gan_dist.job.callbacks.base import LoopCallback, Moment
 from gan_dist.job.callbacks.ema import EMA
 from gan_dist.job.prepare import Job
 from gan_dist.output import pictures
-from gan_dist.protocol.model import grid_columns
+from gan_dist.protocol.model import grid_columns, takes_pictures
 from gan_dist.step.results import StepReport
 
 _MOST_WAITING = 2
@@ -33,7 +33,8 @@ class Previews(LoopCallback):
     def __init__(self, job: Job, ema: EMA, listeners: Sequence[Callable[[int, Path], None]]) -> None:
         """The `listeners` get the step and the path of each grid, in the main thread."""
         self._job, self._ema, self._listeners = job, ema, listeners
-        self._reals, self._tasks = fixed_reals(job), Tasks[int | None](ema.painter)
+        self._reals, self._are_held_out = fixed_reals(job)
+        self._tasks = Tasks[int | None](ema.painter)
 
     def on_step(self, step: int, reports: Sequence[StepReport]) -> None:
         self._announce(unfinished=math.inf)
@@ -50,8 +51,19 @@ class Previews(LoopCallback):
         if not len(rows := model.preview(self._reals)):
             return None
         sheet = pictures.grid([to_pixels(row) for row in rows], pictures.MOST_SAMPLE_PIXELS)
-        pictures.save_png(self._job.folder.sample_path(step), sheet)
+        notes = {pictures.SHAREABLE: str(self._shareable_rows(model, rows) / len(rows))}
+        pictures.save_png(self._job.folder.sample_path(step), sheet, None, **notes)
         return step
+
+    def _shareable_rows(self, model: CompiledModel, rows: Sequence[np.ndarray]) -> int:
+        """The rows above the first training picture. What follows one is made from it, and may look much like it."""
+        if self._are_held_out:
+            return len(rows)
+        if "generate" not in model.model.abilities:
+            return 0
+        reals = [real for domain in self._reals for real in domain]
+        is_real = [any(np.array_equal(row[0], real) for real in reals) for row in rows]
+        return is_real.index(True) if any(is_real) else 0 if takes_pictures(model.model) else len(rows)
 
     def _announce(self, unfinished: float) -> None:
         for step in self._tasks.results(unfinished):
@@ -83,19 +95,20 @@ class Animation(LoopCallback):
             self._on_written()
 
 
-def fixed_reals(job: Job) -> list[np.ndarray]:
-    """A few images of each domain, in [-1, 1]: from its test folder, if it has a usable one."""
-    s, images = job.settings, []
-    spec, count = job.state.model.data_spec, grid_columns(job.state.model)
+def fixed_reals(job: Job) -> tuple[list[np.ndarray], bool]:
+    """A few images of each domain, in [-1, 1], and whether all come from test folders. Those are preferred."""
+    s, spec, count = job.settings, job.state.model.data_spec, grid_columns(job.state.model)
+    datasets, are_held_out = list(job.datasets), False
     if spec.paired:
-        datasets = [dataset.forgiving() for dataset in job.datasets]
         with contextlib.suppress(UsageError):
-            datasets = domains.held_out_pairs(spec, dataclasses.replace(s, skip_bad=True), count, not s.dry_run)[0]
-        return [d.floats(d.spread(count), own.shape) for d, own in zip(datasets, spec.domains, strict=True)]
-    for side, (domain, dataset) in enumerate(zip(spec.domains, job.datasets, strict=True)):
-        few = dataclasses.replace(domains.of_side(s, side), max_images=count, skip_bad=True)
-        if domain.name and s.data and (source := open_subfolder(s.data, f"test{domain.name}", few)):
-            with contextlib.suppress(UsageError):
-                dataset = domains.decode(source, dataclasses.replace(domain, margin=0), keep=not s.dry_run)
-        images.append(dataset.forgiving().floats(dataset.spread(count), domain.shape))
-    return images
+            forgiving = dataclasses.replace(s, skip_bad=True)
+            datasets, are_held_out = domains.held_out_pairs(spec, forgiving, count, not s.dry_run)
+    else:
+        for side, domain in enumerate(spec.domains):
+            few = dataclasses.replace(domains.of_side(s, side), max_images=count, skip_bad=True)
+            if domain.name and s.data and (source := open_subfolder(s.data, f"test{domain.name}", few)):
+                with contextlib.suppress(UsageError):
+                    datasets[side] = domains.decode(source, dataclasses.replace(domain, margin=0), keep=not s.dry_run)
+        are_held_out = not set(datasets) & set(job.datasets)
+    images = [d.forgiving().floats(d.spread(count), own.shape) for d, own in zip(datasets, spec.domains, strict=True)]
+    return images, are_held_out
