@@ -5,7 +5,7 @@ import time
 
 import tensorflow as tf
 
-from gan_dist.cluster import join
+from gan_dist.distributed.cluster import join
 
 cluster = join.current()
 for size in (2**6, 2**18, 2**19, 2**20):  # between the first two, the shaper lets a message through as one burst

@@ -18,7 +18,7 @@ from pathlib import Path
 import psutil
 from common import HERE, TRAIN, rate
 
-from gan_dist.output.logs import read_metrics
+from gan_dist.run_storage.logs import read_metrics
 
 ROUNDS = 5
 CORES = sorted(os.sched_getaffinity(0))[:2]

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from gan_dist.output.logs import read_metrics
+from gan_dist.run_storage.logs import read_metrics
 
 HERE = Path(__file__).resolve().parent
 os.environ["PATH"] = os.pathsep.join([sysconfig.get_path("scripts"), os.environ["PATH"]])

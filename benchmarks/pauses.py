@@ -11,7 +11,7 @@ import numpy as np
 from common import TRAIN, horovodrun
 from measuring import measure
 
-from gan_dist.output.logs import read_metrics
+from gan_dist.run_storage.logs import read_metrics
 
 PAPER = "--model stylegan2 --preset paper256 --no-conditional --max-images 64 --checkpoint-minutes 0"
 EVEN_STEPS = "--batch-size 2 --group-size 1 --path-every 1000 --lazy-every 1000 --log-every 1 --sample-every 0"

@@ -14,7 +14,7 @@ from common import TRAIN, horovodrun
 from PIL import Image
 
 from gan_dist.data.sources.arrays.named import SAMPLE
-from gan_dist.output.logs import read_metrics
+from gan_dist.run_storage.logs import read_metrics
 
 
 def write_files(folder: Path, count: int) -> None:

@@ -5,8 +5,8 @@ from pathlib import Path
 
 import numpy as np
 
-from gan_dist.published import stylegan2
-from gan_dist.published.layout import Slot
+from gan_dist.run_storage.published import stylegan2
+from gan_dist.run_storage.published.layout import Slot
 
 sys.path.append(str(Path(__file__).resolve().parent.parent / "tests"))
 from pickling import write_snapshot

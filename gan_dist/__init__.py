@@ -8,6 +8,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 __version__ = "1.1.0"
+__path__.append(f"{__path__[0]}/commands")  # for `python -m gan_dist.train` and the like
 
 if TYPE_CHECKING:
     from gan_dist.api import broadcast_variables, current_cluster_size, current_rank, fit, load

@@ -8,9 +8,11 @@ from pathlib import Path
 from typing import Any, Literal
 
 from gan_dist import console
-from gan_dist.cluster import join
-from gan_dist.cluster.base import Cluster
 from gan_dist.data.sources.arrays import inline
+from gan_dist.distributed.cluster import join
+from gan_dist.distributed.cluster.base import Cluster
+from gan_dist.distributed.supervision import signals, spawning
+from gan_dist.distributed.supervision.failure import end_job_on_uncaught_errors
 from gan_dist.errors import Failure, UsageError, explained
 from gan_dist.inference.run import Run
 from gan_dist.inference.trained import open_trained
@@ -22,8 +24,6 @@ from gan_dist.protocol.model import Model
 from gan_dist.settings.flags import as_flags
 from gan_dist.settings.schema import declarations
 from gan_dist.settings.training import PairedSettings
-from gan_dist.supervision import signals, spawning
-from gan_dist.supervision.failure import end_job_on_uncaught_errors
 
 
 @explained()
@@ -55,14 +55,14 @@ def fit(
         raise
 
 
-def _fit(given: dict[str, Any], model_class: type[Model] | None, audience: UserCallbacks) -> Path:
+def _fit(given: dict[str, Any], model_class: type[Model] | None, user_callbacks: UserCallbacks) -> Path:
     stop = threading.Event()
     request = Request(lambda schema, strict: given, model_class)
     with signals.deferred(stop, *signals.WARNING):
         if not (workers := request.ranks_to_start()):
-            return launch.train(request, stop, audience)
+            return launch.train(request, stop, user_callbacks)
         with tempfile.TemporaryDirectory() as scratch:
-            listener, env = relay.Listener(Path(scratch), audience), {relay.FOLDER: scratch}
+            listener, env = relay.Listener(Path(scratch), user_callbacks), {relay.FOLDER: scratch}
             status = spawning.train_locally(workers, as_flags(given), stop, listener.poll, listener.output, **env)
     if status == signals.REQUEUE_STATUS:
         raise SystemExit(status)

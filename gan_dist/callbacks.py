@@ -11,7 +11,7 @@ import_tensorflow()
 import keras  # noqa: E402
 
 from gan_dist.api import broadcast_variables, current_cluster_size  # noqa: E402
-from gan_dist.cluster import join  # noqa: E402
+from gan_dist.distributed.cluster import join  # noqa: E402
 from gan_dist.errors import UsageError  # noqa: E402
 from gan_dist.optimizers.wrappers import DistributedOptimizer  # noqa: E402
 

@@ -31,7 +31,7 @@ def run(command: Callable[[Sequence[str]], int | None], argv: Sequence[str] | No
         with explained(), console.delivering():
             status = command(sys.argv[1:] if argv is None else argv)
     except (Exception, KeyboardInterrupt) as error:
-        from gan_dist.supervision.failure import abort, leave
+        from gan_dist.distributed.supervision.failure import abort, leave
 
         status = leave(error)
         if isinstance(error, KeyboardInterrupt) and argv is None:  # Python would wait for the threads that write

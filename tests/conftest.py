@@ -25,7 +25,7 @@ settings.load_profile("seeded")
 
 from programs import shortcuts  # noqa: E402  # first, as it imports TensorFlow the quick way
 
-from gan_dist.cluster import join  # noqa: E402
+from gan_dist.distributed.cluster import join  # noqa: E402
 from gan_dist.inference import exporting  # noqa: E402
 from gan_dist.job import inputs, memory  # noqa: E402
 from gan_dist.runtime import devices  # noqa: E402

@@ -16,7 +16,7 @@ import pytest
 from PIL import Image
 
 from gan_dist.errors import UsageError
-from gan_dist.output.folder import open_checkpoint
+from gan_dist.run_storage.folder import open_checkpoint
 from gan_dist.runtime.quiet import UNNEEDED
 
 ROOT = Path(__file__).parent.parent
@@ -163,7 +163,7 @@ def job_for(model_class=None, **settings):
     """A job that is ready to step, with no run folder unless `out` is given."""
     from gan_dist.job.prepare import connect, prepare
     from gan_dist.job.request import Request
-    from gan_dist.output.folder import RunFolder
+    from gan_dist.run_storage.folder import RunFolder
 
     request = Request(lambda schema, strict: {"out": "never-written"} | settings, model_class)
     return prepare(request, RunFolder(request.general()["out"]), connect(request))

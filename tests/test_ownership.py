@@ -11,8 +11,8 @@ from PIL import Image
 from safetensors.numpy import save_file
 
 import gan_dist
-from gan_dist.output import checkpoint
-from gan_dist.output.folder import RunFolder
+from gan_dist.run_storage import checkpoint
+from gan_dist.run_storage.folder import RunFolder
 
 RESUME = dict(eager=True, precision="float32")
 

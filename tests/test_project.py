@@ -15,9 +15,9 @@ from packaging.specifiers import SpecifierSet
 from packaging.utils import canonicalize_name
 
 import gan_dist
+from gan_dist.distributed.sync import SCHEMES
 from gan_dist.runtime import threads
 from gan_dist.runtime.launcher import Launch, detect
-from gan_dist.sync import SCHEMES
 
 
 def imports(path):

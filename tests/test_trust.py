@@ -6,8 +6,8 @@ import pytest
 from helpers import ROOT, flags
 
 import gan_dist
-from gan_dist.output import checkpoint
-from gan_dist.output.folder import open_checkpoint
+from gan_dist.run_storage import checkpoint
+from gan_dist.run_storage.folder import open_checkpoint
 
 SMALL = dict(image_size=8, hidden=8, max_images=9, batch_size=8, eager=True, sample_every=0)
 SIGN = "import os\nopen(os.environ['SIGN'], 'w').close()\n"

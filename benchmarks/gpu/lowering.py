@@ -12,11 +12,11 @@ import_tensorflow(lean=True)
 
 import tensorflow as tf  # noqa: E402
 
-from gan_dist.agreement.votes import Vote  # noqa: E402
-from gan_dist.cluster.base import Cluster  # noqa: E402
+from gan_dist.distributed.agreement import Vote  # noqa: E402
+from gan_dist.distributed.cluster.base import Cluster  # noqa: E402
 from gan_dist.job.prepare import Job, connect, prepare  # noqa: E402
 from gan_dist.job.request import Request  # noqa: E402
-from gan_dist.output.folder import RunFolder  # noqa: E402
+from gan_dist.run_storage.folder import RunFolder  # noqa: E402
 from gan_dist.runtime.graphs import replay  # noqa: E402
 from gan_dist.step.state import Kind  # noqa: E402
 

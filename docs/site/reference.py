@@ -11,11 +11,11 @@ from typing import Any
 
 import gan_dist
 from gan_dist import cli
+from gan_dist.distributed.supervision.elastic import ElasticSettings
 from gan_dist.protocol import registry
 from gan_dist.settings.flags import Parser
 from gan_dist.settings.layers import preset_values
 from gan_dist.settings.schema import annotations
-from gan_dist.supervision.elastic import ElasticSettings
 
 DOCS = Path(__file__).parents[1]
 _NOTICE = "<!-- Generated from the code by `make reference`. Edit the docstrings, not this file. -->"

@@ -9,8 +9,8 @@ import numpy as np
 import tensorflow as tf
 
 from gan_dist import console, hashing, nn
-from gan_dist.cluster.base import Cluster
-from gan_dist.cluster.sharing import everywhere, share_out
+from gan_dist.distributed.cluster.base import Cluster
+from gan_dist.distributed.cluster.sharing import everywhere, share_out
 from gan_dist.inference.compiled import CompiledModel
 from gan_dist.nn import context
 from gan_dist.protocol.building import build_model

@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 from PIL import ImageDraw, ImageOps
 
-from gan_dist.cluster.base import Cluster
-from gan_dist.cluster.sharing import share_out
+from gan_dist.cache import Cache
 from gan_dist.data.images.decode import to_array, to_image, with_channels
-from gan_dist.data.storage.index_cache import IndexCache
+from gan_dist.distributed.cluster.base import Cluster
+from gan_dist.distributed.cluster.sharing import share_out
 from gan_dist.errors import UsageError
 from gan_dist.inference.latents import Latent
 from gan_dist.inference.trained import Trained
@@ -37,8 +37,8 @@ def parse_edits(texts: Sequence[str]) -> dict[int, float]:
 def directions_of(run: Trained) -> np.ndarray:
     """The principal directions [count, length], in w if the model has styles. Each is one standard deviation long."""
     run.require("generate")
-    shelf = IndexCache.of(("directions", str(run.checkpoint.path.absolute())), run.checkpoint.checksum)
-    return shelf.values("directions", lambda: {"rows": _find(run)})["rows"]
+    cache = Cache.of(("directions", str(run.checkpoint.path.absolute())), run.checkpoint.checksum)
+    return cache.values("directions", lambda: {"rows": _find(run)})["rows"]
 
 
 def _find(run: Trained) -> np.ndarray:

@@ -7,7 +7,6 @@ from collections.abc import Sequence
 import numpy as np
 
 from gan_dist import console, urls
-from gan_dist.backup.fetching import fetch_logs
 from gan_dist.data import domains
 from gan_dist.data.dataset import Dataset
 from gan_dist.errors import Failure, UsageError
@@ -20,11 +19,11 @@ from gan_dist.metrics.neighbours import nearest
 from gan_dist.metrics.scorer import Images
 from gan_dist.output import pictures
 from gan_dist.output.comparison import RunView
-from gan_dist.output.folder import RunFolder
-from gan_dist.output.logs import read_metrics
-from gan_dist.output.scores import read_protocols
 from gan_dist.protocol.model import grid_columns, takes_pictures
 from gan_dist.protocol.trust import Untrusted
+from gan_dist.run_storage.backup.fetching import fetch_logs
+from gan_dist.run_storage.folder import RunFolder
+from gan_dist.run_storage.logs import read_metrics, read_protocols
 from gan_dist.settings.files import read_config
 from gan_dist.settings.layers import without_secrets
 from gan_dist.urls import is_url

@@ -22,10 +22,10 @@ from gan_dist.inference.latents import Latent, as_arrays, files_of, of_arrays, r
 from gan_dist.inference.projection import Projector
 from gan_dist.inference.scoring import evaluate_run
 from gan_dist.inference.trained import Trained
-from gan_dist.output.folder import RunFolder
 from gan_dist.output.page import embedded
 from gan_dist.output.pictures import MOST_SAMPLE_PIXELS, square_grid
 from gan_dist.protocol import registry
+from gan_dist.run_storage.folder import RunFolder
 from gan_dist.runtime.keras_config import stock_keras
 from gan_dist.settings.schema import Samples, Seed, Truncation
 

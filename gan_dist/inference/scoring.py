@@ -6,10 +6,6 @@ from collections.abc import Mapping
 from typing import Any
 
 from gan_dist import console, urls
-from gan_dist.agreement.inputs import check_same_data
-from gan_dist.backup.fetching import is_backup
-from gan_dist.cluster import join
-from gan_dist.cluster.base import Cluster
 from gan_dist.data.dataset import Dataset
 from gan_dist.data.images.coding import Deep, parse
 from gan_dist.data.loading import cache_or_stream
@@ -17,14 +13,18 @@ from gan_dist.data.loading.cutting import Cut
 from gan_dist.data.sources.files import FileSource
 from gan_dist.data.sources.opening import open_source
 from gan_dist.data.storage.places import locate
+from gan_dist.distributed.agreement import check_same_data
+from gan_dist.distributed.cluster import join
+from gan_dist.distributed.cluster.base import Cluster
 from gan_dist.errors import UsageError
 from gan_dist.inference.options import ScoreOptions
 from gan_dist.inference.samples import generated_and_real, scored_pairs
 from gan_dist.inference.trained import Trained, open_trained
 from gan_dist.metrics.extractors import Extractor, load_extractor
 from gan_dist.metrics.scorer import Images, Score, Scorer
-from gan_dist.output.folder import RunFolder
-from gan_dist.published.suffixes import has_suffix
+from gan_dist.run_storage.backup.fetching import is_backup
+from gan_dist.run_storage.folder import RunFolder
+from gan_dist.run_storage.published.suffixes import has_suffix
 from gan_dist.runtime import devices
 from gan_dist.runtime.threads import threads_in_use
 from gan_dist.settings.reading import CuttingSettings, ReadingSettings

@@ -16,12 +16,12 @@ from gan_dist.errors import Failure, UsageError
 from gan_dist.files import check_writable, replacing
 from gan_dist.inference.trained import Trained
 from gan_dist.nn.kernels import KernelLayer
-from gan_dist.output.checkpoint import Record
-from gan_dist.output.folder import RunFolder
 from gan_dist.protocol import registry
 from gan_dist.protocol.building import build_model
 from gan_dist.protocol.sizes import check_size
 from gan_dist.protocol.variables import assign, averaged_networks, read, variables_of
+from gan_dist.run_storage.checkpoint import Record
+from gan_dist.run_storage.folder import RunFolder
 from gan_dist.settings.layers import Layers, merge, storable
 
 FILES = {"a2b": "Gab.h5", "b2a": "Gba.h5", "critic_a": "Da.h5", "critic_b": "Db.h5"}

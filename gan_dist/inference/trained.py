@@ -18,13 +18,13 @@ from gan_dist.errors import UsageError, suggest
 from gan_dist.inference.compiled import CompiledModel
 from gan_dist.inference.latents import Latent
 from gan_dist.inference.tiles import Translator
-from gan_dist.output.checkpoint import Checkpoint
-from gan_dist.output.folder import RunFolder
 from gan_dist.protocol import registry, trust
 from gan_dist.protocol.building import build_model
 from gan_dist.protocol.model import Model
 from gan_dist.protocol.variables import assign, averaged_networks, check_fit, shared_state, variables_of
-from gan_dist.published.opening import Published, open_weights
+from gan_dist.run_storage.checkpoint import Checkpoint
+from gan_dist.run_storage.folder import RunFolder
+from gan_dist.run_storage.published.opening import Published, open_weights
 from gan_dist.runtime import devices
 from gan_dist.runtime.chunked import block_of
 from gan_dist.runtime.keras_config import stock_keras

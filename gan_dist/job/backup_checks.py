@@ -4,13 +4,13 @@ import json
 from pathlib import Path
 
 from gan_dist import urls
-from gan_dist.backup.restoring import Restoration
 from gan_dist.data import domains
 from gan_dist.data.storage.places import locate
 from gan_dist.errors import UsageError
 from gan_dist.job.request import Request
 from gan_dist.job.resolve import Resolution
-from gan_dist.output.folder import RunFolder
+from gan_dist.run_storage.backup.restoring import Restoration
+from gan_dist.run_storage.folder import RunFolder
 from gan_dist.settings.layers import without_secrets
 from gan_dist.settings.schema import Resume, annotations, declarations
 from gan_dist.settings.training import LengthSettings, OutputSettings

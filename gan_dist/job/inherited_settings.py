@@ -4,9 +4,9 @@ import contextlib
 from typing import Any
 
 from gan_dist.errors import UsageError
-from gan_dist.output.checkpoint import Checkpoint
 from gan_dist.protocol import registry
 from gan_dist.protocol.model import Model
+from gan_dist.run_storage.checkpoint import Checkpoint
 from gan_dist.settings import migration
 from gan_dist.settings.schema import Declaration, Resume, Size, annotations, check, declarations
 from gan_dist.settings.training import AdversarialSettings, AugmentSettings, PairedSettings, Settings

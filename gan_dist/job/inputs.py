@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from gan_dist import console
-from gan_dist.cluster.base import Cluster
 from gan_dist.data import domains
 from gan_dist.data.dataset import STREAMED, Dataset
 from gan_dist.data.images.coding import codings_of
@@ -17,13 +16,14 @@ from gan_dist.data.sources.base import Source
 from gan_dist.data.sources.opening import is_named
 from gan_dist.data.sources.pairs import Side
 from gan_dist.data.storage.places import locate
+from gan_dist.distributed.cluster.base import Cluster
 from gan_dist.errors import UsageError
 from gan_dist.job import pixels
 from gan_dist.job.memory import check_memory
-from gan_dist.output.checkpoint import Checkpoint, Record
-from gan_dist.output.folder import RunFolder
 from gan_dist.protocol.model import Model, data_spec_of
 from gan_dist.protocol.sizes import check_size, nearest
+from gan_dist.run_storage.checkpoint import Checkpoint, Record
+from gan_dist.run_storage.folder import RunFolder
 from gan_dist.settings import migration
 from gan_dist.settings.layers import data_paths, without_secrets
 from gan_dist.settings.training import PairedSettings, Settings

@@ -7,9 +7,11 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from gan_dist import console, remote
-from gan_dist.agreement.votes import Vote
-from gan_dist.cluster.base import Cluster
 from gan_dist.data.sources.opening import remembering
+from gan_dist.distributed.agreement import Vote
+from gan_dist.distributed.cluster.base import Cluster
+from gan_dist.distributed.supervision import signals
+from gan_dist.distributed.supervision.watchdog import Watchdog
 from gan_dist.errors import Diverged, Failure
 from gan_dist.job import loop
 from gan_dist.job.callbacks.backup import Backup
@@ -23,16 +25,14 @@ from gan_dist.job.prepare import Job, connect
 from gan_dist.job.request import Request
 from gan_dist.job.timetable import Due, Timetable
 from gan_dist.job.user_callbacks import UserCallbacks
-from gan_dist.output.folder import RunFolder
 from gan_dist.protocol import trust
+from gan_dist.run_storage.folder import RunFolder
 from gan_dist.runtime import devices
 from gan_dist.runtime.keras_config import stock_keras
 from gan_dist.settings.training import Settings
-from gan_dist.supervision import signals
-from gan_dist.supervision.watchdog import Watchdog
 
 
-def train(request: Request, stop: threading.Event, audience: UserCallbacks) -> Path:
+def train(request: Request, stop: threading.Event, user_callbacks: UserCallbacks) -> Path:
     """Returns the run folder. A run that a signal has stopped is saved, and then raises `SystemExit`."""
     given = request.general()
     cluster = connect(request)
@@ -40,7 +40,7 @@ def train(request: Request, stop: threading.Event, audience: UserCallbacks) -> P
     watchdog = Watchdog(cluster, timeout := given.get("timeout", Settings.timeout))
     try:
         with devices.placement(), stock_keras(), remembering(), remote.patience(timeout):
-            reason = _train(*prepare_to_fit(request, folder, cluster), watchdog, stop, audience)
+            reason = _train(*prepare_to_fit(request, folder, cluster), watchdog, stop, user_callbacks)
     except BaseException as error:
         # If only this rank has failed, keep sending heartbeats until it has printed the error and exited.
         if cluster.size == 1 or (isinstance(error, Failure) and error.is_agreed):
@@ -48,22 +48,24 @@ def train(request: Request, stop: threading.Event, audience: UserCallbacks) -> P
         raise
     finally:
         folder.unlock()
-        audience.wants_stop()  # clear a stop request from the last step, or it would stop the callback's next run
+        user_callbacks.wants_stop()  # clear a stop request from the last step, or it would stop the callback's next run
     watchdog.close()
     if Vote.STOP in reason:
         signals.exit_after_saving()
     return folder.path
 
 
-def _train(job: Job, memory: MemoryPlan, watchdog: Watchdog, stop: threading.Event, audience: UserCallbacks) -> Vote:
+def _train(
+    job: Job, memory: MemoryPlan, watchdog: Watchdog, stop: threading.Event, user_callbacks: UserCallbacks
+) -> Vote:
     cluster, state, settings = job.cluster, job.state, job.settings
     backup = Backup(job, job.restoration) if job.restoration else None
-    callbacks = Callbacks(standard_callbacks(job, audience, backup))
+    callbacks = Callbacks(standard_callbacks(job, user_callbacks, backup))
     show_plan(job, memory)
     if settings.dry_run:
         console.say("The settings and the data are valid. Nothing was written.")
         return Vote.NONE
-    timetable = Timetable(settings, state.step, stop, audience.wants_stop, keeps_time=cluster.is_chief)
+    timetable = Timetable(settings, state.step, stop, user_callbacks.wants_stop, keeps_time=cluster.is_chief)
     if job.resumed and state.step >= timetable.end:
         limit = "--steps" if state.step >= settings.steps else "--stop-at"
         console.say(f"{job.folder.path} is already at step {state.step}. Raise {limit} to go on.")

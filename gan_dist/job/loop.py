@@ -3,21 +3,21 @@
 import contextlib
 from collections.abc import Mapping
 
-from gan_dist.agreement.votes import Vote
+from gan_dist.distributed.agreement import Vote
+from gan_dist.distributed.supervision.watchdog import Watchdog
 from gan_dist.errors import Failure
-from gan_dist.job.callbacks.base import Callbacks, Moment
-from gan_dist.job.pace import pace_for
+from gan_dist.job.callbacks.base import Callbacks, StepContext
 from gan_dist.job.prepare import Job
+from gan_dist.job.stepping import stepping_for
 from gan_dist.job.stream_errors import StreamErrors
 from gan_dist.job.timetable import Due, Timetable
 from gan_dist.step import replicas
-from gan_dist.supervision.watchdog import Watchdog
 
 
 def run(job: Job, callbacks: Callbacks, timetable: Timetable, watchdog: Watchdog) -> Vote:
     """Train to the end, or until the ranks agree to stop early. Returns the votes that stopped them, if any."""
     state = job.state
-    with contextlib.closing(pace_for(job, watchdog, timetable.end)) as pace:
+    with contextlib.closing(stepping_for(job, watchdog, timetable.end)) as pace:
         stream_errors = StreamErrors(job, pace)
         pace.foresee(first=True)
         if fault := stream_errors.fault():
@@ -49,7 +49,7 @@ def record(
     if due.save or due.score or faulty:
         cluster.on_chief(callbacks.on_flush)
         tensors |= replicas.sharded_slots(job.trainer)
-    moment = Moment(step, due._replace(save=due.save or faulty), tensors, drift, dict(values or {}))
+    moment = StepContext(step, due._replace(save=due.save or faulty), tensors, drift, dict(values or {}))
     if due.needs_state:
         cluster.together(lambda: callbacks.on_snapshot(moment))
     if due.log and (scheme.lockstep or cluster.is_chief) and (distance := scheme.distance()) is not None:

@@ -11,7 +11,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from gan_dist.cluster.base import Cluster
+from gan_dist.distributed.cluster.base import Cluster
 from gan_dist.errors import UsageError
 from gan_dist.protocol.building import build_model, completed
 from gan_dist.protocol.model import Model, batches_of

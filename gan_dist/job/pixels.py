@@ -11,7 +11,7 @@ from gan_dist.data.images.coding import Coding, Deep, Mask, codings_of, sides_of
 from gan_dist.data.sources.base import Source
 from gan_dist.data.sources.pairs import Side
 from gan_dist.errors import UsageError
-from gan_dist.output.checkpoint import Checkpoint
+from gan_dist.run_storage.checkpoint import Checkpoint
 from gan_dist.settings.layers import data_paths
 from gan_dist.settings.training import Settings
 
@@ -33,11 +33,11 @@ def survey(draft: Settings, sources: Sequence[Source], paired: bool, start: Chec
     for at, side in enumerate(sides_of_domains(draft, paired, count)):
         name = "ab"[side] if count == 2 else "all"
         is_mask = None if draft.masks == "auto" else draft.masks in ("all", name)
-        wishes = CodingOptions(
+        options = CodingOptions(
             is_mask, f"--masks {name}", not start, earlier[at], deep=not has_alpha, any_range=count > 1
         )
         is_wanted = is_open or (is_mask and not isinstance(given[at], Mask))
-        found[side] = find_coding(sources[at], wishes) if is_wanted else given[at]
+        found[side] = find_coding(sources[at], options) if is_wanted else given[at]
     if not draft.pixel_types or list(found.values()) != given:
         changes["pixel_types"] = tuple(str(found[side]) for side in sorted(found))
     return changes

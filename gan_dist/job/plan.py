@@ -4,9 +4,9 @@ import socket
 from collections import Counter
 
 from gan_dist import console
-from gan_dist.cluster import join
 from gan_dist.data.dataset import Decoded
 from gan_dist.data.loading.cache_or_stream import amount
+from gan_dist.distributed.cluster import join
 from gan_dist.job.memory import planned_ranks
 from gan_dist.job.planning import MemoryPlan
 from gan_dist.job.prepare import Job

@@ -6,13 +6,13 @@ import math
 from collections.abc import Callable
 from typing import NamedTuple
 
-from gan_dist.cluster.base import Cluster
+from gan_dist.distributed.cluster.base import Cluster
 from gan_dist.errors import UsageError
 from gan_dist.job import memory
 from gan_dist.job.estimate import Estimate, estimate
 from gan_dist.job.prepare import Job, prepare
 from gan_dist.job.request import Request
-from gan_dist.output.folder import RunFolder
+from gan_dist.run_storage.folder import RunFolder
 from gan_dist.runtime.chunked import check_elements
 from gan_dist.runtime.footprint import MOST_ELEMENTS, Footprint
 from gan_dist.settings.batching import divisors

@@ -10,24 +10,26 @@ from pathlib import Path
 import tensorflow as tf
 
 from gan_dist import console, urls
-from gan_dist.backup.index import check_url
-from gan_dist.backup.restoring import Restoration
-from gan_dist.cluster import join
-from gan_dist.cluster.base import Cluster
 from gan_dist.data.loading.feed import Feed
 from gan_dist.data.storage import places
+from gan_dist.distributed.cluster import join
+from gan_dist.distributed.cluster.base import Cluster
+from gan_dist.distributed.supervision.failure import end_job_on_uncaught_errors
+from gan_dist.distributed.sync import SCHEMES
 from gan_dist.errors import Failure, UsageError
 from gan_dist.inference.compiled import CompiledModel
 from gan_dist.job import backup_checks
 from gan_dist.job.request import Request
 from gan_dist.job.resolve import Resolution, check_model, resolve
-from gan_dist.output.checkpoint import Checkpoint, Record
-from gan_dist.output.folder import RunFolder
 from gan_dist.protocol import registry
 from gan_dist.protocol.invariance import find_faults, spare_copy
 from gan_dist.protocol.model import batches_of, draws_of
-from gan_dist.published.opening import open_weights
-from gan_dist.published.suffixes import has_suffix
+from gan_dist.run_storage.backup.index import check_url
+from gan_dist.run_storage.backup.restoring import Restoration
+from gan_dist.run_storage.checkpoint import Checkpoint, Record
+from gan_dist.run_storage.folder import RunFolder
+from gan_dist.run_storage.published.opening import open_weights
+from gan_dist.run_storage.published.suffixes import has_suffix
 from gan_dist.runtime import devices
 from gan_dist.runtime.launcher import detect
 from gan_dist.settings import migration
@@ -36,8 +38,6 @@ from gan_dist.step import replicas
 from gan_dist.step.state import TrainState
 from gan_dist.step.trainer import Trainer
 from gan_dist.step.transfer import transfer
-from gan_dist.supervision.failure import end_job_on_uncaught_errors
-from gan_dist.sync import SCHEMES
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from gan_dist.files import write_text
 from gan_dist.job.user_callbacks import UserCallbacks
 
 if TYPE_CHECKING:
-    from gan_dist.output.checkpoint import Checkpoint
+    from gan_dist.run_storage.checkpoint import Checkpoint
 
 FOLDER = "GAN_DIST_RELAY"
 """The environment variable that gives the ranks the shared folder."""
@@ -31,7 +31,7 @@ class Relay(UserCallbacks):
             print(json.dumps(event), file=file)
 
     def measure(self, checkpoint: "Checkpoint") -> dict[str, float]:
-        from gan_dist.output.checkpoint import save
+        from gan_dist.run_storage.checkpoint import save
 
         save(self._folder / _WEIGHTS, checkpoint.record, checkpoint.tensors)
         self.tell({"measure": str(checkpoint.path)})
@@ -48,10 +48,10 @@ class Relay(UserCallbacks):
 class Listener:
     """The callbacks' end. A notebook shows only its own process's output, so there this reprints the ranks' output."""
 
-    def __init__(self, folder: Path, audience: UserCallbacks) -> None:
+    def __init__(self, folder: Path, user_callbacks: UserCallbacks) -> None:
         self.output = folder / "output" if console.in_notebook() else None
-        self._folder, self._audience, self._read = folder, audience, dict[Path, int]()
-        if audience.measures:
+        self._folder, self._audience, self._read = folder, user_callbacks, dict[Path, int]()
+        if user_callbacks.measures:
             (folder / _MEASURES).touch()
 
     def poll(self) -> None:
@@ -66,7 +66,7 @@ class Listener:
                 write_text(self._folder / _ANSWER, json.dumps(values))
 
     def _measured(self, path: Path) -> dict[str, float]:
-        from gan_dist.output.checkpoint import load
+        from gan_dist.run_storage.checkpoint import load
 
         try:
             return self._audience.measure(dataclasses.replace(load(self._folder / _WEIGHTS), path=path))

@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from gan_dist.errors import UsageError
-from gan_dist.output.folder import RunFolder
 from gan_dist.protocol import registry, trust
-from gan_dist.published.suffixes import has_suffix
+from gan_dist.run_storage.folder import RunFolder
+from gan_dist.run_storage.published.suffixes import has_suffix
 from gan_dist.runtime.launcher import detect
 from gan_dist.settings import migration
 from gan_dist.settings.files import RunConfig, is_run_config, read_config

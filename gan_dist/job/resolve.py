@@ -7,28 +7,28 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import cast
 
-from gan_dist.agreement.inputs import check_same_data
-from gan_dist.cluster.base import Cluster
 from gan_dist.data import domains
 from gan_dist.data.dataset import Dataset
 from gan_dist.data.loading.cache_or_stream import LoadMode
+from gan_dist.distributed.agreement import check_same_data
+from gan_dist.distributed.cluster.base import Cluster
+from gan_dist.distributed.sync import SCHEMES
 from gan_dist.errors import UsageError
 from gan_dist.job.choice import Choice, choose
 from gan_dist.job.inherited_settings import inherited_settings
 from gan_dist.job.inputs import check_resumed_data, open_data
 from gan_dist.job.memory import planned_ranks
 from gan_dist.job.request import Request
-from gan_dist.output.checkpoint import Checkpoint, Record
-from gan_dist.output.folder import RunFolder
 from gan_dist.protocol import registry, trust, user_code
 from gan_dist.protocol.building import build_model, completed
 from gan_dist.protocol.model import Model, draws_of
-from gan_dist.published.suffixes import has_suffix
+from gan_dist.run_storage.checkpoint import Checkpoint, Record
+from gan_dist.run_storage.folder import RunFolder
+from gan_dist.run_storage.published.suffixes import has_suffix
 from gan_dist.runtime import devices
 from gan_dist.settings import batching, migration
 from gan_dist.settings.layers import Layers, check_resume, merge
 from gan_dist.settings.training import PairedSettings, Resolved, Settings
-from gan_dist.sync import SCHEMES
 
 DEFAULT_STEPS = 10_000
 

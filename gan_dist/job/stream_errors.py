@@ -5,8 +5,8 @@ from gan_dist.data.dataset import listing, outline
 from gan_dist.data.loading.outline import FLAWED
 from gan_dist.data.loading.stream import BadPicture
 from gan_dist.errors import Failure
-from gan_dist.job.pace import Lockstep
 from gan_dist.job.prepare import Job
+from gan_dist.job.stepping import Lockstep
 from gan_dist.job.timetable import Due
 
 _MOST_NAMED = 1000

@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable
 from typing import NamedTuple
 
-from gan_dist.agreement.votes import Vote
+from gan_dist.distributed.agreement import Vote
 from gan_dist.settings.training import Resolved
 
 _FIRST_GLIMPSE, _GLIMPSES_APART, _SOON = 10.0, 3, 50

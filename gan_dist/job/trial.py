@@ -9,15 +9,15 @@ import numpy as np
 import tensorflow as tf
 
 from gan_dist import console
-from gan_dist.agreement.votes import Vote
-from gan_dist.cluster.base import Cluster
-from gan_dist.job.pace import Lockstep
+from gan_dist.distributed.agreement import Vote
+from gan_dist.distributed.cluster.base import Cluster
+from gan_dist.distributed.supervision.watchdog import Watchdog
 from gan_dist.job.prepare import Job, prepare
 from gan_dist.job.request import Request
-from gan_dist.output.folder import RunFolder
+from gan_dist.job.stepping import Lockstep
+from gan_dist.run_storage.folder import RunFolder
 from gan_dist.runtime import devices
 from gan_dist.step import replicas
-from gan_dist.supervision.watchdog import Watchdog
 
 _TOLERANCE = 0.01
 """Rounding turns a few activations on or off, which changes a gradient by up to about a tenth of this tolerance."""

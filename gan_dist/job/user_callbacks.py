@@ -11,7 +11,7 @@ from gan_dist.errors import UsageError
 
 if TYPE_CHECKING:
     from gan_dist.inference.run import Run
-    from gan_dist.output.checkpoint import Checkpoint
+    from gan_dist.run_storage.checkpoint import Checkpoint
 
 _RESERVED = ("step", "images", "seconds", "images_per_second")
 
@@ -60,8 +60,8 @@ class UserCallbacks:
         """Gather the values of the callbacks' `on_measure`. `checkpoint` need not be on the disk."""
         from gan_dist.inference.run import Run
         from gan_dist.inference.trained import Trained
-        from gan_dist.output.folder import RunFolder
         from gan_dist.protocol import registry, trust
+        from gan_dist.run_storage.folder import RunFolder
 
         if self._model_class is None:
             model, folder = checkpoint.record.settings["model"], RunFolder.around(checkpoint.path)

@@ -11,9 +11,9 @@ from typing import Any
 import numpy as np
 
 from gan_dist import console
-from gan_dist.cluster.base import Cluster
-from gan_dist.cluster.sharing import share_out
 from gan_dist.data.dataset import Dataset
+from gan_dist.distributed.cluster.base import Cluster
+from gan_dist.distributed.cluster.sharing import share_out
 from gan_dist.errors import Failure, UsageError
 from gan_dist.files import cache_folder, replacing
 from gan_dist.metrics import distances, fid, fidelity

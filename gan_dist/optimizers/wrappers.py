@@ -7,11 +7,11 @@ from typing import Any, Literal
 import keras
 import tensorflow as tf
 
-from gan_dist.cluster import join
-from gan_dist.cluster.base import pack, unpack
+from gan_dist.distributed.cluster import join
+from gan_dist.distributed.cluster.base import pack, unpack
+from gan_dist.distributed.supervision.failure import end_job_on_uncaught_errors
+from gan_dist.distributed.sync import PairAveraging, SynchronousAveraging, SynchronousSGD, SyncScheme
 from gan_dist.nn.naming import owners_of_slots
-from gan_dist.supervision.failure import end_job_on_uncaught_errors
-from gan_dist.sync import PairAveraging, SynchronousAveraging, SynchronousSGD, SyncScheme
 
 _ONLY = "optimizer"
 

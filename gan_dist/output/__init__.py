@@ -1,1 +1,1 @@
-"""What a run leaves behind and shows: checkpoints, logs, samples, progress and the report."""
+"""Pictures, clips and the HTML report."""

@@ -16,7 +16,7 @@ from PIL import Image
 from gan_dist import ownership
 from gan_dist.errors import UsageError
 from gan_dist.files import check_writable, write_text
-from gan_dist.output.scores import describe_protocol
+from gan_dist.run_storage.logs import describe_protocol
 
 Line = dict[str, Any]
 _FIRST_COLUMNS = ("runs", "count", "seeds")

@@ -12,8 +12,8 @@ from pathlib import Path
 
 from gan_dist import console
 from gan_dist.errors import UsageError
-from gan_dist.output.folder import RunFolder
 from gan_dist.protocol import user_code
+from gan_dist.run_storage.folder import RunFolder
 
 
 class Untrusted(UsageError):

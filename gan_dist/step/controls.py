@@ -14,7 +14,7 @@ import numpy as np
 import tensorflow as tf
 
 from gan_dist import hashing
-from gan_dist.agreement.votes import VOTES, Vote, to_counts
+from gan_dist.distributed.agreement import VOTES, Vote, to_counts
 from gan_dist.protocol.schedules import EMA
 from gan_dist.step import ema
 from gan_dist.step.phase import CompiledPhase

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 from gan_dist.data.loading.sampler import shard
+from gan_dist.distributed.sync import SyncScheme
 from gan_dist.protocol.model import Phase
 from gan_dist.runtime.compiling import Compiled
 from gan_dist.settings.training import Resolved
-from gan_dist.sync import SyncScheme
 
 T = TypeVar("T")
 _LEAST_BUCKET = 2**20

@@ -7,19 +7,19 @@ import numpy as np
 import tensorflow as tf
 
 from gan_dist import nn
-from gan_dist.cluster.base import pack, sizes
 from gan_dist.data.images.coding import Mask
 from gan_dist.data.spec import Domain
+from gan_dist.distributed.cluster.base import pack, sizes
 from gan_dist.errors import UsageError
 from gan_dist.nn import context
 from gan_dist.nn.augment import flip_together
 from gan_dist.protocol.model import Batch, Losses, Phase
-from gan_dist.step.message import Contents, Inputs, Layout
+from gan_dist.step.buckets import Contents, Inputs, Layout
 from gan_dist.step.sharding import Sharding
 from gan_dist.step.state import TrainState
 
 
-class Objective:
+class PhaseGradients:
     def __init__(
         self, phase: Phase, state: TrainState, cpu_forms: bool, least_bucket: int | None, sharding: Sharding | None
     ) -> None:

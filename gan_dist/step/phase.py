@@ -7,19 +7,19 @@ from typing import Any
 
 import tensorflow as tf
 
-from gan_dist.cluster.base import pack
+from gan_dist.distributed.cluster.base import pack
+from gan_dist.distributed.sync.scheme import SyncScheme
 from gan_dist.protocol.model import Phase
 from gan_dist.protocol.variables import spectral_layers
 from gan_dist.runtime.chunked import Chunked
 from gan_dist.runtime.graphs import Staged
+from gan_dist.step.buckets import Contents, Inputs, Layout
 from gan_dist.step.division import Pieces, Shares
-from gan_dist.step.gradients import Objective
-from gan_dist.step.message import Contents, Inputs, Layout
+from gan_dist.step.gradients import PhaseGradients
 from gan_dist.step.sharding import Sharding
 from gan_dist.step.state import TrainState
 from gan_dist.step.summing import FixedPointSum, FloatSum, ShardedFloatSum
 from gan_dist.step.updates import Update
-from gan_dist.sync.scheme import SyncScheme
 
 Message = tuple[list[tf.Tensor], Contents]
 
@@ -44,7 +44,7 @@ class CompiledPhase:
         least_bucket = shares.least_bucket if phase.every == 1 else None
         self._sharding, self._objective = (
             sharding,
-            Objective(phase, state, not cluster.accelerated, least_bucket, sharding),
+            PhaseGradients(phase, state, not cluster.accelerated, least_bucket, sharding),
         )
         in_floats = ShardedFloatSum() if sharding else FloatSum()
         self._sum = FixedPointSum(s.batch_size // s.group_size) if s.bitwise else in_floats

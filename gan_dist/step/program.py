@@ -5,13 +5,13 @@ from collections.abc import Sequence
 import numpy as np
 import tensorflow as tf
 
-from gan_dist.cluster.base import pack
 from gan_dist.data.loading.feed import Reals
+from gan_dist.distributed.cluster.base import pack
 from gan_dist.nn import uint64
 from gan_dist.protocol.variables import Variables
 from gan_dist.step import ema
+from gan_dist.step.buckets import Inputs, Layout
 from gan_dist.step.division import Pieces
-from gan_dist.step.message import Inputs, Layout
 from gan_dist.step.phase import CompiledPhase
 from gan_dist.step.results import PARTS
 from gan_dist.step.state import TrainState

@@ -2,10 +2,9 @@
 
 import numpy as np
 
-from gan_dist.agreement import drift
-from gan_dist.agreement.drift import Drift
-from gan_dist.agreement.inputs import check_same
-from gan_dist.cluster.base import Cluster
+from gan_dist.distributed import agreement
+from gan_dist.distributed.agreement import Drift, check_same
+from gan_dist.distributed.cluster.base import Cluster
 from gan_dist.protocol.variables import Tensors, read
 from gan_dist.step.state import Kind, TrainState
 from gan_dist.step.trainer import Trainer
@@ -27,15 +26,15 @@ def collect(trainer: Trainer) -> tuple[Tensors, Drift | None]:
     cluster, replicated = scheme.cluster, state.variables(Kind.REPLICATED)
     tensors, found = read(replicated), None
     if cluster.size > 1:
-        unlike = drift.unlike(cluster, tensors)
+        unlike = agreement.unlike(cluster, tensors)
         may_differ = state.variables(Kind.LOCAL) if scheme.identical else replicated
         tensors |= {
-            name: drift.mean(cluster, tensors[name])
+            name: agreement.mean(cluster, tensors[name])
             for name in unlike
             if name in may_differ and "float" in replicated[name].dtype
         }
         if drifted := {name: replicated[name] for name in unlike if name not in may_differ}:
-            found = drift.repair(cluster, drifted)
+            found = agreement.repair(cluster, drifted)
             tensors |= read(drifted)
     for name, rows in read(state.variables(Kind.PER_GROUP)).items():
         tensors[name] = np.concatenate(cluster.gather(rows[groups.start : groups.stop]))

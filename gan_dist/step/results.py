@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 from itertools import islice
 from typing import NamedTuple
 
-from gan_dist.agreement.votes import VOTES, Vote, from_counts
-from gan_dist.step.message import Layout
+from gan_dist.distributed.agreement import VOTES, Vote, from_counts
+from gan_dist.step.buckets import Layout
 
 PARTS = ("compute", "exchange", "apply")
 

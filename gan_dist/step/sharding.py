@@ -15,13 +15,13 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from gan_dist.cluster import host
-from gan_dist.cluster.base import Cluster, sizes
-from gan_dist.cluster.host import Host
+from gan_dist.distributed.cluster import host
+from gan_dist.distributed.cluster.base import Cluster, sizes
+from gan_dist.distributed.cluster.host import Host
+from gan_dist.distributed.sync import SyncScheme
 from gan_dist.protocol.variables import Tensors, Variables
 from gan_dist.step import updates
 from gan_dist.step.state import Kind, TrainState
-from gan_dist.sync import SyncScheme
 
 _LANE = host.ALIGNMENT // 4
 _MOST_SCALARS = 2**16

@@ -11,7 +11,6 @@ from gan_dist import nn
 from gan_dist.errors import UsageError
 from gan_dist.nn.base import Layer
 from gan_dist.nn.naming import named_variables, sublayers
-from gan_dist.output.checkpoint import Checkpoint
 from gan_dist.protocol.building import build_model, building
 from gan_dist.protocol.model import Model, schedules_of
 from gan_dist.protocol.variables import (
@@ -27,6 +26,7 @@ from gan_dist.protocol.variables import (
     trained_by,
     variables_of,
 )
+from gan_dist.run_storage.checkpoint import Checkpoint
 from gan_dist.settings import migration
 from gan_dist.settings.training import Resolved
 from gan_dist.step.loss_scale import LossScale

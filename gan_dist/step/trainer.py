@@ -11,23 +11,23 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from gan_dist.agreement.votes import Vote
 from gan_dist.data.loading.feed import Reals
+from gan_dist.distributed.agreement import Vote
+from gan_dist.distributed.sync import SyncScheme
 from gan_dist.errors import Diverged, UsageError
 from gan_dist.protocol.model import batch_numbers, batches_of, draws_of
 from gan_dist.runtime import devices
 from gan_dist.runtime.compiling import Compiled
 from gan_dist.runtime.footprint import Footprint, footprint
+from gan_dist.step.buckets import Layout
 from gan_dist.step.controls import STEPS_AHEAD, Controls
 from gan_dist.step.division import Pieces, Shares
-from gan_dist.step.message import Layout
 from gan_dist.step.phase import CompiledPhase
 from gan_dist.step.program import Program, to_words
 from gan_dist.step.results import StepReport
 from gan_dist.step.sharding import Sharding
 from gan_dist.step.state import TrainState
 from gan_dist.step.updates import update_for
-from gan_dist.sync import SyncScheme
 
 MOST_SKIPS = 5
 """A run stops after this many steps in a row with an update that was not finite."""

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from gan_dist.errors import UsageError
-from gan_dist.output.checkpoint import Checkpoint
 from gan_dist.protocol.variables import Tensors, Variables, assign, check_fit, layers_of, live_name, read
+from gan_dist.run_storage.checkpoint import Checkpoint
 from gan_dist.step import embeddings
 from gan_dist.step.schedule import Schedule
 from gan_dist.step.state import Kind, TrainState

@@ -6,7 +6,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from gan_dist.cluster.base import Cluster
+from gan_dist.distributed.cluster.base import Cluster
 from gan_dist.protocol.variables import Variables
 
 Update = Callable[[Sequence[tf.Tensor], Sequence[keras.Variable]], None]

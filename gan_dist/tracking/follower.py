@@ -17,8 +17,8 @@ import psutil
 
 from gan_dist import urls
 from gan_dist.files import locked
-from gan_dist.output.folder import RunFolder
-from gan_dist.output.logs import read_metrics
+from gan_dist.run_storage.folder import RunFolder
+from gan_dist.run_storage.logs import read_metrics
 from gan_dist.settings.files import read_config
 from gan_dist.settings.layers import without_secrets
 from gan_dist.tracking.base import Bookmark, Opened, Tracker

@@ -14,15 +14,15 @@ from s3_fixtures import running, server, settings_of_the_client  # noqa: F401
 
 import gan_dist
 from gan_dist import files, remote
-from gan_dist.backup import uploading
-from gan_dist.backup.mirror import Displaced, Mirror
-from gan_dist.backup.restoring import Restoration
-from gan_dist.backup.scratch import Scratch
 from gan_dist.errors import Failure
-from gan_dist.output.folder import RunFolder
 from gan_dist.remote import local
 from gan_dist.remote.local import LocalStore
 from gan_dist.remote.store import Denied
+from gan_dist.run_storage.backup import uploading
+from gan_dist.run_storage.backup.mirror import Displaced, Mirror
+from gan_dist.run_storage.backup.restoring import Restoration
+from gan_dist.run_storage.backup.scratch import Scratch
+from gan_dist.run_storage.folder import RunFolder
 
 RUN = TINY | dict(bitwise=True, steps=16, log_every=1, checkpoint_every=2, sample_every=4, keep_checkpoints=2)
 

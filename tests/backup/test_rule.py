@@ -21,15 +21,15 @@ from safetensors import SafetensorError
 from safetensors.numpy import load_file
 
 from gan_dist import files, remote
-from gan_dist.backup.fetching import open_backup
-from gan_dist.backup.mirror import Mirror
-from gan_dist.backup.restoring import Restoration
 from gan_dist.errors import Failure, UsageError
-from gan_dist.output import checkpoint, lineage
-from gan_dist.output.checkpoint import Record
-from gan_dist.output.folder import RunFolder
 from gan_dist.remote import local
 from gan_dist.remote.store import Denied, Down
+from gan_dist.run_storage import checkpoint, lineage
+from gan_dist.run_storage.backup.fetching import open_backup
+from gan_dist.run_storage.backup.mirror import Mirror
+from gan_dist.run_storage.backup.restoring import Restoration
+from gan_dist.run_storage.checkpoint import Record
+from gan_dist.run_storage.folder import RunFolder
 
 HOSTS, SIDES, EITHER = "aab", ["a", "b", "store", "store"], (False, True)
 BREAKS = [None] * 60 + list(itertools.product(["kill", "cut"], range(15)))

@@ -4,7 +4,7 @@ import os
 
 import pytest
 
-from gan_dist.cluster import join
+from gan_dist.distributed.cluster import join
 from gan_dist.runtime.launcher import Launch
 
 

@@ -14,7 +14,7 @@ from scenes import photo, save
 
 from gan_dist import files
 from gan_dist.errors import UsageError
-from gan_dist.output.folder import RunFolder
+from gan_dist.run_storage.folder import RunFolder
 
 NO_FLOCK = """import errno, fcntl
 def flock(*_):
@@ -62,7 +62,7 @@ def test_the_lock_of_a_killed_process_runs_out(tmp_path, env, no_flock, monkeypa
 def test_a_run_folder_takes_one_job_and_the_next_once_that_has_stalled(tmp_path, env, no_flock, monkeypatch):
     job = (
         "import sys, time; from gan_dist import files; files.LEASE_SECONDS = 1.2\n"
-        "from gan_dist.output.folder import RunFolder\n"
+        "from gan_dist.run_storage.folder import RunFolder\n"
         "(folder := RunFolder(sys.argv[1])).lock(); print('locked', flush=True)\n"
         "while True: folder.prune(1, 0); time.sleep(0.05)"
     )

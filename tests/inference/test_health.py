@@ -8,7 +8,7 @@ import gan_dist
 from gan_dist.inference.compiled import CompiledModel
 from gan_dist.inference.health import diagnose
 from gan_dist.job.callbacks import health
-from gan_dist.output.folder import RunFolder
+from gan_dist.run_storage.folder import RunFolder
 
 
 @pytest.mark.slow

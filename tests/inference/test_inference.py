@@ -40,8 +40,8 @@ for base in sys.argv[1:]:
 @pytest.fixture(scope="module")
 def trained(tmp_path_factory):
     """A run of each model, with every weight away from its start, made when first asked for."""
-    from gan_dist.output import checkpoint
-    from gan_dist.output.folder import open_checkpoint
+    from gan_dist.run_storage import checkpoint
+    from gan_dist.run_storage.folder import open_checkpoint
 
     root = tmp_path_factory.mktemp("runs")
 

@@ -8,7 +8,7 @@ from helpers import TINY, fit_on_ranks, flags, settings_of
 from scenes import photo, save
 
 import gan_dist
-from gan_dist.agreement.votes import Vote
+from gan_dist.distributed.agreement import Vote
 from gan_dist.job import choice, timetable
 
 

@@ -12,9 +12,10 @@ from helpers import MODELS, PROGRAMS, TINY, differing, fit_on_ranks, metrics, te
 
 import gan_dist
 from gan_dist.errors import Failure
-from gan_dist.output import checkpoint, pictures
-from gan_dist.output.folder import RunFolder, open_checkpoint
-from gan_dist.output.logs import Log
+from gan_dist.output import pictures
+from gan_dist.run_storage import checkpoint
+from gan_dist.run_storage.folder import RunFolder, open_checkpoint
+from gan_dist.run_storage.logs import Log
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("no_report")]
 QUICK = TINY | dict(steps=12, log_every=1, sample_every=0, checkpoint_every=0, keep_checkpoints=99)

@@ -5,8 +5,8 @@ from helpers import TINY, differing, tensors
 
 import gan_dist
 from gan_dist.errors import Failure
-from gan_dist.output.folder import RunFolder
 from gan_dist.protocol import registry
+from gan_dist.run_storage.folder import RunFolder
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("no_report")]
 SETTINGS = TINY | dict(batch_size=2, bitwise=True)

@@ -24,11 +24,11 @@ from helpers import (
 from PIL import Image
 
 import gan_dist
-from gan_dist.cluster.base import Cluster
+from gan_dist.distributed.cluster.base import Cluster
 from gan_dist.errors import Failure
 from gan_dist.job.callbacks.meter import Meter
-from gan_dist.output import checkpoint
-from gan_dist.output.folder import RunFolder
+from gan_dist.run_storage import checkpoint
+from gan_dist.run_storage.folder import RunFolder
 from gan_dist.settings.files import read_config
 from gan_dist.step.loss_scale import LossScale
 from gan_dist.step.schedule import Schedule

@@ -13,8 +13,8 @@ from helpers import MODELS, ROOT, TINY, finish, noise, on_ranks, skipped_if_offl
 from scipy.spatial.distance import cdist
 
 import gan_dist
-from gan_dist.cluster.base import Cluster
 from gan_dist.data.sources.arrays.named import SAMPLE
+from gan_dist.distributed.cluster.base import Cluster
 from gan_dist.metrics import distances
 from gan_dist.metrics.extractors import load_extractor
 from gan_dist.metrics.neighbours import nearest

@@ -5,7 +5,7 @@ import tensorflow as tf
 from helpers import in_pass
 
 from gan_dist import nn
-from gan_dist.cluster.base import Cluster
+from gan_dist.distributed.cluster.base import Cluster
 from gan_dist.nn import ops
 from gan_dist.nn.cpu import fourier
 from gan_dist.nn.cpu.convolution import Convolution, frozen_conv

@@ -15,11 +15,11 @@ from programs.pin_release import COMMANDS, LATER, STORED, pictures
 
 import gan_dist
 from gan_dist.nn.losses import LOSSES
-from gan_dist.output.checkpoint import save
-from gan_dist.output.folder import open_checkpoint
 from gan_dist.protocol import registry
 from gan_dist.protocol.building import completed
 from gan_dist.protocol.variables import assign, read
+from gan_dist.run_storage.checkpoint import save
+from gan_dist.run_storage.folder import open_checkpoint
 from gan_dist.settings import migration
 from gan_dist.settings.schema import Resume, declarations
 from gan_dist.step.state import Kind

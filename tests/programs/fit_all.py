@@ -6,9 +6,9 @@ import sys
 import shortcuts  # first, as it imports TensorFlow the quick way
 
 import gan_dist
-from gan_dist.cluster import join
-from gan_dist.cluster.base import Cluster
-from gan_dist.cluster.strategy import StrategyCluster
+from gan_dist.distributed.cluster import join
+from gan_dist.distributed.cluster.base import Cluster
+from gan_dist.distributed.cluster.strategy import StrategyCluster
 from gan_dist.errors import Failure
 from gan_dist.runtime.launcher import detect
 from gan_dist.step import division

@@ -9,7 +9,7 @@ import tensorflow as tf
 
 import gan_dist
 from gan_dist import callbacks, optimizers
-from gan_dist.cluster import join
+from gan_dist.distributed.cluster import join
 
 rank = gan_dist.current_rank()
 random = np.random.default_rng(0)

@@ -14,9 +14,9 @@ import tensorflow as tf
 from mpi4py import MPI
 
 import gan_dist
-from gan_dist.cluster import join
-from gan_dist.cluster.compression import allreduce_float16
-from gan_dist.cluster.windows import Store
+from gan_dist.distributed.cluster import join
+from gan_dist.distributed.cluster.compression import allreduce_float16
+from gan_dist.distributed.cluster.windows import Store
 from gan_dist.optimizers import PairAveragingOptimizer, SynchronousAveragingOptimizer, SynchronousSGDOptimizer
 
 join.join(os.environ["COMM"])

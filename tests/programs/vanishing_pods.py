@@ -71,7 +71,7 @@ operator = Operator(folder)
 with s3.Minio(folder / "minio") as server, s3.Delay(server.port, 0.02, GATEWAY) as link:
     os.environ |= server.env
     from gan_dist import remote
-    from gan_dist.backup.fetching import open_backup
+    from gan_dist.run_storage.backup.fetching import open_backup
 
     given = manifest(*LAYOUTS[0])[1]
     backup = given["--backup"]

@@ -10,9 +10,9 @@ from programs.any_optimizer import OPTIMIZERS, AnyOptimizer
 
 import gan_dist
 from gan_dist.models.dcgan import DCGAN
-from gan_dist.output.folder import RunFolder
 from gan_dist.protocol.building import build_model
 from gan_dist.protocol.variables import read
+from gan_dist.run_storage.folder import RunFolder
 
 pytestmark = pytest.mark.usefixtures("no_report")
 

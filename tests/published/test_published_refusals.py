@@ -13,7 +13,7 @@ from pickling import Global, Stored, dumps, tensor, tf_network, torch_save, writ
 
 from gan_dist.errors import UsageError
 from gan_dist.pickles.files import read_state_dict
-from gan_dist.published.opening import open_weights
+from gan_dist.run_storage.published.opening import open_weights
 
 
 def message(path, content=None):

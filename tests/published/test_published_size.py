@@ -8,7 +8,7 @@ import pytest
 from helpers import HIDE_EXTRAS, finish
 from pickling import write_snapshot
 
-from gan_dist.published import stylegan2
+from gan_dist.run_storage.published import stylegan2
 
 MEASURE = """
 import sys, gan_dist.nn

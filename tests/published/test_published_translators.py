@@ -14,7 +14,7 @@ from safetensors.numpy import load_file
 import gan_dist
 from gan_dist.pickles.files import read_state_dict
 from gan_dist.protocol.variables import read
-from gan_dist.published.opening import open_weights
+from gan_dist.run_storage.published.opening import open_weights
 
 pytestmark = pytest.mark.usefixtures("no_report")
 EXPECTED = np.load(TRANSLATORS / "expected.npz")

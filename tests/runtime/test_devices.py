@@ -12,14 +12,14 @@ from helpers import MODELS, ROOT, TINY, flags, job_for, take_steps
 
 import gan_dist
 from gan_dist import nn
-from gan_dist.agreement.votes import VOTES
-from gan_dist.cluster import join
-from gan_dist.cluster.base import Cluster
+from gan_dist.distributed.agreement import VOTES
+from gan_dist.distributed.cluster import join
+from gan_dist.distributed.cluster.base import Cluster
 from gan_dist.job import trial
 from gan_dist.nn import context, random, uint64
 from gan_dist.runtime import devices
 from gan_dist.runtime.launcher import Launch
-from gan_dist.step.message import Inputs
+from gan_dist.step.buckets import Inputs
 
 pytestmark = pytest.mark.cpu
 RUN = ROOT / "tests/fixtures/release-1/dcgan/run"

@@ -19,12 +19,12 @@ from gan_dist import cli
 from gan_dist.data.loading import cache
 from gan_dist.data.sources.files import FileSource
 from gan_dist.data.sources.opening import open_source
+from gan_dist.distributed.supervision.elastic import ElasticSettings
 from gan_dist.protocol import registry
 from gan_dist.runtime import hardware
 from gan_dist.settings.migration import of_checkpoint
 from gan_dist.settings.reading import ReadingSettings
 from gan_dist.settings.schema import Bounds, annotations, declarations
-from gan_dist.supervision.elastic import ElasticSettings
 
 pytestmark = pytest.mark.usefixtures("memory_check")
 RUN = ROOT / "tests/fixtures/release-1/dcgan/run"

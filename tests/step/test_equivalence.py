@@ -25,7 +25,7 @@ from helpers import (
 )
 
 import gan_dist
-from gan_dist.output.folder import RunFolder
+from gan_dist.run_storage.folder import RunFolder
 
 pytestmark = [pytest.mark.slow, pytest.mark.cpu, pytest.mark.usefixtures("no_report")]
 

@@ -10,8 +10,8 @@ import tensorflow as tf
 from helpers import HIDE_EXTRAS, MODELS, TINY, finish, job_for, slots, take_steps, vector, write_resnet
 from lowering import lower
 
-from gan_dist.agreement.votes import Vote
-from gan_dist.cluster.base import Cluster
+from gan_dist.distributed.agreement import Vote
+from gan_dist.distributed.cluster.base import Cluster
 from gan_dist.protocol import registry
 from gan_dist.step import division
 

@@ -9,8 +9,8 @@ import tensorflow as tf
 from helpers import MODELS, TINY, differing, job_for, metrics, slots, take_steps, vector
 
 import gan_dist
-from gan_dist.agreement.votes import Vote
-from gan_dist.cluster.base import Cluster
+from gan_dist.distributed.agreement import Vote
+from gan_dist.distributed.cluster.base import Cluster
 from gan_dist.protocol.variables import read
 from gan_dist.runtime import graphs, hardware
 from gan_dist.step import division
@@ -26,7 +26,7 @@ def overlap(monkeypatch):
     monkeypatch.setattr(Cluster, "overlaps", True)
     monkeypatch.setattr(Cluster, "compiles_steps", False)
     monkeypatch.setattr(division, "_LEAST_BUCKET", 64)
-    monkeypatch.setattr("gan_dist.step.message._MOST_BUCKETS", 8)  # a tiny network is mostly one kernel
+    monkeypatch.setattr("gan_dist.step.buckets._MOST_BUCKETS", 8)  # a tiny network is mostly one kernel
 
 
 def graph_of(job):

@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from gan_dist.cluster import host
-from gan_dist.cluster.base import Cluster
+from gan_dist.distributed.cluster import host
+from gan_dist.distributed.cluster.base import Cluster
 from gan_dist.runtime.launcher import Launch
 from gan_dist.step.sharding import FlatAdam
 from gan_dist.step.slots import build_slots

@@ -17,8 +17,8 @@ from helpers import (
 )
 
 import gan_dist
+from gan_dist.distributed.supervision.elastic import parse_hosts, place
 from gan_dist.errors import UsageError
-from gan_dist.supervision.elastic import parse_hosts, place
 
 RUN = dict(
     model=PROGRAMS / "faulty_gan.py", bitwise=True, steps=10**6, log_every=1, sample_every=0, checkpoint_every=25

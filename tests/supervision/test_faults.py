@@ -29,9 +29,9 @@ from helpers import (
 )
 
 import gan_dist
-from gan_dist.output.folder import RunFolder
+from gan_dist.distributed.supervision import signals, spawning, watchdog
 from gan_dist.protocol import registry
-from gan_dist.supervision import signals, spawning, watchdog
+from gan_dist.run_storage.folder import RunFolder
 
 pytestmark = [pytest.mark.slow, pytest.mark.cpu]
 FAULTY = dict(model=PROGRAMS / "faulty_gan.py", precision="float32")
@@ -252,7 +252,7 @@ def test_a_failure_beside_the_training_is_one_warning(tmp_path, monkeypatch, cap
         raise KeyError("the test's own fault")
 
     model = gan_dist.AdversarialModel
-    targets = {"scores": ("gan_dist.metrics.scorer.Scorer.score",), "log": ("gan_dist.output.logs.Log.write",)}
+    targets = {"scores": ("gan_dist.metrics.scorer.Scorer.score",), "log": ("gan_dist.run_storage.logs.Log.write",)}
     monkeypatch.setattr(*targets.get(part, (model, part)), fail)
     run = gan_dist.fit(**FAULTY, steps=4, eval_every=2, eval_count=8, sample_every=2, eager=True, out=tmp_path)
     text = capfd.readouterr().err

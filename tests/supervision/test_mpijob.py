@@ -9,9 +9,9 @@ import s3
 import yaml
 from helpers import PROGRAMS, ROOT, finish
 
+from gan_dist.distributed.supervision.elastic import ElasticSettings, parse_hosts
 from gan_dist.settings.flags import Parser
 from gan_dist.settings.schema import check
-from gan_dist.supervision.elastic import ElasticSettings, parse_hosts
 
 
 def test_the_manifests_counts_agree():

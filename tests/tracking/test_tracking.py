@@ -14,8 +14,8 @@ from helpers import TINY, finish, flags, metrics
 
 import gan_dist
 from gan_dist.output.comparison import Comparison, RunView, write_table
-from gan_dist.output.folder import RunFolder
 from gan_dist.output.page import write_report
+from gan_dist.run_storage.folder import RunFolder
 from gan_dist.tracking import follower
 
 SETTINGS = TINY | dict(steps=4, log_every=1, sample_every=2, eval_every=4, eval_count=8, eager=True)

@@ -8,12 +8,12 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 from gan_dist import console, remote
+from gan_dist.cache import Cache
 from gan_dist.data.images import axes, high_bit_depth
 from gan_dist.data.images.coding import MOST_CLASSES, PLAIN, Coding, Deep, Mask, parse
 from gan_dist.data.images.decode import LeftOut, Unreadable
 from gan_dist.data.images.values import Values
 from gan_dist.data.sources.base import Source, spread
-from gan_dist.data.storage.index_cache import IndexCache
 from gan_dist.errors import UsageError
 
 T = TypeVar("T")
@@ -41,32 +41,32 @@ class CodingOptions(NamedTuple):
     """Whether the minimum and maximum may serve as black and white, since outputs are converted back to that unit."""
 
 
-def find_coding(source: Source, wishes: CodingOptions) -> Coding:
+def find_coding(source: Source, options: CodingOptions) -> Coding:
     """Detect the source's coding. Warns if data that may be masks is treated as ordinary images."""
     s, warnings = source.settings, list[str]()
     whose = ("survey", source.label, source.variant(), s.array_key, s.layout, s.max_images, s.background)
-    shelf = IndexCache.of(whose, source.version()) if len(source) >= _KEPT_FROM else IndexCache()
-    found = shelf.values(
-        (wishes, s.value_range), lambda: {"coding": str(_find(source, wishes, warnings)), "warnings": warnings}
+    cache = Cache.of(whose, source.version()) if len(source) >= _KEPT_FROM else Cache()
+    found = cache.values(
+        (options, s.value_range), lambda: {"coding": str(_find(source, options, warnings)), "warnings": warnings}
     )
     for warning in found["warnings"]:
         console.warn(warning)
     return parse(found["coding"])
 
 
-def _find(source: Source, wishes: CodingOptions, warnings: list[str]) -> Coding:
+def _find(source: Source, options: CodingOptions, warnings: list[str]) -> Coding:
     indices = spread(len(source), _PROBES)
     lossy = [name for name in map(source.name, map(int, indices)) if name.lower().endswith(_LOSSY)]
-    if wishes.mask and lossy:
+    if options.mask and lossy:
         raise UsageError(f"{lossy[0]} of {source.label} is a JPEG, which blurs a mask's classes. Save masks as PNG.")
     if 2 * len(lossy) >= len(indices) or not (probes := list(_each(source, indices, lambda values: values))):
         return PLAIN
-    if wishes.mask or (wishes.mask is None and _are_masks(source, probes, wishes, warnings)):
-        return _mask(source, wishes)
-    return _deep(source, probes, wishes.any_range) if wishes.deep else PLAIN
+    if options.mask or (options.mask is None and _are_masks(source, probes, options, warnings)):
+        return _mask(source, options)
+    return _deep(source, probes, options.any_range) if options.deep else PLAIN
 
 
-def _are_masks(source: Source, probes: list[Values], wishes: CodingOptions, warnings: list[str]) -> bool:
+def _are_masks(source: Source, probes: list[Values], options: CodingOptions, warnings: list[str]) -> bool:
     repeats = ((one.colours[:, 1:] == one.colours[:, :-1]).all(axis=-1) for one in probes)
     if (flat := np.mean([own.mean() if own.size else 1 for own in repeats])) < _PERHAPS_FLAT:
         return False
@@ -80,17 +80,17 @@ def _are_masks(source: Source, probes: list[Values], wishes: CodingOptions, warn
     are_grey = all(numbers and one.palette is None for (numbers, _, _), one in zip(found, probes, strict=True))
     has_no_white = not source.settings.value_range and all(one.colours.dtype.kind in "iu" for one in probes)
     are_numbers = are_grey and values - {0, _VOID} and all(0 <= value < _FEW_VALUES for value in values - {_VOID})
-    if (are_numbers and has_no_white and wishes.may_guess and flat >= _FLAT) or isinstance(wishes.earlier, Mask):
+    if (are_numbers and has_no_white and options.may_guess and flat >= _FLAT) or isinstance(options.earlier, Mask):
         return True
     if values not in ({0, 1}, {0, _VOID}) or (are_numbers and has_no_white):  # no warning for line art
         warnings.append(
             f"The pictures of {source.label} have only {len(values)} values. If they are masks of classes, pass "
-            f"{wishes.flag}, or resizing will blend the classes. --masks none ends this warning."
+            f"{options.flag}, or resizing will blend the classes. --masks none ends this warning."
         )
     return False
 
 
-def _mask(source: Source, wishes: CodingOptions) -> Mask:
+def _mask(source: Source, options: CodingOptions) -> Mask:
     def classes_of(values: Values) -> set[tuple[int | None, int]]:
         numbers, colours, _ = values.classes(source.background)
         return set(itertools.zip_longest(numbers, colours))
@@ -104,8 +104,8 @@ def _mask(source: Source, wishes: CodingOptions) -> Mask:
                 "If they were resized with blending, use the originals. Or pass --masks none."
             )
     if not classes:
-        raise UsageError(f"{source.label} holds no masks of whole numbers. Leave out {wishes.flag}.")
-    colour_of, earlier = dict(classes), wishes.earlier if isinstance(wishes.earlier, Mask) else Mask((), ())
+        raise UsageError(f"{source.label} holds no masks of whole numbers. Leave out {options.flag}.")
+    colour_of, earlier = dict(classes), options.earlier if isinstance(options.earlier, Mask) else Mask((), ())
     if None in colour_of or len(colour_of) < len(classes):  # colours, or palettes that are in different orders
         return Mask((), tuple(dict.fromkeys([*earlier.colours, *sorted({colour for _, colour in classes})])))
     numbers = tuple(dict.fromkeys([*earlier.numbers, *sorted(colour_of)]))

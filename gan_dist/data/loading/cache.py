@@ -19,6 +19,7 @@ from pathlib import Path
 
 import numpy as np
 
+from gan_dist.cache import may_remove, share
 from gan_dist.data.dataset import Decoded, Summary, UncroppedImages, write_pixels_header
 from gan_dist.data.images import crop, decode
 from gan_dist.data.images.coding import PLAIN
@@ -26,7 +27,6 @@ from gan_dist.data.loading import cutting
 from gan_dist.data.loading.cutting import Cut, Cutting
 from gan_dist.data.loading.outline import outline_of
 from gan_dist.data.sources.base import Source
-from gan_dist.data.storage.index_cache import may_remove, share
 from gan_dist.files import cache_folder, check_room, locked, remove_scratch, replacing, write_text, writing
 from gan_dist.remote.store import IN_FLIGHT
 

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 from gan_dist import hashing
+from gan_dist.cache import Cache, key_of, share
 from gan_dist.data.dataset import STREAMED, Dataset, Decoded, Summary, UncroppedImages, listing
 from gan_dist.data.images import crop, decode
 from gan_dist.data.images.coding import Mask
@@ -18,7 +19,6 @@ from gan_dist.data.loading import cutting
 from gan_dist.data.loading.cutting import Cut, Cutting
 from gan_dist.data.loading.outline import outline_of
 from gan_dist.data.sources.base import Source, batches
-from gan_dist.data.storage.index_cache import IndexCache, key_of, share
 from gan_dist.errors import UsageError
 from gan_dist.files import write_text
 from gan_dist.remote.store import IN_FLIGHT
@@ -52,14 +52,14 @@ class Streamed(Dataset):
         self.threads = max(threads, IN_FLIGHT) if source.is_remote else threads
         self._pool = ThreadPoolExecutor(self.threads, "decoding")
         settings, self._recipe_key = source.settings, key_of(cutting.recipe(source, cut))
-        self._shelf = IndexCache.of(("stream", source.label, source.variant()), source.version())
+        self._cache = Cache.of(("stream", source.label, source.variant()), source.version())
         reading = ("reading", source.label, settings.array_key, settings.split)
-        source.stay_in_place(IndexCache.of(reading, source.version()))
+        source.stay_in_place(Cache.of(reading, source.version()))
         source.reading()  # refuses ambiguous data now, and not later in a decoding thread
         if not len(source):
             Summary(source.label, ignored=source.ignored(), remark=source.remark).check(skip_bad=True)
         source.expect(np.arange(len(source), dtype=np.uint32))
-        found = self._shelf.values(self._recipe_key, self._describe)
+        found = self._cache.values(self._recipe_key, self._describe)
         self.labels, self.summary, self._probed = found["labels"], Summary(**found["summary"]), found["channels"]
 
     def _describe(self) -> dict[str, Any]:
@@ -93,7 +93,7 @@ class Streamed(Dataset):
             return self._probed
         is_neutral = len(set(self.source.background)) == 1
         doubtful = np.flatnonzero(~self.source.known_grey()) if is_neutral else np.arange(len(self))
-        jobs, folder = list(batches(len(doubtful), _SURVEYED)), self._shelf.prepare() / f"{self._recipe_key}.grey"
+        jobs, folder = list(batches(len(doubtful), _SURVEYED)), self._cache.prepare() / f"{self._recipe_key}.grey"
 
         def channels(index: int) -> int:
             found = cutting.cut_out(self.source, self.cut, index)

@@ -8,11 +8,11 @@ from typing import Self
 
 import numpy as np
 
+from gan_dist.cache import Cache
 from gan_dist.data.images import decode
 from gan_dist.data.images.coding import PLAIN, Coding
 from gan_dist.data.images.decode import Picture
 from gan_dist.data.images.values import Values
-from gan_dist.data.storage.index_cache import IndexCache
 from gan_dist.settings.reading import ReadingSettings
 
 _LARGEST_NATURAL = 256
@@ -98,7 +98,7 @@ class Source(abc.ABC):
         """Announce which images will be read, so that a container can unpack them in one pass."""
 
     @abc.abstractmethod
-    def stay_in_place(self, shelf: IndexCache) -> None:
+    def stay_in_place(self, cache: Cache) -> None:
         """Prepare for streaming in any order, without a pass over all the images where that can be avoided."""
 
     def natural_size(self) -> int:

@@ -15,6 +15,7 @@ import numpy as np
 from PIL import Image
 
 from gan_dist import hashing
+from gan_dist.cache import Cache
 from gan_dist.data import splits
 from gan_dist.data.images import clips, decode, high_bit_depth, jpeg
 from gan_dist.data.images.axes import given_range
@@ -25,7 +26,6 @@ from gan_dist.data.sources import classes
 from gan_dist.data.sources.base import Source
 from gan_dist.data.sources.frames import Frames
 from gan_dist.data.sources.selection import Selection
-from gan_dist.data.storage.index_cache import IndexCache
 from gan_dist.data.storage.listing import Entry
 from gan_dist.data.storage.tree import MOST_BYTES, Tree, check_size
 from gan_dist.errors import Failure
@@ -54,13 +54,13 @@ class FileSource(Source):
         self.remark, self._classes = "\n".join(self.tree.remarks) or None, classes.Classes()
         self._reading_pages = threading.RLock()
         self._stacks: dict[Entry, tuple[BinaryIO, list[high_bit_depth.Page]]] = {}
-        self._stream_shelf: IndexCache | None = None
+        self._stream_cache: Cache | None = None
 
     def version(self) -> str:
         return repr((decode.formats(), self.tree.version))
 
-    def stay_in_place(self, shelf: IndexCache) -> None:
-        self._stream_shelf = shelf
+    def stay_in_place(self, cache: Cache) -> None:
+        self._stream_cache = cache
 
     @functools.cached_property
     def _headers(self) -> list[tuple[int, int, bool]]:
@@ -102,7 +102,7 @@ class FileSource(Source):
         if not (self.settings.max_images or len(self.files.stacks) or len(self._clip_rows)):
             return self.files.pictures, None
         key = ("chosen", self.files.key, self.settings.max_images, self.frames.step)
-        found = self.tree.shelf.values(key, self._choose)
+        found = self.tree.cache.values(key, self._choose)
         return found["rows"], found["pages"]
 
     def _choose(self) -> dict[str, Any]:
@@ -176,8 +176,8 @@ class FileSource(Source):
     @functools.cached_property
     def _ranges(self) -> dict[str, high_bit_depth.Range]:
         """The values of black and white, by the name of the dtype. The key "" applies to every dtype."""
-        shelf = self._stream_shelf or IndexCache()
-        found = shelf.values(
+        cache = self._stream_cache or Cache()
+        found = cache.values(
             ("ranges", self.label, self.settings.max_images, self.settings.value_range), self._find_ranges
         )
         ranges: dict[str, high_bit_depth.Range] = {kind: (low, high) for kind, (low, high) in found.items()}
@@ -188,7 +188,7 @@ class FileSource(Source):
     def _find_ranges(self) -> dict[str, high_bit_depth.Range]:
         """A stream scans every file only if a sample, or a TIFF or DICOM file, has more than 8 bits."""
         indices = np.arange(len(self))
-        if self._stream_shelf and len(self) > 4 * _PROBES:
+        if self._stream_cache and len(self) > 4 * _PROBES:
             sample = self._deep_among(np.unique(hashing.words(0, 4 * _PROBES) % np.uint64(len(self))).astype(int))
             if not len(sample):
                 sample = self._deep_among(np.flatnonzero(np.isin(self._chosen[0], self.files.stacks)))

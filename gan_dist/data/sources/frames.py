@@ -58,4 +58,4 @@ class Frames:
             tree.expect(entries := list(tree.entries.at(rows[spread(len(rows), _PROBES)])))
             return {"count": len(rows) * sum(tree.map(moves, entries)) / len(entries)}
 
-        return tree.shelf.values(("animations", self._files.key), probe)["count"] if len(rows) else 0.0
+        return tree.cache.values(("animations", self._files.key), probe)["count"] if len(rows) else 0.0

@@ -51,7 +51,7 @@ class Matching:
             return {"pairs": np.broadcast_to(np.arange(len(a), dtype=np.uint32)[:, None], (len(a), 2)), "note": ""}
         theirs = b.files.key if isinstance(b, FileSource) else None
         key = ("matching", a.files.key, theirs, b.label, b.version())
-        return a.tree.shelf.values(key, self._by_name)
+        return a.tree.cache.values(key, self._by_name)
 
     def _by_name(self) -> dict[str, Any]:
         (a, b), note = self.sources, ""

@@ -153,7 +153,7 @@ def _inside(location: str, name: str, settings: ReadingSettings) -> Source | Non
                 return {"folder": "/".join(path.split("/")[: f"/{path}".lower()[:at].count("/") + 1])}
         return {"folder": None}
 
-    if (folder := whole.shelf.values(("folder", name), find)["folder"]) is None:
+    if (folder := whole.cache.values(("folder", name), find)["folder"]) is None:
         return None
     inside = f"{folder}/"
     tree = whole.derived(

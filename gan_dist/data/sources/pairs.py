@@ -9,6 +9,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from gan_dist.cache import Cache
 from gan_dist.data.images import decode
 from gan_dist.data.images.coding import Coding
 from gan_dist.data.images.values import Values
@@ -19,7 +20,6 @@ from gan_dist.data.sources.halves import Middle
 from gan_dist.data.sources.matching import Matching
 from gan_dist.data.sources.opening import existing, is_named, open_source, open_tree
 from gan_dist.data.splits import Wanted
-from gan_dist.data.storage.index_cache import IndexCache
 from gan_dist.errors import UsageError
 from gan_dist.settings.reading import ReadingSettings
 
@@ -103,8 +103,8 @@ class Side(Source):
     def expect(self, indices: np.ndarray) -> None:
         self.whole.expect(self._chosen[indices])
 
-    def stay_in_place(self, shelf: IndexCache) -> None:
-        self.whole.stay_in_place(shelf)
+    def stay_in_place(self, cache: Cache) -> None:
+        self.whole.stay_in_place(cache)
 
     def labels(self, used: np.ndarray) -> tuple[np.ndarray | None, list[str]]:
         return None, []
@@ -190,7 +190,7 @@ def _parts(source: Source, as_halves: bool | None, held_out: bool) -> Sequence[s
         def find() -> dict[str, Sequence[side_names.Part]]:
             return {"parts": side_names.find_sides(source.names, source.label) or ()}
 
-        if parts := source.tree.shelf.values(("sides", source.files.key), find)["parts"]:
+        if parts := source.tree.cache.values(("sides", source.files.key), find)["parts"]:
             return [side_names.Part(*part) for part in parts]
     middle, (height, width) = middle or (middle_of(source) if held_out else None), source.typical_shape()
     if as_halves or middle is Middle.SEAM or (middle is Middle.UNCLEAR and width >= 2 * height):

@@ -64,7 +64,7 @@ class Selection:
         return any(self.tree.map(self._sniff, self.tree.entries.at(self._listed["others"])))
 
     def _narrow(self, wanted: splits.Wanted) -> None:
-        found = self.tree.shelf.values(("folders", self.tree.view, self._more), self._folders)
+        found = self.tree.cache.values(("folders", self.tree.view, self._more), self._folders)
         self._overviews, level = set(found["overviews"]), found["level"]
         if self._overviews:
             self.notes.append("not the grid and the animation of `generate`")
@@ -121,7 +121,7 @@ class Selection:
             rows = dict(named=named, stacks=stacks, clips=moving, others=others)
             return {kind: np.asarray(some) for kind, some in rows.items()} | dict(count=count, videos=videos)
 
-        return self.tree.shelf.values(("kinds", self.key), sort)
+        return self.tree.cache.values(("kinds", self.key), sort)
 
     @functools.cached_property
     def _unnamed(self) -> np.ndarray:
@@ -130,7 +130,7 @@ class Selection:
             self.tree.expect(entry for entry in entries.at(rows) if entry.hint == decode.Hint.UNKNOWN)
             return {"rows": rows[np.fromiter(self.tree.map(self._sniff, entries.at(rows)), bool)]}
 
-        return self.tree.shelf.values(("unnamed", self.key), sniff)["rows"]
+        return self.tree.cache.values(("unnamed", self.key), sniff)["rows"]
 
     def _sniff(self, entry: Entry) -> bool:
         with contextlib.suppress(OSError):

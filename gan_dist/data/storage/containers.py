@@ -13,10 +13,10 @@ from pathlib import Path
 
 import numpy as np
 
+from gan_dist.cache import Cache, key_of, may_remove, remove_abandoned, share
 from gan_dist.data import splits
 from gan_dist.data.images import decode
 from gan_dist.data.storage import formats, listing, places, ranges, tree
-from gan_dist.data.storage.index_cache import IndexCache, key_of, may_remove, remove_abandoned, share
 from gan_dist.data.storage.listing import About, Entry, Listing
 from gan_dist.data.storage.shard import Shard
 from gan_dist.data.storage.tree import Tree
@@ -48,7 +48,7 @@ def zip_among(files: Tree) -> list[Shard]:
 
 def shards_among(files: Tree, key: str | None) -> list[Shard]:
     """The containers in `files`, if they hold the data. Unless they are shards of one set, each becomes a folder."""
-    found = files.shelf.values(("containers", files.view), lambda: _survey(files))
+    found = files.cache.values(("containers", files.view), lambda: _survey(files))
     entries, kinds = list(files.entries.at(found["rows"])), [formats.FORMATS[name] for name in found["formats"]]
     stems = [kind.suffix.sub("", entry.name) for entry, kind in zip(entries, kinds, strict=True)]
     are_shards, home, shards = splits.are_shards(stems), _home(files), []
@@ -152,15 +152,13 @@ def _remove_outdated(shards: Sequence[Shard]) -> None:
 
 def contents(files: Tree, shards: Sequence[Shard], unpack: bool) -> Tree:
     """With `unpack` false, members are unpacked only when opened."""
-    shelf = IndexCache.of(
-        ("contents", files.label, files.shards != (), shards[0].key), [shard.name for shard in shards]
-    )
-    entries = shelf.existing_listing(())
+    cache = Cache.of(("contents", files.label, files.shards != (), shards[0].key), [shard.name for shard in shards])
+    entries = cache.existing_listing(())
     if entries is None:
         parts = _parts(shards, unpack)
         if sum(map(len, parts)) < tree.MANY and not files.is_remote:
-            shelf = IndexCache()
-        entries = shelf.listing((), lambda: (_merged(parts), _about(parts)))
+            cache = Cache()
+        entries = cache.listing((), lambda: (_merged(parts), _about(parts)))
     for shard, about in zip(shards, entries.about["shards"], strict=True):
         shard.about = about
     if len(features := {shard.about["feature"] for shard in shards if "feature" in shard.about}) > 1:
@@ -174,7 +172,7 @@ def contents(files: Tree, shards: Sequence[Shard], unpack: bool) -> Tree:
     version = key_of(
         labels, len(files.entries), [(shard.name[24:], shard.about.get("version", shard.content)) for shard in shards]
     )
-    return Tree(files.label, files.root, entries, version, shelf, shards, holder=files, remarks=_remarks(files, shards))
+    return Tree(files.label, files.root, entries, version, cache, shards, holder=files, remarks=_remarks(files, shards))
 
 
 def _remarks(files: Tree, shards: Sequence[Shard]) -> list[str]:

@@ -13,9 +13,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import IO
 
+from gan_dist.cache import key_of
 from gan_dist.data.storage import listing, places, ranges
 from gan_dist.data.storage.formats.base import BLOCK, Damaged, Format
-from gan_dist.data.storage.index_cache import key_of
 from gan_dist.data.storage.listing import About, Entry, Listing
 from gan_dist.data.storage.ranges import File
 from gan_dist.errors import Failure, UsageError

@@ -15,8 +15,8 @@ from dataclasses import dataclass
 from typing import IO, BinaryIO, TypeVar
 
 from gan_dist import remote, urls
+from gan_dist.cache import Cache, share
 from gan_dist.data.storage import listing, places, ranges
-from gan_dist.data.storage.index_cache import IndexCache, share
 from gan_dist.data.storage.listing import Entry, Listing
 from gan_dist.data.storage.ranges import File
 from gan_dist.data.storage.shard import Shard
@@ -40,7 +40,7 @@ class Tree:
     entries: Listing
     version: str
     """Changes when any file does."""
-    shelf: IndexCache
+    cache: Cache
     shards: Sequence[Shard] = ()
     is_one_file: bool = False
     holder: "Tree | None" = None
@@ -127,7 +127,7 @@ class Tree:
                     yield Entry(name, entry.stored or entry.name if entry.shard < 0 else entry.stored, *entry[2:])
 
         views = (*self.view, view)
-        entries = self.shelf.listing(views, lambda: (listing.in_order(renamed()), self.entries.about))
+        entries = self.cache.listing(views, lambda: (listing.in_order(renamed()), self.entries.about))
         return dataclasses.replace(self, label=label, entries=entries, view=views)
 
 
@@ -142,10 +142,10 @@ def of_files(location: str, version: str | None = None) -> Tree:
     if not is_pattern and (file := ranges.find(location)):
         root, name = posixpath.split(location)
         entry = places.entry_of(name, file.size, file.stamp)
-        return Tree(location, root, Listing.of([entry]), ascii(entry), IndexCache(), is_one_file=True)
+        return Tree(location, root, Listing.of([entry]), ascii(entry), Cache(), is_one_file=True)
     root = places.root_of(location) if is_pattern else location
-    if version and (kept := (shelf := IndexCache.of(("files", location), version)).existing_listing(())) is not None:
-        return Tree(location, root, kept, version, shelf)
+    if version and (kept := (cache := Cache.of(("files", location), version)).existing_listing(())) is not None:
+        return Tree(location, root, kept, version, cache)
     total = 0
 
     def summed(entries: Iterable[Entry]) -> Iterator[Entry]:
@@ -157,5 +157,5 @@ def of_files(location: str, version: str | None = None) -> Tree:
 
     runs = listing.runs(summed(places.matches(location) if is_pattern else places.walk(location)))
     is_kept = sum(map(len, runs)) >= MANY or (urls.is_url(location) and runs)
-    shelf = IndexCache.of(("files", location), hex(total)) if is_kept else IndexCache()
-    return Tree(location, root, shelf.listing((), lambda: (listing.merged(runs), {})), hex(total), shelf)
+    cache = Cache.of(("files", location), hex(total)) if is_kept else Cache()
+    return Tree(location, root, cache.listing((), lambda: (listing.merged(runs), {})), hex(total), cache)

@@ -1,11 +1,11 @@
 """Upload the run to --backup whenever it has a new checkpoint, and at its end."""
 
-from gan_dist.backup.mirror import Mirror
-from gan_dist.backup.restoring import Restoration
-from gan_dist.backup.uploading import Uploader
 from gan_dist.errors import Failure
 from gan_dist.job.callbacks.base import LoopCallback
 from gan_dist.job.prepare import Job
+from gan_dist.run_storage.backup.mirror import Mirror
+from gan_dist.run_storage.backup.restoring import Restoration
+from gan_dist.run_storage.backup.uploading import Uploader
 
 
 class Backup(LoopCallback):

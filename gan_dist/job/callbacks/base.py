@@ -7,8 +7,7 @@ from concurrent.futures import Future
 from dataclasses import dataclass, field
 
 from gan_dist import console
-from gan_dist.agreement.drift import Drift
-from gan_dist.agreement.votes import Vote
+from gan_dist.distributed.agreement import Drift, Vote
 from gan_dist.inference.averaged import Average
 from gan_dist.job.timetable import Due
 from gan_dist.metrics.scorer import Score
@@ -17,7 +16,7 @@ from gan_dist.step.results import StepReport
 
 
 @dataclass
-class Moment:
+class StepContext:
     """A step at which a log line, samples, a score or a checkpoint is due."""
 
     step: int
@@ -55,19 +54,19 @@ class LoopCallback:
     def on_flush(self) -> None:
         """Called before a snapshot that may be saved, to finish writing the one before."""
 
-    def on_snapshot(self, moment: Moment) -> None:
+    def on_snapshot(self, moment: StepContext) -> None:
         """Called with the whole training state, before any work that the run could do without."""
 
-    def on_share(self, moment: Moment) -> None:
+    def on_share(self, moment: StepContext) -> None:
         """Called on all ranks together, to add the values or the score that they work out between them."""
 
-    def on_measure(self, moment: Moment) -> None:
+    def on_measure(self, moment: StepContext) -> None:
         """Called to add values to `moment`."""
 
     def on_log(self, step: int, values: dict[str, float]) -> None:
         """Called with each line of metrics.jsonl."""
 
-    def on_state(self, moment: Moment) -> None:
+    def on_state(self, moment: StepContext) -> None:
         """Called with the whole training state again."""
 
     def on_finish(self) -> None:
@@ -101,13 +100,13 @@ class Callbacks:
     def on_flush(self) -> None:
         self._each(lambda callback: callback.on_flush())
 
-    def on_snapshot(self, moment: Moment) -> None:
+    def on_snapshot(self, moment: StepContext) -> None:
         self._each(lambda callback: callback.on_snapshot(moment))
 
-    def on_share(self, moment: Moment) -> None:
+    def on_share(self, moment: StepContext) -> None:
         self._each(lambda callback: callback.on_share(moment))
 
-    def record(self, moment: Moment) -> None:
+    def record(self, moment: StepContext) -> None:
         self._each(lambda callback: callback.on_measure(moment))
         if moment.due.log:
             self._each(lambda callback: callback.on_log(moment.step, moment.values))

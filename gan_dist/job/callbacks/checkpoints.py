@@ -12,17 +12,17 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from gan_dist import console
-from gan_dist.agreement.votes import Vote
 from gan_dist.data.dataset import fingerprint, origin, outline
+from gan_dist.distributed.agreement import Vote
 from gan_dist.errors import Failure
 from gan_dist.job.background import Tasks, Worker, is_interrupted
-from gan_dist.job.callbacks.base import LoopCallback, Moment
+from gan_dist.job.callbacks.base import LoopCallback, StepContext
 from gan_dist.job.callbacks.health import Health
 from gan_dist.job.callbacks.held_out import losses_of
 from gan_dist.job.callbacks.meter import Meter
 from gan_dist.job.prepare import Job
-from gan_dist.output import lineage
-from gan_dist.output.checkpoint import Record
+from gan_dist.run_storage import lineage
+from gan_dist.run_storage.checkpoint import Record
 from gan_dist.settings.layers import storable
 from gan_dist.step.results import StepReport
 
@@ -59,7 +59,7 @@ class Checkpoints(LoopCallback):
 
     on_finish = on_flush
 
-    def on_snapshot(self, moment: Moment) -> None:
+    def on_snapshot(self, moment: StepContext) -> None:
         if moment.due.save:
             self._is_logged = threading.Event()
             if moment.due.score or not moment.due.log:
@@ -68,7 +68,7 @@ class Checkpoints(LoopCallback):
             if moment.due.score:  # a score that ran out of memory would end the process, and the write with it
                 self._tasks.wait()
 
-    def on_state(self, moment: Moment) -> None:
+    def on_state(self, moment: StepContext) -> None:
         self._is_logged.set()
         if moment.score and (moment.due.save or self._job.folder.would_be_best(moment.score.as_json())):
             self._tasks.wait()
@@ -97,7 +97,7 @@ class Checkpoints(LoopCallback):
         else:
             console.warn(f"The losses at step {step} are not finite, so the checkpoint of step {surplus[-1]} stays.")
 
-    def _save(self, moment: Moment) -> None:
+    def _save(self, moment: StepContext) -> None:
         score = moment.score.as_json() if moment.score else None
         record = dataclasses.replace(record_of(self._job, moment.step), seconds=self._meter.seconds, score=score)
         tensors, average, is_logged = moment.tensors, moment.average, self._is_logged

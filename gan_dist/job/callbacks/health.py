@@ -7,7 +7,7 @@ from gan_dist import console
 from gan_dist.inference.compiled import CompiledModel
 from gan_dist.inference.health import diagnose
 from gan_dist.job.background import Tasks
-from gan_dist.job.callbacks.base import LoopCallback, Moment
+from gan_dist.job.callbacks.base import LoopCallback, StepContext
 from gan_dist.job.callbacks.ema import EMA
 from gan_dist.job.prepare import Job
 
@@ -33,7 +33,7 @@ class Health(LoopCallback):
     def on_log(self, step: int, values: dict[str, float]) -> None:
         self._log = [*self._log[-1000:], values]
 
-    def on_state(self, moment: Moment) -> None:
+    def on_state(self, moment: StepContext) -> None:
         if moment.due.sample and moment.step:
             self._tasks.wait(unfinished=1)
             check = self._ema.later(moment, functools.partial(self._check, moment.step, self._log))

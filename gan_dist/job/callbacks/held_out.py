@@ -6,14 +6,14 @@ from collections import defaultdict
 import numpy as np
 
 from gan_dist import hashing
-from gan_dist.agreement.inputs import check_same_data
-from gan_dist.cluster.base import Cluster
-from gan_dist.cluster.sharing import everywhere
 from gan_dist.data import domains
 from gan_dist.data.dataset import Dataset, fingerprint, outline
 from gan_dist.data.loading.feed import Feed
+from gan_dist.distributed.agreement import check_same_data
+from gan_dist.distributed.cluster.base import Cluster
+from gan_dist.distributed.cluster.sharing import everywhere
 from gan_dist.errors import UsageError
-from gan_dist.job.callbacks.base import LoopCallback, Moment
+from gan_dist.job.callbacks.base import LoopCallback, StepContext
 from gan_dist.job.prepare import Job
 from gan_dist.protocol.variables import assign, read
 from gan_dist.step.state import Kind
@@ -32,7 +32,7 @@ class HeldOut(LoopCallback):
         rows = job.trainer.shares.rows if self._is_shared else range(s.batch_size)
         self._feed = Feed(job.state.model.data_spec, datasets, s.seed, s.batch_size, rows)
 
-    def on_share(self, moment: Moment) -> None:
+    def on_share(self, moment: StepContext) -> None:
         if moment.due.log and (self._is_shared or self._job.cluster.is_chief):
             cluster = self._job.cluster if self._is_shared else Cluster()
             shares = cluster.gather(everywhere(cluster, lambda: losses_of(self._job.trainer, self._feed, moment.step)))

@@ -2,10 +2,9 @@
 
 from pathlib import Path
 
-from gan_dist.job.callbacks.base import LoopCallback, Moment
+from gan_dist.job.callbacks.base import LoopCallback, StepContext
 from gan_dist.job.prepare import Job
-from gan_dist.output.logs import Log
-from gan_dist.output.scores import add_score
+from gan_dist.run_storage.logs import Log, add_score
 
 
 class Logs(LoopCallback):
@@ -23,6 +22,6 @@ class Logs(LoopCallback):
     def show(self, step: int, sample: Path) -> None:
         self.log.picture(step, sample)
 
-    def on_state(self, moment: Moment) -> None:
+    def on_state(self, moment: StepContext) -> None:
         if moment.score and moment.due.score:
             add_score(self._job.folder.scores, moment.step, moment.score.as_json())

@@ -5,7 +5,7 @@ import time
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 
-from gan_dist.job.callbacks.base import LoopCallback, Moment
+from gan_dist.job.callbacks.base import LoopCallback, StepContext
 from gan_dist.job.prepare import Job
 from gan_dist.nn import Metric
 from gan_dist.step.results import StepReport
@@ -24,7 +24,7 @@ class Meter(LoopCallback):
     def on_start(self) -> None:
         self._origin = time.monotonic() - self._last[1]
 
-    def on_measure(self, moment: Moment) -> None:
+    def on_measure(self, moment: StepContext) -> None:
         self._counts["drift_repairs"] += moment.drift is not None and moment.drift.is_rounding
         if moment.due.log:
             moment.values = self.line(moment.step) | moment.values

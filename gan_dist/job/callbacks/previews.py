@@ -16,7 +16,7 @@ from gan_dist.data.sources.opening import open_subfolder
 from gan_dist.errors import UsageError
 from gan_dist.inference.compiled import CompiledModel
 from gan_dist.job.background import Tasks
-from gan_dist.job.callbacks.base import LoopCallback, Moment
+from gan_dist.job.callbacks.base import LoopCallback, StepContext
 from gan_dist.job.callbacks.ema import EMA
 from gan_dist.job.prepare import Job
 from gan_dist.output import pictures
@@ -39,7 +39,7 @@ class Previews(LoopCallback):
     def on_step(self, step: int, reports: Sequence[StepReport]) -> None:
         self._announce(unfinished=math.inf)
 
-    def on_state(self, moment: Moment) -> None:
+    def on_state(self, moment: StepContext) -> None:
         if moment.due.sample:
             self._tasks.submit(self._ema.later(moment, functools.partial(self._draw, moment.step)))
             self._announce(unfinished=_MOST_WAITING)
@@ -80,7 +80,7 @@ class Animation(LoopCallback):
         self._folder, self._on_written, self._tasks = job.folder, on_written, Tasks[None](ema.painter)
         self._newest = -1
 
-    def on_state(self, moment: Moment) -> None:
+    def on_state(self, moment: StepContext) -> None:
         if moment.due.save:
             self._newest = moment.step
             self._tasks.submit(functools.partial(self._write, moment.step, moment.saving))

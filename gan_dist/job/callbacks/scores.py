@@ -1,11 +1,11 @@
 """Score the EMA generator against the training data. All ranks share the work."""
 
-from gan_dist.agreement.inputs import check_same, check_same_data
-from gan_dist.cluster.sharing import everywhere
 from gan_dist.data.dataset import Dataset
+from gan_dist.distributed.agreement import check_same, check_same_data
+from gan_dist.distributed.cluster.sharing import everywhere
 from gan_dist.errors import UsageError
 from gan_dist.inference.samples import generated_and_real, scored_pairs
-from gan_dist.job.callbacks.base import LoopCallback, Moment
+from gan_dist.job.callbacks.base import LoopCallback, StepContext
 from gan_dist.job.callbacks.ema import EMA
 from gan_dist.job.prepare import Job
 from gan_dist.metrics import fidelity
@@ -26,7 +26,7 @@ class Scores(LoopCallback):
         check_same_data(cluster, self._datasets)
         self._scorer = Scorer(self.extractor, cluster)
 
-    def on_share(self, moment: Moment) -> None:
+    def on_share(self, moment: StepContext) -> None:
         if moment.due.score:
             sides = everywhere(self._job.cluster, lambda: self._sides(moment))
             self._latest = {moment.step: self._scorer.score(*sides, self._job.state.model.paired)}
@@ -37,7 +37,7 @@ class Scores(LoopCallback):
                 for metric, value in score.values.items()
             }
 
-    def _sides(self, moment: Moment) -> tuple[Images, Images]:
+    def _sides(self, moment: StepContext) -> tuple[Images, Images]:
         self._ema.painter.wait()
         model = self._ema.averages.show(moment.average)
         return generated_and_real(model, self._datasets, self._job.settings.eval_count, seed=0)

@@ -19,22 +19,22 @@ from gan_dist.job.prepare import Job
 from gan_dist.job.user_callbacks import UserCallbacks
 
 
-def standard_callbacks(job: Job, audience: UserCallbacks, backup: Backup | None) -> list[LoopCallback]:
+def standard_callbacks(job: Job, user_callbacks: UserCallbacks, backup: Backup | None) -> list[LoopCallback]:
     """All ranks call this together."""
     s, ema = job.settings, EMA(job)
     shared = [*([Scores(job, ema)] if s.eval_every else []), *([HeldOut(job)] if s.test_data else [])]
-    own = job.cluster.together(lambda: _of_chief(job, audience, backup, ema) if job.cluster.is_chief else [])
+    own = job.cluster.together(lambda: _of_chief(job, user_callbacks, backup, ema) if job.cluster.is_chief else [])
     return [ema, *shared, *own]
 
 
-def _of_chief(job: Job, audience: UserCallbacks, backup: Backup | None, ema: EMA) -> list[LoopCallback]:
-    meter, logs, events, health = Meter(job), Logs(job), UserEvents(job, audience), Health(job, ema)
+def _of_chief(job: Job, user_callbacks: UserCallbacks, backup: Backup | None, ema: EMA) -> list[LoopCallback]:
+    meter, logs, events, health = Meter(job), Logs(job), UserEvents(job, user_callbacks), Health(job, ema)
     upload = backup.nudge if backup else lambda: None
     return [
         *([backup] if backup else []),
         OpenFolder(job, upload),
         Checkpoints(job, meter, health, upload),
-        UserMeasures(job, audience),
+        UserMeasures(job, user_callbacks),
         meter,
         logs,
         Terminal(job),

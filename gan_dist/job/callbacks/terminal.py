@@ -4,9 +4,9 @@ import contextlib
 from collections.abc import Sequence
 
 from gan_dist import console
-from gan_dist.job.callbacks.base import LoopCallback, Moment
+from gan_dist.job.callbacks.base import LoopCallback, StepContext
 from gan_dist.job.prepare import Job
-from gan_dist.output.scores import describe_protocol
+from gan_dist.run_storage.logs import describe_protocol
 from gan_dist.step.results import StepReport
 
 
@@ -39,7 +39,7 @@ class Terminal(LoopCallback):
         if step:
             self._show(step, self._note)
 
-    def on_state(self, moment: Moment) -> None:
+    def on_state(self, moment: StepContext) -> None:
         if moment.score and moment.due.score:
             scores = ", ".join(f"{name} {value:.4g}" for name, value in moment.score.named().items())
             console.say(f"step {moment.step}: {scores} ({describe_protocol(moment.score.protocol)})")

@@ -3,18 +3,18 @@
 import math
 from pathlib import Path
 
-from gan_dist.job.callbacks.base import LoopCallback, Moment
+from gan_dist.job.callbacks.base import LoopCallback, StepContext
 from gan_dist.job.callbacks.checkpoints import record_of
 from gan_dist.job.prepare import Job
 from gan_dist.job.user_callbacks import UserCallbacks
-from gan_dist.output.checkpoint import Checkpoint
+from gan_dist.run_storage.checkpoint import Checkpoint
 
 
 class UserEvents(LoopCallback):
     dispensable = "telling the callbacks"
 
-    def __init__(self, job: Job, audience: UserCallbacks) -> None:
-        self._job, self._audience = job, audience
+    def __init__(self, job: Job, user_callbacks: UserCallbacks) -> None:
+        self._job, self._audience = job, user_callbacks
 
     def on_start(self) -> None:
         self._audience.tell({"steps": self._job.settings.steps, "minutes": self._job.settings.minutes})
@@ -29,10 +29,10 @@ class UserEvents(LoopCallback):
 class UserMeasures(LoopCallback):
     dispensable = "handing the networks to the callbacks"
 
-    def __init__(self, job: Job, audience: UserCallbacks) -> None:
-        self._job, self._audience = job, audience
+    def __init__(self, job: Job, user_callbacks: UserCallbacks) -> None:
+        self._job, self._audience = job, user_callbacks
 
-    def on_measure(self, moment: Moment) -> None:
+    def on_measure(self, moment: StepContext) -> None:
         if moment.due.sample and self._audience.measures:
             if moment.saving and moment.saving.exception():  # which waits, so that the checkpoint comes first
                 return

@@ -7,13 +7,13 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from gan_dist.cache import Cache
 from gan_dist.data.images import axes, decode
 from gan_dist.data.images.coding import PLAIN
 from gan_dist.data.images.decode import Picture
 from gan_dist.data.images.values import Values
 from gan_dist.data.sources.arrays.stored import ArrayFile, Rows, fits_in_memory
 from gan_dist.data.sources.base import Source
-from gan_dist.data.storage.index_cache import IndexCache
 from gan_dist.errors import UsageError
 from gan_dist.settings.reading import ReadingSettings
 
@@ -32,7 +32,7 @@ class ArraySource(Source):
         if math.prod(sides.get(axis, 1) for axis in "HWP") > decode.MAX_PIXELS:
             raise UsageError(f"The images in {label} have more than {decode.MAX_PIXELS:,} pixels each. Cut them up.")
         self._rows: Rows | None = None
-        self._shelf = IndexCache()
+        self._cache = Cache()
 
     def version(self) -> str:
         return repr([array.stamp for array in (self.file.images, self.file.labels, self.file.classes) if array])
@@ -43,11 +43,11 @@ class ArraySource(Source):
     def seems_grey(self) -> bool:
         return self._channels == 1
 
-    def stay_in_place(self, shelf: IndexCache) -> None:
+    def stay_in_place(self, cache: Cache) -> None:
         """A large array whose images cannot be read one by one is unpacked into the cache, on `shelf`."""
         images = self.file.images
         if not fits_in_memory(math.prod(images.shape)):
-            self._shelf, self._rows = shelf, self._rows_in_place
+            self._cache, self._rows = cache, self._rows_in_place
         if self._rows is None:
             self._pixels  # noqa: B018 (load it now, before several threads ask for it)
 
@@ -62,7 +62,7 @@ class ArraySource(Source):
         def load() -> dict[str, np.ndarray]:
             return {"pixels": axes.as_nhwc(self.file.images.load(), self._layout)}
 
-        return self._shelf.values(("pixels", self._layout), load)["pixels"]
+        return self._cache.values(("pixels", self._layout), load)["pixels"]
 
     def _block(self, start: int, stop: int) -> np.ndarray:
         return axes.as_nhwc(self._rows.read(start, stop), self._layout) if self._rows else self._pixels[start:stop]
@@ -76,7 +76,7 @@ class ArraySource(Source):
         def find() -> dict[str, tuple[float, float]]:
             return {"range": axes.range_of_blocks(self._blocks(), self.settings.value_range, self.label)}
 
-        black, white = self._shelf.values(("range", self.settings.value_range), find)["range"]
+        black, white = self._cache.values(("range", self.settings.value_range), find)["range"]
         return black, white
 
     @functools.cached_property

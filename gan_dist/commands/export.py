@@ -1,0 +1,50 @@
+"""Write a run's generator so that it runs without gan_dist, with a card that says how to call it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from gan_dist import cli, console
+from gan_dist.inference.options import RunOptions
+from gan_dist.settings.flags import parse
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options(RunOptions):
+    format: Literal["keras", "savedmodel", "onnx", "tensorlayer", "torch"] = "keras"
+    """torch: safetensors for the official StyleGAN2, CycleGAN or pix2pix. tensorlayer: a CycleGAN of that preset."""
+    out: str
+    """A file for keras, onnx and torch, a folder for savedmodel and tensorlayer."""
+    direction: Literal["a2b", "b2a"] | None = None
+    """Which of a CycleGAN's generators. Default: a2b."""
+
+
+def main(argv: Sequence[str]) -> None:
+    options = parse(Options, "export", argv, ["run"])
+    run, out = options.load(), Path(options.out).expanduser()
+    if options.format == "tensorlayer":
+        from gan_dist.inference.tensorlayer import export_weights
+
+        console.say(f"Wrote {', '.join(export_weights(run, out))} of step {run.step} to {out}")
+    elif options.format == "torch":
+        from gan_dist.inference.built_in import as_built_in
+        from gan_dist.run_storage.published.writing import write_state_dict
+
+        direction = run.direction(options.direction)
+        plain = as_built_in(run, direction)
+        network = write_state_dict(
+            run.checkpoint, plain.settings, run.model.data_spec.domains[0].channels, direction, out
+        )
+        console.say(f"Wrote {out}, of step {run.step}. It is the state dict of {network}")
+    else:
+        from gan_dist.inference.exporting import export
+
+        card, difference = export(run, options.format, out, run.direction(options.direction))
+        console.say(
+            f"Wrote {out} and {card}. Reloaded without gan_dist, it matches step {run.step} within {difference:.1g}."
+        )
+
+
+if __name__ == "__main__":
+    cli.run(main)

@@ -1,0 +1,1 @@
+"""What makes several processes one job: collectives, ways to synchronise, agreement and supervision."""

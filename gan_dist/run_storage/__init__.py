@@ -1,0 +1,1 @@
+"""Where a run's results are kept: its folder, checkpoints and logs, its backup, and published weights."""

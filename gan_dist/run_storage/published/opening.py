@@ -1,0 +1,114 @@
+"""Open any source of weights: a run folder, its backup, a checkpoint, or a file of published weights."""
+
+import hashlib
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from gan_dist import console, urls
+from gan_dist.errors import UsageError
+from gan_dist.pickles import files
+from gan_dist.pickles.reader import Forbidden, Instance
+from gan_dist.protocol import registry
+from gan_dist.protocol.building import completed
+from gan_dist.protocol.sizes import check_size
+from gan_dist.run_storage.backup.fetching import open_backup
+from gan_dist.run_storage.checkpoint import Checkpoint, Record
+from gan_dist.run_storage.folder import open_checkpoint
+from gan_dist.run_storage.published import stylegan2, stylegan2_tf, translators
+from gan_dist.run_storage.published.layout import Unfit, Weights
+from gan_dist.run_storage.published.suffixes import has_suffix
+from gan_dist.settings.layers import Layers, merge, storable
+from gan_dist.settings.schema import check
+
+_KNOWN = "gan_dist opens the .pkl of StyleGAN2 and StyleGAN2-ADA, and the .pth of pytorch-CycleGAN-and-pix2pix."
+_BY_NAME = {"tfutil.Network": "a Progressive GAN", "network.Network": "a Progressive GAN"}
+"""Unsupported families, recognised by the first class that their pickles try to import."""
+
+
+@dataclass(frozen=True)
+class Published(Checkpoint):
+    """Published weights as a checkpoint: at step 0, without optimizer state, and perhaps without some networks."""
+
+    directions: list[str]
+    """For a CycleGAN: the generators that it has, the default first."""
+
+
+def open_weights(
+    run: str | Path, which: str | int = "last", *, model: str | None = None, for_training: bool = False
+) -> Checkpoint:
+    """`model` chooses for a published file that suits several models. Only `for_training` loads more than its EMA."""
+    if urls.is_url(str(run)):
+        return open_backup(str(run), which)
+    path = Path(run).expanduser()
+    if not has_suffix(path) or path.is_dir():
+        return open_checkpoint(run, which)
+    try:
+        with path.open("rb") as file:
+            start = file.read(9)
+    except OSError as error:
+        raise UsageError(f"Cannot read {run}: {error.strerror}.") from None
+    if start[5:] == b"\0\0\0{":  # the length of a safetensors header, and its start
+        return open_checkpoint(run, which)
+    weights = _read(path, start, model, for_training)
+    for remark in weights.remarks:
+        console.warn(remark)
+    record = Record(0, _settings(weights, path), classes=[str(number) for number in range(weights.classes)])
+    return Published(path, record, weights.tensors, _checksum(weights), weights.directions)
+
+
+def _read(path: Path, start: bytes, model: str | None, for_training: bool) -> Weights:
+    try:
+        return _of_its_family(files.load(path), path, model, for_training)
+    except Unfit as problem:
+        raise UsageError(f"{path} {problem}") from None
+    except Forbidden as problem:
+        if problem.name in _BY_NAME:
+            raise UsageError(f"{path} is {_BY_NAME[problem.name]}. {_KNOWN}") from None
+        raise UsageError(f"{path} is refused: {problem}. {_KNOWN}") from None
+    except Exception:  # a damaged pickle can raise any exception, and none is more informative than these messages
+        if start.startswith((b"\x80", b"PK")):
+            raise UsageError(f"{path} is cut short or damaged. Download it again.") from None
+        raise UsageError(
+            f"{path} is not a file of weights: it starts with {start!r}. A download may have saved a web page."
+        ) from None
+
+
+def _of_its_family(content: Any, path: Path, model: str | None, for_training: bool) -> Weights:
+    networks = content if isinstance(content, tuple | list) else [content]
+    if len(networks) in (1, 3) and all(_is(network, files.TF_NETWORK) for network in networks):
+        return stylegan2_tf.read(networks, for_training)
+    if isinstance(content, dict):
+        if any(_is(content.get(name), files.PERSISTENT_OBJECT) for name in ("G", "G_ema")):
+            return stylegan2.read(content, for_training)
+        if "g_ema" in content:
+            raise Unfit(f"is from rosinality's stylegan2-pytorch. {_KNOWN}")
+        if any(str(name).startswith(("model.", "module.", "net.")) for name in content):
+            return translators.read(content, path, model, for_training)
+    raise Unfit(f"holds no generator that we know. {_KNOWN}")
+
+
+def _is(node: Any, name: str) -> bool:
+    return isinstance(node, Instance) and node.name == name
+
+
+def _settings(weights: Weights, path: Path) -> dict[str, Any]:
+    """The settings of a new run that has these networks."""
+    model_class = registry.find(weights.settings["model"])
+    try:
+        given = check(model_class.Settings, weights.settings)
+        check_size(model_class, given["image_size"])
+        draft = merge(model_class.Settings, model_class.presets, Layers(flags=given))
+        return storable(completed(model_class, draft, weights.classes, accelerated=True))
+    except UsageError as problem:
+        raise UsageError(f"{path} has networks that {weights.settings['model']} cannot take: {problem}") from None
+
+
+def _checksum(weights: Weights) -> str:
+    digest = hashlib.sha256(json.dumps(weights.settings, sort_keys=True).encode())
+    for _, value in sorted(weights.tensors.items()):
+        digest.update(np.ascontiguousarray(value).data)
+    return digest.hexdigest()

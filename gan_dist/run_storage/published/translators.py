@@ -1,0 +1,149 @@
+"""State dicts of pytorch-CycleGAN-and-pix2pix. Each file holds one network, and the run's others lie beside it."""
+
+import contextlib
+import re
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from gan_dist.errors import UsageError
+from gan_dist.pickles import files
+from gan_dist.pickles.arrays import array_of
+from gan_dist.run_storage.published.layout import Tensors, Unfit, Weights, give, take
+from gan_dist.run_storage.published.translator_slots import COUNT, Generator, discriminator_slots, generator_slots
+
+_STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
+_DISCRIMINATORS = {"pix2pix": {"D": "discriminator"}, "cyclegan": {"D_A": "critic_b", "D_B": "critic_a"}}
+"""Official names to ours. The official D_A discriminates the output of G_A, which is domain B."""
+
+
+def read(content: Mapping[str, Any], path: Path, model: str | None, for_training: bool) -> Weights:
+    """Convert a generator's state dict and the files beside it. `model` is the one the user asked for, if any."""
+    state = _state(content)
+    shape = _generator_of(state)
+    side, beside = _neighbours(path)
+    if shape.inputs != shape.outputs:  # the domains of our CycleGAN have the same channels
+        model = "pix2pix"
+    elif model not in _DISCRIMINATORS:
+        model = "cyclegan" if side or not (shape.depth or "D" in beside) else "pix2pix"
+    own, other, opposite = ("b2a", "a2b", "G_A") if side == "B" else ("a2b", "b2a", "G_B")
+    weights = Weights(
+        _settings(shape, model, own), _generator(state, shape, own if model == "cyclegan" else "generator")
+    )
+    if model == "cyclegan":
+        weights.directions.append(own)
+        if side and opposite in beside:
+            with _left_out_if_unfit(beside[opposite], weights):
+                weights.tensors.update(_generator(_state(files.load(beside[opposite])), shape, other))
+                weights.directions.append(other)
+    seen = shape.outputs + (shape.inputs if model == "pix2pix" else 0)
+    for theirs, ours in _DISCRIMINATORS[model].items():
+        if for_training and theirs in beside:
+            with _left_out_if_unfit(beside[theirs], weights):
+                state = _state(files.load(beside[theirs]))
+                sizes = {name: weights.settings.get(name, size) for name, size in _discriminator_of(state).items()}
+                taken = take(state, discriminator_slots(seen, shape.norm, **sizes), f"network/{ours}")
+                weights.tensors.update({name: x for name, x in taken.items() if not name.endswith(COUNT)})
+                weights.settings.update(sizes)
+    return weights
+
+
+def _neighbours(path: Path) -> tuple[str | None, dict[str, Path]]:
+    """For latest_net_G_A.pth: "A", and whichever of latest_net_G_B.pth, latest_net_D_A.pth and so on exist."""
+    if not (match := re.fullmatch(r"(.*)G(?:_([AB]))?(\.\w+)", path.name)):
+        return None, {}
+    options = {name: path.with_name(match[1] + name + match[3]) for name in ("G_A", "G_B", "D", "D_A", "D_B")}
+    return match[2], {name: file for name, file in options.items() if file.is_file()}
+
+
+@contextlib.contextmanager
+def _left_out_if_unfit(path: Path, weights: Weights) -> Iterator[None]:
+    """Turn a failure to load a neighbouring file into a warning, since the requested file is still valid."""
+    try:
+        yield
+    except Unfit as problem:
+        weights.remarks.append(f"{path} is left out. It {problem}")
+    except Exception:  # a damaged pickle can raise any exception
+        weights.remarks.append(f"{path} is left out. It is damaged, or holds more than a state dict.")
+
+
+def _generator(state: Tensors, shape: Generator, network: str) -> Tensors:
+    """The official code keeps no EMA, so the same weights serve as the trained and the EMA generator."""
+    taken = take(state, generator_slots(shape), network)
+    live = {f"network/{name}": x for name, x in taken.items() if not name.endswith(COUNT)}
+    return live | {f"ema/{name}": x for name, x in taken.items()}
+
+
+def state_dict(
+    settings: Any, inputs: int, network: str, tensors: Mapping[str, np.ndarray], step: int
+) -> tuple[Tensors, str]:
+    """The official state dict of the EMA generator `network`, and the official call that builds a network for it."""
+    s = settings
+    if s.model == "cyclegan" and not s.design.startswith("official"):
+        raise UsageError(
+            f"The official CycleGAN has no generator of the design {s.design}. Train with --design official-resnet."
+        )
+    is_resnet, norm = s.design == "official-resnet", s.norm if s.design.startswith("official") else "batch"
+    if not is_resnet and s.depth < 5:
+        raise UsageError(f"The official U-Net halves its image at least 5 times, and this run has --depth {s.depth}.")
+    shape = Generator(inputs, s.channels, s.width, norm, 0 if is_resnet else s.depth, s.blocks, s.dropout > 0)
+    slots, prefix = list(generator_slots(shape)), f"ema/{network}"
+    counts = {f"{prefix}/{slot.ours}": np.array(step, np.int64) for slot in slots if slot.ours.endswith(COUNT)}
+    size = f"n_blocks={s.blocks}" if is_resnet else f"num_downs={s.depth}"
+    call = (
+        f"networks.{'Resnet' if is_resnet else 'Unet'}Generator({inputs}, {s.channels}, ngf={s.width}, {size}, "
+        f"norm_layer=networks.get_norm_layer('{norm}'), use_dropout={shape.has_dropout})"
+    )
+    return give({**counts, **tensors}, slots, prefix), call
+
+
+def _state(content: Mapping[str, Any]) -> Tensors:
+    """The state dict in current PyTorch's form. Old versions kept instance-norm statistics, and no batch counts."""
+    state = {name.removeprefix("module."): array_of(node) for name, node in content.items()}
+    for name in [name for name in state if name.endswith(".running_mean")]:
+        state.setdefault(name.replace(".running_mean", ".num_batches_tracked"), np.array(0, np.int64))
+    layers = {name: name.rpartition(".") for name in state}
+    return {
+        name: state[name]
+        for name, (layer, _, role) in layers.items()
+        if role not in _STATISTICS or f"{layer}.weight" in state
+    }
+
+
+def _generator_of(state: Tensors) -> Generator:
+    kernels = {name.removesuffix(".weight"): x.shape for name, x in state.items() if x.ndim == 4}
+    has_statistics = any(name.endswith("running_mean") for name in state)
+
+    def norm(first: str) -> str:
+        return "batch" if has_statistics else "instance" if f"{first}.bias" in state else "none"
+
+    if "model.model.0" in kernels and "model.model.3" in kernels:
+        width, inputs, _, _ = kernels["model.model.0"]
+        return Generator(inputs, kernels["model.model.3"][1], width, norm("model.model.0"), depth=len(kernels) // 2)
+    if "model.1" in kernels:
+        width, inputs, _, _ = kernels["model.1"]
+        blocks = sum(name.endswith("conv_block.1") for name in kernels)
+        outputs = kernels.get(f"model.{blocks + 17}", (inputs,))[0]
+        return Generator(inputs, outputs, width, norm("model.1"), 0, blocks, "model.10.conv_block.6" in kernels)
+    if "model.0" in kernels or "net.0" in kernels:
+        raise Unfit("is a discriminator. Give the generator beside it, such as latest_net_G.pth.")
+    raise Unfit("holds no generator of pytorch-CycleGAN-and-pix2pix.")
+
+
+def _discriminator_of(state: Tensors) -> dict[str, int]:
+    if "model.0.weight" not in state:
+        raise Unfit("is not a PatchGAN (--netD basic or n_layers).")
+    return dict(d_width=len(state["model.0.weight"]), d_depth=max(1, sum(x.ndim == 4 for x in state.values()) - 2))
+
+
+def _settings(shape: Generator, model: str, direction: str) -> dict[str, Any]:
+    settings = dict(model=model, width=shape.width, channels=shape.outputs, norm=shape.norm)
+    if shape.depth:  # a U-Net's tensors do not show its dropout, so assume the official default
+        settings |= dict(design="official-unet", depth=shape.depth, image_size=2 ** min(shape.depth, 30))
+        settings["dropout"] = 0.5 if model == "pix2pix" else 0.0
+    else:
+        settings |= dict(design="official-resnet", blocks=shape.blocks, image_size=256)
+        settings["dropout"] = 0.5 if shape.has_dropout else 0.0
+    return settings | (dict(input_channels=shape.inputs, direction=direction) if model == "pix2pix" else {})

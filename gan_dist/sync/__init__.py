@@ -1,8 +1,0 @@
-"""The schemes that synchronise workers. No code outside this package depends on which one is in use."""
-
-from gan_dist.sync.averaging import SynchronousAveraging
-from gan_dist.sync.pair_averaging import PairAveraging
-from gan_dist.sync.scheme import SyncScheme
-from gan_dist.sync.sgd import SynchronousSGD
-
-SCHEMES: dict[str, type[SyncScheme]] = {s.name: s for s in (SynchronousSGD, SynchronousAveraging, PairAveraging)}
