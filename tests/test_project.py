@@ -1,6 +1,7 @@
 """The package as installed, the launchers' variables, and the rules that hold the code together."""
 
 import ast
+import graphlib
 import importlib.metadata
 import re
 import shutil
@@ -38,18 +39,33 @@ def test_models_use_only_the_public_names_and_nothing_of_the_cluster():
 
 def test_imports_point_down_the_table_of_the_architecture_page():
     table = (ROOT / "docs/architecture.md").read_text().partition("## Packages")[2].partition("\n## ")[0]
-    rows = [re.findall(r"`(\w+)(?:/|\.py)`", row.split("|")[1]) for row in table.splitlines() if row.startswith("|")]
-    depth = {name: index for index, row in enumerate(rows) for name in row}
-    modules = {path.stem for path in (ROOT / "gan_dist").glob("*.py")}
-    for path in (ROOT / "gan_dist").rglob("*.py"):
-        own = path.relative_to(ROOT / "gan_dist").parts[0].removesuffix(".py")
-        assert own in depth or own in modules, f"{own} has no row"
-        for other in {name.split(".")[1] for name in imports(path) if name.startswith("gan_dist.")} - {
-            own,
-            "__version__",
-        }:
-            both_are_commands = own not in depth and other in modules
-            assert both_are_commands or depth.get(other, -1) > depth.get(own, -1), f"{path} imports {other}"
+    cells = [row.split("|")[1] for row in table.splitlines() if row.startswith("|")]
+    rows = [re.findall(r"`([\w/]+?)(?:/|\.py)`", cell) for cell in cells]
+    depth = {f"gan_dist.{name.replace('/', '.')}.": index for index, row in enumerate(rows) for name in row}
+
+    def place_of(name):
+        return max((place for place in depth if f"{name}.".startswith(place)), key=len, default=None)
+
+    for name, path in modules().items():
+        own = place_of(name)
+        assert own or path.name in ("__init__.py", "__main__.py"), f"{name} has no row"
+        for other in set(map(place_of, imports(path))) - {own, None} if own else ():
+            assert depth[other] > depth[own], f"{path} imports {other}"
+
+
+def modules():
+    paths = (ROOT / "gan_dist").rglob("*.py")
+    return {".".join(path.relative_to(ROOT).with_suffix("").parts): path for path in paths}
+
+
+def test_no_import_goes_in_a_circle():
+    """That includes those inside functions, and those for type checkers."""
+    known = modules()
+    graph = {
+        name: {module for each in imports(path) for module in (each, each.rpartition(".")[0]) if module in known}
+        for name, path in known.items()
+    }
+    assert len(list(graphlib.TopologicalSorter(graph).static_order())) == len(known)
 
 
 def test_only_its_package_knows_a_way_to_synchronise_by_name():
