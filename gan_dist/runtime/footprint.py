@@ -1,7 +1,7 @@
 """The memory that a traced function needs while it runs, from the shapes in its graph. Nothing is computed."""
 
+import graphlib
 import math
-from collections import defaultdict
 from typing import Any, NamedTuple
 
 import tensorflow as tf
@@ -70,23 +70,14 @@ class _Walk:
 
 def _in_running_order(graph: Any) -> list[tf.Operation]:
     """Breadth first, since an operation is queued once its inputs are there. Those that nothing needs are pruned."""
-    sources: dict[tf.Operation, set[tf.Operation]] = {}
+    sources: dict[tf.Operation, list[tf.Operation]] = {}
     waiting = [*(tensor.op for tensor in graph.outputs), *graph.control_outputs]
     while waiting:
         if (op := waiting.pop()) not in sources:
-            sources[op] = {*(tensor.op for tensor in op.inputs), *op.control_inputs}
+            sources[op] = [*(tensor.op for tensor in op.inputs), *op.control_inputs]
             waiting += sources[op]
-    needed, consumers = [op for op in graph.get_operations() if op in sources], defaultdict(list)
-    for op in needed:
-        for source in sources[op]:
-            consumers[source].append(op)
-    queue = [op for op in needed if not sources[op]]
-    for op in queue:
-        for consumer in consumers[op]:
-            sources[consumer].remove(op)
-            if not sources[consumer]:
-                queue.append(consumer)
-    return queue
+    needed = {op: sources[op] for op in graph.get_operations() if op in sources}
+    return list(graphlib.TopologicalSorter(needed).static_order())
 
 
 def _after_arguments(graph: Any, operations: list[tf.Operation]) -> set[tf.Operation]:
