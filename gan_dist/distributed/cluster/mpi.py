@@ -54,20 +54,17 @@ class MPICluster(Cluster):
         return self._world.allgather(value)
 
     def _collective(self, operation: Callable[[np.ndarray, np.ndarray], None], tensor: tf.Tensor) -> tf.Tensor:
+        """Run `operation(values, result)` in NumPy. In a graph, such calls run in the order they were traced."""
+
         def call(values: np.ndarray) -> np.ndarray:
             result = np.empty(values.shape, values.dtype)
             wait(self._world.Ibarrier())
             operation(values.reshape(-1), result.reshape(-1))
             return result
 
-        return on_host(call, tensor)
-
-
-def on_host(function: Callable[[np.ndarray], np.ndarray], tensor: tf.Tensor) -> tf.Tensor:
-    """Call a NumPy function that keeps dtype and shape. In a graph, such calls run in the order they were traced."""
-    if tf.executing_eagerly():
-        return tf.convert_to_tensor(function(np.asarray(memoryview(tensor)) if _viewable(tensor) else tensor.numpy()))
-    return tf.ensure_shape(tf.numpy_function(function, [tensor], tensor.dtype, stateful=True), tensor.shape)
+        if tf.executing_eagerly():
+            return tf.convert_to_tensor(call(np.asarray(memoryview(tensor)) if _viewable(tensor) else tensor.numpy()))
+        return tf.ensure_shape(tf.numpy_function(call, [tensor], tensor.dtype, stateful=True), tensor.shape)
 
 
 def _viewable(tensor: tf.Tensor) -> bool:

@@ -21,16 +21,11 @@ def _world() -> MPI.Intracomm:
         while not finished.wait(_PROGRESS_SECONDS):
             world.Iprobe()
 
-    thread = threading.Thread(target=make_progress, name="mpi-progress", daemon=True)
     if world.Split_type(MPI.COMM_TYPE_SHARED).size < world.size:
+        thread = threading.Thread(target=make_progress, name="mpi-progress", daemon=True)
         thread.start()
-
-    @atexit.register
-    def finish() -> None:
-        finished.set()
-        if thread.is_alive():
-            thread.join()
-
+        atexit.register(thread.join)
+        atexit.register(finished.set)  # the last to be registered runs first
     return world
 
 
