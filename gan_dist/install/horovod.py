@@ -7,14 +7,13 @@ import sys
 import sysconfig
 import tarfile
 import tempfile
-from collections.abc import Callable
 from pathlib import Path
 
 from gan_dist.errors import Failure
 from gan_dist.install import cuda
 from gan_dist.install.gpus import Gpu, visible_gpus
 from gan_dist.install.patches import apply_patches
-from gan_dist.install.steps import run_step
+from gan_dist.install.steps import Say, run_step
 from gan_dist.install.tools import CMAKE, WITHOUT_HOROVOD, check_tools
 
 VERSION = "0.28.1"
@@ -35,8 +34,6 @@ _GPU_REMEDY = (
     f"Check that the cuda extra is installed and that the GPUs are free. The proof has {_PROOF_SECONDS} seconds; "
     f"if it hangs, try NCCL_P2P_DISABLE=1. NCCL_DEBUG=INFO adds NCCL's account to the log. {cuda.WITHOUT_NCCL}"
 )
-
-Say = Callable[[str], None]
 
 
 def install(nccl: bool | None, force: bool, say: Say) -> None:

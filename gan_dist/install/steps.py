@@ -15,6 +15,8 @@ _ERROR = re.compile(
 )
 _NEXT_COMMAND = re.compile(r"\s*(g?make(\[\d+\])?: |\[ *\d+%\]|cd /|--)")
 
+Say = Callable[[str], None]
+
 
 def first_error(output: str) -> str:
     """The first error with the lines that explain it, or else the end of the output."""
@@ -26,9 +28,7 @@ def first_error(output: str) -> str:
     return "\n".join(lines[-15:])
 
 
-def run_step(
-    title: str, command: Sequence[str], remedy: str, env: Mapping[str, str], say: Callable[[str], None]
-) -> None:
+def run_step(title: str, command: Sequence[str], remedy: str, env: Mapping[str, str], say: Say) -> None:
     """Run a command, showing only CMake's percentages. If it fails, save its whole output in a log."""
     say(f"{title} ...")
     lines, shown = [], 0
