@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 from gan_dist.errors import UsageError
 from gan_dist.protocol.variables import Tensors, Variables, assign, check_fit, layers_of, live_name, read
@@ -14,26 +13,10 @@ from gan_dist.step.state import Kind, TrainState
 _LISTED = 12
 
 
-@dataclass(frozen=True)
-class Transfer:
-    """The names of the tensors that were taken from the source, freshly initialised, or unused in the source."""
-
-    taken: list[str]
-    fresh: list[str]
-    unused: list[str]
-    remark: str
-
-    def __str__(self) -> str:
-        everything, parts = [*self.taken, *self.fresh, *self.unused], []
-        for names, fate in ((self.taken, "taken"), (self.fresh, "fresh"), (self.unused, "left unused")):
-            parts.append(f"{len(names)} tensors {fate}" + (f" ({_owners(names, everything)})" if names else ""))
-        return "; ".join(filter(None, [*parts, self.remark]))
-
-
-def transfer(state: TrainState, source: Checkpoint, classes: Sequence[str], whole: bool = False) -> Transfer:
+def transfer(state: TrainState, source: Checkpoint, classes: Sequence[str], whole: bool = False) -> str:
     """Take each layer that the source has under the same name and with the same shapes. `classes` are the run's.
 
-    With `whole`, a network that the source has must fit entirely.
+    With `whole`, a network that the source has must fit entirely. Returns a description of what was taken.
     """
     model, s = state.model, state.settings
     theirs = {name: value for name, value in source.tensors.items() if name.startswith("network/")}
@@ -61,7 +44,7 @@ def transfer(state: TrainState, source: Checkpoint, classes: Sequence[str], whol
     if model.stage(1.0) != model.stage(0.0) and source.record.settings["image_size"] == s.image_size:
         state.schedule = Schedule(s.steps, reached=source.record.progress)  # grown networks keep their stage
     fresh, unused = [k for k in state.weights if k not in taken], [k for k in theirs if k not in state.weights]
-    return Transfer(list(taken), fresh, unused, rearranged.remark)
+    return _described({"taken": list(taken), "fresh": fresh, "left unused": unused}, rearranged.remark)
 
 
 def _fitting(variables: Variables, theirs: Tensors, unrelated: Sequence[str] = ()) -> Variables:
@@ -81,6 +64,13 @@ def _inherited_state(state: TrainState) -> Variables:
     layers = layers_of(state.model.state).values()
     wanted = {id(layer.value) for layer in layers if getattr(layer, "inherit", False)}
     return {name: variable for name, variable in state.variables(Kind.SHARED).items() if id(variable) in wanted}
+
+
+def _described(fates: dict[str, list[str]], remark: str) -> str:
+    everything, parts = [name for names in fates.values() for name in names], []
+    for fate, names in fates.items():
+        parts.append(f"{len(names)} tensors {fate}" + (f" ({_owners(names, everything)})" if names else ""))
+    return "; ".join(filter(None, [*parts, remark]))
 
 
 def _owners(names: list[str], everything: list[str]) -> str:
