@@ -24,8 +24,6 @@ class Weights:
     classes: int = 0
     directions: list[str] = field(default_factory=list)
     """For a CycleGAN: the directions whose generators were found, that of the opened file first."""
-    remarks: list[str] = field(default_factory=list)
-    """Warnings about networks that were left out."""
 
 
 class Form(NamedTuple):

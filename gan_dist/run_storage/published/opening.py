@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from gan_dist import console, urls
+from gan_dist import urls
 from gan_dist.errors import UsageError
 from gan_dist.pickles import files
 from gan_dist.pickles.reader import Forbidden, Instance
@@ -54,8 +54,6 @@ def open_weights(
     if start[5:] == b"\0\0\0{":  # the length of a safetensors header, and its start
         return open_checkpoint(run, which)
     weights = _read(path, start, model, for_training)
-    for remark in weights.remarks:
-        console.warn(remark)
     record = Record(0, _settings(weights, path), classes=[str(number) for number in range(weights.classes)])
     return Published(path, record, weights.tensors, _checksum(weights), weights.directions)
 

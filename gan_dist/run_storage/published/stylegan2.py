@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from gan_dist import console
 from gan_dist.errors import UsageError
 from gan_dist.pickles.arrays import array_of, plain
 from gan_dist.run_storage.published.layout import KERNEL, Form, Slot, Tensors, Unfit, Weights, give, permuted, take
@@ -88,7 +89,7 @@ def converted(nodes: Mapping[str, Any], network_of: Callable[[Any], Network], fo
             tensors |= take(_at_our_rate(d), _discriminator_slots(shape, skips, depth), "network/discriminator")
             weights.settings.update(d_skips=skips, d_mapping_layers=depth if shape.classes else None)
     except Unfit as problem:
-        weights.remarks.append(f"The discriminator is left out. It {problem}")
+        console.warn(f"The discriminator is left out. It {problem}")
     return weights
 
 

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from gan_dist import console
 from gan_dist.errors import UsageError
 from gan_dist.pickles import files
 from gan_dist.pickles.arrays import array_of
@@ -29,19 +30,18 @@ def read(content: Mapping[str, Any], path: Path, model: str | None, for_training
     elif model not in _DISCRIMINATORS:
         model = "cyclegan" if side or not (shape.depth or "D" in beside) else "pix2pix"
     own, other, opposite = ("b2a", "a2b", "G_A") if side == "B" else ("a2b", "b2a", "G_B")
-    weights = Weights(
-        _settings(shape, model, own), _generator(state, shape, own if model == "cyclegan" else "generator")
-    )
+    network = own if model == "cyclegan" else "generator"
+    weights = Weights(_settings(shape, model, own), _generator(state, shape, network))
     if model == "cyclegan":
         weights.directions.append(own)
         if side and opposite in beside:
-            with _left_out_if_unfit(beside[opposite], weights):
+            with _left_out_if_unfit(beside[opposite]):
                 weights.tensors.update(_generator(_state(files.load(beside[opposite])), shape, other))
                 weights.directions.append(other)
     seen = shape.outputs + (shape.inputs if model == "pix2pix" else 0)
     for theirs, ours in _DISCRIMINATORS[model].items():
         if for_training and theirs in beside:
-            with _left_out_if_unfit(beside[theirs], weights):
+            with _left_out_if_unfit(beside[theirs]):
                 state = _state(files.load(beside[theirs]))
                 sizes = {name: weights.settings.get(name, size) for name, size in _discriminator_of(state).items()}
                 taken = take(state, discriminator_slots(seen, shape.norm, **sizes), f"network/{ours}")
@@ -59,14 +59,14 @@ def _neighbours(path: Path) -> tuple[str | None, dict[str, Path]]:
 
 
 @contextlib.contextmanager
-def _left_out_if_unfit(path: Path, weights: Weights) -> Iterator[None]:
+def _left_out_if_unfit(path: Path) -> Iterator[None]:
     """Turn a failure to load a neighbouring file into a warning, since the requested file is still valid."""
     try:
         yield
     except Unfit as problem:
-        weights.remarks.append(f"{path} is left out. It {problem}")
+        console.warn(f"{path} is left out. It {problem}")
     except Exception:  # a damaged pickle can raise any exception
-        weights.remarks.append(f"{path} is left out. It is damaged, or holds more than a state dict.")
+        console.warn(f"{path} is left out. It is damaged, or holds more than a state dict.")
 
 
 def _generator(state: Tensors, shape: Generator, network: str) -> Tensors:
