@@ -19,6 +19,7 @@ from gan_dist.files import check_writable, write_text
 from gan_dist.run_storage.logs import describe_protocol
 
 Line = dict[str, Any]
+AXES = ("step", "images", "seconds")
 _FIRST_COLUMNS = ("runs", "count", "seeds")
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 
@@ -95,8 +96,7 @@ class Comparison:
                 found[f"minutes to best{suffix}"] = best.get("seconds", 0) / 60
                 found[f"images to best{suffix}"] = best.get("images", 0)
             found |= {f"last {name}{suffix}": x for name, x in (scores[-1] if scores else {}).items()}
-        told = ("step", "images", "seconds")
-        return found | {name: x for name, x in last.items() if name not in told and not name.startswith("eval/")}
+        return found | {name: x for name, x in last.items() if name not in AXES and not name.startswith("eval/")}
 
 
 def claim_table(path: Path) -> None:

@@ -18,7 +18,7 @@ from gan_dist import ownership
 from gan_dist.data.images.decode import to_image
 from gan_dist.files import write_text
 from gan_dist.output.charts import COLOURS, Curve, chart
-from gan_dist.output.comparison import Comparison, Line, RunView, Spread
+from gan_dist.output.comparison import AXES, Comparison, Line, RunView, Spread
 from gan_dist.settings.sharing import is_path, without_paths
 
 _SECTIONS = {
@@ -29,7 +29,6 @@ _SECTIONS = {
     "Speed and the cluster": ("images_per_second", "replica_distance", "noise_scale/", "profile/"),
 }
 """The report's sections, each with the prefixes of its metrics. Other metrics go under "Other values"."""
-_AXES = ("step", "images", "seconds")
 _HEADLINES = ("step", "minutes", "best ", "images to", "last ")
 """The prefixes of the results that the page's table shows."""
 Logs = Sequence[Sequence[Sequence[Line]]]
@@ -94,7 +93,7 @@ def _summary(run: RunView) -> str:
 
 
 def _section_of(name: str) -> str | None:
-    if name in _AXES:
+    if name in AXES:
         return None
     return next((title for title, starts in _SECTIONS.items() if name.startswith(starts)), "Other values")
 
@@ -131,12 +130,10 @@ def _pictures(run: RunView) -> str:
         )
     if run.withholds_samples:
         figures.append("<p>The samples may show training pictures. <code>report --nearest</code> adds them.</p>")
-    image = (
-        ""
-        if run.neighbours is None
-        else f'<img alt="nearest training images" src="{embedded(to_image(run.neighbours))}">'
-    )
     if run.caption:
+        image = ""
+        if run.neighbours is not None:
+            image = f'<img alt="nearest training images" src="{embedded(to_image(run.neighbours))}">'
         figures.append(f'<figure class="neighbours">{image}<figcaption>{escape(run.caption)}</figcaption></figure>')
     return f'<h2>Samples of {escape(run.name)}</h2><div class="row">{"".join(figures)}</div>'
 
