@@ -34,12 +34,7 @@ def residual(s: "Settings", images: Any) -> Any:
 
 def tensorlayer(s: "Settings", images: Any) -> Any:
     """The paper's ResNet with zero padding, and with a scale and a shift in every norm."""
-    x = _relu_of_norm(nn.Conv(s.width, 7, stddev=0.02, name="first"), images, affine=True)
-    for level in (1, 2):
-        x = _relu_of_norm(nn.Conv(s.width * 2**level, 3, 2, stddev=0.02, name=f"down{level}"), x, affine=True)
-    for block in range(s.blocks):
-        y = _relu_of_norm(nn.Conv(4 * s.width, 3, stddev=0.02, name=f"block{block}a"), x, affine=True)
-        x = x + _norm(nn.Conv(4 * s.width, 3, stddev=0.02, name=f"block{block}b"), y, affine=True)
+    x = _encoded(s, images, padding="same", down_padding="same", affine=True)
     for level in (1, 0):
         x = _relu_of_norm(nn.ConvTranspose(s.width * 2**level, 3, 2, stddev=0.02, name=f"up{level}"), x, affine=True)
     return _official.tanh(nn.Conv(s.channels, 7, stddev=0.02, name="last")(x))
@@ -63,13 +58,13 @@ def tensorlayer_patch_gan(s: "Settings", x: Any) -> Any:
     return nn.Conv(1, 4, padding="valid", stddev=0.02, name="logits")(x)
 
 
-def _encoded(s: "Settings", images: Any) -> Any:
-    x = _relu_of_norm(nn.Conv(s.width, 7, padding="reflect", stddev=0.02, name="first"), images)
+def _encoded(s: "Settings", images: Any, padding: Any = "reflect", down_padding: Any = 1, affine: bool = False) -> Any:
+    x = _relu_of_norm(nn.Conv(s.width, 7, padding=padding, stddev=0.02, name="first"), images, affine)
     for level in (1, 2):
-        x = _relu_of_norm(nn.Conv(s.width * 2**level, 3, 2, 1, stddev=0.02, name=f"down{level}"), x)
+        x = _relu_of_norm(nn.Conv(s.width * 2**level, 3, 2, down_padding, stddev=0.02, name=f"down{level}"), x, affine)
     for block in range(s.blocks):
-        y = _relu_of_norm(nn.Conv(4 * s.width, 3, padding="reflect", stddev=0.02, name=f"block{block}a"), x)
-        x = x + _norm(nn.Conv(4 * s.width, 3, padding="reflect", stddev=0.02, name=f"block{block}b"), y)
+        y = _relu_of_norm(nn.Conv(4 * s.width, 3, padding=padding, stddev=0.02, name=f"block{block}a"), x, affine)
+        x = x + _norm(nn.Conv(4 * s.width, 3, padding=padding, stddev=0.02, name=f"block{block}b"), y, affine)
     return x
 
 

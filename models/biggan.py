@@ -32,16 +32,11 @@ class BigGAN(AdversarialModel):
     image_sizes = (32, 64, 128, 256, 512)
     latent_limit = 2.0
     _shared = dict(loss="hinge", latent_size=128, spectral_norm=True, beta1=0.0, beta2=0.9)
+    _published = _shared | dict(embedding=128, n_critic=2, ema_decay=0.9999)
     presets = {
         "default": _shared | dict(steps=10_000, batch_size=32, lr_g=5e-4, lr_d=2e-3),
-        "small-batch": _shared
-        | dict(
-            width=64, embedding=128, steps=100_000, batch_size=64, lr_g=1e-4, lr_d=4e-4, n_critic=2, ema_decay=0.9999
-        ),
-        "paper": _shared
-        | dict(
-            width=96, embedding=128, steps=150_000, batch_size=2048, lr_g=5e-5, lr_d=2e-4, n_critic=2, ema_decay=0.9999
-        ),
+        "small-batch": _published | dict(width=64, steps=100_000, batch_size=64, lr_g=1e-4, lr_d=4e-4),
+        "paper": _published | dict(width=96, steps=150_000, batch_size=2048, lr_g=5e-5, lr_d=2e-4),
     }
 
     @classmethod
@@ -95,9 +90,8 @@ class BigGAN(AdversarialModel):
 
         queries, keys, values = project("query", 8, False), project("key", 8, True), project("value", 2, True)
         y = ops.matmul(ops.softmax(ops.matmul(queries, ops.transpose(keys, [0, 2, 1]))), values)
-        y = self.conv(
-            layers.Reshape([rows, columns, -1], name="attention_maps")(y), channels, 1, "attention_out", bias=False
-        )
+        y = layers.Reshape([rows, columns, -1], name="attention_maps")(y)
+        y = self.conv(y, channels, 1, "attention_out", bias=False)
         return x + nn.Gain(name="attention_gain")(y)
 
     def generator(self) -> keras.Model:
@@ -111,9 +105,8 @@ class BigGAN(AdversarialModel):
             parts = [layers.Concatenate(name=f"condition{index}")([part, embedded]) for index, part in enumerate(parts)]
 
         def activate(x: Any, condition: Any, name: str) -> Any:
-            gain, shift = (
-                self.dense(condition, x.shape[-1], f"{name}_{role}", bias=False) for role in ("gain", "shift")
-            )
+            gain = self.dense(condition, x.shape[-1], f"{name}_gain", bias=False)
+            shift = self.dense(condition, x.shape[-1], f"{name}_shift", bias=False)
             return ops.relu(nn.modulate(nn.BatchNorm(affine=False, name=f"{name}_norm")(x), gain, shift))
 
         rows, columns = (side >> len(self.sides) for side in s.height_and_width)
@@ -136,17 +129,14 @@ class BigGAN(AdversarialModel):
             y = self.conv(x if x is images else ops.relu(x), width, 3, f"{name}a")
             y = self.conv(ops.relu(y), width, 3, f"{name}b")
             if side > 4:
-                x, y = (
-                    layers.AveragePooling2D(2, name=f"{name}_down{index}")(maps) for index, maps in enumerate((x, y))
-                )
+                x = layers.AveragePooling2D(2, name=f"{name}_down0")(x)
+                y = layers.AveragePooling2D(2, name=f"{name}_down1")(y)
             x = self.attend(y + (x if x.shape[-1] == width and side == 4 else self.conv(x, width, 1, f"{name}_skip")))
         features = ops.sum(ops.cast(ops.relu(x), "float32"), axis=(1, 2))
         logit = self.dense(features, 1, "logit", dtype="float32")
         if not self.conditional:
             return keras.Model(images, logit, name="discriminator")
-        embedded = self.dense(
-            nn.one_hot(labels, self.classes), features.shape[-1], "embedding", bias=False, dtype="float32"
-        )
-        return keras.Model(
-            [images, labels], logit + ops.sum(embedded * features, axis=1, keepdims=True), name="discriminator"
-        )
+        one_hot = nn.one_hot(labels, self.classes)
+        embedded = self.dense(one_hot, features.shape[-1], "embedding", bias=False, dtype="float32")
+        projection = ops.sum(embedded * features, axis=1, keepdims=True)
+        return keras.Model([images, labels], logit + projection, name="discriminator")

@@ -130,9 +130,8 @@ class ProjectedGAN(AdversarialModel):
         def at_level(losses: Callable[[Batch], dict[str, Any]], batch: Batch) -> dict[str, Any]:
             self._traced_level, factor = stage, 2 ** (len(self._levels) - 1 - stage)
             size = ops.full(batch.labels.shape, min(self._levels[stage]), "float32")
-            return losses(dataclasses.replace(batch, domains=(shrink(batch.images, factor),))) | {
-                nn.Metric("size"): size
-            }
+            shrunk = dataclasses.replace(batch, domains=(shrink(batch.images, factor),))
+            return losses(shrunk) | {nn.Metric("size"): size}
 
         phases = super().phases(stage)
         if len(self._levels) == 1:

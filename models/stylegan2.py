@@ -158,7 +158,7 @@ class StyleGAN2(AdversarialModel):
         corner = [side * 4 // self.sizes[-1] for side in s.height_and_width]
         x = nn.Constant((*corner, self.width(4)), name="constant")(w)
         for size in self.sizes:
-            for role in ("up", "conv")[size == 4 :]:
+            for role in ["conv"] if size == 4 else ["up", "conv"]:
                 x = modulated(x, w, self.width(size), 3, f"{role}{size}", up=role == "up", gain=_GAIN)
                 x, w = self.activate(nn.Noise(gain=_GAIN, per_channel=False, name=f"{role}{size}_noise")(x)), next(ws)
             colours = modulated(x, w, s.channels, 1, f"colours{size}", demodulate=False)
@@ -171,9 +171,8 @@ class StyleGAN2(AdversarialModel):
         s = self.settings
 
         def inputs() -> list[Any]:
-            return [keras.Input([s.latent_size], name="z"), keras.Input([], dtype="int32", name="labels")][
-                : 1 + s.conditional
-            ]
+            z = keras.Input([s.latent_size], name="z")
+            return [z, keras.Input([], dtype="int32", name="labels")] if s.conditional else [z]
 
         inner, outer = inputs(), inputs()
         w = self.mapping(inner, s.mapping_layers, self.style_size)
@@ -190,11 +189,9 @@ class StyleGAN2(AdversarialModel):
             share, width = math.sqrt(0.5) if s.d_skips else 1, self.width(size // 2)
             y = self.activate(nn.Conv(self.width(size), 3, equalized=1.0, gain=_GAIN, name=f"conv{size}")(x))
             y = self.activate(nn.BlurConv(width, 3, equalized=1.0, gain=_GAIN * share, name=f"down{size}")(y), share)
-            x = (
-                y + nn.BlurConv(width, 1, bias=False, equalized=1.0, gain=share, name=f"skip{size}")(x)
-                if s.d_skips
-                else y
-            )
+            if s.d_skips:
+                y = y + nn.BlurConv(width, 1, bias=False, equalized=1.0, gain=share, name=f"skip{size}")(x)
+            x = y
         x = nn.MinibatchDeviation(name="deviation")(x)
         x = self.activate(nn.Conv(self.width(4), 3, equalized=1.0, gain=_GAIN, name="conv4")(x))
         x = ops.leaky_relu(dense(layers.Flatten(name="flatten")(x), self.width(4), "summary", _GAIN), 0.2)
@@ -220,7 +217,7 @@ class StyleGAN2(AdversarialModel):
         return ops.convert_to_tensor(np.array([stream.randn(self.latent_size) for stream in streams], np.float32))
 
     def w_of(self, z: Any, labels: Any) -> Any:
-        return self.to_w([z, labels][: 1 + self.conditional])
+        return self.to_w([z, labels] if self.conditional else [z])
 
     def mixed_styles(self, z: Any, labels: Any) -> tuple[Any, Any]:
         """The styles of all layers after style mixing, and the unmixed w of `z`."""

@@ -117,7 +117,6 @@ def recolour(images: tf.Tensor, p: tf.Tensor) -> tf.Tensor:
     result = grey * (1 - 2 * negate * tf.floor(2 * coin))
     if colours.shape[-1] == 3:
         angle, across = 2 * math.pi * hue * turns, colours - grey
-        result += (across * tf.cos(angle) + tf.einsum("nhwc,cd->nhwd", across, _CROSS) * tf.sin(angle)) * 2 ** (
-            saturate * n[2]
-        )
+        turned = across * tf.cos(angle) + tf.einsum("nhwc,cd->nhwd", across, _CROSS) * tf.sin(angle)
+        result += turned * 2 ** (saturate * n[2])
     return tf.concat([result, images[..., 3:]], axis=-1) if images.shape[-1] == 4 else result

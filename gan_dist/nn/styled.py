@@ -144,11 +144,8 @@ class ModulatedConv(Layer):
         return tf.convert_to_tensor(self.kernel) / math.sqrt(math.prod(self.kernel.shape[:3]))
 
     def call(self, inputs: list[tf.Tensor]) -> tf.Tensor:
-        x, scales, kernel = (
-            tf.cast(inputs[0], self.compute_dtype),
-            tf.cast(inputs[1], tf.float32),
-            self._scaled_kernel(),
-        )
+        x, scales = tf.cast(inputs[0], self.compute_dtype), tf.cast(inputs[1], tf.float32)
+        kernel = self._scaled_kernel()
         if self.demodulate:
             if x.dtype == tf.float16:  # divide both to avoid overflow; demodulation cancels the factors
                 scales /= tf.reduce_max(tf.abs(scales), axis=1, keepdims=True)

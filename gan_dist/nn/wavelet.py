@@ -36,10 +36,10 @@ def halved(planes: tf.Tensor) -> tf.Tensor:
     """The inverse of `doubled`."""
     for axis in (3, 2):
         side = planes.shape[axis] // 2 - _MARGIN
-        taps = _taps(side if side <= _LONGEST_DENSE else _BLOCK)[:, _MARGIN:-_MARGIN].T
-        planes = (
-            _times(taps, planes, axis) if side <= _LONGEST_DENSE else _in_blocks(taps, planes, axis, 2 * _BLOCK, side)
-        )
+        if side <= _LONGEST_DENSE:
+            planes = _times(_taps(side)[:, _MARGIN:-_MARGIN].T, planes, axis)
+        else:
+            planes = _in_blocks(_taps(_BLOCK)[:, _MARGIN:-_MARGIN].T, planes, axis, 2 * _BLOCK, side)
     return planes
 
 
