@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from gan_dist.inference.run import Run
     from gan_dist.job.user_callbacks import Callback
     from gan_dist.protocol.adversarial import AdversarialModel
+    from gan_dist.protocol.adversary import Adversary
     from gan_dist.protocol.augmentation import Augmentation
     from gan_dist.protocol.model import Batch, Model, Optimizer, Phase
     from gan_dist.settings.schema import setting
@@ -24,6 +25,7 @@ if TYPE_CHECKING:
 __all__ = [
     "AdversarialModel",
     "AdversarialSettings",
+    "Adversary",
     "AugmentSettings",
     "Augmentation",
     "Batch",

@@ -8,7 +8,27 @@ import safetensors.numpy
 from gan_dist.errors import UsageError
 
 BACKBONE = "timm/resnet18.a1_in1k"
+REVISIONS = {
+    BACKBONE: "491b427b45c94c7fb0e78b5474cc919aff584bbf",
+    "timm/resnet50.a1_in1k": "767268603ca0cb0bfe326fa87277f19c419566ef",
+    "timm/vgg16.tv_in1k": "b8d8aa2dd860af9233c8c67385a8097fd6c35d3f",
+}
 _FILE = "model.safetensors"
+
+
+def pretrained_weights(source: str) -> dict[str, np.ndarray]:
+    """The tensors of a .safetensors file, or of a model on Hugging Face, whose name may end in @REVISION."""
+    return read_weights(locate(source))
+
+
+def locate(source: str) -> Path:
+    path = Path(source).expanduser()
+    if path.is_file():
+        return path
+    if source.count("/") != 1 or source.endswith((".safetensors", ".pth", ".pt", ".bin")) or path.exists():
+        raise UsageError(f"{source} is not a file of weights, nor a name such as {BACKBONE}.")
+    name, _, revision = source.partition("@")
+    return fetch_weights(name, revision or REVISIONS.get(name), "give that file here in place of the name")
 
 
 def fetch_weights(repository: str, revision: str | None, otherwise: str) -> Path:
@@ -26,7 +46,10 @@ def fetch_weights(repository: str, revision: str | None, otherwise: str) -> Path
 
 def read_weights(path: Path) -> dict[str, np.ndarray]:
     """Load and check the weights: safetensors has no checksum, and an interrupted download may be padded with zeros."""
-    stored = safetensors.numpy.load_file(path)
+    try:
+        stored = safetensors.numpy.load_file(path)
+    except (safetensors.SafetensorError, TypeError, OSError) as error:
+        raise UsageError(f"{path} is not a whole .safetensors file of NumPy's types ({error}).") from None
     for name, values in stored.items():
         is_kernel = values.squeeze().ndim > 1  # a bias or a single token may well be zero
         is_blank = (is_kernel or name.endswith("running_var")) and not values.any()

@@ -10,7 +10,7 @@ from typing import Any, Literal
 import keras
 from keras import layers, ops
 
-from gan_dist import Augmentation, AugmentSettings, Batch, Model, Optimizer, Phase, UsageError, nn, setting
+from gan_dist import Adversary, Augmentation, AugmentSettings, Batch, Model, Optimizer, Phase, UsageError, nn, setting
 from gan_dist.models import _cyclegan_designs, _official
 
 
@@ -124,8 +124,10 @@ class CycleGAN(Model):
             shape, groups = self.data_spec.shape, s.batch_size // s.group_size
             self.state = {f"pool_{domain}": nn.ImagePool(s.pool_size, groups, shape) for domain in "ab"}
         self._augmentations = {domain: Augmentation(self, f"ada_{domain}") for domain in "ab"}
-        for augmentation in self._augmentations.values():
+        self._adversaries = {}
+        for domain, augmentation in self._augmentations.items():
             augmentation.build()
+            self._adversaries[domain] = Adversary(self, nn.LOSSES["lsgan"], augmentation)
 
     @property
     def _design(self) -> _cyclegan_designs.Design:
@@ -164,11 +166,11 @@ class CycleGAN(Model):
 
     def d_loss(self, forward: nn.ForwardPass) -> dict[str, Any]:
         """The least-squares loss of one domain's discriminator. The fakes come from the image pool."""
-        return {"d": self._design.d_weight * ((forward.real_logits - 1) ** 2 + forward.fake_logits**2)}
+        return {"d": self._design.d_weight * self._adversaries[forward.condition].d_loss(forward)}
 
     def g_loss(self, forward: nn.ForwardPass) -> dict[str, Any]:
         """The adversarial loss of the generator into one domain. `losses` adds the cycle and identity losses."""
-        return {"g": (forward.fake_logits - 1) ** 2}
+        return {"g": self._adversaries[forward.condition].g_loss(forward)}
 
     def discriminator_networks(self) -> Sequence[keras.Layer]:
         return [self.networks["critic_a"], self.networks["critic_b"]]
@@ -182,7 +184,7 @@ class CycleGAN(Model):
             domain: nn.random_crop(images, s.height_and_width)
             for domain, images in zip("ab", batch.domains, strict=True)
         }
-        g_terms, d_terms, logged = [], [], dict[str, Any]()
+        g_terms, d_terms = [], []
         cycle = identity = 0.0
         for source, target in ("ab", "ba"):
             there, back = networks[f"{source}2{target}"], networks[f"{target}2{source}"]
@@ -194,10 +196,9 @@ class CycleGAN(Model):
             if s.pool_size:
                 pooled = self.state[f"pool_{target}"].swap(forward.fakes)
                 forward = nn.ForwardPass(self.critic, reals[target], pooled, target)
-            d_terms.append(self.d_loss(forward))
-            logged |= self._augmentations[target].steer(forward.real_logits - 0.5)
+            d_terms += self._adversaries[target].d_terms(forward, self.d_loss)
         g_terms.append({"g": self.scheduled("cycle_weight") * cycle + self.scheduled("identity_weight") * identity})
-        logged |= {"cycle": cycle, "identity": identity} if s.identity_weight else {"cycle": cycle}
+        logged = {"cycle": cycle, "identity": identity} if s.identity_weight else {"cycle": cycle}
         return nn.summed("g", *g_terms) | nn.summed("d", *d_terms) | logged
 
     def rate(self, progress: float) -> float:

@@ -9,6 +9,7 @@ import keras
 from keras import layers, ops
 
 from gan_dist import (
+    Adversary,
     Augmentation,
     AugmentSettings,
     Batch,
@@ -57,7 +58,7 @@ class Settings(PairedSettings, AugmentSettings):
 class Pix2Pix(Model):
     settings: Settings
     Settings = Settings
-    abilities = ("translate",)
+    abilities, directions = ("translate",), ("a2b",)
     domains = {"a": None, "b": None}
     paired = one_hot_input = True
     image_sizes = range(16, 2049, 8)
@@ -108,6 +109,7 @@ class Pix2Pix(Model):
         self.optimizers = {name: Optimizer(keras.optimizers.Adam(s.lr, s.beta1), [name]) for name in self.networks}
         self._augmentation = Augmentation(self)
         self._augmentation.build()
+        self._adversary = Adversary(self, nn.LOSSES["gan"], self._augmentation)
 
     def generator(self) -> keras.Model:
         designs = {"paper": _unet, "official-unet": _official.unet, "official-resnet": _official.resnet}
@@ -127,11 +129,11 @@ class Pix2Pix(Model):
         return self.networks["discriminator"](pairs)
 
     def d_loss(self, forward: nn.ForwardPass) -> dict[str, Any]:
-        return {"d": (ops.softplus(-forward.real_logits) + ops.softplus(forward.fake_logits)) / 2}
+        return {"d": self._adversary.d_loss(forward) / 2}
 
     def g_loss(self, forward: nn.ForwardPass) -> dict[str, Any]:
         """The generator's adversarial loss. `losses` adds the L1 loss."""
-        return {"g": ops.softplus(-forward.fake_logits)}
+        return {"g": self._adversary.g_loss(forward)}
 
     def phases(self, stage: int) -> Sequence[Phase]:
         return [Phase(self.losses, {"d": "discriminator", "g": "generator"})]
@@ -141,9 +143,9 @@ class Pix2Pix(Model):
         inputs, targets = pairs[..., : self._input_channels], pairs[..., self._input_channels :]
         forward = nn.ForwardPass(self.critic, targets, self.networks["generator"](inputs), inputs)
         l1 = ops.mean(abs(forward.fakes - targets), axis=(1, 2, 3))
-        d = nn.summed("d", self.d_loss(forward))
+        d = nn.summed("d", *self._adversary.d_terms(forward, self.d_loss))
         g = nn.summed("g", self.g_loss(forward), {"g": self.scheduled("l1_weight") * l1})
-        return g | d | {"l1": l1} | self._augmentation.steer(forward.real_logits)
+        return g | d | {"l1": l1}
 
     def rate(self, progress: float) -> float:
         return min(1.0, 2 * (1 - progress))

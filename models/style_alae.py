@@ -14,7 +14,7 @@ import keras
 from keras import layers, ops
 
 import gan_dist
-from gan_dist import Batch, Model, Optimizer, Phase, nn, setting
+from gan_dist import Adversary, Batch, Model, Optimizer, Phase, nn, setting
 from gan_dist.models._sizes import doubles_from_four
 
 
@@ -225,16 +225,20 @@ class StyleALAE(Model):
             Phase(functools.partial(self.autoencoder_losses, stage), latent),
         ]
 
+    @functools.cached_property
+    def _adversary(self) -> Adversary:
+        return Adversary(self, nn.LOSSES["gan"], regularisers=["r1"])
+
     def critic(self, images: Any, condition: tuple[int, Any]) -> Any:
         """The logits D(E(images)). `condition` is the level, and how far it has faded in."""
         return self.networks["discriminator"](self.encode(images, *condition))[:, 0]
 
     def d_loss(self, forward: nn.ForwardPass) -> dict[str, Any]:
         """The discriminator's adversarial loss. `_d_losses` adds R1."""
-        return {"d": ops.softplus(forward.fake_logits) + ops.softplus(-forward.real_logits)}
+        return {"d": self._adversary.d_loss(forward)}
 
     def g_loss(self, forward: nn.ForwardPass) -> dict[str, Any]:
-        return {"g": ops.softplus(-forward.fake_logits)}
+        return {"g": self._adversary.g_loss(forward)}
 
     def fakes(self, level: int, fade: Any) -> Any:
         w, other = self.networks["mapping"](self.latents()), self.networks["mapping"](self.latents())
@@ -248,9 +252,7 @@ class StyleALAE(Model):
         return nn.ForwardPass(self.critic, self.at_level(batch.images, *growth), self.fakes(*growth), growth)
 
     def _d_losses(self, stage: int, batch: Batch) -> dict[str, Any]:
-        forward = self._forward(stage, batch)
-        forward.real_logits, squared = nn.gradient_squared(lambda x: self.critic(x, forward.condition), forward.reals)
-        return nn.summed("d", self.d_loss(forward), {"r1": self.scheduled("r1") / 2 * squared})
+        return nn.summed("d", *self._adversary.d_terms(self._forward(stage, batch), self.d_loss))
 
     def _g_losses(self, stage: int, batch: Batch) -> dict[str, Any]:
         return nn.summed("g", self.g_loss(self._forward(stage, batch)))

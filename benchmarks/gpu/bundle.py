@@ -29,7 +29,7 @@ def write_bundle(folder: Path, case: str, **settings: Any) -> None:
     job = job_of(**settings | {"precision": "float32"})
     job.trainer.take_step([job.trainer.to_device(reals) for reals in job.feed.read(0)])
     outcome, after = job.trainer.reports(wait=True)[0].outcomes[0], read(job.state.variables(Kind.SAVED))
-    intervals = [phase.every for phase in job.trainer.phases()]
+    intervals = [phase.declared.every for phase in job.trainer.phases()]
     due = [[count % every == 0 for every in intervals] for count in range(math.lcm(*intervals))]
     cycle = [due.index(own) for own in due]  # each step's program is named after the first step with the same phases
     programs = {count: lower(count, **settings) for count in dict.fromkeys(cycle)}

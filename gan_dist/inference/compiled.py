@@ -55,6 +55,10 @@ class CompiledModel:
     def reconstruct(self, images: Any) -> np.ndarray:
         return self.chunked(self.model.reconstruct, most=2)(images)  # its callers have one image at a time
 
+    def convert(self, images: Any, direction: str = "a2b") -> np.ndarray:
+        """What a model that draws from no latent makes of images: their translation, or else their reconstruction."""
+        return self.translate(images, direction) if "translate" in self.model.abilities else self.reconstruct(images)
+
     def preview(self, reals: Sequence[np.ndarray]) -> Sequence[Any]:
         """The model's own `preview`, on a copy whose methods run in chunks."""
         stand_in = copy.copy(self.model)

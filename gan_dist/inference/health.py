@@ -10,7 +10,7 @@ from gan_dist.data.dataset import Dataset
 from gan_dist.inference.compiled import CompiledModel
 from gan_dist.protocol import registry
 from gan_dist.protocol.adversarial import AdversarialModel, loss_of
-from gan_dist.protocol.model import Model, seeded_labels
+from gan_dist.protocol.model import Model, seeded_labels, takes_pictures
 from gan_dist.settings.training import AugmentSettings
 
 _PIXELS = 2**17
@@ -51,8 +51,8 @@ def _samples(compiled: CompiledModel, datasets: Sequence[Dataset]) -> tuple[np.n
     reals = [d.floats(d.spread(count), own.shape) for d, own in zip(datasets, spec.domains, strict=True)]
     if "generate" in model.abilities:
         fake = compiled.generate(model.seeded_latents(range(count)), seeded_labels(model, range(count)))
-    elif "translate" in model.abilities and len(reals[0]) > 1:
-        fake = compiled.translate(reals[0], "a2b")
+    elif takes_pictures(model) and len(reals[0]) > 1:
+        fake = compiled.convert(reals[0])
     else:
         return None
     return np.asarray(fake, np.float32), reals[-1]

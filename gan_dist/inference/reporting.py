@@ -70,7 +70,7 @@ def describe(
         parts = {step: pictures.shareable_part(grid, only_generates) for step, grid in view.samples.items()}
         view.samples = {step: part for step, part in parts.items() if part}
         view.withholds_samples = not view.samples
-    if compiled and datasets and {"generate", "translate"} & set(compiled.model.abilities):
+    if compiled and datasets and compiled.model.abilities:
         model = compiled.model
         datasets = [dataset.forgiving() for dataset in datasets]
         view.warnings = diagnose(compiled, datasets, view.metrics)

@@ -40,7 +40,7 @@ def generated_and_real(
 
         def translated(rows: range) -> np.ndarray:
             images = inputs.floats(chosen[rows.start : rows.stop], given.shape)
-            return made.coding.to_picture(made.coding.of_floats(compiled.translate(images, direction)))
+            return made.coding.to_picture(made.coding.of_floats(compiled.convert(images, direction)))
 
         origin: dict[str, Any] = {"translated": inputs.summary.fingerprint, "direction": direction}
         return Images(len(chosen), translated, origin, compiled.pixels), Images.of(

@@ -55,7 +55,7 @@ class Trained:
             self.model = model = build_model(model_class, self.settings, len(record.classes))
         model.progress = record.progress
         self.networks = averaged_networks(model)
-        self._directions = ["a2b", "b2a"]
+        self._directions = model.directions
         """The directions that the run can translate in. The first is the default."""
         self._is_published = isinstance(checkpoint, Published)
         if isinstance(checkpoint, Published) and checkpoint.directions:
@@ -159,6 +159,8 @@ class Trained:
         if given not in (None, "a2b", "b2a"):
             raise UsageError(f"direction must be a2b or b2a, not {given!r}.")
         if not self.model.paired:
+            if given not in (None, *self.model.directions):
+                raise UsageError("This model translates only from A to B. Leave out --direction.")
             if given not in (None, *self._directions):
                 raise UsageError(
                     f"{self.checkpoint.path} holds one generator, and the opposite one is not beside it. "

@@ -3,20 +3,23 @@
 from gan_dist.runtime.quiet import import_tensorflow
 
 import_tensorflow()
+# ruff: noqa: E402
 
-from gan_dist.nn.ada import AdaptiveAugment  # noqa: E402
-from gan_dist.nn.augment import diff_augment, random_crop, random_flip  # noqa: E402
-from gan_dist.nn.kernels import Conv, ConvTranspose, Dense, UpConv  # noqa: E402
-from gan_dist.nn.layers import Constant, Dropout, Gain, Noise, Upsample, modulate, one_hot  # noqa: E402
-from gan_dist.nn.losses import ForwardPass, Loss, Metric, gradient_squared, group_mean, summed  # noqa: E402
-from gan_dist.nn.norms import BatchNorm, InstanceNorm, MinibatchDeviation  # noqa: E402
-from gan_dist.nn.pool import GroupState, ImagePool  # noqa: E402
-from gan_dist.nn.projected import ProjectedFeatures  # noqa: E402
-from gan_dist.nn.random import integers, normal, uniform  # noqa: E402
-from gan_dist.nn.shared import SharedState  # noqa: E402
-from gan_dist.nn.styled import BlurConv, BlurDownsample, BlurUpsample, ModulatedConv  # noqa: E402
+from gan_dist.hub import pretrained_weights
+from gan_dist.nn.ada import AdaptiveAugment
+from gan_dist.nn.augment import diff_augment, random_crop, random_flip
+from gan_dist.nn.kernels import Conv, ConvTranspose, Dense, UpConv
+from gan_dist.nn.layers import Constant, Dropout, Gain, Noise, Upsample, modulate, one_hot
+from gan_dist.nn.losses import LOSSES, ForwardPass, Loss, Metric, gradient_squared, group_mean, summed
+from gan_dist.nn.norms import BatchNorm, InstanceNorm, MinibatchDeviation
+from gan_dist.nn.pool import GroupState, ImagePool
+from gan_dist.nn.pretrained import ProjectedFeatures, ResNetFeatures, VGGFeatures
+from gan_dist.nn.random import integers, normal, uniform
+from gan_dist.nn.shared import GradientNorm, SharedState
+from gan_dist.nn.styled import BlurConv, BlurDownsample, BlurUpsample, ModulatedConv
 
 __all__ = [
+    "LOSSES",
     "AdaptiveAugment",
     "BatchNorm",
     "BlurConv",
@@ -29,6 +32,7 @@ __all__ = [
     "Dropout",
     "ForwardPass",
     "Gain",
+    "GradientNorm",
     "GroupState",
     "ImagePool",
     "InstanceNorm",
@@ -38,9 +42,11 @@ __all__ = [
     "ModulatedConv",
     "Noise",
     "ProjectedFeatures",
+    "ResNetFeatures",
     "SharedState",
     "UpConv",
     "Upsample",
+    "VGGFeatures",
     "diff_augment",
     "gradient_squared",
     "group_mean",
@@ -48,6 +54,7 @@ __all__ = [
     "modulate",
     "normal",
     "one_hot",
+    "pretrained_weights",
     "random_crop",
     "random_flip",
     "summed",

@@ -31,6 +31,8 @@ class Pass:
     calls: int = 0
     statistics: dict[int, tuple[Any, list[tf.Tensor]]] = field(default_factory=dict)
     rows: dict[int, tuple[Any, tf.Tensor]] = field(default_factory=dict)
+    gradients: list[tuple[Any, tf.Tensor, Any]] = field(default_factory=list)
+    """Each layer that is to get a gradient as its report, with the scaled sum of the losses, and the weight."""
 
     @property
     def groups(self) -> int:

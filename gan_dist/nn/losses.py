@@ -43,19 +43,19 @@ class ForwardPass:
     def __init__(
         self, critic: Callable[[tf.Tensor, Any], tf.Tensor], reals: tf.Tensor, fakes: tf.Tensor, condition: Any
     ) -> None:
-        self._critic, self.reals, self.fakes = critic, reals, fakes
+        self.critic, self.reals, self.fakes = critic, reals, fakes
         self.condition = condition
         """What `critic` takes beside the images, such as their labels."""
 
     @functools.cached_property
     def real_logits(self) -> tf.Tensor:
         """The discriminator's logits for the real images."""
-        return self._critic(self.reals, self.condition)
+        return self.critic(self.reals, self.condition)
 
     @functools.cached_property
     def fake_logits(self) -> tf.Tensor:
         """The discriminator's logits for the fake images."""
-        return self._critic(self.fakes, self.condition)
+        return self.critic(self.fakes, self.condition)
 
 
 def summed(name: str, *terms: Mapping[str, tf.Tensor]) -> dict[str, tf.Tensor]:

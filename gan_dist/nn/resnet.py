@@ -1,19 +1,12 @@
 """A pretrained ResNet, under the names of timm and torchvision, with each batch norm folded into its kernel."""
 
 import itertools
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
-import safetensors
 
 from gan_dist.errors import UsageError
-from gan_dist.hub import fetch_weights, read_weights
-
-REVISIONS = {
-    "timm/resnet18.a1_in1k": "491b427b45c94c7fb0e78b5474cc919aff584bbf",
-    "timm/resnet50.a1_in1k": "767268603ca0cb0bfe326fa87277f19c419566ef",
-}
+from gan_dist.hub import pretrained_weights
 
 
 class Folded(NamedTuple):
@@ -28,19 +21,10 @@ class Block(NamedTuple):
     shortcut: Folded | None
 
 
-def locate(backbone: str) -> Path:
-    """`backbone` is a file, or a name on Hugging Face, perhaps with @REVISION."""
-    path = Path(backbone).expanduser()
-    if path.is_file():
-        return path
-    if backbone.count("/") != 1 or backbone.endswith((".safetensors", ".pth", ".pt", ".bin")) or path.exists():
-        raise UsageError(f"--backbone {backbone} is not a file, nor a name such as {' or '.join(REVISIONS)}.")
-    name, _, revision = backbone.partition("@")
-    return fetch_weights(name, revision or REVISIONS.get(name), "bring that file here as --backbone FILE")
-
-
-def read(path: Path, stages: int) -> tuple[Folded, list[list[Block]]]:
+def read(source: str, stages: int) -> tuple[Folded, list[list[Block]]]:
     """The ResNet's stem, and the blocks of its first `stages` stages."""
+
+    stored = pretrained_weights(source)
 
     def folded(conv: str, norm: str, stride: int) -> Folded:
         kernel, gamma, beta, mean, variance = (
@@ -63,10 +47,6 @@ def read(path: Path, stages: int) -> tuple[Folded, list[list[Block]]]:
         return [block(f"layer{number}.0", min(number, 2)), *(block(name, 1) for name in rest)]
 
     try:
-        stored = read_weights(path)
         return folded("conv1", "bn1", 2), [stage(number) for number in range(1, stages + 1)]
-    except (safetensors.SafetensorError, KeyError, ValueError, TypeError, OSError) as error:
-        raise UsageError(
-            f"{path} is not a ResNet in safetensors with timm's or torchvision's names ({error!r}). "
-            f"{' and '.join(REVISIONS)} are."
-        ) from None
+    except (KeyError, ValueError) as error:
+        raise UsageError(f"{source} is not a ResNet with timm's or torchvision's names ({error!r}).") from None

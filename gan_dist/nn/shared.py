@@ -51,3 +51,19 @@ class SharedState(keras.layers.Layer):
 
     def commit(self, mean: tf.Tensor) -> None:
         self.value.assign(self.decay * self.read() + (1 - self.decay) * tf.reshape(mean, self.value.shape))
+
+
+class GradientNorm(SharedState):
+    """The norm of a loss's gradient for one weight of `shape`, over the global batch. It balances losses, as in VQGAN.
+
+    Keep it in `Model.state`. Measure in an earlier phase for this step's norm, or in the same one for the last step's.
+    """
+
+    def measure(self, losses: tf.Tensor, weight: keras.Variable) -> None:
+        """Report one loss a sample from a phase. The state becomes the gradient of their mean."""
+        if state := context.current():
+            state.gradients.append((self, tf.reduce_sum(tf.cast(losses, tf.float32)) * state.gradient_scale, weight))
+
+    def norm(self) -> tf.Tensor:
+        """The L2 norm of the gradient that was measured before this phase. No gradient flows through it."""
+        return tf.stop_gradient(tf.norm(self.read()))

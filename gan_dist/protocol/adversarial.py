@@ -9,8 +9,8 @@ import keras
 import tensorflow as tf
 
 from gan_dist.errors import UsageError
-from gan_dist.nn.context import reusing_weights
-from gan_dist.nn.losses import LOSSES, ForwardPass, Loss, gradient_squared, summed
+from gan_dist.nn.losses import LOSSES, ForwardPass, Loss, summed
+from gan_dist.protocol.adversary import Adversary
 from gan_dist.protocol.augmentation import Augmentation
 from gan_dist.protocol.model import Batch, Losses, Model, Optimizer, Phase
 from gan_dist.settings.training import AdversarialSettings
@@ -54,17 +54,16 @@ class AdversarialModel(Model):
 
     def d_loss(self, forward: ForwardPass) -> Losses:
         """The terms of D's loss by name, without the gradient penalties. Each is logged, and the total as d."""
-        return {"d": loss_of(type(self), self.settings).d(forward.real_logits, forward.fake_logits)}
+        return {"d": self._adversary.d_loss(forward)}
 
     def g_loss(self, forward: ForwardPass) -> Losses:
         """The terms of G's loss by name. Each is logged, and the total as g."""
-        loss, fake = loss_of(type(self), self.settings), forward.fake_logits
-        return {"g": loss.g(forward.real_logits if loss.relativistic else None, fake)}
+        return {"g": self._adversary.g_loss(forward)}
 
     @property
     def penalised(self) -> bool:
         """Whether D has a gradient penalty. The penalty is per sample, so D must then have no batch norm."""
-        return bool(loss_of(type(self), self.settings).penalty or self._regularisers)
+        return bool(self._adversary.loss.penalty or self._adversary.active)
 
     @classmethod
     def complete(cls, settings: Any, classes: int) -> Any:
@@ -100,9 +99,9 @@ class AdversarialModel(Model):
         return Augmentation(self)
 
     @functools.cached_property
-    def _regularisers(self) -> list[str]:
-        scheduled = self.scheduled_values(0.0, 0)
-        return [name for name in ("r1", "r2") if getattr(self.settings, name) or name in scheduled]
+    def _adversary(self) -> Adversary:
+        loss, lazy_every = loss_of(type(self), self.settings), self.settings.lazy_every
+        return Adversary(self, loss, self._augmentation, ("r1", "r2"), lazy_every, reuses_weights=True)
 
     def _both_losses(self, batch: Batch) -> Losses:
         forward = self._forward(batch)
@@ -115,12 +114,9 @@ class AdversarialModel(Model):
         return self._of_g(self._forward(batch))
 
     def _lazy_losses(self, batch: Batch) -> Losses:
-        critic = functools.partial(self._judged, batch.labels)
-        images = {"r1": lambda: batch.images, "r2": lambda: self._fakes(batch)}
-        terms = {
-            name: self.scheduled(name) / 2 * gradient_squared(critic, images[name]())[1] for name in self._regularisers
-        }
-        return {"lazy": self.settings.lazy_every * tf.add_n(list(terms.values())), **terms}
+        return self._adversary.lazy_losses(
+            lambda images: self.critic(images, batch.labels), batch.images, lambda: self._fakes(batch)
+        )
 
     def _forward(self, batch: Batch) -> ForwardPass:
         return ForwardPass(self.critic, batch.images, self._fakes(batch), batch.labels)
@@ -129,38 +125,15 @@ class AdversarialModel(Model):
         """Fakes take the real images' labels, so that each class is generated as often as it occurs in the data."""
         return tf.cast(self.generate_for_training(self.latents(), batch.labels), tf.float32)
 
-    def _judged(self, labels: tf.Tensor, images: tf.Tensor) -> tf.Tensor:
-        return self.critic(images, labels)
-
     def _of_d(self, forward: ForwardPass) -> Losses:
-        s, loss, penalties = self.settings, loss_of(type(self), self.settings), {}
-        critic = functools.partial(self._judged, forward.condition)
-
-        def logits(images: tf.Tensor, regulariser: str) -> tf.Tensor:
-            """R1 and R2 share the forward pass of the adversarial loss."""
-            if regulariser not in self._regularisers or s.lazy_every > 1:
-                return critic(images)
-            found, squared = gradient_squared(critic, images)
-            penalties[regulariser] = self.scheduled(regulariser) / 2 * squared
-            return found
-
-        with reusing_weights():
-            forward.real_logits, forward.fake_logits = logits(forward.reals, "r1"), logits(forward.fakes, "r2")
-            if loss.penalty:
-                penalty = loss.penalty(critic, forward.reals, forward.fakes)
-                penalties["penalty"] = self.scheduled("penalty_weight") * penalty
-        margins = forward.real_logits - (forward.fake_logits if loss.boundary is None else loss.boundary)
-        return summed("d", self.d_loss(forward), penalties) | self._augmentation.steer(margins)
+        return summed("d", *self._adversary.d_terms(forward, self.d_loss))
 
     def _of_g(self, forward: ForwardPass) -> Losses:
         return summed("g", self.g_loss(forward))
 
     def _check_hooks(self) -> None:
         for name in ("critic", "d_loss", "g_loss"):
-            own, arguments = (
-                getattr(self, name),
-                list(inspect.signature(getattr(AdversarialModel, name)).parameters)[1:],
-            )
+            own, arguments = getattr(self, name), [*inspect.signature(getattr(AdversarialModel, name)).parameters][1:]
             try:
                 if isinstance(own, keras.Layer):
                     raise TypeError

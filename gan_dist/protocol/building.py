@@ -33,6 +33,8 @@ def build_model(model_class: type[Model], settings: Settings, classes: int, prec
         raise UsageError(
             f"An optimizer or `averaged` names {missing[0]!r}; the networks are {', '.join(model.networks)}."
         )
+    if tuple(model.directions) not in (("a2b",), ("a2b", "b2a")):
+        raise UsageError(f'A model\'s `directions` are ("a2b",) or ("a2b", "b2a"), not {model.directions!r}.')
     schedules_of(model)
     return model
 

@@ -1,6 +1,7 @@
 """The base class of models: networks, optimizers and a list of phases. A model knows nothing of workers."""
 
 import functools
+import math
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
@@ -54,13 +55,23 @@ class Phase:
     losses: Callable[[Batch], Losses]
     """Maps a `Batch` to a dict of losses, each with one value a sample."""
     trains: Mapping[str, str]
-    """Maps a loss's name to the optimizer that minimises it. Other losses, and every `nn.Metric`, are only logged."""
+    """Maps a loss's name to the optimizer that minimises it. Other losses, and every `nn.Metric`, are only logged.
+
+    It is empty for a phase that only measures.
+    """
     repeat: int = 1
     """Run the phase this many times a step, each on new real images. The first shares its batch with other phases."""
     every: int = 1
     """Run the phase only at steps that are multiples of this, as lazy regularisation does."""
     own_batch: bool = False
     """Take real images that no other phase of the step sees."""
+    start: int = 0
+    """Run the phase only once this many steps have been taken, as for a discriminator that joins late."""
+    stop: float = math.inf
+    """Run the phase only until this many steps have been taken."""
+
+    def is_due(self, step: int) -> bool:
+        return self.start <= step < self.stop and step % self.every == 0
 
 
 class Model:
@@ -78,6 +89,8 @@ class Model:
     """
     paired: ClassVar[bool] = False
     """Whether the data is pairs: each image of the first of two domains is an input, with its target in the second."""
+    directions: ClassVar[Sequence[str]] = ("a2b", "b2a")
+    """The directions that `translate` takes: both, or a2b alone. A paired model has only a2b, whatever this says."""
     one_hot_input: ClassVar[bool] = False
     """For pairs: whether an input that is a class mask is one-hot, with 1 in its class's channel and -1 elsewhere."""
     image_sizes: ClassVar[Sequence[int]] = range(1, 4097)
@@ -249,7 +262,9 @@ class Model:
             inputs, targets, mask = reals[0], reals[1:] if self.paired else [], self.data_spec.domains[0].coding
             if isinstance(mask, Mask):
                 inputs = tf.constant(from_pixels(mask.to_picture(mask.of_floats(inputs))))
-            return [inputs, self.translate(reals[0], "a2b"), *targets] if "translate" in self.abilities else []
+            if "translate" in self.abilities:
+                return [inputs, self.translate(reals[0], "a2b"), *targets]
+            return [inputs, self.reconstruct(reals[0])] if "reconstruct" in self.abilities else []
         columns = grid_columns(self)
         rows = min(self.classes, columns + columns // 4) if self.conditional else columns
         labels = np.repeat(np.arange(rows, dtype=np.int32), columns) * self.conditional

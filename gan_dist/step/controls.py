@@ -15,9 +15,9 @@ import tensorflow as tf
 
 from gan_dist import hashing
 from gan_dist.distributed.agreement import VOTES, Vote, to_counts
+from gan_dist.protocol.model import Phase
 from gan_dist.protocol.schedules import EMA
 from gan_dist.step import ema
-from gan_dist.step.phase import CompiledPhase
 from gan_dist.step.program import UNCHANGED, to_words
 from gan_dist.step.state import TrainState
 
@@ -38,7 +38,7 @@ class Controls:
     def __init__(
         self,
         state: TrainState,
-        phases: Sequence[CompiledPhase],
+        phases: Sequence[Phase],
         first: int,
         on_tpu: bool,
         send: Callable[[np.ndarray], Any],
@@ -63,10 +63,10 @@ class Controls:
         _, _, self._rates, self.scheduled, arguments = coming.popleft()
         return *arguments(), self._votes(vote)
 
-    def specs(self) -> list[tf.TensorSpec]:
-        """The shapes and types of what `take` gives for a step in which every phase is due."""
+    def specs(self, count: int) -> list[tf.TensorSpec]:
+        """The shapes and types of what `take` gives for this step."""
         state = self._state
-        words = to_words([0] * (1 + sum(phase.repeat for phase in self._phases)), self._on_tpu)
+        words = to_words([0] * (1 + sum(phase.repeat for phase in self._phases if phase.is_due(count))), self._on_tpu)
         numbers = 2 + len(state.first_learning_rates) + len(state.schedules.variables)
         return [tf.TensorSpec(words.shape, words.dtype), tf.TensorSpec([numbers]), tf.TensorSpec([len(VOTES)])]
 

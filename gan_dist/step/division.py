@@ -79,7 +79,7 @@ class Pieces:
         cluster = scheme.cluster
         # Under --bitwise, a pass has to be compiled identically however many passes a worker takes.
         repeats = s.bitwise or not shares.is_one_pass or any(phase.repeat > 1 for phase in phases)
-        reused = repeats or any(phase.every > 1 for phase in phases)
+        reused = repeats or not all(phase.every == 1 and phase.start == 0 for phase in phases)
         if cluster.compiles_steps and not (repeats or s.profile):  # one XLA program per set of due phases
             return Pieces(whole_xla=True, reused=reused)
         staged = shares.least_bucket is not None and shares.is_one_pass

@@ -25,8 +25,8 @@ class PhaseGradients:
     ) -> None:
         if unknown := set(phase.trains.values()) - set(state.trained):
             raise UsageError(f"A phase trains {unknown.pop()!r}; the optimizers are {', '.join(state.trained)}.")
-        if len(set(phase.trains.values())) != len(phase.trains) or not phase.trains:
-            raise UsageError("A phase trains one or more optimizers, each by one loss. Add up losses that share one.")
+        if len(set(phase.trains.values())) != len(phase.trains):
+            raise UsageError("A phase trains each optimizer by one loss. Add up losses that share one.")
         self.phase, self.settings, self._trained, self._cpu_forms = phase, state.settings, state.trained, cpu_forms
         self._least_bucket, self._sharding, self._paired = least_bucket, sharding, state.model.paired
         self._domains = state.model.data_spec.domains
@@ -54,6 +54,10 @@ class PhaseGradients:
                 raise UsageError(f"The loss {loss!r} does not depend on the networks of the optimizer {optimizer!r}.")
             dense = [tf.convert_to_tensor(gradient) for gradient in found if gradient is not None]
             gradients.append([gradient / inputs.loss_scale for gradient in dense] if scaled else dense)
+        for layer, total, weight in report.gradients:
+            if (gradient := tape.gradient(total, weight.value)) is None:
+                raise UsageError(f"The loss that {layer.name} measures does not depend on {weight.path}.")
+            report.report(layer, tf.reshape(gradient, [1, -1]) / (report.gradient_scale * report.size))
         statistics = report.mean_statistics()
         noise = [tf.linalg.global_norm(part) ** 2 / share for part in gradients] + [1.0] if s.noise_scale else []
         layout = Layout(

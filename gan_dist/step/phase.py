@@ -38,14 +38,12 @@ class CompiledPhase:
         sharding: Sharding | None,
     ) -> None:
         cluster, s = scheme.cluster, state.settings
-        self.every, self.repeat, self.batches = phase.every, phase.repeat, batches
+        self.declared, self.batches = phase, batches
         self._state, self._scheme, self._updates, self._shares = state, scheme, updates, shares
         # A lazy regularisation phase runs too rarely to be worth compiling an XLA program for each bucket.
-        least_bucket = shares.least_bucket if phase.every == 1 else None
-        self._sharding, self._objective = (
-            sharding,
-            PhaseGradients(phase, state, not cluster.accelerated, least_bucket, sharding),
-        )
+        least_bucket = shares.least_bucket if phase.every == 1 and phase.trains else None
+        self._sharding = sharding
+        self._objective = PhaseGradients(phase, state, not cluster.accelerated, least_bucket, sharding)
         in_floats = ShardedFloatSum() if sharding else FloatSum()
         self._sum = FixedPointSum(s.batch_size // s.group_size) if s.bitwise else in_floats
         self._selects = pieces.whole_xla or pieces.updates_xla
@@ -61,9 +59,6 @@ class CompiledPhase:
         self._applier = functools.cache(
             lambda layout: pieces.piece(functools.partial(self._apply, layout), pieces.updates_xla)
         )
-
-    def is_due(self, count: int) -> bool:
-        return count % self.every == 0
 
     def gradients(self, inputs: Inputs) -> Message:
         """This process's contribution to the buckets, summed over its devices and passes."""

@@ -1,6 +1,7 @@
 """The host's side of a step: find the phases that are due, call the step's graph, and later read its report."""
 
 import contextlib
+import itertools
 import math
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -45,7 +46,7 @@ class _Stage:
     have_run: set[tuple[bool, ...]] = field(default_factory=set)
 
     def due(self, count: int) -> tuple[bool, ...]:
-        return tuple(phase.is_due(count) for phase in self.phases)
+        return tuple(phase.declared.is_due(count) for phase in self.phases)
 
 
 class Trainer:
@@ -101,7 +102,7 @@ class Trainer:
 
     def program(self, count: int, stage: _Stage | None = None) -> Program:
         stage, averages = stage or self._current(), self.sharding.averages if self.sharding else self.state.averages
-        return Program(self.state, [phase for phase in stage.phases if phase.is_due(count)], stage.pieces, averages)
+        return Program(self.state, list(itertools.compress(stage.phases, stage.due(count))), stage.pieces, averages)
 
     def controls(self, vote: Vote, count: int) -> tuple[tf.Tensor, ...]:
         """The last arguments of `Program.step`. This begins a new stage if one is due."""
@@ -114,11 +115,15 @@ class Trainer:
         return self._current().controls.take(vote, count)
 
     def footprint(self) -> Footprint:
-        """That of the run's largest step: one of its last stage, with every phase due. Training reuses the trace."""
+        """That of the run's largest step: in its last stage, with the most phases due. Training reuses the trace."""
         model = self.state.model
         number = model.stage(self.state.schedule.progress(self.settings.steps - 1))
         stage = self._current() if number == self.state.stage else self._build(number)
-        step, rows = self._step(stage, 0), len(self.shares.rows)
+        phases = [phase.declared for phase in stage.phases]
+        cycle = math.lcm(*(phase.every for phase in phases))
+        firsts = {0, *(cycle * math.ceil(p.start / cycle) for p in phases if p.start < self.settings.steps)}
+        count = max(firsts, key=lambda first: (sum(stage.due(first)), first))
+        step, rows = self._step(stage, count), len(self.shares.rows)
         images = tuple(
             tf.TensorSpec(
                 [rows, *d.stored_shape[:2], d.coding.kept_channels(d.channels)], self._sent_as(d.coding.level_type)
@@ -127,7 +132,7 @@ class Trainer:
         )
         reals = [Reals(images, tf.TensorSpec([rows], self._sent_as(np.int64)))] * self.batches
         assert isinstance(step, Compiled)
-        return footprint(step.graph(reals, *stage.controls.specs()))
+        return footprint(step.graph(reals, *stage.controls.specs(count)))
 
     def to_device(self, reals: Reals) -> Reals:
         """Any thread may call this. The labels go as int64, since TensorFlow keeps int32 on the host."""
@@ -162,7 +167,9 @@ class Trainer:
     def _build(self, number: int) -> _Stage:
         state, scheme, shares, phases = self.state, self.scheme, self.shares, self.state.model.phases(number)
         batches = batch_numbers(phases)
-        if not any(phase.every == 1 for phase in phases) or max(own.stop for own in batches) > self.batches:
+        turns = {0, *(phase.stop for phase in phases if phase.stop < self.settings.steps)}
+        is_covered = all(any(p.every == 1 and p.start <= step < p.stop for p in phases) for step in turns)
+        if not is_covered or max(own.stop for own in batches) > self.batches:
             raise UsageError("Each stage needs a phase that runs every step, and no more repeats than the first has.")
         pieces = Pieces.of(self.settings, scheme, shares, phases)
         compiled = [
@@ -171,7 +178,7 @@ class Trainer:
         ]
         ahead = STEPS_AHEAD if shares.lag and scheme.lockstep else 0
         return _Stage(
-            compiled, pieces, Controls(state, compiled, shares.rows.start, self.cluster.on_tpu, self._send, ahead)
+            compiled, pieces, Controls(state, phases, shares.rows.start, self.cluster.on_tpu, self._send, ahead)
         )
 
     def _step(self, stage: _Stage, count: int) -> Step:

@@ -8,9 +8,9 @@ import pytest
 from helpers import ROOT, finish, in_pass, skipped_if_offline, write_resnet
 
 import gan_dist
-from gan_dist import nn
+from gan_dist import hub, nn
 from gan_dist.metrics import dinov2
-from gan_dist.nn import projected, resnet
+from gan_dist.nn import pretrained
 
 
 @pytest.mark.parametrize("kind", ["basic", "bottleneck", pytest.param("pretrained", marks=pytest.mark.slow)])
@@ -21,11 +21,13 @@ def test_the_features_are_timms_stages_mixed_from_the_top_down(kind):
     backbone = (
         "timm/resnet18.a1_in1k" if kind == "pretrained" else str(ROOT / f"tests/fixtures/resnet/{kind}.safetensors")
     )
-    expected = [x @ projected._mixing(index, x.shape[-1], 8).kernel[0, 0] for index, x in enumerate(stages)]
+    expected = [x @ pretrained._mixing(index, x.shape[-1], 8).kernel[0, 0] for index, x in enumerate(stages)]
     for index in (1, 0):
         expected[index] += expected[index + 1].repeat(2, axis=1).repeat(2, axis=2)
     with skipped_if_offline():
         features = nn.ProjectedFeatures(backbone, width=8)
+    for found, right in zip(nn.ResNetFeatures(backbone)(images), stages, strict=True):
+        np.testing.assert_allclose(found, right, atol=1e-4 * np.abs(right).max())
     for cpu_forms in (False, True):
         with in_pass(1, cpu_forms=cpu_forms):
             for found, right in zip(features(images), expected, strict=True):
@@ -45,14 +47,14 @@ def test_a_file_whose_tail_is_zeros_is_refused(tmp_path, lost):
 def test_every_download_names_its_revision(monkeypatch):
     asked = []
     monkeypatch.setattr("huggingface_hub.hf_hub_download", lambda *_, revision: asked.append(revision) or "file")
-    dinov2.download(), *map(resnet.locate, resnet.REVISIONS)
-    assert len(asked) == 3 and all(re.fullmatch("[0-9a-f]{40}", revision) for revision in asked)
+    dinov2.download(), *map(hub.locate, hub.REVISIONS)
+    assert len(asked) == 4 and all(re.fullmatch("[0-9a-f]{40}", revision) for revision in asked)
 
 
 def test_what_is_no_resnet_is_refused(tmp_path):
     (tmp_path / "text.safetensors").write_text("no")
     for backbone, message in (
-        (tmp_path / "text.safetensors", "not a ResNet"),
+        (tmp_path / "text.safetensors", "not a whole .safetensors"),
         ("weights/absent.safetensors", "not a file"),
     ):
         with pytest.raises(gan_dist.UsageError, match=message):
@@ -73,5 +75,5 @@ def test_offline_the_message_says_how_to_bring_the_weights(tmp_path):
         tmp_path / "run",
     ]
     text = finish(command, tmp_path, status=2, env={"HF_HUB_OFFLINE": "1", "HF_HUB_CACHE": str(tmp_path / "empty")})
-    assert f"--revision {resnet.REVISIONS['timm/resnet18.a1_in1k']}" in text and "--backbone FILE" in text
+    assert f"--revision {hub.REVISIONS['timm/resnet18.a1_in1k']}" in text and "give that file here" in text
     assert not (tmp_path / "run").exists()

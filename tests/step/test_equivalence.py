@@ -50,6 +50,7 @@ OTHERS = {
         for name in ("Lamb", "Nadam", "Muon", "accumulating")
     },
     "wgan-gp": TINY | dict(steps=4, loss="wgan-gp", n_critic=2, r1=1, lazy_every=2),
+    "autoencoder": dict(model=PROGRAMS / "autoencoder.py"),
     "dragan": TINY | dict(steps=4, loss="dragan"),
 }
 # These change their worker count at a pause. The pool is full after 2 steps, and the fade is steps 3 to 5.

@@ -19,6 +19,8 @@ class SynchronousAveraging(SyncScheme):
         self.pull = alpha
 
     def exchange(self, updates: Updates, flat: tf.Tensor, extras: int, share: Any) -> Exchanged:
+        if not updates:
+            return Exchanged(self._sum(flat, extras))
         gradients, tail = tf.split(flat, [-1, extras])
         weights = flat_weights([v for variables in updates.values() for v in variables]) / self.cluster.size
         # Zero, or NaN if a gradient is not finite. Added to every rank's gradient, it makes all ranks skip the update.

@@ -54,7 +54,7 @@ class PairAveraging(SyncScheme):
             self._stores[optimizer] = Store(flat_weights(variables).numpy())
 
     def exchange(self, updates: Updates, flat: tf.Tensor, extras: int, share: Any) -> Exchanged:
-        if not self._stores:
+        if not (self._stores and updates):
             return Exchanged(flat / share)
         return Exchanged(flat / share, tf.concat([self._peer_weights(*update) for update in updates.items()], axis=0))
 

@@ -62,6 +62,8 @@ def losses_of(trainer: Trainer, feed: Feed, step: int) -> dict[str, np.ndarray]:
     before = read(local := trainer.state.variables(Kind.LOCAL))
     try:
         for index, phase in enumerate(trainer.phases()):
+            if not phase.declared.start < max(step, 1) <= phase.declared.stop:
+                continue
             shared = trainer.outside_steps(hashing.key(hashing.Purpose.HELD_OUT, step, index))
             for name, losses in phase.losses(*reals, places, shared=shared).items():
                 totals[name] += losses

@@ -45,8 +45,8 @@ class Scores(LoopCallback):
 
 def _scored_data(job: Job) -> list[Dataset]:
     model, count = job.state.model, job.settings.eval_count
-    if not {"generate", "translate"} & set(model.abilities):
-        raise UsageError("--eval-every needs a model that generates or translates.")
+    if not model.abilities:
+        raise UsageError("--eval-every needs a model that generates, translates or reconstructs.")
     if min(count, *map(len, job.datasets)) < 2:
         raise UsageError("--eval-every needs two or more images, in the data and in --eval-count.")
     return scored_pairs(model, job.settings, count) if model.paired else job.datasets
