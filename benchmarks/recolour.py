@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 
 import gan_dist
-from gan_dist.data.sources.arrays.stored import open_arrays
+from gan_dist.data.sources.arrays.opening import open_arrays
 
 
 def recolour(grey: np.ndarray) -> np.ndarray:

@@ -1,4 +1,4 @@
-"""A disk cache for facts about a source that are slow to compute. The first process to need one computes it."""
+"""Results that are slow to compute, kept on disk. The first process to need one computes it, or all share the work."""
 
 import contextlib
 import hashlib
@@ -6,7 +6,7 @@ import json
 import shutil
 import socket
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, TypeVar
@@ -14,12 +14,10 @@ from typing import Any, TypeVar
 import numpy as np
 
 from gan_dist import console
-from gan_dist.data.storage import listing
-from gan_dist.data.storage.listing import About, Entry, Listing
-from gan_dist.files import cache_folder, locked, remove_scratch, replacing, write_text, writing
+from gan_dist.files import cache_folder, locked, replacing, write_text, writing
 
 T = TypeVar("T")
-LAYOUT_VERSION = 2
+LAYOUT_VERSION = 3
 _OTHERS_STAY_SECONDS = 30 * 24 * 3600
 
 
@@ -39,20 +37,12 @@ class Cache:
         self.folder = folder
 
     @classmethod
-    def of(cls, source: object, version: object) -> "Cache":
-        return cls(cache_folder("index") / key_of(source) / key_of(version))
+    def of(cls, source: object, version: object, part: str = "index") -> "Cache":
+        return cls(cache_folder(part) / key_of(source) / key_of(version))
 
     def values(self, key: object, work: Callable[[], dict[str, Any]]) -> dict[str, Any]:
         """The result of `work`, cached under `key`. Arrays come back memory-mapped, and other values through JSON."""
-        return self._kept(key, _load_values, lambda path: _save_values(path, work())) if self.folder else work()
-
-    def listing(self, key: object, work: Callable[[], tuple[Iterable[Entry], About]]) -> Listing:
-        if self.folder is None:
-            return Listing.of(*work())
-        return self._kept(key, Listing.load, lambda path: listing.save(path, *work()))
-
-    def existing_listing(self, key: object) -> Listing | None:
-        return Listing.load(self.folder / key_of(key)) if self.folder else None
+        return self.kept(key, _load_values, lambda path: _save_values(path, work())) if self.folder else work()
 
     def prepare(self) -> Path:
         """Make the folder, and remove the folders of earlier versions of the source."""
@@ -65,25 +55,38 @@ class Cache:
                         shutil.rmtree(other)
         return self.folder
 
-    def _kept(self, key: object, load: Callable[[Path], T | None], save: Callable[[Path], None]) -> T:
+    def kept(self, key: object, load: Callable[[Path], T | None], save: Callable[[Path], None]) -> T:
+        """What `load` reads from the file for `key`. It gives None until `save` has written that file."""
         assert self.folder
         path = self.folder / key_of(key)
         if (found := load(path)) is None:
-            with contextlib.ExitStack() as stack:
-                with writing(path):
-                    stack.enter_context(locked(self.prepare() / f"{path.name}.lock"))
-                if (found := load(path)) is None:
+            with holding(self.prepare() / f"{path.name}.lock"):
+                if load(path) is None:
                     save(path)
-                    found = load(path)
+                found = load(path)
         assert found is not None
         return found
+
+
+@contextlib.contextmanager
+def holding(lock: Path, wait: bool = True, shared: bool = False) -> Iterator[bool]:
+    """`locked`, for a file in the cache whose folder may not exist yet."""
+    with contextlib.ExitStack() as stack:
+        with writing(lock):
+            lock.parent.mkdir(parents=True, exist_ok=True)
+            held = stack.enter_context(locked(lock, wait, shared))
+        yield held
+
+
+def save_array(path: Path, array: np.ndarray) -> None:
+    with replacing(path, durable=True) as scratch, scratch.open("wb") as file:
+        np.save(file, array)
 
 
 def _save_values(path: Path, values: dict[str, Any]) -> None:
     arrays = [name for name, value in values.items() if isinstance(value, np.ndarray)]
     for name in arrays:
-        with replacing(path.with_suffix(f".{name}.npy"), durable=True) as scratch, scratch.open("wb") as file:
-            np.save(file, values[name])
+        save_array(path.with_suffix(f".{name}.npy"), values[name])
     write_text(path, json.dumps([arrays, {name: value for name, value in values.items() if name not in arrays}]))
 
 
@@ -102,15 +105,11 @@ def share(title: str, folder: Path, names: Sequence[str], do: Callable[[int], No
     """
 
     def claim(job: int, wait: bool = False) -> bool:
-        with contextlib.ExitStack() as stack:
-            with writing(folder):
-                held = stack.enter_context(locked(folder / "locks" / names[job], wait))
+        with holding(folder / "locks" / names[job], wait) as held:
             if held:
                 do(job)
             return held
 
-    with writing(folder):
-        (folder / "locks").mkdir(parents=True, exist_ok=True)
     with console.progress(title, len(names), brief=True) as report, ThreadPoolExecutor(threads) as pool:
         busy = []
         for job, held in enumerate((pool.map if threads > 1 else map)(claim, range(len(names)))):
@@ -118,10 +117,3 @@ def share(title: str, folder: Path, names: Sequence[str], do: Callable[[int], No
             report(job + 1, "")
         for job in busy:  # the process that held the lock may have died
             claim(job, wait=True)
-
-
-def remove_abandoned(folder: Path) -> None:
-    """Remove the scratch files of killed processes, unless some process is working in the folder."""
-    with writing(folder), locked(folder / "lock", wait=False) as alone:
-        if alone:
-            remove_scratch(folder)

@@ -103,5 +103,8 @@ def check(data, images, labels=None, classes=None, held_out=False, **options):
         np.testing.assert_array_equal(dataset.take(np.arange(len(dataset)), dataset.channels), images)
         assert (None if dataset.labels is None else dataset.labels.tolist()) == labels
         assert classes in (None, dataset.summary.classes)
-    assert (stream.summary.outline, stream.summary.reading) == (cached.summary.outline, cached.summary.reading)
+    assert (stream.summary.identity.outline, stream.summary.reading) == (
+        cached.summary.identity.outline,
+        cached.summary.reading,
+    )
     return cached.summary

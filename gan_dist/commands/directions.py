@@ -8,7 +8,7 @@ from typing import Annotated
 from gan_dist import cli, console, ownership
 from gan_dist.errors import UsageError
 from gan_dist.files import check_writable
-from gan_dist.inference.options import RunOptions
+from gan_dist.inference.options import RunOptions, files_of
 from gan_dist.settings.flags import parse
 from gan_dist.settings.schema import Bounds, Seed, Truncation, declare
 
@@ -46,7 +46,7 @@ def main(argv: Sequence[str]) -> None:
     run.check_outside_data(out.parent)
     chosen = [run.of_seed(options.seed, options.label, options.truncation)]
     if options.latents:
-        files = latents.files_of([options.latents])
+        files = files_of([options.latents])
         chosen = [one for path in files for one in latents.read(run, path, options.label, options.truncation)]
     if len(chosen) > 1:
         raise UsageError(f"{options.latents} holds {len(chosen)} latents, and the sheet shows one picture.")

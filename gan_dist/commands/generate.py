@@ -8,13 +8,12 @@ from typing import TYPE_CHECKING, Annotated
 from gan_dist import cli, console, ownership
 from gan_dist.errors import UsageError
 from gan_dist.files import check_writable
-from gan_dist.inference.options import RunOptions
+from gan_dist.inference.options import RunOptions, files_of, parse_seeds
 from gan_dist.settings.flags import parse
 from gan_dist.settings.schema import Bounds, Samples, Seed, Truncation, declare
 
 if TYPE_CHECKING:
-    from gan_dist.inference.latents import Latent
-    from gan_dist.inference.trained import Trained
+    from gan_dist.inference.trained import Latent, Trained
 
 _MOST_PIXELS = 300_000_000
 _GIF_FRAME_MILLISECONDS = 60
@@ -58,14 +57,13 @@ class Options(RunOptions):
 
 def main(argv: Sequence[str]) -> None:
     options = parse(Options, "generate", argv, ["run"])
-    from gan_dist.inference import latents
     from gan_dist.output import video
 
     out, clip = Path(options.out).expanduser(), Path(options.video).expanduser() if options.video else None
     check_writable(out, options.out)
     if clip:
         video.check_target(clip, "generate")
-    seeds, files = _seeds(options), latents.files_of(options.latents)
+    seeds, files = _seeds(options), files_of(options.latents)
     run = options.load()
     from gan_dist.data.images.decode import to_image
     from gan_dist.inference import directions, interpolation
@@ -111,8 +109,6 @@ def _check_pixels(run: "Trained", pictures: int) -> None:
 
 
 def _seeds(options: Options) -> Sequence[int]:
-    from gan_dist.inference.latents import parse_seeds
-
     if options.seeds is None and not options.latents:
         return range(options.seed or 0, (options.seed or 0) + (options.count or 16))
     if options.seed is not None or options.count is not None:

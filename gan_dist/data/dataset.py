@@ -12,26 +12,20 @@ from typing import IO
 import numpy as np
 from numpy.typing import DTypeLike
 
+from gan_dist.data.identity import Identity, outline_of
 from gan_dist.data.images.coding import PLAIN, Coding, Mask, parse
 from gan_dist.data.images.decode import with_channels
-from gan_dist.data.sources.base import batches, spread
+from gan_dist.data.sources.base import Source, batches, spread
 from gan_dist.errors import UsageError
 from gan_dist.files import replacing
 
-STREAMED = "streamed-"
-"""The prefix of a streamed data set's fingerprint and origin, which are hashes of its outline (see `outline.py`)."""
 _LISTED = 50
 
 
 @dataclass
 class Summary:
     label: str
-    fingerprint: str = ""
-    """A hash of the pixels and the labels, and so the same for a folder, its copy and its zip."""
-    origin: str = ""
-    """A hash of the stored bytes and the labels, and so the same under any version of the decoders."""
-    outline: str = ""
-    """See `gan_dist.data.loading.outline`. It is the same whether the set is cached or streamed."""
+    identity: Identity = field(default_factory=Identity)
     classes: list[str] = field(default_factory=list)
     reading: str | None = None
     remark: str | None = None
@@ -49,9 +43,29 @@ class Summary:
     left_out: list[tuple[str, str]] = field(default_factory=list)
     rejected: list[tuple[str, str]] = field(default_factory=list)
 
+    def __post_init__(self) -> None:
+        self.identity = Identity(*self.identity)  # JSON gives a list
+
+    @classmethod
+    def of(cls, source: Source, used: np.ndarray) -> tuple["Summary", np.ndarray | None]:
+        """What the source itself knows of the images in use, and their labels."""
+        labels, classes = source.labels(used)
+        identity = Identity(outline=outline_of(source, used, labels))
+        summary = cls(source.label, identity, classes, source.reading(), source.remark, list(source.value_range))
+        summary.coding, summary.typical_shape = str(source.coding), list(source.typical_shape())
+        summary.used, summary.ignored, summary.left_out = len(used), source.ignored(), source.left_out()
+        return summary, labels
+
+    @property
+    def fingerprint(self) -> str:
+        return self.identity.fingerprint
+
     @property
     def is_streamed(self) -> bool:
-        return self.fingerprint.startswith(STREAMED)
+        return self.identity.is_streamed
+
+    def add_remark(self, remark: str) -> None:
+        self.remark = f"{self.remark}\n{remark}" if self.remark else remark
 
     def counts(self) -> str:
         if self.is_streamed:  # conversions and rejections show only once an image is read
@@ -89,6 +103,13 @@ class Summary:
         return f"{files} of {self.label} cannot be read:" + listing([f"{name}: {why}" for name, why in self.rejected])
 
 
+def check_usable(source: Source) -> None:
+    """Refuse ambiguous or empty data now, before anything is written and not in a decoding thread."""
+    source.reading()
+    if not len(source):
+        Summary(source.label, ignored=source.ignored(), remark=source.remark).check(skip_bad=True)
+
+
 def write_pixels_header(file: IO[bytes], shape: tuple[int, ...], dtype: DTypeLike) -> None:
     np.lib.format.write_array_header_1_0(file, {"descr": np.dtype(dtype).str, "fortran_order": False, "shape": shape})
 
@@ -102,8 +123,7 @@ class UncroppedImages:
     """The images that --crop random draws from. Their shapes differ, so they are joined as one [pixels, channels]."""
 
     def __init__(self, rows: np.ndarray, shapes: np.ndarray) -> None:
-        self._rows, self.shapes, self._ends = rows, shapes, np.cumsum(shapes.prod(axis=1))
-        self.nbytes = rows.nbytes
+        self.rows, self.shapes, self._ends = rows, shapes, np.cumsum(shapes.prod(axis=1))
 
     def windows(self, indices: np.ndarray, places: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
         """A crop of each image. `places` gives each crop's vertical and horizontal position, from 0 to 1."""
@@ -111,7 +131,7 @@ class UncroppedImages:
         for index, (top, left) in zip(
             indices, np.rint(places * (self.shapes[indices] - shape[:2])).astype(int), strict=True
         ):
-            whole = self._rows[self._ends[index] - self.shapes[index].prod() : self._ends[index]]
+            whole = self.rows[self._ends[index] - self.shapes[index].prod() : self._ends[index]]
             found.append(whole.reshape(*self.shapes[index], -1)[top : top + shape[0], left : left + shape[1]])
         return with_channels(np.array(found), shape[2])
 
@@ -217,13 +237,5 @@ class Decoded(Dataset):
         return np.zeros(len(indices), np.int32) if self.labels is None else self.labels[indices]
 
 
-def fingerprint(datasets: Sequence[Dataset]) -> str:
-    return "+".join(dataset.summary.fingerprint for dataset in datasets)
-
-
-def origin(datasets: Sequence[Dataset]) -> str:
-    return "+".join(dataset.summary.origin for dataset in datasets)
-
-
-def outline(datasets: Sequence[Dataset]) -> str:
-    return "+".join(dataset.summary.outline for dataset in datasets)
+def identity_of(datasets: Sequence[Dataset]) -> Identity:
+    return Identity.joined([dataset.summary.identity for dataset in datasets])

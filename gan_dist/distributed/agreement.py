@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from gan_dist.data.dataset import Dataset, fingerprint, outline
+from gan_dist.data.dataset import Dataset, identity_of
 from gan_dist.distributed.cluster.base import Cluster
 from gan_dist.errors import UsageError
 
@@ -55,8 +55,9 @@ def check_same(cluster: Cluster, own: str, what: str, remedy: str) -> None:
 
 
 def check_same_data(cluster: Cluster, datasets: Sequence[Dataset]) -> None:
-    is_streamed = any(cluster.gather(any(dataset.summary.is_streamed for dataset in datasets)))
-    mark = hashlib.sha256(outline(datasets).encode()).hexdigest()[:16] if is_streamed else fingerprint(datasets)
+    data = identity_of(datasets)
+    is_streamed = any(cluster.gather(data.is_streamed))
+    mark = hashlib.sha256(data.outline.encode()).hexdigest()[:16] if is_streamed else data.fingerprint
     own = f"{' and '.join(str(len(dataset)) for dataset in datasets)} images, fingerprint {mark}"
     check_same(cluster, own, "data", "Give every host the same files and Pillow.")
 

@@ -12,8 +12,7 @@ from gan_dist.data.images.decode import to_array, to_image, with_channels
 from gan_dist.distributed.cluster.base import Cluster
 from gan_dist.distributed.cluster.sharing import share_out
 from gan_dist.errors import UsageError
-from gan_dist.inference.latents import Latent
-from gan_dist.inference.trained import Trained
+from gan_dist.inference.trained import Latent, Trained
 from gan_dist.output.pictures import grid
 from gan_dist.runtime.chunked import MOST_PICTURES
 

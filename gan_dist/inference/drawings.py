@@ -9,8 +9,7 @@ from gan_dist import console, ownership
 from gan_dist.data.images.coding import PLAIN
 from gan_dist.inference import latents
 from gan_dist.inference.folders import written_as
-from gan_dist.inference.latents import Latent
-from gan_dist.inference.trained import Trained
+from gan_dist.inference.trained import Latent, Trained
 from gan_dist.output import pictures
 
 _COMMAND, _GRID = "generate", "grid.png"

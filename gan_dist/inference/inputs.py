@@ -5,12 +5,11 @@ from collections import Counter
 import numpy as np
 
 from gan_dist import console
+from gan_dist.data.guesses.sides import Middle, middle_of
 from gan_dist.data.images import crop
 from gan_dist.data.images.coding import PLAIN, sides_of_domains
-from gan_dist.data.loading import cutting
-from gan_dist.data.sources import halves
+from gan_dist.data.images.decode import Picture
 from gan_dist.data.sources.base import Source
-from gan_dist.data.sources.halves import Middle
 from gan_dist.errors import UsageError
 from gan_dist.inference.trained import Trained
 
@@ -33,13 +32,11 @@ class Inputs:
     def read(self, index: int) -> np.ndarray:
         source = self._source
         if source.coding == PLAIN:
-            image = source.read(index, alpha=self._domain.has_alpha).image
-            is_pair = self._is_pair(index, image.height, image.width)
-            return self._scaled(halves.of_image(image, self._side) if is_pair else image)
-        values = source.values(index)
-        if self._is_pair(index, *values.colours.shape[:2]):
-            values = halves.of_values(values, self._side)
-        return self._scaled(crop.Levels(source.coding.of_values(values, source.background)))
+            picture = source.read(index, alpha=self._domain.has_alpha)
+            return self._scaled(picture.half(self._side) if self._is_pair(index, *picture.shape) else picture)
+        values = source.values(index)  # only the input's half need fit the coding
+        is_pair = self._is_pair(index, *values.colours.shape[:2])
+        return self._scaled(source.coded(values.half(self._side) if is_pair else values))
 
     def tell(self) -> None:
         """Print notes and warnings about the images that were read."""
@@ -59,19 +56,19 @@ class Inputs:
     def _is_pair(self, index: int, height: int, width: int) -> bool:
         if self._as_halves is not None or width / height < _TWICE_AS_WIDE * self._stored[1] / self._stored[0]:
             return bool(self._as_halves)
-        middle = halves.middle_of(self._source.values(index))
+        middle = middle_of(self._source.values(index))
         is_pair = bool(self._learnt_halves) and middle is not Middle.CONTINUOUS
         self._counts["halved" if is_pair else "whole"] += is_pair or bool(self._learnt_halves) or middle is Middle.SEAM
         return is_pair
 
-    def _scaled(self, image: crop.Raster) -> np.ndarray:
+    def _scaled(self, image: Picture) -> np.ndarray:
         rule, shape = self._source.settings.crop, self._domain.shape[:2]
         if self._resize:
             image = crop.resized(image, crop.scaled_shape(image, rule, shape), self._source.background)
         elif not _is_near_one(min(self._stored) / min(shape)):
-            scale = image.height / crop.scaled_shape(image, "center" if rule == "face" else rule, shape)[0]
+            scale = image.shape[0] / crop.scaled_shape(image, "center" if rule == "face" else rule, shape)[0]
             self._scales += [] if _is_near_one(scale) else [scale]
-        return cutting.as_array(image)
+        return image.array
 
 
 def _is_near_one(scale: float) -> bool:

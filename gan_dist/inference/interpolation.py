@@ -6,8 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
-from gan_dist.inference.latents import Latent
-from gan_dist.inference.trained import Trained
+from gan_dist.inference.trained import Latent, Trained
 from gan_dist.output.pictures import grid
 
 _MOST_MIXED = 16

@@ -1,68 +1,22 @@
 """Latents, and the files that hold them: .npy, and .npz as StyleGAN2's official projector writes them."""
 
 import contextlib
-import os
-import re
 import zipfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from gan_dist import console
 from gan_dist.errors import UsageError
 from gan_dist.files import replacing
+from gan_dist.inference.trained import Latent, Trained
 
-if TYPE_CHECKING:
-    from gan_dist.inference.trained import Trained
-
-_MOST_SEEDS, _LARGEST_SEED = 10**6, 2**62
-_SUFFIXES = (".npy", ".npz")
 _STYLE_KEYS = ("w", "dlatents")
 
 
-class Latent(NamedTuple):
-    vector: np.ndarray
-    """z as [length], or styles as [layers, length]."""
-    label: int = 0
-    truncation: float = 1.0
-    """`label` and `truncation` apply only to z. Styles already include them."""
-
-    @property
-    def is_styles(self) -> bool:
-        return self.vector.ndim == 2
-
-
-def parse_seeds(text: str) -> list[int]:
-    """Parse a list of seeds and ranges, such as 3,17,40-42."""
-    spans = []
-    for part in text.split(","):
-        match = re.fullmatch(r"\s*([0-9]{1,19})\s*(?:-\s*([0-9]{1,19})\s*)?", part)
-        if not match or not int(match[1]) <= int(match[2] or match[1]) <= _LARGEST_SEED:
-            raise UsageError(f"--seeds cannot hold {part!r}. Give numbers and rising ranges, as in 3,17,40-42.")
-        spans.append(range(int(match[1]), int(match[2] or match[1]) + 1))
-    if sum(map(len, spans)) > _MOST_SEEDS:
-        raise UsageError(f"--seeds names more than {_MOST_SEEDS:,} pictures. Draw them in parts.")
-    return [seed for span in spans for seed in span]
-
-
-def files_of(given: Sequence[str | os.PathLike[str]]) -> list[Path]:
-    """The latent files at these paths. A folder gives its .npy and .npz files, sorted by name."""
-    files = []
-    for path in (Path(one).expanduser() for one in given):
-        if not path.exists():
-            raise UsageError(f"--latents {path} does not exist.")
-        found = [path]
-        if path.is_dir():
-            found = sorted(p for p in path.rglob("[!.]*") if p.suffix.lower() in _SUFFIXES and p.is_file())
-        if not found:
-            raise UsageError(f"There is no .npy or .npz file in {path}.")
-        files += found
-    return files
-
-
-def read(run: "Trained", path: Path, label: int | str | None, truncation: float) -> list[Latent]:
+def read(run: Trained, path: Path, label: int | str | None, truncation: float) -> list[Latent]:
     try:
         loaded = np.load(path, allow_pickle=False)
         if not isinstance(loaded, np.ndarray):
@@ -75,7 +29,7 @@ def read(run: "Trained", path: Path, label: int | str | None, truncation: float)
     return of_arrays(run, loaded, label, truncation, str(path))
 
 
-def of_arrays(run: "Trained", given: Any, label: int | str | None, truncation: float, origin: str) -> list[Latent]:
+def of_arrays(run: Trained, given: Any, label: int | str | None, truncation: float, origin: str) -> list[Latent]:
     """Latents from an array, or from arrays by name. If no label is given, the rows cycle through the classes."""
     run.require("generate")
     named = dict(given) if isinstance(given, Mapping) else {"": given}
@@ -104,7 +58,7 @@ def _numbers(given: Any, origin: str) -> np.ndarray:
     raise UsageError(f"{origin} must hold finite numbers, at least one latent of them.")
 
 
-def _vectors(run: "Trained", array: np.ndarray, key: str, origin: str) -> np.ndarray:
+def _vectors(run: Trained, array: np.ndarray, key: str, origin: str) -> np.ndarray:
     """[count, length] of z, or [count, layers, length] of styles."""
     length, (layers, width) = run.model.latent_size, run.style_shape or (0, 0)
     rows = np.atleast_2d(array)
@@ -133,7 +87,7 @@ def _are_independent(rows: np.ndarray) -> bool:
     return bool(np.mean(rows.mean(axis=0) ** 2) < 0.6 * np.mean(rows**2))
 
 
-def as_arrays(run: "Trained", latents: Sequence[Latent]) -> dict[str, np.ndarray]:
+def as_arrays(run: Trained, latents: Sequence[Latent]) -> dict[str, np.ndarray]:
     """The latents as arrays by name. They must be all z or all styles, with the same truncation."""
     arrays = {"w" if latents[0].is_styles else "z": np.array([latent.vector for latent in latents], np.float32)}
     if run.model.conditional and "z" in arrays:
@@ -143,7 +97,7 @@ def as_arrays(run: "Trained", latents: Sequence[Latent]) -> dict[str, np.ndarray
     return arrays
 
 
-def save(run: "Trained", path: Path, latent: Latent, mark: str) -> None:
+def save(run: Trained, path: Path, latent: Latent, mark: str) -> None:
     with replacing(path) as scratch, zipfile.ZipFile(scratch, "w") as archive:
         archive.comment = mark.encode()
         for key, array in as_arrays(run, [latent]).items():

@@ -1,10 +1,14 @@
 """What the commands that use a trained run have in common."""
 
+import os
+import re
 import sys
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
+from gan_dist.errors import UsageError
 from gan_dist.runtime.launcher import detect
 from gan_dist.runtime.quiet import import_tensorflow
 from gan_dist.settings.reading import ReadingSettings, ValueRange
@@ -14,6 +18,8 @@ if TYPE_CHECKING:
     from gan_dist.data.images.coding import Coding
     from gan_dist.data.sources.files import FileSource
     from gan_dist.inference.trained import Trained
+
+_MOST_SEEDS, _LARGEST_SEED = 10**6, 2**62
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -101,3 +107,31 @@ class ScoreOptions(ReadingSettings):
     @property
     def most_real(self) -> int:
         return sys.maxsize if self.real_count == "all" else self.real_count or self.count
+
+
+def parse_seeds(text: str) -> list[int]:
+    """Parse a list of seeds and ranges, such as 3,17,40-42."""
+    spans = []
+    for part in text.split(","):
+        match = re.fullmatch(r"\s*([0-9]{1,19})\s*(?:-\s*([0-9]{1,19})\s*)?", part)
+        if not match or not int(match[1]) <= int(match[2] or match[1]) <= _LARGEST_SEED:
+            raise UsageError(f"--seeds cannot hold {part!r}. Give numbers and rising ranges, as in 3,17,40-42.")
+        spans.append(range(int(match[1]), int(match[2] or match[1]) + 1))
+    if sum(map(len, spans)) > _MOST_SEEDS:
+        raise UsageError(f"--seeds names more than {_MOST_SEEDS:,} pictures. Draw them in parts.")
+    return [seed for span in spans for seed in span]
+
+
+def files_of(given: Sequence[str | os.PathLike[str]]) -> list[Path]:
+    """The latent files at these paths. A folder gives its .npy and .npz files, sorted by name."""
+    files = []
+    for path in (Path(one).expanduser() for one in given):
+        if not path.exists():
+            raise UsageError(f"--latents {path} does not exist.")
+        found = [path]
+        if path.is_dir():
+            found = sorted(p for p in path.rglob("[!.]*") if p.suffix.lower() in (".npy", ".npz") and p.is_file())
+        if not found:
+            raise UsageError(f"There is no .npy or .npz file in {path}.")
+        files += found
+    return files

@@ -14,8 +14,7 @@ import numpy as np
 import tensorflow as tf
 
 from gan_dist import hashing, nn
-from gan_dist.inference.latents import Latent
-from gan_dist.inference.trained import Trained, thumbnails_of
+from gan_dist.inference.trained import Latent, Trained, thumbnails_of
 from gan_dist.runtime.chunked import Chunked
 
 _RATE, _RISE, _FALL = 0.1, 0.05, 0.25

@@ -8,7 +8,7 @@ import numpy as np
 
 from gan_dist import console, urls
 from gan_dist.data import domains
-from gan_dist.data.dataset import Dataset
+from gan_dist.data.dataset import Dataset, identity_of
 from gan_dist.errors import Failure, UsageError
 from gan_dist.inference.compiled import CompiledModel
 from gan_dist.inference.health import diagnose
@@ -41,7 +41,7 @@ def view(path: str, with_nearest: bool = False, trust_code: bool = False) -> Run
     try:
         run = open_trained(path, trust_code=trust_code)
         compiled, datasets = run.compiled, run.training_data()
-        if not run.checkpoint.record.is_of(datasets):
+        if not run.checkpoint.record.data.matches(identity_of(datasets)):
             raise UsageError("The data is not what this run was trained on.")
     except Untrusted:
         raise

@@ -18,10 +18,11 @@ from gan_dist.data.spec import Domain
 from gan_dist.errors import UsageError
 from gan_dist.hub import BACKBONE
 from gan_dist.inference.directions import edited
-from gan_dist.inference.latents import Latent, as_arrays, files_of, of_arrays, read
+from gan_dist.inference.latents import as_arrays, of_arrays, read
+from gan_dist.inference.options import files_of
 from gan_dist.inference.projection import Projector
 from gan_dist.inference.scoring import evaluate_run
-from gan_dist.inference.trained import Trained
+from gan_dist.inference.trained import Latent, Trained
 from gan_dist.output.page import embedded
 from gan_dist.output.pictures import MOST_SAMPLE_PIXELS, square_grid
 from gan_dist.protocol import registry

@@ -16,7 +16,6 @@ from gan_dist.data.dataset import Dataset
 from gan_dist.data.images.decode import to_8_bits
 from gan_dist.errors import UsageError, suggest
 from gan_dist.inference.compiled import CompiledModel
-from gan_dist.inference.latents import Latent
 from gan_dist.inference.tiles import Translator
 from gan_dist.protocol import registry, trust
 from gan_dist.protocol.building import build_model
@@ -33,6 +32,18 @@ from gan_dist.settings.training import Resolved
 
 _ABILITIES = {"generate": "draws from z", "translate": "translates", "reconstruct": "has an encoder"}
 _THUMBNAIL = 16
+
+
+class Latent(NamedTuple):
+    vector: np.ndarray
+    """z as [length], or styles as [layers, length]."""
+    label: int = 0
+    truncation: float = 1.0
+    """`label` and `truncation` apply only to z. Styles already include them."""
+
+    @property
+    def is_styles(self) -> bool:
+        return self.vector.ndim == 2
 
 
 class Cloud(NamedTuple):

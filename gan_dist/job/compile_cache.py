@@ -1,7 +1,6 @@
 """Cache XLA's compiled programs and autotuning results for GPUs, for other ranks and later runs to reuse."""
 
 import contextlib
-import hashlib
 import importlib.metadata
 import os
 import shlex
@@ -11,6 +10,7 @@ from pathlib import Path
 from google.protobuf.empty_pb2 import Empty
 from google.protobuf.message import DecodeError
 
+from gan_dist.cache import key_of
 from gan_dist.errors import Failure
 from gan_dist.files import cache_folder, writing
 from gan_dist.install.gpus import visible_gpus
@@ -32,7 +32,7 @@ def use(device: str, cards: object) -> None:
     flags = {name: os.environ.get(name, "") for name in ("TF_XLA_FLAGS", "XLA_FLAGS")}
     if _PROGRAMS in flags["TF_XLA_FLAGS"] or _TUNING in flags["XLA_FLAGS"]:
         return
-    folder = cache_folder("xla").absolute() / hashlib.sha256(ascii((cards, libraries, flags)).encode()).hexdigest()[:16]
+    folder = cache_folder("xla").absolute() / key_of(cards, libraries, flags)
     # XLA would fail on a cache that it cannot write, so go without.
     with contextlib.suppress(Failure), writing(cache_folder("xla")):
         programs, tuning = (_writable(folder / name) for name in ("programs", "tuning"))

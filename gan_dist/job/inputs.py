@@ -7,11 +7,10 @@ from pathlib import Path
 
 from gan_dist import console
 from gan_dist.data import domains
-from gan_dist.data.dataset import STREAMED, Dataset
+from gan_dist.data.dataset import Dataset, identity_of
 from gan_dist.data.images.coding import codings_of
 from gan_dist.data.loading import cache_or_stream
 from gan_dist.data.loading.cache_or_stream import LoadMode
-from gan_dist.data.loading.stream import Streamed
 from gan_dist.data.sources.base import Source
 from gan_dist.data.sources.opening import is_named
 from gan_dist.data.sources.pairs import Side
@@ -96,9 +95,9 @@ def _fitted(
 def check_resumed_data(
     record: Record | None, settings: Settings, datasets: Sequence[Dataset], folder: RunFolder
 ) -> None:
-    if not (record and record.data_fingerprint) or record.is_of(datasets):
+    if not (record and record.data_fingerprint) or record.data.matches(identity_of(datasets)):
         return
-    streams = [dataset for dataset in datasets if isinstance(dataset, Streamed)]
+    streams = datasets[0].summary.is_streamed
     paths = without_secrets(data_paths(settings)).items()
     is_same_place = all(without_secrets(record.settings).get(name) == path for name, path in paths)
     if migration.had_another_reader(record.settings) and is_same_place and not streams:
@@ -109,7 +108,7 @@ def check_resumed_data(
         f"{folder.path} holds a run on other data: {was}, as it was then. To train on this data, use a new --out, "
         f"with --init-from {folder.path} to keep the weights."
     )
-    if record.data_fingerprint.startswith(STREAMED) != bool(streams):
+    if record.data.is_streamed != streams:
         message += (
             " If it is the same data, some of its pictures cannot be used, which the cache leaves out and a stream "
             f"replaces: resume with --{'no-' if streams else ''}stream."

@@ -83,7 +83,9 @@ def _loading(job: Job) -> str:
     cached = [dataset for dataset in job.datasets if isinstance(dataset, Decoded)]
     if not cached:
         return f"streamed, {job.way.reason}"
-    size = amount(sum(dataset.pixels.nbytes + (dataset.wholes.nbytes if dataset.wholes else 0) for dataset in cached))
+    size = amount(
+        sum(dataset.pixels.nbytes + (dataset.wholes.rows.nbytes if dataset.wholes else 0) for dataset in cached)
+    )
     return f"cached, {job.way.reason} ({size})" if job.way.reason else f"cached, as the decoded pictures take {size}"
 
 

@@ -1,8 +1,7 @@
 """Gather the read errors and bad pictures that the ranks' data streams meet in mid-run. All ranks call together."""
 
 from gan_dist import console
-from gan_dist.data.dataset import listing, outline
-from gan_dist.data.loading.outline import FLAWED
+from gan_dist.data.dataset import identity_of, listing
 from gan_dist.data.loading.stream import BadPicture
 from gan_dist.errors import Failure
 from gan_dist.job.prepare import Job
@@ -15,11 +14,11 @@ _MOST_NAMED = 1000
 class StreamErrors:
     def __init__(self, job: Job, pace: Lockstep) -> None:
         self._job, self._pace, self._named, self._count = job, pace, set[str](), 0
-        stored = job.resumed.data_outline if job.resumed else ""
-        if FLAWED in stored and stored.replace(FLAWED, "") == outline(job.datasets):
-            self._allow_repairs()
-        elif FLAWED in stored:
-            console.warn("Some pictures have changed since this run met bad ones. They are taken as repaired.")
+        if job.resumed and job.resumed.data.is_flawed:
+            if job.resumed.data.with_flaws(False).outline == identity_of(job.datasets).outline:
+                self._allow_repairs()
+            else:
+                console.warn("Some pictures have changed since this run met bad ones. They are taken as repaired.")
 
     def fault(self, saved_at: int | None = None) -> Failure | None:
         """The data error that stops some rank from continuing, or None."""
@@ -45,7 +44,7 @@ class StreamErrors:
     def _allow_repairs(self) -> None:
         """Mark the data as flawed, so that later checkpoints can be resumed after its bad pictures are repaired."""
         for summary in (dataset.summary for dataset in self._job.datasets):
-            summary.outline = summary.outline.removesuffix(FLAWED) + FLAWED
+            summary.identity = summary.identity.with_flaws(True)
 
     def _add(self, replaced: list[str]) -> None:
         self._count += len(replaced)

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import hashlib
 import json
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -11,11 +10,12 @@ from typing import Any
 import numpy as np
 
 from gan_dist import console
+from gan_dist.cache import key_of, save_array
 from gan_dist.data.dataset import Dataset
 from gan_dist.distributed.cluster.base import Cluster
 from gan_dist.distributed.cluster.sharing import share_out
 from gan_dist.errors import Failure, UsageError
-from gan_dist.files import cache_folder, replacing
+from gan_dist.files import cache_folder
 from gan_dist.metrics import distances, fid, fidelity
 from gan_dist.metrics.extractors import Extractor
 from gan_dist.runtime.chunked import block_of
@@ -95,10 +95,7 @@ class Scorer:
         return Score(self.extractor.name, values, protocol)
 
     def _reference(self, real: Images, protocol: dict[str, Any]) -> np.ndarray:
-        path = (
-            cache_folder("features")
-            / f"{hashlib.sha256(json.dumps(protocol, sort_keys=True).encode()).hexdigest()[:32]}.npy"
-        )
+        path = cache_folder("features") / f"{key_of(json.dumps(protocol, sort_keys=True))}.npy"
         features = None
         with contextlib.suppress(OSError, ValueError, EOFError):
             features = np.load(path)
@@ -106,8 +103,8 @@ class Scorer:
             assert features is not None
             return features
         features = self._features(real, "real images")
-        with contextlib.suppress(Failure), replacing(path) as scratch, scratch.open("wb") as file:  # only a cache
-            np.save(file, features)
+        with contextlib.suppress(Failure):  # only a cache
+            save_array(path, features)
         return features
 
     def _features(self, images: Images, title: str) -> np.ndarray:

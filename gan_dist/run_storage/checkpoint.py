@@ -5,7 +5,7 @@ import dataclasses
 import hashlib
 import itertools
 import json
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -14,8 +14,7 @@ import numpy as np
 import safetensors
 
 from gan_dist import __version__
-from gan_dist.data.dataset import STREAMED, Dataset, fingerprint, origin, outline
-from gan_dist.data.loading.outline import matches
+from gan_dist.data.identity import Identity
 from gan_dist.errors import Diverged, UsageError
 from gan_dist.files import replacing
 
@@ -49,11 +48,9 @@ class Record:
     lineage: dict[str, int] = field(default_factory=dict)
     """The ID of each job that led here, with the step that it resumed from. The first job has -1."""
 
-    def is_of(self, datasets: Sequence[Dataset]) -> bool:
-        """Whether the run trained on this data: the same images in any files, or the same files under any decoder."""
-        if self.data_fingerprint.startswith(STREAMED) or datasets[0].summary.is_streamed:
-            return matches(self.data_outline, outline(datasets))
-        return self.data_fingerprint == fingerprint(datasets) or self.data_origin == origin(datasets)
+    @property
+    def data(self) -> Identity:
+        return Identity(self.data_fingerprint, self.data_origin, self.data_outline)
 
 
 @dataclass(frozen=True)

@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from gan_dist.data.images.decode import to_array
 from gan_dist.data.loading import cache
 from gan_dist.data.sources.arrays import named, stored
+from gan_dist.data.sources.arrays.opening import open_arrays
 from gan_dist.data.sources.opening import open_source
 from gan_dist.errors import UsageError
 from gan_dist.settings.reading import ReadingSettings
@@ -68,7 +69,7 @@ def test_idx_reads_back_and_is_refused_when_cut_short(tmp_path_factory, shape, k
 def test_large_arrays_are_mapped(tmp_path, monkeypatch, name):
     monkeypatch.setattr(stored, "_IN_MEMORY", 0)
     (np.save if name == "a.npy" else np.savez_compressed)(tmp_path / name, noise(0, 6, 8, 8, 3))
-    values = stored.open_arrays(tmp_path / name, None).images.load()
+    values = open_arrays(tmp_path / name, None).images.load()
     assert isinstance(values, np.memmap) and np.array_equal(values, noise(0, 6, 8, 8, 3))
 
 

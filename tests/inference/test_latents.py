@@ -10,7 +10,7 @@ from PIL import Image, ImageSequence
 from scenes import photo, save
 
 import gan_dist
-from gan_dist.inference.latents import parse_seeds
+from gan_dist.inference.options import parse_seeds
 
 pytestmark = pytest.mark.usefixtures("no_report")
 OFFICIAL = ROOT / "tests/fixtures/official"

@@ -5,10 +5,10 @@ import contextlib
 import numpy as np
 from PIL import Image
 
+from gan_dist.data.guesses.sides import Middle, middle_among
 from gan_dist.data.images.decode import LeftOut, Unreadable
 from gan_dist.data.sources.base import Source, spread
-from gan_dist.data.sources.halves import Middle
-from gan_dist.data.sources.pairs import Side, middle_of
+from gan_dist.data.sources.pairs import Side
 
 _PROBES, _SIDE = 32, 32
 _SURE = 4.0
@@ -17,7 +17,7 @@ _SURE = 4.0
 
 def are_pairs(a: Side, b: Side) -> bool:
     """Names may match by chance, as 1.jpg does in any two folders, and a wide picture may be a panorama."""
-    middle = middle_of(a.whole) if a.is_half else Middle.UNCLEAR
+    middle = middle_among(a.whole) if a.is_half else Middle.UNCLEAR
     return middle is Middle.SEAM or (middle is Middle.UNCLEAR and _are_akin(a, b))
 
 

@@ -4,12 +4,12 @@ import functools
 import importlib.util
 import threading
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from typing import Any
 
 import numpy as np
 from PIL import Image
 
-from gan_dist.data.images.decode import Colour, LeftOut, cleared, to_8_bits, to_image
+from gan_dist.data.images.decode import Colour, LeftOut, Picture, cleared, to_8_bits, to_image, with_channels
 from gan_dist.errors import UsageError
 
 FACE_MARGIN = 1.4
@@ -20,45 +20,6 @@ _LONGEST = 32
 _detecting = threading.Lock()
 
 
-class Levels(NamedTuple):
-    """Pixels that Pillow has no mode for, with the part of its `Image` interface that cropping and resizing need."""
-
-    array: np.ndarray
-    """[height, width, channels]: uint16, or the uint8 classes of a mask."""
-
-    @property
-    def height(self) -> int:
-        return self.array.shape[0]
-
-    @property
-    def width(self) -> int:
-        return self.array.shape[1]
-
-    @property
-    def is_mask(self) -> bool:
-        return self.array.dtype == np.uint8
-
-    def crop(self, box: tuple[int, int, int, int]) -> "Levels":
-        return Levels(self.array[box[1] : box[3], box[0] : box[2]])
-
-    def resized(self, shape: tuple[int, int]) -> "Levels":
-        method = Image.Resampling.NEAREST if self.is_mask else Image.Resampling.LANCZOS
-        planes = map(Image.fromarray, self.array.astype(np.float32).transpose(2, 0, 1))
-        stacked = np.stack([np.asarray(plane.resize(shape[::-1], method)) for plane in planes], axis=-1)
-        return Levels(np.rint(stacked).clip(0, 65535).astype(self.array.dtype))
-
-    def padded(self, shape: tuple[int, int], background: Colour) -> "Levels":
-        """A mask is padded with its first class."""
-        fill = [0] if self.is_mask else [257 * value for value in background[: 1 if len(set(background)) == 1 else 3]]
-        canvas = np.full((*shape, max(len(fill), self.array.shape[2])), fill, self.array.dtype)
-        top, left = (shape[0] - self.height) // 2, (shape[1] - self.width) // 2
-        canvas[top : top + self.height, left : left + self.width] = self.array
-        return Levels(canvas)
-
-
-Raster = TypeVar("Raster", Image.Image, Levels)
-
-
 def check_rule(rule: str) -> None:
     if rule not in ("center", "random", "pad", "stretch", "face") and not (rule.isdecimal() and int(rule) > 0):
         raise UsageError(f"--crop cannot be {rule!r}. Give center, random, pad, stretch, face or a number of pixels.")
@@ -66,70 +27,79 @@ def check_rule(rule: str) -> None:
         raise UsageError("--crop face needs the mtcnn extra: pip install mtcnn")
 
 
-def fit(image: Raster, rule: str, shape: tuple[int, int], background: Colour, alpha: bool) -> tuple[Raster, int]:
+def fit(picture: Picture, rule: str, shape: tuple[int, int], background: Colour, alpha: bool) -> tuple[Picture, int]:
     """Crop the image by `rule` and resize it to `shape` with Lanczos. Also returns its height between the two steps."""
     if rule == "pad":
-        return _padded(image, shape, background, alpha)
-    part = image.crop(_box(image, rule, shape))
-    return resized(part, shape, background), part.height
+        inner = resized(picture, scaled_shape(picture, rule, shape), background)
+        return _padded(inner, shape, background, alpha), round(shape[0] / min(np.divide(shape, picture.shape)))
+    part = picture.crop(*_box(picture, rule, shape))
+    return resized(part, shape, background), part.shape[0]
 
 
-def scaled_shape(image: Raster, rule: str, shape: tuple[int, int]) -> tuple[int, int]:
+def scaled_shape(picture: Picture, rule: str, shape: tuple[int, int]) -> tuple[int, int]:
     """The height and width of the whole picture, at the scale that `fit` gives it."""
+    height, width = picture.shape
     if rule == "pad":
-        down = across = min(shape[0] / image.height, shape[1] / image.width)
+        down = across = min(shape[0] / height, shape[1] / width)
     else:
-        left, top, right, bottom = _box(image, rule, shape)
+        left, top, right, bottom = _box(picture, rule, shape)
         down, across = shape[0] / (bottom - top), shape[1] / (right - left)
-    return max(1, round(image.height * down)), max(1, round(image.width * across))
+    return max(1, round(height * down)), max(1, round(width * across))
 
 
-def _box(image: Raster, rule: str, shape: tuple[int, int]) -> tuple[int, int, int, int]:
+def _box(picture: Picture, rule: str, shape: tuple[int, int]) -> tuple[int, int, int, int]:
+    height, width = picture.shape
     if rule == "stretch":
-        return 0, 0, image.width, image.height
-    height, width = shape
-    centre, scale = (image.width / 2, image.height / 2), min(image.width / width, image.height / height)
+        return 0, 0, width, height
+    centre, scale = (width / 2, height / 2), min(width / shape[1], height / shape[0])
     if rule == "face":
-        centre, side = _face(to_image(to_8_bits(image.array)) if isinstance(image, Levels) else image)
+        centre, side = _face(picture.image if picture.is_8_bit else to_image(to_8_bits(picture.array)))
         scale = min(scale, side / min(shape))
     elif rule.isdecimal():
         scale = min(scale, int(rule) / min(shape))
-    box = [max(1, round(scale * side)) for side in (width, height)]
-    left, top = (
-        min(max(0, int(middle - side / 2)), end - side)
-        for middle, side, end in zip(centre, box, (image.width, image.height), strict=True)
-    )
-    return left, top, left + box[0], top + box[1]
+    down, across = (max(1, round(scale * side)) for side in shape)
+    left = min(max(0, int(centre[0] - across / 2)), width - across)
+    top = min(max(0, int(centre[1] - down / 2)), height - down)
+    return left, top, left + across, top + down
 
 
-def covering(image: Raster, shape: tuple[int, int], background: Colour, slack: float) -> Raster:
+def covering(picture: Picture, shape: tuple[int, int], background: Colour, slack: float) -> Picture:
     """The image that --crop random draws its crops from, resized to the smallest size that covers `shape`.
 
     It stays up to `slack` times larger if it has the pixels, so that crops vary even if the aspect ratios are equal.
     """
-    cover = max(shape[0] / image.height, shape[1] / image.width)
+    height, width = picture.shape
+    cover = max(shape[0] / height, shape[1] / width)
     scale = max(cover, min(1, cover * slack))
-    height, width = (round(min(scale * own, _LONGEST * max(shape))) for own in (image.height, image.width))
-    top, left = max(0, (image.height - height / scale) / 2), max(0, (image.width - width / scale) / 2)
-    middle = image.crop((round(left), round(top), image.width - round(left), image.height - round(top)))
-    return resized(middle, (max(height, shape[0]), max(width, shape[1])), background)
+    down, across = (round(min(scale * own, _LONGEST * max(shape))) for own in (height, width))
+    top, left = round(max(0, (height - down / scale) / 2)), round(max(0, (width - across / scale) / 2))
+    middle = picture.crop(left, top, width - left, height - top)
+    return resized(middle, (max(down, shape[0]), max(across, shape[1])), background)
 
 
-def resized(image: Raster, shape: tuple[int, int], background: Colour) -> Raster:
-    if isinstance(image, Levels):
-        return image.resized(shape)
-    return cleared(image.resize(shape[::-1], Image.Resampling.LANCZOS), background)
+def resized(picture: Picture, shape: tuple[int, int], background: Colour) -> Picture:
+    method = Image.Resampling.NEAREST if picture.is_mask else Image.Resampling.LANCZOS
+    if picture.is_8_bit:
+        return picture.holding(cleared(picture.image.resize(shape[::-1], method), background))
+    planes = map(Image.fromarray, picture.array.astype(np.float32).transpose(2, 0, 1))
+    stacked = np.stack([np.asarray(plane.resize(shape[::-1], method)) for plane in planes], axis=-1)
+    return picture.holding(np.rint(stacked).clip(0, 65535).astype(picture.array.dtype))
 
 
-def _padded(image: Raster, shape: tuple[int, int], background: Colour, alpha: bool) -> tuple[Raster, int]:
-    scale = min(shape[0] / image.height, shape[1] / image.width)
-    inner = resized(image, scaled_shape(image, "pad", shape), background)
-    if isinstance(inner, Levels):
-        return inner.padded(shape, background), round(shape[0] / scale)
-    canvas = Image.new("RGBA" if alpha else "RGB", shape[::-1], (*background, 0)[: 3 + alpha])
-    canvas.paste(inner.convert(canvas.mode), ((shape[1] - inner.width) // 2, (shape[0] - inner.height) // 2))
-    is_grey = inner.mode == "L" and len(set(background)) == 1 and not alpha
-    return canvas.convert("L") if is_grey else canvas, round(shape[0] / scale)
+def _padded(inner: Picture, shape: tuple[int, int], background: Colour, alpha: bool) -> Picture:
+    """A mask is padded with its first class."""
+    levels, (height, width) = inner.array, inner.shape
+    fill = [value * (1 if inner.is_8_bit else 257) for value in background]
+    if inner.is_mask:
+        fill = [0]
+    elif alpha and inner.is_8_bit:
+        fill, levels = [*fill, 0], with_channels(levels, 4)
+    elif len(set(fill)) == 1:
+        fill = fill[:1]
+    canvas = np.full((*shape, max(len(fill), levels.shape[2])), fill, levels.dtype)
+    top, left = (shape[0] - height) // 2, (shape[1] - width) // 2
+    canvas[top : top + height, left : left + width] = levels
+    return inner.holding(canvas)
 
 
 def _face(image: Image.Image) -> tuple[tuple[float, float], int]:

@@ -53,15 +53,49 @@ class LeftOut(Exception):
 @dataclass(frozen=True)
 class Picture:
     content: Image.Image | np.ndarray
-    """Upright and in sRGB: grey or RGB, or RGBA if transparency was asked for and there is any."""
+    """Upright levels: a mask's classes, or sRGB in 8 or 16 bits. It has alpha only if that is asked for and used."""
     converted: bool = False
     """Whether the file held anything but upright 8-bit grey or RGB, and so had to be converted."""
     origin: int = 0
     """A checksum of what was stored, which no decoder's version can change."""
+    is_mask: bool = False
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        """Height and width."""
+        return self.content.shape[:2] if isinstance(self.content, np.ndarray) else self.content.size[::-1]
+
+    @property
+    def is_8_bit(self) -> bool:
+        """Whether Pillow has a mode for it."""
+        return not self.is_mask and getattr(self.content, "dtype", np.uint8) == np.uint8
+
+    @property
+    def array(self) -> np.ndarray:
+        """[height, width, channels]"""
+        return self.content if isinstance(self.content, np.ndarray) else to_array(self.content)
+
+    def holding(self, content: Image.Image | np.ndarray) -> "Picture":
+        return Picture(content, self.converted, self.origin, self.is_mask)
+
+    def crop(self, left: int, top: int, right: int, bottom: int) -> "Picture":
+        if isinstance(self.content, np.ndarray):
+            return self.holding(self.content[top:bottom, left:right])
+        return self.holding(self.content.crop((left, top, right, bottom)))
+
+    def half(self, side: int) -> "Picture":
+        columns = half_of(self.shape[1], side)
+        return self.crop(columns.start, 0, columns.stop, self.shape[0])
 
     @functools.cached_property
     def image(self) -> Image.Image:
         return to_image(self.content) if isinstance(self.content, np.ndarray) else self.content
+
+
+def half_of(width: int, side: int) -> slice:
+    """The columns of the left (0) or the right (1) one of two images that lie side by side."""
+    half = max(1, width // 2)
+    return slice(width - half, width) if side else slice(0, half)
 
 
 def parse_colour(text: str) -> Colour:

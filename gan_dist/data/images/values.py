@@ -53,7 +53,8 @@ class Values(NamedTuple):
         alpha = None if self.alpha is None else turned(self.alpha)
         return self._replace(colours=turned(self.colours), alpha=alpha, orientation=1)
 
-    def columns(self, part: slice) -> "Values":
+    def half(self, side: int) -> "Values":
+        part = decode.half_of(self.colours.shape[1], side)
         return self._replace(colours=self.colours[:, part], alpha=None if self.alpha is None else self.alpha[:, part])
 
     def in_colours(self) -> "Values":

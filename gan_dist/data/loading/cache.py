@@ -7,30 +7,29 @@ data divide the work without communicating, and a build that was killed resumes 
 import contextlib
 import dataclasses
 import hashlib
+import itertools
 import json
 import math
 import shutil
-import socket
 import tempfile
 import zipfile
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
-from gan_dist.cache import may_remove, share
-from gan_dist.data.dataset import Decoded, Summary, UncroppedImages, write_pixels_header
+from gan_dist.cache import Cache, holding, key_of, save_array, share
+from gan_dist.data.dataset import Decoded, Summary, UncroppedImages, check_usable, write_pixels_header
 from gan_dist.data.images import crop, decode
 from gan_dist.data.images.coding import PLAIN
 from gan_dist.data.loading import cutting
 from gan_dist.data.loading.cutting import Cut, Cutting
-from gan_dist.data.loading.outline import outline_of
 from gan_dist.data.sources.base import Source
-from gan_dist.files import cache_folder, check_room, locked, remove_scratch, replacing, write_text, writing
+from gan_dist.files import cache_folder, check_room, remove_scratch, replacing, write_text, writing
 from gan_dist.remote.store import IN_FLIGHT
 
-LAYOUT_VERSION = 5
 _PART_BYTES = 16 * 2**20
 _PART_IMAGES = 1024
 _DAMAGE = (OSError, ValueError, EOFError, KeyError, zipfile.BadZipFile)
@@ -41,9 +40,7 @@ def load(source: Source, cut: Cut | int, threads: int = 1, keep: bool = True) ->
     cut = Cut(cut, cut) if isinstance(cut, int) else cut
     crop.check_rule(source.settings.crop)
     if (dataset := _find(source, cut)) is None:
-        source.reading()  # refuses an ambiguous array before anything is written
-        if not len(source):
-            Summary(source.label, ignored=source.ignored(), remark=source.remark).check(skip_bad=True)
+        check_usable(source)
         with contextlib.ExitStack() as stack:
             folder = _folder(source, cut)
             if not keep:
@@ -66,16 +63,13 @@ def _find(source: Source, cut: Cut) -> Decoded | None:
 
 
 def _folder(source: Source, cut: Cut, **changes: tuple[float, ...]) -> Path:
-    recipe = [LAYOUT_VERSION, source.label, source.variant(), *cutting.recipe(source, cut, **changes)]
-    recipe_key, version_key = (hashlib.sha256(ascii(x).encode()).hexdigest()[:24] for x in (recipe, source.version()))
-    return cache_folder("images") / recipe_key / version_key
+    recipe = [source.label, source.variant(), *cutting.recipe(source, cut, **changes)]
+    return cache_folder("images") / key_of(recipe) / key_of(source.version())
 
 
 def _open(folder: Path) -> Decoded | None:
     try:
         summary = Summary(**json.loads((folder / "summary.json").read_text()))
-        if (folder / "same").exists():
-            folder = folder.with_name((folder / "same").read_text())
         labels = np.load(folder / "labels.npy") if summary.classes else None
         pixels, wholes = np.asarray(np.load(folder / "images.npy", mmap_mode="r")), None
         if (folder / "shapes.npy").exists():
@@ -85,6 +79,11 @@ def _open(folder: Path) -> Decoded | None:
         return Decoded(pixels, labels, summary, wholes, np.load(folder / "proportions.npy", mmap_mode="r"))
     except _DAMAGE:  # absent or damaged: build it
         return None
+
+
+def _compact(notes: dict[str, Any]) -> dict[str, Any]:
+    """Arrays take a fraction of the memory of lists, which counts for millions of images."""
+    return notes | {key: np.array(notes[key]) for key in ("used", "proportions", "origins")}
 
 
 class _Build:
@@ -98,19 +97,20 @@ class _Build:
 
     def run(self) -> Decoded:
         with writing(self.folder):
-            (self.folder / "locks").mkdir(parents=True, exist_ok=True)
             # Decoding holds this lock shared. The process that joins and removes the parts holds it exclusively.
-            with locked(self.folder / "locks" / "all", shared=True):
+            with holding(self.folder / "locks" / "all", shared=True):
                 if (dataset := _open(self.folder)) is not None:
                     return dataset
                 # Room for two copies: at the end, the parts and the joined file exist together.
                 done = sum(path.stat().st_size for path in self.folder.glob("parts/*.npz"))
                 check_room(self.folder, 2 * cutting.decoded_bytes(self.source, self.cut) - done)
                 self._decode_parts()
-            with locked(self.folder / "locks" / "all"):
+            with holding(self.folder / "locks" / "all"):
                 if _open(self.folder) is None:
                     self._join_parts()
-                    self._tidy()
+                    shutil.rmtree(self.folder / "parts", ignore_errors=True)
+                    remove_scratch(self.folder)
+                    Cache(self.folder).prepare()
                 dataset = _open(self.folder)
         assert dataset is not None
         return dataset
@@ -134,12 +134,10 @@ class _Build:
     def _write_part(self, part: range, found: Iterable[Cutting | Exception]) -> None:
         results = dict(zip(part, found, strict=True))
         good = {index: one for index, one in results.items() if isinstance(one, Cutting)}
-        channels, dtype = max((one.pixels.shape[-1] for one in good.values()), default=1), self.source.coding.level_type
-        images = np.array([decode.with_channels(one.pixels, channels) for one in good.values()], dtype)
-        wholes = [decode.with_channels(one.whole, channels) for one in good.values() if one.whole is not None]
-        rows = np.concatenate([np.empty((0, channels), dtype), *(whole.reshape(-1, channels) for whole in wholes)])
+        images, wholes = cutting.stacked(list(good.values()), self.source, self.cut)
+        channels = images.shape[-1]
         notes = {
-            "shapes": [whole.shape[:2] for whole in wholes],
+            "shapes": wholes.shapes.tolist() if wholes else [],
             "used": list(good),
             "proportions": [one.proportion for one in good.values()],
             "channels": channels,
@@ -150,7 +148,8 @@ class _Build:
         for key, kind in (("left_out", decode.LeftOut), ("rejected", decode.Unreadable)):
             notes[key] = [(self.source.name(i), str(one)) for i, one in results.items() if isinstance(one, kind)]
         with replacing(self._path(part)) as scratch, scratch.open("wb") as file:
-            np.savez(file, images=images.reshape(-1, *self.shape, channels), wholes=rows, notes=json.dumps(notes))
+            rows = wholes.rows if wholes else np.empty((0, channels), images.dtype)
+            np.savez(file, images=images, wholes=rows, notes=json.dumps(notes))
 
     def _read(self, part: range, key: str) -> np.ndarray:
         with contextlib.suppress(*_DAMAGE), np.load(self._path(part)) as archive:
@@ -160,41 +159,37 @@ class _Build:
             return archive[key]
 
     def _join_parts(self) -> None:
-        summary = Summary(self.source.label, ignored=self.source.ignored(), left_out=self.source.left_out())
-        is_used, shapes, channels, origin = np.zeros(len(self.source), bool), [], 1, hashlib.sha256()
-        summary.coding, summary.typical_shape = str(self.source.coding), list(self.source.typical_shape())
-        proportions = np.zeros(len(self.source), np.float32)
-        for part in self.parts:
-            notes = json.loads(str(self._read(part, "notes")))
-            is_used[notes["used"]], proportions[notes["used"]] = True, notes["proportions"]
-            shapes += notes["shapes"]
-            origin.update(np.array(notes["origins"], "<u4").tobytes())
-            channels = max(channels, notes["channels"])
-            for key in ("converted", "upscaled", "left_out", "rejected"):
-                setattr(summary, key, getattr(summary, key) + notes[key])
-        used = np.flatnonzero(is_used)
-        summary.used, summary.dropped = len(used), np.flatnonzero(~is_used).tolist()
+        notes = [_compact(json.loads(str(self._read(part, "notes")))) for part in self.parts]
+
+        def joined(key: str) -> Iterator[Any]:
+            return itertools.chain.from_iterable(own[key] for own in notes)
+
+        used, rejected, left_out = np.fromiter(joined("used"), int), list(joined("rejected")), list(joined("left_out"))
         if not len(used):
-            summary.check(skip_bad=True)
-        (self.folder / "same").unlink(missing_ok=True)
-        shape = (len(used), *self.shape, channels)
-        digest = hashlib.sha256(repr(shape).encode())
+            Summary(self.source.label, left_out=self.source.left_out() + left_out, rejected=rejected).check(True)
+        summary, labels = Summary.of(self.source, used)
+        summary.left_out, summary.rejected = summary.left_out + left_out, rejected
+        summary.converted, summary.upscaled = (sum(own[key] for own in notes) for key in ("converted", "upscaled"))
+        summary.dropped = np.delete(np.arange(len(self.source)), used).tolist()
+        shape = (len(used), *self.shape, max(own["channels"] for own in notes))
+        digest, origin = (
+            hashlib.sha256(repr(shape).encode()),
+            hashlib.sha256(np.fromiter(joined("origins"), "<u4").data),
+        )
         self._join("images", shape, digest.update)
-        self._save("proportions", proportions[used])
+        save_array(self.folder / "proportions.npy", np.fromiter(joined("proportions"), np.float32))
         if self.source.coding != PLAIN:  # the same levels mean different values under different codings
             digest.update(summary.coding.encode())
-        if shapes:
-            self._join("wholes", (sum(map(math.prod, shapes)), channels), digest.update)
-            self._save("shapes", np.array(shapes))
-        labels, summary.classes = self.source.labels(used)
-        summary.reading, summary.remark = self.source.reading(), self.source.remark
-        summary.value_range, summary.outline = list(self.source.value_range), outline_of(self.source, used, labels)
+        if shapes := list(joined("shapes")):
+            self._join("wholes", (sum(map(math.prod, shapes)), shape[-1]), digest.update)
+            save_array(self.folder / "shapes.npy", np.array(shapes))
         if labels is not None:
             for each in (digest, origin):
                 each.update(labels.astype("<i4").tobytes())
-            self._save("labels", labels)
-        summary.fingerprint, summary.origin = digest.hexdigest()[:16], origin.hexdigest()[:16]
-        write_text(self.folder / "host", socket.gethostname())
+            save_array(self.folder / "labels.npy", labels)
+        summary.identity = summary.identity._replace(
+            fingerprint=digest.hexdigest()[:16], origin=origin.hexdigest()[:16]
+        )
         write_text(self.folder / "summary.json", json.dumps(dataclasses.asdict(summary)))
 
     def _join(self, name: str, shape: tuple[int, ...], digest: Callable[[bytes], None]) -> None:
@@ -204,27 +199,3 @@ class _Build:
                 block = decode.with_channels(self._read(part, name), shape[-1]).tobytes()
                 digest(block)
                 file.write(block)
-
-    def _save(self, name: str, array: np.ndarray) -> None:
-        with replacing(self.folder / f"{name}.npy", durable=True) as scratch, scratch.open("wb") as file:
-            np.save(file, array)
-
-    def _tidy(self) -> None:
-        """Remove the parts, the scratch files, and the cache entries for earlier versions of this source.
-
-        Hosts that share the cache may each have a copy of the source with its own file times, and so their own entry.
-        When entries hold the same images, one keeps the arrays, and the others point to it in the file `same`.
-        """
-        shutil.rmtree(self.folder / "parts", ignore_errors=True)
-        remove_scratch(self.folder)
-        own = json.loads((self.folder / "summary.json").read_text())["fingerprint"]
-        with locked(self.folder.parent / "lock"):
-            for other in set(self.folder.parent.iterdir()) - {self.folder}:
-                with contextlib.suppress(OSError, ValueError):  # the other entry is being built or removed
-                    if json.loads((other / "summary.json").read_text())["fingerprint"] != own:
-                        if may_remove(other / "summary.json", (other / "host").read_text()):
-                            shutil.rmtree(other)
-                    elif not (other / "same").exists() and _open(other):
-                        write_text(self.folder / "same", other.name)
-                        for path in self.folder.glob("*.npy"):
-                            path.unlink()

@@ -1,13 +1,13 @@
 """Decode, crop and resize one image for training. Caching and streaming both use this, so their pixels agree."""
 
 import dataclasses
-import zlib
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 import PIL
-from PIL import Image
 
+from gan_dist.data.dataset import UncroppedImages
 from gan_dist.data.images import crop, decode
 from gan_dist.data.images.coding import PLAIN
 from gan_dist.data.sources.base import Source, spread
@@ -42,31 +42,28 @@ class Cutting(NamedTuple):
 
 
 def cut_out(source: Source, cut: Cut, index: int) -> Cutting | decode.Unreadable | decode.LeftOut:
-    rule, shape = source.settings.crop, cut[:2]
+    rule, shape, background = source.settings.crop, cut[:2], source.background
     try:
-        if source.coding != PLAIN:
-            values = source.values(index)
-            levels = crop.Levels(source.coding.of_values(values, source.background))
-            return _cut(levels, source, cut, False, zlib.crc32(values.colours.tobytes()))
         picture = source.read(index, None if rule == "face" or rule.isdecimal() else 2 * max(shape), cut.alpha)
-        if isinstance(pixels := picture.content, np.ndarray) and pixels.shape[:2] == shape and rule == "center":
-            return Cutting(pixels, picture.converted, False, picture.origin, None, cut.width / cut.height)
-        return _cut(picture.image, source, cut, picture.converted, picture.origin)
+        if picture.shape == shape and rule == "center":
+            part, height = picture, cut.height
+        else:
+            part, height = crop.fit(picture, rule, shape, background, cut.alpha)
     except (decode.Unreadable, decode.LeftOut) as problem:
         return type(problem)(str(problem))  # without the traceback, which holds the picture
+    whole = crop.covering(picture, shape, background, cut.slack).array if rule == "random" else None
+    is_upscaled, proportion = height < cut.height - cut.margin, picture.shape[1] / picture.shape[0]
+    return Cutting(part.array, picture.converted, is_upscaled, picture.origin, whole, proportion)
 
 
-def _cut(image: crop.Raster, source: Source, cut: Cut, converted: bool, origin: int) -> Cutting:
-    rule, shape, background = source.settings.crop, cut[:2], source.background
-    part, height = crop.fit(image, rule, shape, background, cut.alpha)
-    whole = as_array(crop.covering(image, shape, background, cut.slack)) if rule == "random" else None
-    return Cutting(
-        as_array(part), converted, height < cut.height - cut.margin, origin, whole, image.width / image.height
-    )
-
-
-def as_array(image: Image.Image | crop.Levels) -> np.ndarray:
-    return image.array if isinstance(image, crop.Levels) else decode.to_array(image)
+def stacked(found: Sequence[Cutting], source: Source, cut: Cut) -> tuple[np.ndarray, UncroppedImages | None]:
+    """The images as one array, with the most channels that any has, and what --crop random draws from."""
+    channels = max((one.pixels.shape[-1] for one in found), default=1)
+    pixels = np.array([decode.with_channels(one.pixels, channels) for one in found], source.coding.level_type)
+    if wholes := [decode.with_channels(one.whole, channels) for one in found if one.whole is not None]:
+        rows = np.concatenate([whole.reshape(-1, channels) for whole in wholes])
+        return pixels, UncroppedImages(rows, np.array([whole.shape[:2] for whole in wholes]))
+    return pixels.reshape(-1, cut.height, cut.width, channels), None
 
 
 def probes(source: Source, cut: Cut) -> list[Cutting]:

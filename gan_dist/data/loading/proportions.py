@@ -22,9 +22,8 @@ def note_unlike_proportions(source: Source, datasets: Sequence[Dataset]) -> None
     if len(odd := np.flatnonzero(np.abs(np.log(ours / theirs)) > slack)):
         places = np.delete(np.arange(len(source)), summary.dropped)[indices]
         lines = [f"{source.name(places[at])}: {ours[at]:.2f} and {theirs[at]:.2f} times as wide as high" for at in odd]
-        warning = (
+        summary.add_remark(
             f"In {len(odd)} of {len(indices)} {'sampled ' if summary.is_streamed else ''}pairs, the sides have "
             "different proportions, so their crops do not line up. If both show the whole scene, pass --crop stretch."
             + listing(lines)
         )
-        summary.remark = "\n".join(filter(None, [summary.remark, warning]))

@@ -12,12 +12,12 @@ import numpy as np
 
 from gan_dist import hashing
 from gan_dist.cache import Cache, key_of, share
-from gan_dist.data.dataset import STREAMED, Dataset, Decoded, Summary, UncroppedImages, listing
+from gan_dist.data.dataset import Dataset, Decoded, Summary, check_usable, listing
+from gan_dist.data.identity import Identity
 from gan_dist.data.images import crop, decode
 from gan_dist.data.images.coding import Mask
 from gan_dist.data.loading import cutting
 from gan_dist.data.loading.cutting import Cut, Cutting
-from gan_dist.data.loading.outline import outline_of
 from gan_dist.data.sources.base import Source, batches
 from gan_dist.errors import UsageError
 from gan_dist.files import write_text
@@ -55,29 +55,22 @@ class Streamed(Dataset):
         self._cache = Cache.of(("stream", source.label, source.variant()), source.version())
         reading = ("reading", source.label, settings.array_key, settings.split)
         source.stay_in_place(Cache.of(reading, source.version()))
-        source.reading()  # refuses ambiguous data now, and not later in a decoding thread
-        if not len(source):
-            Summary(source.label, ignored=source.ignored(), remark=source.remark).check(skip_bad=True)
+        check_usable(source)
         source.expect(np.arange(len(source), dtype=np.uint32))
         found = self._cache.values(self._recipe_key, self._describe)
         self.labels, self.summary, self._probed = found["labels"], Summary(**found["summary"]), found["channels"]
 
     def _describe(self) -> dict[str, Any]:
-        source, every = self.source, np.arange(len(self.source), dtype=np.uint32)
-        summary = Summary(source.label, used=len(source), ignored=source.ignored(), left_out=source.left_out())
+        source = self.source
         if not (probes := cutting.probes(source, self.cut)):
             self._one(0, 0, skips_bad=True)  # raises, unless the probes were unlucky and other images are usable
-        labels, summary.classes = source.labels(every)
-        summary.reading, summary.value_range = source.reading(), list(source.value_range)
-        summary.coding, summary.typical_shape = str(source.coding), list(source.typical_shape())
-        remarks = [source.remark]
+        summary, labels = Summary.of(source, np.arange(len(source), dtype=np.uint32))
         if small := sum(one.upscaled for one in probes):
-            remarks.append(
+            summary.add_remark(
                 f"{small} of a sample of {len(probes)} images in {source.label} are too small, and upscaled."
             )
-        summary.remark, summary.outline = "\n".join(filter(None, remarks)) or None, outline_of(source, every, labels)
         settled = cutting.recipe(source, self.cut, value_range=source.settings.value_range or source.value_range)
-        summary.fingerprint = summary.origin = STREAMED + key_of(summary.outline, settled)[:16]
+        summary.identity = Identity.of_stream(summary.identity.outline, settled)
         channels = max((one.pixels.shape[-1] for one in probes), default=1)
         return {"labels": labels, "summary": dataclasses.asdict(summary), "channels": channels}
 
@@ -149,12 +142,8 @@ class Streamed(Dataset):
         raise UsageError(f"None of {_MOST_TRIES} pictures of {first.source.label} can be used, such as {first.text}")
 
     def _gathered(self, found: Sequence[Cutting], indices: np.ndarray) -> Decoded:
-        channels = max((one.pixels.shape[-1] for one in found), default=1)
-        pixels = np.array([decode.with_channels(one.pixels, channels) for one in found], self.coding.level_type)
-        labels, wholes = None if self.labels is None else self.labels[indices], None
-        if own := [decode.with_channels(one.whole, channels) for one in found if one.whole is not None]:
-            rows = np.concatenate([whole.reshape(-1, channels) for whole in own])
-            wholes = UncroppedImages(rows, np.array([whole.shape[:2] for whole in own]))
+        pixels, wholes = cutting.stacked(found, self.source, self.cut)
+        labels = None if self.labels is None else self.labels[indices]
         return Decoded(pixels, labels, self.summary, wholes, np.array([one.proportion for one in found]))
 
     def _map(self, function: Callable[[int], T], indices: np.ndarray) -> list[T]:

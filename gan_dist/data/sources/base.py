@@ -3,6 +3,7 @@
 import abc
 import copy
 import math
+import zlib
 from collections.abc import Callable, Iterator
 from typing import Self
 
@@ -10,7 +11,7 @@ import numpy as np
 
 from gan_dist.cache import Cache
 from gan_dist.data.images import decode
-from gan_dist.data.images.coding import PLAIN, Coding
+from gan_dist.data.images.coding import PLAIN, Coding, Mask
 from gan_dist.data.images.decode import Picture
 from gan_dist.data.images.values import Values
 from gan_dist.settings.reading import ReadingSettings
@@ -70,13 +71,21 @@ class Source(abc.ABC):
     def names(self) -> Iterator[str]:
         return map(self.name, range(len(self)))
 
-    @abc.abstractmethod
     def read(self, index: int, least_side: int | None = None, alpha: bool = False) -> Picture:
-        """Raises `Unreadable` or `LeftOut`. Any thread may call it."""
+        """The image, as levels of the source's coding. Raises `Unreadable` or `LeftOut`. Any thread may call it."""
+        return self.shown(index, least_side, alpha) if self.coding == PLAIN else self.coded(self.values(index))
+
+    def coded(self, values: Values) -> Picture:
+        levels = self.coding.of_values(values, self.background)
+        return Picture(levels, False, zlib.crc32(values.colours.tobytes()), isinstance(self.coding, Mask))
+
+    @abc.abstractmethod
+    def shown(self, index: int, least_side: int | None, alpha: bool) -> Picture:
+        """The image in 8 bits, as a viewer shows it. It may be shrunk, as long as no side is below `least_side`."""
 
     @abc.abstractmethod
     def values(self, index: int) -> Values:
-        """Like `read`, and also upright, but with the values as they are stored."""
+        """The upright image, with its values as they are stored."""
 
     @abc.abstractmethod
     def checksum(self, index: int) -> int:

@@ -275,7 +275,7 @@ class FileSource(Source):
                 file.seek(0)
             return high_bit_depth.load(page) if page else file.read()
 
-    def read(self, index: int, least_side: int | None = None, alpha: bool = False) -> Picture:
+    def shown(self, index: int, least_side: int | None, alpha: bool) -> Picture:
         loaded = self._load(index)
         if isinstance(loaded, Values):
             return loaded.shown(*self._range_of(loaded.colours.dtype.name), self.background, alpha)

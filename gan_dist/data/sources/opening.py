@@ -10,9 +10,8 @@ from gan_dist import urls
 from gan_dist.data.images import clips, decode
 from gan_dist.data.sources.arrays import named
 from gan_dist.data.sources.arrays.cifar import open_cifar
-from gan_dist.data.sources.arrays.opening import open_table
+from gan_dist.data.sources.arrays.opening import idx_in_folder, is_array_file, open_arrays, open_table
 from gan_dist.data.sources.arrays.source import ArraySource
-from gan_dist.data.sources.arrays.stored import idx_in_folder, is_array_file, open_arrays
 from gan_dist.data.sources.base import Source
 from gan_dist.data.sources.files import FileSource
 from gan_dist.data.splits import Wanted
@@ -106,7 +105,7 @@ def open_source(
             file = open_arrays(path, settings.array_key, wanted)
             if path.suffix.lower() != ".npz":
                 wanted.among([path.name], str(path))
-            return ArraySource(file.named(path.name), f"{path}{split}", settings)
+            return ArraySource(file, f"{path}{split}", settings)
     return _of_tree(open_tree(location, settings, whole), settings, wanted, split)
 
 

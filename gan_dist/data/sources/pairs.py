@@ -1,22 +1,19 @@
 """Pictures that belong together: the halves of one file, or two files whose names match."""
 
-import contextlib
 import dataclasses
 import functools
 import re
-from collections import Counter
 from collections.abc import Sequence
 
 import numpy as np
 
 from gan_dist.cache import Cache
+from gan_dist.data.guesses.sides import parts_of
 from gan_dist.data.images import decode
 from gan_dist.data.images.coding import Coding
 from gan_dist.data.images.values import Values
-from gan_dist.data.sources import halves, side_names
-from gan_dist.data.sources.base import Source, spread
+from gan_dist.data.sources.base import Source
 from gan_dist.data.sources.files import FileSource
-from gan_dist.data.sources.halves import Middle
 from gan_dist.data.sources.matching import Matching
 from gan_dist.data.sources.opening import existing, is_named, open_source, open_tree
 from gan_dist.data.splits import Wanted
@@ -24,7 +21,6 @@ from gan_dist.errors import UsageError
 from gan_dist.settings.reading import ReadingSettings
 
 _SIDE = re.compile(r"(^|/)(?:(train|val|test)[-_]?)?([ab])/", re.IGNORECASE)
-_PROBES = 8
 
 
 class Side(Source):
@@ -70,19 +66,15 @@ class Side(Source):
     def name(self, index: int) -> str:
         return self.whole.name(self._chosen[index])
 
-    def read(self, index: int, least_side: int | None = None, alpha: bool = False) -> decode.Picture:
+    def shown(self, index: int, least_side: int | None, alpha: bool) -> decode.Picture:
         picture = self.whole.read(self._chosen[index], least_side and 2 * least_side, alpha)
         self._check(index)
-        return (
-            dataclasses.replace(picture, content=halves.of_image(picture.image, self._side))
-            if self.is_half
-            else picture
-        )
+        return picture.half(self._side) if self.is_half else picture
 
     def values(self, index: int) -> Values:
         values = self.whole.values(self._chosen[index])
         self._check(index)
-        return halves.of_values(values, self._side) if self.is_half else values
+        return values.half(self._side) if self.is_half else values
 
     def _check(self, index: int) -> None:
         if index in self.excluded:
@@ -125,9 +117,9 @@ class Side(Source):
 class _Silhouette(Side):
     """Side A of the bundled sample's pairs: each image thresholded to a silhouette."""
 
-    def read(self, index: int, least_side: int | None = None, alpha: bool = False) -> decode.Picture:
-        picture = super().read(index, least_side, alpha)
-        return dataclasses.replace(picture, content=picture.image.point(lambda value: 255 * (value > 20)))
+    def shown(self, index: int, least_side: int | None, alpha: bool) -> decode.Picture:
+        picture = super().shown(index, least_side, alpha)
+        return picture.holding(picture.image.point(lambda value: 255 * (value > 20)))
 
 
 def open_pairs(
@@ -143,7 +135,7 @@ def open_pairs(
     sources, is_half, guess = sources or _lettered_folders(data, every, held_out, whole), False, ""
     if not sources:
         both = open_source(data, every[0], held_out=held_out, whole=whole)
-        if parts := data and _parts(both, as_halves, held_out):
+        if parts := data and parts_of(both, as_halves, held_out):
             assert isinstance(both, FileSource)
             trees = [both.tree.derived(repr(part), f"{both.tree.label} in {part}", part.rename) for part in parts]
             wanted = Wanted(None if held_out else settings[0].split, held_out)
@@ -153,10 +145,8 @@ def open_pairs(
             )
         else:
             sources, is_half = [both, both.with_settings(every[1])], bool(data)
-    matching, first = (
-        Matching(sources[0], sources[1], is_half or not (data or own)),
-        Side if data or own else _Silhouette,
-    )
+    matching = Matching(sources[0], sources[1], is_half or not (data or own))
+    first = Side if data or own else _Silhouette
     return [first(matching, 0, settings[0], is_half, guess), Side(matching, 1, settings[1], is_half)]
 
 
@@ -178,35 +168,3 @@ def _lettered_folders(
         return []
     wanted = Wanted(None if held_out else settings[0].split, held_out)
     return [FileSource(side, own, wanted) for side, own in zip(sides, settings, strict=True)]
-
-
-def _parts(source: Source, as_halves: bool | None, held_out: bool) -> Sequence[side_names.Part]:
-    """Which files form each side, or nothing if each image holds both. Held-out data may have a layout of its own."""
-    if (as_halves and not held_out) or not len(source):
-        return ()
-    middle = None if as_halves is False else middle_of(source)
-    if middle is not Middle.SEAM and isinstance(source, FileSource):
-
-        def find() -> dict[str, Sequence[side_names.Part]]:
-            return {"parts": side_names.find_sides(source.names, source.label) or ()}
-
-        if parts := source.tree.cache.values(("sides", source.files.key), find)["parts"]:
-            return [side_names.Part(*part) for part in parts]
-    middle, (height, width) = middle or (middle_of(source) if held_out else None), source.typical_shape()
-    if as_halves or middle is Middle.SEAM or (middle is Middle.UNCLEAR and width >= 2 * height):
-        return ()
-    raise UsageError(
-        f"{source.label} has no two folders or kinds of names that match, and its pictures, such as {source.name(0)}, "
-        "do not look like pairs side by side. Give the sides as --data-a and --data-b, or pass --halves to cut "
-        "each picture in two."
-    )
-
-
-def middle_of(source: Source) -> Middle:
-    """Whether the images have a seam in the middle, by a majority vote over a few of them."""
-    source.expect(indices := spread(len(source), _PROBES))
-    votes = Counter[Middle]()
-    for index in indices:
-        with contextlib.suppress(decode.Unreadable, decode.LeftOut):  # decoding reports the bad file later
-            votes[halves.middle_of(source.values(index))] += 1
-    return next((middle for middle in Middle if 2 * votes[middle] > votes.total()), Middle.UNCLEAR)

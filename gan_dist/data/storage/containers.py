@@ -13,7 +13,7 @@ from pathlib import Path
 
 import numpy as np
 
-from gan_dist.cache import Cache, key_of, may_remove, remove_abandoned, share
+from gan_dist.cache import Cache, holding, key_of, may_remove, share
 from gan_dist.data import splits
 from gan_dist.data.images import decode
 from gan_dist.data.storage import formats, listing, places, ranges, tree
@@ -21,7 +21,7 @@ from gan_dist.data.storage.listing import About, Entry, Listing
 from gan_dist.data.storage.shard import Shard
 from gan_dist.data.storage.tree import Tree
 from gan_dist.errors import UsageError
-from gan_dist.files import cache_folder, locked, writing
+from gan_dist.files import cache_folder, remove_scratch
 
 _TFRECORD, _ZIP = formats.FORMATS["TFRecord"], formats.FORMATS["zip"]
 _FEW_PICTURES = 10
@@ -126,11 +126,10 @@ def _home(files: Tree) -> Path:
 def index(shards: Sequence[Shard], unpack: bool) -> None:
     """List the shards that have no listing yet. With `unpack`, also unpack those that cannot be read by offset."""
     home = shards[0].home
-    with contextlib.ExitStack() as stack:
-        with writing(home):
-            home.mkdir(parents=True, exist_ok=True)
-            remove_abandoned(home)
-            stack.enter_context(locked(home / "lock", shared=True))
+    with holding(home / "lock", wait=False) as is_alone:
+        if is_alone:  # so any scratch files are those of killed processes
+            remove_scratch(home)
+    with holding(home / "lock", shared=True):
         threads = _REMOTE_SHARDS if shards[0].file.is_remote else 1
         share("indexing", home, [shard.content for shard in shards], lambda at: shards[at].index(unpack), threads)
 
@@ -153,12 +152,12 @@ def _remove_outdated(shards: Sequence[Shard]) -> None:
 def contents(files: Tree, shards: Sequence[Shard], unpack: bool) -> Tree:
     """With `unpack` false, members are unpacked only when opened."""
     cache = Cache.of(("contents", files.label, files.shards != (), shards[0].key), [shard.name for shard in shards])
-    entries = cache.existing_listing(())
+    entries = listing.existing(cache)
     if entries is None:
         parts = _parts(shards, unpack)
         if sum(map(len, parts)) < tree.MANY and not files.is_remote:
             cache = Cache()
-        entries = cache.listing((), lambda: (_merged(parts), _about(parts)))
+        entries = listing.cached(cache, (), lambda: (_merged(parts), _about(parts)))
     for shard, about in zip(shards, entries.about["shards"], strict=True):
         shard.about = about
     if len(features := {shard.about["feature"] for shard in shards if "feature" in shard.about}) > 1:

@@ -7,12 +7,13 @@ import json
 import mmap
 import struct
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
 import numpy as np
 
+from gan_dist.cache import Cache, key_of
 from gan_dist.files import replacing
 
 _BLOCK, _RUN = 64, 50_000
@@ -141,6 +142,15 @@ def write(file: IO[bytes], entries: Iterable[Entry], about: About) -> None:
 def save(path: Path, entries: Iterable[Entry], about: About) -> None:
     with replacing(path) as scratch, scratch.open("wb") as file:
         write(file, entries, about)
+
+
+def cached(cache: Cache, key: object, work: Callable[[], tuple[Iterable[Entry], About]]) -> Listing:
+    return cache.kept(key, Listing.load, lambda path: save(path, *work())) if cache.folder else Listing.of(*work())
+
+
+def existing(cache: Cache) -> Listing | None:
+    """The cached listing of a whole tree, whose key is ()."""
+    return Listing.load(cache.folder / key_of(())) if cache.folder else None
 
 
 def runs(entries: Iterable[Entry]) -> list[Listing]:

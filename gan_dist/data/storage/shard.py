@@ -13,13 +13,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import IO
 
-from gan_dist.cache import key_of
+from gan_dist.cache import holding, key_of
 from gan_dist.data.storage import listing, places, ranges
 from gan_dist.data.storage.formats.base import BLOCK, Damaged, Format
 from gan_dist.data.storage.listing import About, Entry, Listing
 from gan_dist.data.storage.ranges import File
 from gan_dist.errors import Failure, UsageError
-from gan_dist.files import check_room, locked, replacing, writing
+from gan_dist.files import check_room, replacing, writing
 
 _SCAN_BUFFER, _MOST_UNEXPECTED = 2**14, 4
 _FAULTS = (Damaged, OSError, EOFError, zlib.error, lzma.LZMAError, zipfile.BadZipFile)
@@ -96,7 +96,7 @@ class Shard:
         if _size(self._picked(entry)) != entry.length:
             self._unexpected += 1
             if self._unexpected > _MOST_UNEXPECTED:  # each `pick` costs a pass over the container
-                with writing(self.home), locked(self.home / "locks" / self.content):
+                with holding(self.home / "locks" / self.content):
                     self.index(unpack=True)
                 if whole := ranges.find(str(self._copy)):
                     return whole.part(entry.offset, entry.length)

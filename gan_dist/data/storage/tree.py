@@ -48,7 +48,7 @@ class Tree:
     remarks: Sequence[str] = ()
     """Warnings about its containers."""
     view: tuple[str, ...] = ()
-    """The `derived` steps that made this tree from the tree that owns the shelf."""
+    """The `derived` steps that made this tree from the tree that owns the cache."""
     listed_ns: int = dataclasses.field(default_factory=time.time_ns)
 
     @property
@@ -127,7 +127,7 @@ class Tree:
                     yield Entry(name, entry.stored or entry.name if entry.shard < 0 else entry.stored, *entry[2:])
 
         views = (*self.view, view)
-        entries = self.cache.listing(views, lambda: (listing.in_order(renamed()), self.entries.about))
+        entries = listing.cached(self.cache, views, lambda: (listing.in_order(renamed()), self.entries.about))
         return dataclasses.replace(self, label=label, entries=entries, view=views)
 
 
@@ -144,7 +144,7 @@ def of_files(location: str, version: str | None = None) -> Tree:
         entry = places.entry_of(name, file.size, file.stamp)
         return Tree(location, root, Listing.of([entry]), ascii(entry), Cache(), is_one_file=True)
     root = places.root_of(location) if is_pattern else location
-    if version and (kept := (cache := Cache.of(("files", location), version)).existing_listing(())) is not None:
+    if version and (kept := listing.existing(cache := Cache.of(("files", location), version))) is not None:
         return Tree(location, root, kept, version, cache)
     total = 0
 
@@ -158,4 +158,4 @@ def of_files(location: str, version: str | None = None) -> Tree:
     runs = listing.runs(summed(places.matches(location) if is_pattern else places.walk(location)))
     is_kept = sum(map(len, runs)) >= MANY or (urls.is_url(location) and runs)
     cache = Cache.of(("files", location), hex(total)) if is_kept else Cache()
-    return Tree(location, root, cache.listing((), lambda: (listing.merged(runs), {})), hex(total), cache)
+    return Tree(location, root, listing.cached(cache, (), lambda: (listing.merged(runs), {})), hex(total), cache)

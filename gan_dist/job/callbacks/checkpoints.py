@@ -12,7 +12,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from gan_dist import console
-from gan_dist.data.dataset import fingerprint, origin, outline
+from gan_dist.data.dataset import identity_of
 from gan_dist.distributed.agreement import Vote
 from gan_dist.errors import Failure
 from gan_dist.job.background import Tasks, Worker, is_interrupted
@@ -118,12 +118,13 @@ class Checkpoints(LoopCallback):
 
 
 def record_of(job: Job, step: int) -> Record:
+    data = identity_of(job.datasets)
     return Record(
         step=step,
         settings=storable(job.settings),
-        data_fingerprint=fingerprint(job.datasets),
-        data_origin=origin(job.datasets),
-        data_outline=outline(job.datasets),
+        data_fingerprint=data.fingerprint,
+        data_origin=data.origin,
+        data_outline=data.outline,
         data_shapes=[dataset.summary.typical_shape for dataset in job.datasets],
         classes=job.classes,
         schedule=dataclasses.asdict(job.state.schedule),

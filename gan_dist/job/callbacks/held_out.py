@@ -7,7 +7,7 @@ import numpy as np
 
 from gan_dist import hashing
 from gan_dist.data import domains
-from gan_dist.data.dataset import Dataset, fingerprint, outline
+from gan_dist.data.dataset import Dataset, identity_of
 from gan_dist.data.loading.feed import Feed
 from gan_dist.distributed.agreement import check_same_data
 from gan_dist.distributed.cluster.base import Cluster
@@ -46,9 +46,7 @@ def _open(job: Job) -> list[Dataset]:
     model, s = job.state.model, job.settings
     sources = domains.open_domains(model, dataclasses.replace(s, max_images=None), held_out=True)
     datasets = domains.decode_all(sources, model.data_spec, keep=not s.dry_run)
-    is_streamed = datasets[0].summary.is_streamed or job.feed.streams
-    identity = outline if is_streamed else fingerprint
-    if identity(datasets) == identity(job.datasets):
+    if identity_of(datasets).matches(identity_of(job.datasets)):
         raise UsageError(f"--test-data {s.test_data} is the training data. Give images that are held out.")
     if model.conditional and datasets[0].summary.classes != job.classes:
         raise UsageError(f"--test-data {s.test_data} needs the same classes as the training data.")

@@ -3,9 +3,9 @@
 from collections.abc import Iterable
 
 from gan_dist import console, remote, urls
-from gan_dist.cache import key_of
+from gan_dist.cache import holding, key_of
 from gan_dist.errors import UsageError
-from gan_dist.files import cache_folder, locked, writing
+from gan_dist.files import cache_folder
 from gan_dist.run_storage import checkpoint
 from gan_dist.run_storage.backup import index
 from gan_dist.run_storage.backup.index import Index
@@ -93,9 +93,7 @@ def _refresh(url: str, found: Index, folder: RunFolder, names: Iterable[str]) ->
             except FileNotFoundError:
                 path.unlink(missing_ok=True)
 
-    with writing(folder.path):
-        folder.path.mkdir(parents=True, exist_ok=True)
-    with locked(folder.path / ".fetching"):
+    with holding(folder.path / ".fetching"):
         for path in folder.path.rglob("*"):
             name = path.relative_to(folder.path).as_posix()
             if index.is_partial(name) or (index.is_kept(name) and name not in found.files):

@@ -7,7 +7,7 @@ import tempfile
 import weakref
 from pathlib import Path
 
-from gan_dist.cache import key_of
+from gan_dist.cache import holding, key_of
 from gan_dist.files import cache_folder, locked, writing
 
 
@@ -19,7 +19,7 @@ class Scratch:
 
     def __init__(self) -> None:
         above, held = cache_folder(f"downloads-{key_of(os.path.expanduser('~'))[:8]}"), contextlib.ExitStack()
-        with writing(above), locked(above / "lock"):
+        with writing(above), holding(above / "lock"):
             for other in list(above.glob("job-*")):
                 with contextlib.suppress(OSError), locked(other / "lock", wait=False) as is_abandoned:
                     if is_abandoned:

@@ -5,11 +5,16 @@ import io
 import os
 from pathlib import Path
 
+from gan_dist.cache import holding
+from gan_dist.console import say
 from gan_dist.data.sources.arrays.cifar import open_cifar
-from gan_dist.data.sources.arrays.stored import ArrayFile, open_arrays
+from gan_dist.data.sources.arrays.opening import open_arrays
+from gan_dist.data.sources.arrays.stored import ArrayFile
 from gan_dist.data.splits import Wanted
 from gan_dist.data.storage.tree import of_files
 from gan_dist.errors import UsageError
+from gan_dist.files import cache_folder
+from gan_dist.runtime.quiet import import_tensorflow
 
 SAMPLE = Path(__file__).parents[2] / "sample" / "fashion-mnist.npz"
 KERAS_FILES = {
@@ -43,15 +48,9 @@ def open_named(name: str, wanted: Wanted) -> ArrayFile:
 
 
 def download(name: str) -> None:
-    from gan_dist.console import say
-    from gan_dist.files import cache_folder, locked, writing
-    from gan_dist.runtime.quiet import import_tensorflow
-
     import_tensorflow()
     import keras
 
     say(f"Downloading {name} into Keras's cache ...")
-    with writing(lock := cache_folder("downloads") / "keras.lock"):
-        lock.touch()
-    with locked(lock), contextlib.redirect_stdout(io.StringIO()):
+    with holding(cache_folder("downloads") / "keras.lock"), contextlib.redirect_stdout(io.StringIO()):
         getattr(keras.datasets, name.replace("-", "_")).load_data()

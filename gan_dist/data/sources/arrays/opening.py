@@ -1,10 +1,14 @@
 """Data sets in one or a few files of numbers: HDF5, MATLAB, CSV, IDX, and .npy or .npz files in a folder."""
 
+import contextlib
 import functools
 import math
+import os
 import posixpath
 import re
+import zlib
 from collections.abc import Sequence
+from pathlib import Path
 from typing import IO
 
 import numpy as np
@@ -14,7 +18,7 @@ from gan_dist.data.sources.arrays import hdf5, matlab, stored
 from gan_dist.data.sources.arrays.csvfile import open_csv
 from gan_dist.data.sources.arrays.stored import ArrayFile, Rows, StoredArray, explained, spooled
 from gan_dist.data.storage.listing import Entry
-from gan_dist.data.storage.tree import Tree
+from gan_dist.data.storage.tree import Tree, of_files
 from gan_dist.errors import UsageError
 from gan_dist.settings.reading import ReadingSettings
 
@@ -29,6 +33,34 @@ def _stem(entry: Entry) -> str:
 
 def _with(tree: Tree, *suffixes: str) -> list[Entry]:
     return [entry for entry in tree.entries if entry.name.lower().endswith(suffixes)]
+
+
+def open_arrays(location: str | Path, key: str | None, wanted: splits.Wanted | None = None) -> ArrayFile:
+    """One .npz, .npy or IDX file. The labels of an IDX file lie beside it."""
+    tree = of_files(location := str(location))
+    if location.lower().endswith(".npz"):
+        with explained(location):
+            return stored.choose(_npz(tree, tree.entries[0]), key, wanted or splits.Wanted(), location)
+    folder, name = os.path.split(location)
+    labels = os.path.join(folder, re.sub(r"images([-.])idx\d", r"labels\1idx1", name))
+    beside = of_files(labels) if labels != location and os.path.isfile(labels) else None
+    return ArrayFile(_array(tree, tree.entries[0]), beside and _array(beside, beside.entries[0])).named(name)
+
+
+def is_array_file(path: Path) -> bool:
+    if path.suffix.lower() in (".npy", ".npz"):
+        return True
+    with contextlib.suppress(OSError, EOFError, zlib.error), stored.unzipped(path.open("rb")) as file:
+        head = file.read(6)
+        return head == b"\x93NUMPY" or stored.is_idx(head)
+    return False
+
+
+def idx_in_folder(folder: Path, held_out: bool = False) -> Path | None:
+    """The IDX file of images in a folder that is laid out as MNIST is."""
+    split = "t10k" if held_out else "train"
+    names = (f"{split}-images{joint}idx3-ubyte{suffix}" for joint in "-." for suffix in ("", ".gz"))
+    return next((folder / name for name in names if (folder / name).is_file()), None)
 
 
 def open_table(tree: Tree, settings: ReadingSettings, wanted: splits.Wanted) -> ArrayFile | None:

@@ -119,7 +119,7 @@ class ArraySource(Source):
         pixels = self._picture(index) if self.coding == PLAIN else self.values(index).colours
         return zlib.crc32(pixels.tobytes())
 
-    def read(self, index: int, least_side: int | None = None, alpha: bool = False) -> Picture:
+    def shown(self, index: int, least_side: int | None, alpha: bool) -> Picture:
         pixels = self._picture(index)
         has_alpha = pixels.shape[-1] == 4
         content = decode.flatten(decode.to_image(pixels), self.background, alpha).image if has_alpha else pixels

@@ -8,18 +8,16 @@ import math
 import re
 import struct
 import tempfile
-import time
 import zipfile
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from pathlib import Path
 from typing import IO, Any, NamedTuple
 
 import numpy as np
 
 from gan_dist.data.splits import Wanted, kind_of, note
 from gan_dist.data.storage.formats.zip import read_header
-from gan_dist.data.storage.ranges import File, stamp_of
+from gan_dist.data.storage.ranges import File
 from gan_dist.errors import UsageError, suggest
 from gan_dist.files import cache_folder, check_room, writing
 
@@ -88,38 +86,7 @@ Members = Mapping[str, Callable[[], StoredArray]]
 """The arrays of a file that has several, by name."""
 
 
-def is_array_file(path: Path) -> bool:
-    if path.suffix.lower() in (".npy", ".npz"):
-        return True
-    with contextlib.suppress(OSError, EOFError, zlib.error), unzipped(path.open("rb")) as file:
-        head = file.read(6)
-        return head == b"\x93NUMPY" or _is_idx(head)
-    return False
-
-
-def idx_in_folder(folder: Path, held_out: bool = False) -> Path | None:
-    """The IDX file of images in a folder that is laid out as MNIST is."""
-    split = "t10k" if held_out else "train"
-    names = (f"{split}-images{joint}idx3-ubyte{suffix}" for joint in "-." for suffix in ("", ".gz"))
-    return next((folder / name for name in names if (folder / name).is_file()), None)
-
-
-def open_arrays(path: Path, key: str | None, wanted: Wanted | None = None) -> ArrayFile:
-    def place(path: Path) -> File:
-        return File(str(path), stamp_of(path.stat()), path.stat().st_size, listed_ns=time.time_ns())
-
-    def plain(path: Path) -> StoredArray:
-        return stored(str(path), place(path).stamp, lambda: unzipped(path.open("rb")), place(path))
-
-    with explained(str(path)):
-        if path.suffix.lower() == ".npz":
-            members = npz_members(str(path), place(path).stamp, path, place(path))
-            return choose(members, key, wanted or Wanted(), str(path))
-        sibling = path.with_name(re.sub(r"images([-.])idx\d", r"labels\1idx1", path.name))
-        return ArrayFile(plain(path), plain(sibling) if sibling != path and sibling.exists() else None)
-
-
-def npz_members(label: str, stamp: int, file: Path | IO[bytes], place: File | None) -> Members:
+def npz_members(label: str, stamp: int, file: IO[bytes], place: File | None) -> Members:
     archive = zipfile.ZipFile(file)
 
     def member(name: str) -> StoredArray:
@@ -171,13 +138,13 @@ def unzipped(file: IO[bytes]) -> Any:
     return gzip.open(file) if packed else file
 
 
-def _is_idx(head: bytes) -> bool:
+def is_idx(head: bytes) -> bool:
     return len(head) >= 4 and head[:2] == b"\0\0" and head[2] in _IDX_TYPES and 1 <= head[3] <= 4
 
 
 def _header(file: IO[bytes]) -> Header:
     head = file.read(4)
-    if _is_idx(head):
+    if is_idx(head):
         return struct.unpack(f">{head[3]}I", file.read(4 * head[3])), False, np.dtype(_IDX_TYPES[head[2]])
     file.seek(0)
     first_version = np.lib.format.read_magic(file) == (1, 0)
