@@ -159,14 +159,14 @@ def test_hosts_that_share_a_cache_keep_their_entries(tmp_path, monkeypatch):
     monkeypatch.setenv("GAN_DIST_CACHE", str(tmp_path / "cache"))
     shutil.copytree(write_images(tmp_path / "one", ["a.png"]), tmp_path / "copy")
     write_images(tmp_path / "other", ["a.png", "b.png"])
-    places = [("alpha", "one"), ("alpha", "copy"), ("beta", "other")]
+    places = [("alpha", "one"), ("gamma", "copy"), ("beta", "other")]
     first = [on(*place).summary.fingerprint for place in places]
     with monkeypatch.context() as patch:
         patch.setattr(FileSource, "read", None)
         assert [on(*place).summary.fingerprint for place in places] == first
-    assert len(list(tmp_path.rglob("images.npy"))) == 2
+    assert len({path.stat().st_ino for path in tmp_path.rglob("images.npy")}) == 2
     on("beta", write_images(tmp_path / "other", ["c.png"]))
-    assert sorted(len(np.load(path)) for path in tmp_path.rglob("images.npy")) == [1, 3]  # its outdated one has gone
+    assert sorted(len(np.load(path)) for path in tmp_path.rglob("images.npy")) == [1, 1, 3]  # its old one has gone
 
 
 @pytest.mark.slow

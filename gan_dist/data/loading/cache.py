@@ -27,7 +27,7 @@ from gan_dist.data.images.coding import PLAIN
 from gan_dist.data.loading import cutting
 from gan_dist.data.loading.cutting import Cut, Cutting
 from gan_dist.data.sources.base import Source
-from gan_dist.files import cache_folder, check_room, remove_scratch, replacing, write_text, writing
+from gan_dist.files import cache_folder, check_room, remove_scratch, replacing, replacing_quietly, write_text, writing
 from gan_dist.remote.store import IN_FLIGHT
 
 _PART_BYTES = 16 * 2**20
@@ -111,6 +111,7 @@ class _Build:
                     shutil.rmtree(self.folder / "parts", ignore_errors=True)
                     remove_scratch(self.folder)
                     Cache(self.folder).prepare()
+                    self._link_to_twin()
                 dataset = _open(self.folder)
         assert dataset is not None
         return dataset
@@ -199,3 +200,12 @@ class _Build:
                 block = decode.with_channels(self._read(part, name), shape[-1]).tobytes()
                 digest(block)
                 file.write(block)
+
+    def _link_to_twin(self) -> None:
+        """Hosts that share the cache may each have a copy of the source, and so an entry. Keep equal arrays once."""
+        own = _open(self.folder)
+        for other in set(self.folder.parent.iterdir()) - {self.folder}:
+            if own and (twin := _open(other)) and twin.summary.fingerprint == own.summary.fingerprint:
+                for path in list(self.folder.glob("*.npy")):
+                    with contextlib.suppress(OSError), replacing_quietly(path) as scratch:
+                        scratch.hardlink_to(other / path.name)
