@@ -35,6 +35,7 @@ nav:
       - memory.md
       - published.md
       - research.md
+      - own-model.md
   - Use a run:
       - generating.md
       - translating.md

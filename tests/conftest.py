@@ -23,14 +23,11 @@ os.environ |= {
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
 
-from programs import shortcuts  # noqa: E402  # first, as it imports TensorFlow the quick way
-
+from gan_dist import console, nn  # noqa: E402, F401  # nn imports TensorFlow without its noise
 from gan_dist.distributed.cluster import join  # noqa: E402
 from gan_dist.inference import exporting  # noqa: E402
-from gan_dist.job import inputs, memory  # noqa: E402
 from gan_dist.runtime import devices  # noqa: E402
 
-shortcuts.take()
 join.join()
 
 # Where PYTHONDONTWRITEBYTECODE is set, each of the hundreds of ranks would otherwise compile the package again.
@@ -61,15 +58,29 @@ def pytest_sessionfinish():
 
 @pytest.fixture(scope="module")
 def no_report():
+    """The report and the check of the samples take a second or more at the end of each run. Other files have both."""
     with pytest.MonkeyPatch.context() as patch:
-        shortcuts.skip_report(patch.setattr)
+        patch.setattr("gan_dist.job.callbacks.report.Report.on_end", lambda self: None)
+        patch.setattr("gan_dist.job.callbacks.health.Health.on_state", lambda self, moment: None)
         yield
 
 
-@pytest.fixture
-def memory_check(monkeypatch):
-    monkeypatch.setattr(inputs, "check_memory", memory.check_memory)
-    monkeypatch.setattr(shortcuts.Trainer, "footprint", shortcuts.FOOTPRINT)
+@pytest.fixture(scope="session", autouse=True)
+def failed_callbacks():
+    found, warn_of = [], console.warn_of
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(
+            console, "warn_of", lambda what, error: (found.append(f"{what}: {error!r}"), warn_of(what, error))
+        )
+        yield found
+
+
+@pytest.fixture(autouse=True)
+def no_callback_fails(failed_callbacks, request):
+    """A run only warns of a failed preview, score or report, which would leave its test passing."""
+    yield
+    found, failed_callbacks[:] = list(failed_callbacks), []
+    assert not found or request.node.get_closest_marker("callback_fails"), found
 
 
 @pytest.fixture

@@ -93,12 +93,13 @@ def on_ranks(count, *arguments, launcher="horovodrun"):
     return [*LAUNCHERS[launcher], "-np", count, sys.executable, *arguments]
 
 
-def finish(command, folder, status=0, env=None, timeout=600, **options):
+def finish(command, folder, status=0, env=None, timeout=600, callback_fails=False, **options):
     """Run to the end, and return the output."""
     log = Path(folder, f"{time.monotonic_ns()}.log")
     with started(command, log, env, **options) as job, contextlib.suppress(subprocess.TimeoutExpired):
         job.wait(timeout)
     assert job.returncode == status, log.read_text()
+    assert callback_fails or "Training is not affected, but" not in log.read_text(), log.read_text()
     return log.read_text()
 
 

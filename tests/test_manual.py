@@ -65,7 +65,7 @@ def test_the_commands_are_found():
 @pytest.mark.cpu
 @pytest.mark.slow
 @pytest.mark.parametrize(("name", "words", "ranks"), list(commands()))
-def test_a_command_of_the_manual(name, words, ranks, data, tmp_path, command, monkeypatch, memory_check):
+def test_a_command_of_the_manual(name, words, ranks, data, tmp_path, command, monkeypatch):
     monkeypatch.chdir(tmp_path)
     words = [ROOT / word if word.startswith("examples/") else word for word in words]
     if name != "train":

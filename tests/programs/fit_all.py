@@ -3,8 +3,6 @@
 import json
 import sys
 
-import shortcuts  # first, as it imports TensorFlow the quick way
-
 import gan_dist
 from gan_dist.distributed.cluster import join
 from gan_dist.distributed.cluster.base import Cluster
@@ -13,8 +11,6 @@ from gan_dist.errors import Failure
 from gan_dist.runtime.launcher import detect
 from gan_dist.step import division
 
-shortcuts.take()
-shortcuts.skip_report()
 for settings in json.loads(sys.argv[1]):
     settings = {k: v.replace("{rank}", str(detect().rank)) if isinstance(v, str) else v for k, v in settings.items()}
     if settings.pop("xla", False):  # for this run and the rest

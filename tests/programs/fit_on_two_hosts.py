@@ -5,8 +5,6 @@ import os
 import sys
 from pathlib import Path
 
-import shortcuts  # first, as it imports TensorFlow the quick way
-
 import gan_dist
 from gan_dist.data.storage.shard import Shard
 
@@ -19,8 +17,6 @@ def noted(self, *arguments):
     return members(self, *arguments)
 
 
-shortcuts.take()
-shortcuts.skip_report()
 Shard.members = noted
 os.environ["GAN_DIST_CACHE"] = str(folder / f"cache-{rank // 2}")
 for settings in json.loads(sys.argv[2]):

@@ -26,7 +26,6 @@ from gan_dist.settings.migration import of_checkpoint
 from gan_dist.settings.reading import ReadingSettings
 from gan_dist.settings.schema import Bounds, annotations, declarations
 
-pytestmark = pytest.mark.usefixtures("memory_check")
 RUN = ROOT / "tests/fixtures/release-1/dcgan/run"
 
 
