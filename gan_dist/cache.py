@@ -6,7 +6,7 @@ import json
 import shutil
 import socket
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, TypeVar
@@ -17,7 +17,7 @@ from gan_dist import console
 from gan_dist.files import cache_folder, locked, replacing, write_text, writing
 
 T = TypeVar("T")
-LAYOUT_VERSION = 3
+LAYOUT_VERSION = 2
 _OTHERS_STAY_SECONDS = 30 * 24 * 3600
 
 
@@ -44,12 +44,12 @@ class Cache:
         """The result of `work`, cached under `key`. Arrays come back memory-mapped, and other values through JSON."""
         return self.kept(key, _load_values, lambda path: _save_values(path, work())) if self.folder else work()
 
-    def prepare(self) -> Path:
+    def prepare(self, spared: Collection[Path] = ()) -> Path:
         """Make the folder, and remove the folders of earlier versions of the source."""
         assert self.folder
         if not (self.folder / "host").exists():
             write_text(self.folder / "host", socket.gethostname())
-            for other in set(self.folder.parent.iterdir()) - {self.folder}:
+            for other in set(self.folder.parent.iterdir()) - {self.folder, *spared}:
                 with contextlib.suppress(OSError):  # it is being made or removed
                     if may_remove(other / "host", (other / "host").read_text()):
                         shutil.rmtree(other)

@@ -194,7 +194,14 @@ def test_a_report_leaves_out_the_samples_of_training_pictures(model, folders, sh
     sheet = Image.open(run / "samples/step-00000001.png")
     assert command("report", run, "--nearest")[0] == 0 and rows_in_report() == rows_in(sheet)
     sheet.copy().save(sheet.filename)  # without its note, as 1.0.0 wrote it
+    shutil.rmtree(data)
     assert command("report", run)[0] == 0 and rows_in_report() == (8 if model == "dcgan" else 0)
+
+
+def test_a_test_folder_that_is_trained_on_is_not_shown_in_the_report(tmp_path):
+    data = write_images(tmp_path / "data", [f"test{side}/{row}.png" for side in "AB" for row in range(4)])
+    run = gan_dist.fit(**MODELS["cyclegan"], data=data, split="test", steps=0, eager=True, out=tmp_path / "run")
+    assert "data:image/png" not in (run / "report.html").read_text()
 
 
 def is_open_to_others(path, root):

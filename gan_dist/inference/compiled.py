@@ -57,7 +57,9 @@ class CompiledModel:
 
     def convert(self, images: Any, direction: str = "a2b") -> np.ndarray:
         """What a model that draws from no latent makes of images: their translation, or else their reconstruction."""
-        return self.translate(images, direction) if "translate" in self.model.abilities else self.reconstruct(images)
+        if "translate" in self.model.abilities:
+            return self.translate(images, direction)
+        return self.chunked(self.model.reconstruct)(images)
 
     def preview(self, reals: Sequence[np.ndarray]) -> Sequence[Any]:
         """The model's own `preview`, on a copy whose methods run in chunks."""

@@ -40,7 +40,8 @@ def view(path: str, with_nearest: bool = False, trust_code: bool = False) -> Run
     compiled = None
     try:
         run = open_trained(path, trust_code=trust_code)
-        compiled, datasets = run.compiled, run.training_data()
+        compiled = run.compiled
+        datasets = run.training_data()
         if not run.checkpoint.record.data.matches(identity_of(datasets)):
             raise UsageError("The data is not what this run was trained on.")
     except Untrusted:

@@ -59,6 +59,9 @@ class VGGFeatures(_Frozen):
         stored, self._taps, self._steps = pretrained_weights(source), tuple(layers), []
         if "features.0.weight" not in stored or "features.1.weight" in stored:
             raise UsageError(f"{source} is not a VGG without batch norm, with timm's or torchvision's names.")
+        last = 2 + max(int(name.split(".")[1]) for name in stored if name.startswith("features."))
+        if not all(0 <= index <= last for index in layers):
+            raise UsageError(f"The layers of {source} are 0 to {last}, not {', '.join(map(str, layers))}.")
         for index in range(max(layers) + 1):
             if (kernel := stored.get(f"features.{index}.weight")) is not None:
                 folded = resnet.Folded(kernel.transpose(2, 3, 1, 0), stored[f"features.{index}.bias"], 1)

@@ -60,9 +60,10 @@ class GradientNorm(SharedState):
     """
 
     def measure(self, losses: tf.Tensor, weight: keras.Variable) -> None:
-        """Report one loss a sample from a phase. The state becomes the gradient of their mean."""
+        """Report a loss, or a map of them, for each sample. The state becomes the gradient of their mean."""
         if state := context.current():
-            state.gradients.append((self, tf.reduce_sum(tf.cast(losses, tf.float32)) * state.gradient_scale, weight))
+            total = tf.reduce_mean(tf.cast(losses, tf.float32)) * state.size
+            state.gradients.append((self, total * state.gradient_scale, weight))
 
     def norm(self) -> tf.Tensor:
         """The L2 norm of the gradient that was measured before this phase. No gradient flows through it."""

@@ -72,7 +72,8 @@ def _runs(model: Model) -> bool:
     size = model.settings.group_size
     images = tuple(tf.zeros([size, *domain.stored_shape]) for domain in model.data_spec.domains)
     with context.training(context.Pass(tf.constant(1, tf.uint64), np.int64(0), size, size)):
-        return bool(model.phases(model.stage(0.0))[0].losses(Batch(images, tf.zeros(size, tf.int32), tf.constant(0.0))))
+        model.phases(model.stage(0.0))[0].losses(Batch(images, tf.zeros(size, tf.int32), tf.constant(0.0)))
+    return True
 
 
 def find_faults(model: Model) -> list[str]:

@@ -33,25 +33,24 @@ _LOOPBACK = {socket.AF_INET: (4, "127.0.0.1"), socket.AF_INET6: (8, "::1")}
 
 def confined(start: Callable[[], subprocess.Popen[bytes]]) -> subprocess.Popen[bytes]:
     """Call `start` in a thread, since a filter stays with the thread that installs it."""
-    started = Future[subprocess.Popen[bytes]]()
+    started = Future[subprocess.Popen[bytes] | None]()
 
     def supervise() -> None:
         try:
             notices = _install()
-            started.set_result(job := start())
+            started.set_result(job := start() if notices >= 0 else None)
         except BaseException as error:
             started.set_exception(error)
             return
-        if notices < 0:
-            job.wait()  # the launcher is told to die with this thread
-            return
-        while job.returncode is None:
-            if select.select([notices], [], [], 1.0)[0]:
-                _answer(notices, job.pid)
-        os.close(notices)
+        if job:
+            (waiting := select.poll()).register(notices, select.POLLIN)
+            while job.returncode is None:  # the launcher is told to die with this thread
+                if waiting.poll(1000):
+                    _answer(notices, job.pid)
+            os.close(notices)
 
     threading.Thread(target=supervise, name="loopback", daemon=True).start()
-    return started.result()
+    return started.result() or start()
 
 
 def _install() -> int:
@@ -68,7 +67,7 @@ def _install() -> int:
 def _answer(notices: int, launcher: int) -> None:
     import fcntl
 
-    with contextlib.suppress(FileNotFoundError):  # the caller has been interrupted
+    with contextlib.suppress(OSError):  # the caller has been interrupted
         call, thread, pointer = _NOTICE.unpack(fcntl.ioctl(notices, _RECEIVE, bytes(_NOTICE.size)))
         if thread == launcher:
             with contextlib.suppress(OSError, KeyError), open(f"/proc/{thread}/mem", "r+b", buffering=0) as memory:

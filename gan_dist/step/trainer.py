@@ -6,7 +6,7 @@ import math
 from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -115,15 +115,15 @@ class Trainer:
         return self._current().controls.take(vote, count)
 
     def footprint(self) -> Footprint:
-        """That of the run's largest step: in its last stage, with the most phases due. Training reuses the trace."""
+        """That of the run's largest step: one of its last stage, with the lazy phases due. Training reuses the trace."""
         model = self.state.model
         number = model.stage(self.state.schedule.progress(self.settings.steps - 1))
         stage = self._current() if number == self.state.stage else self._build(number)
         phases = [phase.declared for phase in stage.phases]
         cycle = math.lcm(*(phase.every for phase in phases))
-        firsts = {0, *(cycle * math.ceil(p.start / cycle) for p in phases if p.start < self.settings.steps)}
-        count = max(firsts, key=lambda first: (sum(stage.due(first)), first))
-        step, rows = self._step(stage, count), len(self.shares.rows)
+        starts = {0, *(phase.start for phase in phases if phase.start < self.settings.steps)}
+        counts = {stage.due(count): count for start in starts for count in (start, cycle * math.ceil(start / cycle))}
+        rows = len(self.shares.rows)
         images = tuple(
             tf.TensorSpec(
                 [rows, *d.stored_shape[:2], d.coding.kept_channels(d.channels)], self._sent_as(d.coding.level_type)
@@ -131,8 +131,13 @@ class Trainer:
             for d in model.data_spec.domains
         )
         reals = [Reals(images, tf.TensorSpec([rows], self._sent_as(np.int64)))] * self.batches
-        assert isinstance(step, Compiled)
-        return footprint(step.graph(reals, *stage.controls.specs(count)))
+
+        def of_step(count: int) -> Footprint:
+            step = self._step(stage, count)
+            assert isinstance(step, Compiled)
+            return footprint(step.graph(reals, *stage.controls.specs(count)))
+
+        return max((of_step(count) for due, count in counts.items() if any(due)), key=lambda found: found.peak)
 
     def to_device(self, reals: Reals) -> Reals:
         """Any thread may call this. The labels go as int64, since TensorFlow keeps int32 on the host."""
@@ -167,9 +172,12 @@ class Trainer:
     def _build(self, number: int) -> _Stage:
         state, scheme, shares, phases = self.state, self.scheme, self.shares, self.state.model.phases(number)
         batches = batch_numbers(phases)
-        turns = {0, *(phase.stop for phase in phases if phase.stop < self.settings.steps)}
-        is_covered = all(any(p.every == 1 and p.start <= step < p.stop for p in phases) for step in turns)
-        if not is_covered or max(own.stop for own in batches) > self.batches:
+        steps = self.settings.steps  # under async-sgd, a fast worker's own count goes past that
+        phases = [phase if phase.stop < steps else replace(phase, stop=math.inf) for phase in phases]
+        turns = {0, *(int(phase.stop) for phase in phases if phase.stop < steps)}
+        own = [turn for turn in turns if state.model.stage(state.schedule.progress(turn)) == number]
+        is_covered = all(any(p.every == 1 and p.is_due(turn) for p in phases) for turn in own)
+        if not is_covered or max(each.stop for each in batches) > self.batches:
             raise UsageError("Each stage needs a phase that runs every step, and no more repeats than the first has.")
         pieces = Pieces.of(self.settings, scheme, shares, phases)
         compiled = [
@@ -183,6 +191,8 @@ class Trainer:
 
     def _step(self, stage: _Stage, count: int) -> Step:
         if (due := stage.due(count)) not in stage.steps:
+            if not any(due):
+                raise UsageError(f"The model has no phase that runs after {count} steps.")
             step = self.program(count, stage).step
             stage.steps[due] = step if self.settings.eager else Compiled(step, stage.pieces.whole_xla)
         return stage.steps[due]

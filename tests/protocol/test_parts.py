@@ -30,13 +30,13 @@ def test_a_step_without_a_phase_is_refused():
         take_steps(job_for(Gap, eager=True), 1)
 
 
-@pytest.mark.parametrize("more", [dict(), dict(micro_batch=4), dict(precision="float16")])
+@pytest.mark.parametrize("more", [dict(), dict(micro_batch=4), dict(noise_scale=True)])
 def test_a_gradient_norm_is_that_of_the_whole_batch(more):
     class Linear(Autoencoder):
         def measure(self, batch):
             """The gradient for the kernel's first element is the mean brightness."""
             first = tf.reshape(self._last.kernel, [-1])[0]
-            self.state["l1"].measure(first * tf.reduce_mean(batch.images, axis=(1, 2, 3)), self._last.kernel)
+            self.state["l1"].measure(first * batch.images, self._last.kernel)
             return {}
 
     job = job_for(Linear, d_start=0, eager=True, **more)
@@ -99,5 +99,7 @@ def test_vgg_features_follow_torchvisions_numbering(tmp_path):
     for found, right in zip(nn.VGGFeatures(str(path), layers=(1, 3))(image[None]), (first, second), strict=True):
         np.testing.assert_allclose(found[0], right, atol=1e-3)
     assert nn.pretrained_weights(str(path)).keys() == stored.keys()
+    with pytest.raises(gan_dist.UsageError, match="0 to 5, not 6"):
+        nn.VGGFeatures(str(path), layers=[6])
     with pytest.raises(gan_dist.UsageError, match="not a ResNet"):
         nn.ResNetFeatures(str(path))

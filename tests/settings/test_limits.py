@@ -158,7 +158,7 @@ def test_hosts_that_share_a_cache_keep_their_entries(tmp_path, monkeypatch):
     monkeypatch.setenv("GAN_DIST_CACHE", str(tmp_path / "cache"))
     shutil.copytree(write_images(tmp_path / "one", ["a.png"]), tmp_path / "copy")
     write_images(tmp_path / "other", ["a.png", "b.png"])
-    places = [("alpha", "one"), ("gamma", "copy"), ("beta", "other")]
+    places = [("alpha", "one"), ("alpha", "copy"), ("beta", "other")]
     first = [on(*place).summary.fingerprint for place in places]
     with monkeypatch.context() as patch:
         patch.setattr(FileSource, "read", None)

@@ -110,8 +110,6 @@ class _Build:
                     self._join_parts()
                     shutil.rmtree(self.folder / "parts", ignore_errors=True)
                     remove_scratch(self.folder)
-                    Cache(self.folder).prepare()
-                    self._link_to_twin()
                 dataset = _open(self.folder)
         assert dataset is not None
         return dataset
@@ -191,6 +189,7 @@ class _Build:
         summary.identity = summary.identity._replace(
             fingerprint=digest.hexdigest()[:16], origin=origin.hexdigest()[:16]
         )
+        self._replace_others(summary.fingerprint)
         write_text(self.folder / "summary.json", json.dumps(dataclasses.asdict(summary)))
 
     def _join(self, name: str, shape: tuple[int, ...], digest: Callable[[bytes], None]) -> None:
@@ -201,11 +200,11 @@ class _Build:
                 digest(block)
                 file.write(block)
 
-    def _link_to_twin(self) -> None:
-        """Hosts that share the cache may each have a copy of the source, and so an entry. Keep equal arrays once."""
-        own = _open(self.folder)
-        for other in set(self.folder.parent.iterdir()) - {self.folder}:
-            if own and (twin := _open(other)) and twin.summary.fingerprint == own.summary.fingerprint:
-                for path in list(self.folder.glob("*.npy")):
-                    with contextlib.suppress(OSError), replacing_quietly(path) as scratch:
-                        scratch.hardlink_to(other / path.name)
+    def _replace_others(self, fingerprint: str) -> None:
+        """Remove the outdated entries. Another host's, for its own copy of the same images, shares its arrays."""
+        others = {other: _open(other) for other in self.folder.parent.iterdir()}
+        twins = [other for other, found in others.items() if found and found.summary.fingerprint == fingerprint]
+        for path in list(self.folder.glob("*.npy")) if twins else ():
+            with contextlib.suppress(OSError), replacing_quietly(path) as scratch:
+                scratch.hardlink_to(twins[0] / path.name)
+        Cache(self.folder).prepare(spared=twins)

@@ -57,7 +57,7 @@ class Streamed(Dataset):
         source.stay_in_place(Cache.of(reading, source.version()))
         check_usable(source)
         source.expect(np.arange(len(source), dtype=np.uint32))
-        found = self._cache.values(self._recipe_key, self._describe)
+        found = self._cache.values(("summary", self._recipe_key), self._describe)
         self.labels, self.summary, self._probed = found["labels"], Summary(**found["summary"]), found["channels"]
 
     def _describe(self) -> dict[str, Any]:

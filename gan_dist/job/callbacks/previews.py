@@ -13,6 +13,7 @@ import numpy as np
 from gan_dist.data import domains
 from gan_dist.data.images.coding import to_pixels
 from gan_dist.data.sources.opening import open_subfolder
+from gan_dist.data.storage import places
 from gan_dist.errors import UsageError
 from gan_dist.inference.compiled import CompiledModel
 from gan_dist.job.background import Tasks
@@ -20,7 +21,7 @@ from gan_dist.job.callbacks.base import LoopCallback, StepContext
 from gan_dist.job.callbacks.ema import EMA
 from gan_dist.job.prepare import Job
 from gan_dist.output import pictures
-from gan_dist.protocol.model import grid_columns, takes_pictures
+from gan_dist.protocol.model import Model, grid_columns
 from gan_dist.step.results import StepReport
 
 _MOST_WAITING = 2
@@ -61,9 +62,11 @@ class Previews(LoopCallback):
             return len(rows)
         if "generate" not in model.model.abilities:
             return 0
-        reals = [real for domain in self._reals for real in domain]
-        is_real = [any(np.array_equal(row[0], real) for real in reals) for row in rows]
-        return is_real.index(True) if any(is_real) else 0 if takes_pictures(model.model) else len(rows)
+        reals = {real.tobytes() for domain in self._reals for real in domain}
+        has_real = [any(image.tobytes() in reals for image in np.asarray(row)) for row in rows]
+        if any(has_real):
+            return has_real.index(True)
+        return len(rows) if type(model.model).preview is Model.preview else 0  # its own may have altered them
 
     def _announce(self, unfinished: float) -> None:
         for step in self._tasks.results(unfinished):
@@ -109,6 +112,7 @@ def fixed_reals(job: Job) -> tuple[list[np.ndarray], bool]:
             if domain.name and s.data and (source := open_subfolder(s.data, f"test{domain.name}", few)):
                 with contextlib.suppress(UsageError):
                     datasets[side] = domains.decode(source, dataclasses.replace(domain, margin=0), keep=not s.dry_run)
-        are_held_out = not set(datasets) & set(job.datasets)
+        shown, trained = ({places.real(d.summary.label) for d in some} for some in (datasets, job.datasets))
+        are_held_out = not shown & trained and s.split in (None, "train")
     images = [d.forgiving().floats(d.spread(count), own.shape) for d, own in zip(datasets, spec.domains, strict=True)]
     return images, are_held_out
