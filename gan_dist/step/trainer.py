@@ -115,7 +115,7 @@ class Trainer:
         return self._current().controls.take(vote, count)
 
     def footprint(self) -> Footprint:
-        """That of the run's largest step: one of its last stage, with the lazy phases due. Training reuses the trace."""
+        """That of the largest step of the last stage, with the lazy phases due. Training reuses the trace."""
         model = self.state.model
         number = model.stage(self.state.schedule.progress(self.settings.steps - 1))
         stage = self._current() if number == self.state.stage else self._build(number)
