@@ -127,7 +127,7 @@ class CycleGAN(Model):
         self._adversaries = {}
         for domain, augmentation in self._augmentations.items():
             augmentation.build()
-            self._adversaries[domain] = Adversary(self, nn.LOSSES["lsgan"], augmentation)
+            self._adversaries[domain] = Adversary(self, nn.Loss.named("lsgan"), augmentation)
 
     @property
     def _design(self) -> _cyclegan_designs.Design:

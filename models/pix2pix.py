@@ -109,7 +109,7 @@ class Pix2Pix(Model):
         self.optimizers = {name: Optimizer(keras.optimizers.Adam(s.lr, s.beta1), [name]) for name in self.networks}
         self._augmentation = Augmentation(self)
         self._augmentation.build()
-        self._adversary = Adversary(self, nn.LOSSES["gan"], self._augmentation)
+        self._adversary = Adversary(self, nn.Loss.named("gan"), self._augmentation)
 
     def generator(self) -> keras.Model:
         designs = {"paper": _unet, "official-unet": _official.unet, "official-resnet": _official.resnet}

@@ -227,7 +227,7 @@ class StyleALAE(Model):
 
     @functools.cached_property
     def _adversary(self) -> Adversary:
-        return Adversary(self, nn.LOSSES["gan"], regularisers=["r1"])
+        return Adversary(self, nn.Loss.named("gan"), regularisers=["r1"])
 
     def critic(self, images: Any, condition: tuple[int, Any]) -> Any:
         """The logits D(E(images)). `condition` is the level, and how far it has faded in."""

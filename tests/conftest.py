@@ -1,4 +1,5 @@
 import compileall
+import functools
 import gc
 import os
 import sysconfig
@@ -27,6 +28,7 @@ from gan_dist import console, nn  # noqa: E402, F401  # nn imports TensorFlow wi
 from gan_dist.distributed.cluster import join  # noqa: E402
 from gan_dist.inference import exporting  # noqa: E402
 from gan_dist.runtime import devices  # noqa: E402
+from gan_dist.runtime.footprint import Footprint  # noqa: E402
 
 join.join()
 
@@ -54,6 +56,28 @@ def pytest_runtest_makereport():
 
 def pytest_sessionfinish():
     gc.freeze()  # or pytest and Python would search gigabytes of old graphs for garbage before they exit
+
+
+@pytest.fixture(scope="module", autouse=True)
+def shortcuts(request):
+    """Leave out work that changes no result, and that takes a third of the time of a tiny run.
+
+    Files that are marked `as_shipped` are the unpatched twins, which train every model. So is every launched process.
+    """
+    from tensorflow.python.framework import ops
+    from tensorflow.python.ops import gen_resource_variable_ops as variables
+
+    with pytest.MonkeyPatch.context() as patch:
+        if not request.node.get_closest_marker("as_shipped"):
+            # The memory check builds each model a second time, and the plan traces steps that a test may never take.
+            patch.setattr("gan_dist.job.inputs.check_memory", lambda *arguments: None)
+            patch.setattr("gan_dist.step.trainer.Trainer.footprint", lambda self: Footprint(0, 0))
+            # For its error messages, TensorFlow stores the Python stack with each operation that it traces,
+            patch.setattr(ops, "_create_c_op", functools.partial(ops._create_c_op, extract_traceback=False))
+            # and compiles the operation that makes a variable anew for each variable's name.
+            handle = variables.var_handle_op
+            patch.setattr(variables, "var_handle_op", lambda **options: handle(**options | {"debug_name": ""}))
+        yield
 
 
 @pytest.fixture(scope="module")

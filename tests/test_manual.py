@@ -18,6 +18,8 @@ import gan_dist
 from gan_dist.settings.flags import Parser
 from gan_dist.settings.schema import annotations, check
 
+pytestmark = pytest.mark.as_shipped
+
 _OURS = re.compile(r"(?:gan-dist |python -m gan_dist\.)([a-z][a-z_-]+)(.*)")
 _SCRIPTS = re.compile(r'(?:launch/ssh\.sh \S+|launch/slurm\.sbatch|make (?:cluster|demo) ARGS=")(.*?)"?$')
 _PUBLISHED = {".pkl": "official/stylegan2-32.pkl", ".pth": "official/resnet_9blocks.pth"}

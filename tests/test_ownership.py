@@ -99,6 +99,7 @@ def test_a_file_named_lock_does_not_make_a_folder_a_run(tmp_path, refused):
     assert "would overwrite" in refused("train", *flags(**TINY, out=tmp_path))
 
 
+@pytest.mark.callback_fails
 def test_a_resume_keeps_the_users_files_and_lines(run, command):
     mine = ["download.partial", ".download.partial", "samples/.a.partial", "report.html"]
     for name in mine:

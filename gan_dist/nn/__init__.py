@@ -10,7 +10,7 @@ from gan_dist.nn.ada import AdaptiveAugment
 from gan_dist.nn.augment import diff_augment, random_crop, random_flip
 from gan_dist.nn.kernels import Conv, ConvTranspose, Dense, UpConv
 from gan_dist.nn.layers import Constant, Dropout, Gain, Noise, Upsample, modulate, one_hot
-from gan_dist.nn.losses import LOSSES, ForwardPass, Loss, Metric, gradient_squared, group_mean, summed
+from gan_dist.nn.losses import ForwardPass, Loss, Metric, gradient_squared, group_mean, summed
 from gan_dist.nn.norms import BatchNorm, InstanceNorm, MinibatchDeviation
 from gan_dist.nn.pool import GroupState, ImagePool
 from gan_dist.nn.pretrained import ProjectedFeatures, ResNetFeatures, VGGFeatures
@@ -19,7 +19,6 @@ from gan_dist.nn.shared import GradientNorm, SharedState
 from gan_dist.nn.styled import BlurConv, BlurDownsample, BlurUpsample, ModulatedConv
 
 __all__ = [
-    "LOSSES",
     "AdaptiveAugment",
     "BatchNorm",
     "BlurConv",

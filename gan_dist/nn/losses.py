@@ -29,6 +29,11 @@ class Loss(NamedTuple):
     nonnegative: bool = False
     """Whether `d` falls to 0 when the discriminator wins outright, so that a run can warn of that."""
 
+    @staticmethod
+    def named(name: str) -> "Loss":
+        """One of the losses that --loss can choose, such as hinge."""
+        return LOSSES[name]
+
 
 class Metric(str):
     """A key in a phase's losses for a value that is only logged, under exactly this name. `summed` does not add it."""

@@ -20,7 +20,7 @@ class Adversary:
 
     model: Model
     loss: Loss
-    """Such as `nn.LOSSES["hinge"]`. Its own gradient penalty has the weight `model.scheduled("penalty_weight")`."""
+    """Such as `nn.Loss.named("hinge")`. Its own gradient penalty has the weight `model.scheduled("penalty_weight")`."""
     augmentation: Augmentation | None = None
     """The one that the model's critic applies."""
     regularisers: Sequence[str] = ()

@@ -155,12 +155,12 @@ def test_a_bad_file_gives_its_reason(data, reason):
 
 
 def test_crops_take_the_centre():
-    tall = noise(0, 1800, 64)
-    np.testing.assert_array_equal(crop.fit(Image.fromarray(tall), "center", (64, 64), WHITE, False)[0], tall[868:932])
-    face = noise(1, 218, 178)
-    np.testing.assert_array_equal(
-        crop.fit(Image.fromarray(face), "128", (128, 128), WHITE, False)[0], face[45:173, 25:153]
-    )
+    def fitted(pixels, rule, side):
+        return crop.fit(decode.Picture(Image.fromarray(pixels)), rule, (side, side), WHITE, False)[0].image
+
+    tall, face = noise(0, 1800, 64), noise(1, 218, 178)
+    np.testing.assert_array_equal(fitted(tall, "center", 64), tall[868:932])
+    np.testing.assert_array_equal(fitted(face, "128", 128), face[45:173, 25:153])
 
 
 @pytest.mark.slow
@@ -174,11 +174,11 @@ def test_the_face_crop_finds_a_face_and_leaves_out_the_rest(monkeypatch):
     scene = Image.new("RGB", (1400, 600), (0, 200, 0))
     with cbook.get_sample_data("grace_hopper.jpg") as file:
         scene.paste(Image.open(file), (880, 0))
-    square, side = crop.fit(scene, "face", (32, 32), WHITE, False)
+    square, side = crop.fit(decode.Picture(scene), "face", (32, 32), WHITE, False)
     red, green, _ = np.asarray(square)[12:20, 12:20].mean((0, 1))
     assert 200 < side < 450 and red > green + 30  # skin, where the centre crop would have green
     with pytest.raises(decode.LeftOut, match="no face"):
-        crop.fit(scene.crop((0, 0, 600, 600)), "face", (32, 32), WHITE, False)
+        crop.fit(decode.Picture(scene).crop(0, 0, 600, 600), "face", (32, 32), WHITE, False)
     assert counts and 1 not in counts  # for which AVX2 has only oneDNN's reference code
 
 

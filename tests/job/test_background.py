@@ -84,6 +84,7 @@ def test_a_write_that_fails_stops_the_run_at_once_and_prunes_nothing(tmp_path, m
     assert RunFolder(tmp_path).sound_step() == 2
 
 
+@pytest.mark.callback_fails
 def test_a_gif_that_fails_is_a_warning(tmp_path, monkeypatch, capfd):
     before(monkeypatch, pictures, "save_progress", lambda *args: 1 / 0)
     assert gan_dist.load(gan_dist.fit(**QUICK | dict(checkpoint_every=4), out=tmp_path)).step == 12

@@ -16,6 +16,7 @@ import gan_dist
 from gan_dist import console
 
 
+@pytest.mark.callback_fails
 def test_fit_takes_arrays_and_callbacks_and_a_run_scores_itself(tmp_path, capfd):
     class Recorder(gan_dist.Callback):
         lines, samples = [], []

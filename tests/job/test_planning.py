@@ -15,7 +15,7 @@ from gan_dist.protocol.building import completed
 from gan_dist.protocol.invariance import spare_copy
 from gan_dist.runtime import devices, hardware
 
-pytestmark = [pytest.mark.usefixtures("no_report"), pytest.mark.cpu]
+pytestmark = [pytest.mark.usefixtures("no_report"), pytest.mark.cpu, pytest.mark.as_shipped]
 WIDE = TINY | dict(image_size=64, width=8, batch_size=64, group_size=8, steps=1, sample_every=0)
 
 

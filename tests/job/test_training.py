@@ -135,7 +135,8 @@ def test_other_data_other_jobs_and_other_peoples_files_are_refused(copy, tmp_pat
 def test_a_newer_decoder_does_not_strand_a_run(copy, tmp_path, monkeypatch):
     monkeypatch.setenv("GAN_DIST_CACHE", str(tmp_path / "cache"))
     monkeypatch.setattr(
-        "gan_dist.data.images.crop.fit", lambda image, rule, shape, *more: (image.resize(shape, 0), shape[0])
+        "gan_dist.data.images.crop.fit",
+        lambda one, rule, shape, *more: (one.holding(one.image.resize(shape, 0)), shape[0]),
     )
     before = checkpoint.peek(RunFolder(copy).checkpoint_path(20))
     after = checkpoint.peek(RunFolder(gan_dist.fit(steps=21, out=copy)).checkpoint_path(21))

@@ -35,7 +35,7 @@ class Autoencoder(gan_dist.Model):
 
     @functools.cached_property
     def adversary(self):
-        return Adversary(self, nn.LOSSES["hinge"], regularisers=["r1"])
+        return Adversary(self, nn.Loss.named("hinge"), regularisers=["r1"])
 
     def phases(self, stage):
         late = self.settings.d_start

@@ -12,6 +12,8 @@ import gan_dist
 from gan_dist import Phase, nn
 from gan_dist.models.cyclegan import CycleGAN
 
+pytestmark = pytest.mark.as_shipped
+
 
 def test_a_late_phase_leaves_its_network_alone_until_it_starts():
     job = job_for(Autoencoder, d_start=2, eager=True)

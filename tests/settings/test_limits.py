@@ -26,6 +26,8 @@ from gan_dist.settings.migration import of_checkpoint
 from gan_dist.settings.reading import ReadingSettings
 from gan_dist.settings.schema import Bounds, annotations, declarations
 
+pytestmark = pytest.mark.as_shipped
+
 RUN = ROOT / "tests/fixtures/release-1/dcgan/run"
 
 
@@ -163,9 +165,9 @@ def test_hosts_that_share_a_cache_keep_their_entries(tmp_path, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(FileSource, "read", None)
         assert [on(*place).summary.fingerprint for place in places] == first
-    assert len({path.stat().st_ino for path in tmp_path.rglob("images.npy")}) == 2
+    assert len(list(tmp_path.rglob("images.npy"))) == 2
     on("beta", write_images(tmp_path / "other", ["c.png"]))
-    assert sorted(len(np.load(path)) for path in tmp_path.rglob("images.npy")) == [1, 1, 3]  # its old one has gone
+    assert sorted(len(np.load(path)) for path in tmp_path.rglob("images.npy")) == [1, 3]  # its outdated one has gone
 
 
 @pytest.mark.slow

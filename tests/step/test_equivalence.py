@@ -27,7 +27,7 @@ from helpers import (
 import gan_dist
 from gan_dist.run_storage.folder import RunFolder
 
-pytestmark = [pytest.mark.slow, pytest.mark.cpu, pytest.mark.usefixtures("no_report")]
+pytestmark = [pytest.mark.slow, pytest.mark.cpu, pytest.mark.as_shipped]
 
 # Batch norm in both networks, and dropout and augmentation in one variant each.
 FLOAT = TINY | dict(steps=3, checkpoint_every=1, flip=True, augment="translation,cutout", sample_every=0)

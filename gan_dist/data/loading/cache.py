@@ -27,7 +27,7 @@ from gan_dist.data.images.coding import PLAIN
 from gan_dist.data.loading import cutting
 from gan_dist.data.loading.cutting import Cut, Cutting
 from gan_dist.data.sources.base import Source
-from gan_dist.files import cache_folder, check_room, remove_scratch, replacing, replacing_quietly, write_text, writing
+from gan_dist.files import cache_folder, check_room, remove_scratch, replacing, write_text, writing
 from gan_dist.remote.store import IN_FLIGHT
 
 _PART_BYTES = 16 * 2**20
@@ -70,6 +70,8 @@ def _folder(source: Source, cut: Cut, **changes: tuple[float, ...]) -> Path:
 def _open(folder: Path) -> Decoded | None:
     try:
         summary = Summary(**json.loads((folder / "summary.json").read_text()))
+        if (folder / "same").exists():
+            folder = folder.with_name((folder / "same").read_text())
         labels = np.load(folder / "labels.npy") if summary.classes else None
         pixels, wholes = np.asarray(np.load(folder / "images.npy", mmap_mode="r")), None
         if (folder / "shapes.npy").exists():
@@ -170,6 +172,7 @@ class _Build:
         summary.left_out, summary.rejected = summary.left_out + left_out, rejected
         summary.converted, summary.upscaled = (sum(own[key] for own in notes) for key in ("converted", "upscaled"))
         summary.dropped = np.delete(np.arange(len(self.source)), used).tolist()
+        (self.folder / "same").unlink(missing_ok=True)
         shape = (len(used), *self.shape, max(own["channels"] for own in notes))
         digest, origin = (
             hashlib.sha256(repr(shape).encode()),
@@ -201,10 +204,16 @@ class _Build:
                 file.write(block)
 
     def _replace_others(self, fingerprint: str) -> None:
-        """Remove the outdated entries. Another host's, for its own copy of the same images, shares its arrays."""
-        others = {other: _open(other) for other in self.folder.parent.iterdir()}
-        twins = [other for other, found in others.items() if found and found.summary.fingerprint == fingerprint]
-        for path in list(self.folder.glob("*.npy")) if twins else ():
-            with contextlib.suppress(OSError), replacing_quietly(path) as scratch:
-                scratch.hardlink_to(twins[0] / path.name)
-        Cache(self.folder).prepare(spared=twins)
+        """Remove the outdated entries.
+
+        Hosts that share the cache may each have a copy of the source with its own file times, and so their own entry.
+        When entries hold the same images, one keeps the arrays, and the others point to it in the file `same`.
+        """
+        with holding(self.folder.parent / "lock"):
+            others = {other: _open(other) for other in self.folder.parent.iterdir()}
+            twins = [other for other, found in others.items() if found and found.summary.fingerprint == fingerprint]
+            if keeper := next((twin for twin in twins if not (twin / "same").exists()), None):
+                write_text(self.folder / "same", keeper.name)
+                for path in self.folder.glob("*.npy"):
+                    path.unlink()
+            Cache(self.folder).prepare(spared=twins)

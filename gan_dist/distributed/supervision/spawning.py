@@ -2,7 +2,6 @@
 
 import contextlib
 import ctypes
-import functools
 import importlib.util
 import os
 import shutil
@@ -53,16 +52,18 @@ def launched(
     """Start the job in its own session, so that only we get Ctrl-C and can ask it to save. The job ends if we die."""
     env = env | os.environ | {"PATH": _path()}
     confined = loopback.confined(env) if is_local else env
-    start = functools.partial(
-        subprocess.Popen,
-        [*launcher, *python(), *_TRAIN, *flags],
-        env=confined,
-        stdin=subprocess.DEVNULL,
-        stdout=output,
-        stderr=output,
-        start_new_session=True,
-        preexec_fn=_die_with_parent,
-    )
+
+    def start() -> subprocess.Popen[bytes]:
+        return subprocess.Popen(
+            [*launcher, *python(), *_TRAIN, *flags],
+            env=confined,
+            stdin=subprocess.DEVNULL,
+            stdout=output,
+            stderr=output,
+            start_new_session=True,
+            preexec_fn=_die_with_parent,
+        )
+
     job = seccomp.confined(start) if is_local and confined == env else start()
     try:
         yield job

@@ -18,7 +18,7 @@ NAME, FORMAT_VERSION = "backup.json", 1
 RUN_ID = ".backup"
 """A run folder that has a backup keeps a random ID in this file, which tells the run apart from all others."""
 PROBE = f".{'0' * 32}.partial"
-"""Written to find out whether a store can be written. It is removed like any other scratch file."""
+"""Written to find out whether a store can be written. After a kill, it is removed like any scratch file."""
 _CHECKPOINT = re.compile(r"checkpoints/step-([0-9]{8}|[1-9][0-9]{8,})\.safetensors")
 _CODE = re.compile(r"model\.py|modules/(?:[\w-][\w.-]*/)*[\w-][\w.-]*\.py")
 _OTHERS = re.compile(

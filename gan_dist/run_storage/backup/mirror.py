@@ -45,6 +45,7 @@ class Mirror:
             raise Displaced(f"{self.url} has just been taken by another run. Give a new --backup.")
         if is_ahead or (found and found.run != run):  # only a plan can tell whose turn it is
             self._there.store.write(self.url, index.PROBE, b"")
+            self._delete([index.PROBE])
         else:
             self._write(dataclasses.replace(found or Index(self._there.run_id() or run, ""), writer=self._writer))
 

@@ -43,8 +43,9 @@ def open_arrays(location: str | Path, key: str | None, wanted: splits.Wanted | N
             return stored.choose(_npz(tree, tree.entries[0]), key, wanted or splits.Wanted(), location)
     folder, name = os.path.split(location)
     labels = os.path.join(folder, re.sub(r"images([-.])idx\d", r"labels\1idx1", name))
-    beside = of_files(labels) if labels != location and os.path.isfile(labels) else None
-    return ArrayFile(_array(tree, tree.entries[0]), beside and _array(beside, beside.entries[0])).named(name)
+    trees = [tree, of_files(labels)] if labels != location and os.path.isfile(labels) else [tree]
+    images, *beside = (_array(each, each.entries[0]) for each in trees)
+    return ArrayFile(images, next(iter(beside), None)).named(name)
 
 
 def is_array_file(path: Path) -> bool:
