@@ -103,9 +103,10 @@ def finish(command, folder, status=0, env=None, timeout=600, callback_fails=Fals
     return log.read_text()
 
 
-def fit_on_ranks(count, runs, folder, launcher="horovodrun"):
+def fit_on_ranks(count, runs, folder, launcher="horovodrun", **options):
     """Several runs in one launch, since starting the ranks is most of the cost."""
-    return finish(on_ranks(count, PROGRAMS / "fit_all.py", json.dumps(runs, default=str), launcher=launcher), folder)
+    command = on_ranks(count, PROGRAMS / "fit_all.py", json.dumps(runs, default=str), launcher=launcher)
+    return finish(command, folder, **options)
 
 
 def wait_until(condition, seconds, log=None):

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from gan_dist import hashing, remote
+from gan_dist.cache import key_of
 from gan_dist.data.images import decode
 from gan_dist.data.sources.base import Source
 
@@ -31,8 +32,8 @@ class Identity(NamedTuple):
 
     @classmethod
     def of_stream(cls, outline: str, recipe: object) -> "Identity":
-        """A stream never sees all its images. Scores name this hash in their protocol, so it must not change."""
-        mark = _STREAMED + hashlib.sha256(ascii((2, outline, recipe)).encode()).hexdigest()[:16]
+        """A stream never sees all its images, so the outline and the way of reading stand for them."""
+        mark = _STREAMED + key_of(outline, recipe)[:16]
         return cls(mark, mark, outline)
 
     @property

@@ -175,7 +175,7 @@ def test_the_face_crop_finds_a_face_and_leaves_out_the_rest(monkeypatch):
     with cbook.get_sample_data("grace_hopper.jpg") as file:
         scene.paste(Image.open(file), (880, 0))
     square, side = crop.fit(decode.Picture(scene), "face", (32, 32), WHITE, False)
-    red, green, _ = np.asarray(square)[12:20, 12:20].mean((0, 1))
+    red, green, _ = square.array[12:20, 12:20].mean((0, 1))
     assert 200 < side < 450 and red > green + 30  # skin, where the centre crop would have green
     with pytest.raises(decode.LeftOut, match="no face"):
         crop.fit(decode.Picture(scene).crop(0, 0, 600, 600), "face", (32, 32), WHITE, False)

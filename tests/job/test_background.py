@@ -119,7 +119,10 @@ def test_scores_and_held_out_losses_are_the_same_on_any_number_of_ranks(tmp_path
     }
     failing = dict(model=PROGRAMS / "faulty_gan.py", fault="draw", out=tmp_path / "failing")
     text = fit_on_ranks(
-        3, [*(common | own | dict(out=tmp_path / name) for name, own in runs.items()), common | failing], tmp_path
+        3,
+        [*(common | own | dict(out=tmp_path / name) for name, own in runs.items()), common | failing],
+        tmp_path,
+        callback_fails=True,
     )
     for name, own in runs.items():
         alone, shared = gan_dist.fit(**common | own, out=tmp_path / f"{name}-alone"), tmp_path / name
