@@ -247,6 +247,7 @@ def test_ctrl_c_just_as_the_workers_start_saves_and_stops(tmp_path, monkeypatch,
 
 
 @pytest.mark.parametrize("part", ["preview", "generate", "scores", "log"])
+@pytest.mark.callback_fails
 def test_a_failure_beside_the_training_is_one_warning(tmp_path, monkeypatch, capfd, part):
     def fail(*args):
         raise KeyError("the test's own fault")
