@@ -135,7 +135,7 @@ class Model:
         it has a `latent_size`, or has a generator and does not translate.
         """
         written = [name for name in _ABILITIES if getattr(type(self), name) is not getattr(Model, name)]
-        has_latent = getattr(self.settings, "latent_size", None) or type(self).latent_size is not Model.latent_size
+        has_latent = getattr(self.settings, "latent_size", None) or type(self).latent_size not in (Model.latent_size, 0)
         draws = has_latent or ("translate" not in written and "generator" in self.networks)
         return list(dict.fromkeys(["generate", *written] if draws else written))
 

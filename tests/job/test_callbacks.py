@@ -33,6 +33,7 @@ def test_a_callback_measures_the_ema_logs_and_stops_every_rank(tmp_path, workers
         assert gan_dist.load(gan_dist.fit(**settings, stop_at=10, callbacks=[callback])).step == 10
 
 
+@pytest.mark.callback_fails
 def test_a_callback_cannot_spoil_the_logs_own_values(tmp_path, capfd):
     class Clashing(gan_dist.Callback):
         def on_measure(self, step, run):

@@ -210,7 +210,7 @@ class _Build:
         When entries hold the same images, one keeps the arrays, and the others point to it in the file `same`.
         """
         with holding(self.folder.parent / "lock"):
-            others = {other: _open(other) for other in self.folder.parent.iterdir()}
+            others = {other: _open(other) for other in set(self.folder.parent.iterdir()) - {self.folder}}
             twins = [other for other, found in others.items() if found and found.summary.fingerprint == fingerprint]
             if keeper := next((twin for twin in twins if not (twin / "same").exists()), None):
                 write_text(self.folder / "same", keeper.name)
