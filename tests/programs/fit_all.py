@@ -4,6 +4,7 @@ import json
 import sys
 
 import gan_dist
+import gan_dist.nn  # before the internals below, as a public name imports TensorFlow without its noise
 from gan_dist.distributed.cluster import join
 from gan_dist.distributed.cluster.base import Cluster
 from gan_dist.distributed.cluster.strategy import StrategyCluster
