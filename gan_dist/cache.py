@@ -37,8 +37,8 @@ class Cache:
         self.folder = folder
 
     @classmethod
-    def of(cls, source: object, version: object, part: str = "index") -> "Cache":
-        return cls(cache_folder(part) / key_of(source) / key_of(version))
+    def of(cls, source: object, version: object) -> "Cache":
+        return cls(cache_folder("index") / key_of(source) / key_of(version))
 
     def values(self, key: object, work: Callable[[], dict[str, Any]]) -> dict[str, Any]:
         """The result of `work`, cached under `key`. Arrays come back memory-mapped, and other values through JSON."""
@@ -61,9 +61,9 @@ class Cache:
         path = self.folder / key_of(key)
         if (found := load(path)) is None:
             with holding(self.prepare() / f"{path.name}.lock"):
-                if load(path) is None:
+                if (found := load(path)) is None:
                     save(path)
-                found = load(path)
+                    found = load(path)
         assert found is not None
         return found
 
