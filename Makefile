@@ -13,7 +13,7 @@ GPUS := $(filter-out 0,$(if $(filter 0,$(GPU)),,$(shell PATH="$(PATH)"; $(HAS_PY
 CUDA := $(filter-out 0,$(or $(GPU),$(GPUS)))
 NCCL_FLAG := $(if $(CUDA),$(if $(filter 0,$(NCCL)),--no-nccl,--nccl))
 DEVICE_FLAG := $(if $(GPUS),--device gpu,$(if $(filter 0,$(GPU)),--device cpu))
-PATCHES := gan_dist/install/patches.py gan_dist/install/relay.py gan_dist/runtime/loopback.py
+PATCHES := gan_dist/install/patches.py gan_dist/install/relay.py gan_dist/runtime/loopback.py gan_dist/runtime/seccomp.py
 
 .PHONY: setup demo smoke test test-quick test-cluster test-compose test-slurm test-bare test-compiler test-cuda-image \
 	lint coverage docs reference cluster bench rehearse clean

@@ -41,12 +41,18 @@ def memory(env: Env) -> float:
     return run([sys.executable, *TRAIN], f"{flags} {more}", env)[0] / alone
 
 
-def checkpoint(env: Env, ranks: int = 1) -> float:
+def checkpoint(env: Env, ranks: int = 1, flags: str = "") -> float:
     """The seconds that a checkpoint adds to the steps around it. With one rank, the second core is free."""
     launcher = horovodrun(ranks) if ranks > 1 else [sys.executable]
-    seconds = run([*launcher, *TRAIN], f"{EVEN_STEPS} --steps 31 --checkpoint-every 6", env | ONE_CORE)[1]
+    seconds = run([*launcher, *TRAIN], f"{EVEN_STEPS} --steps 31 --checkpoint-every 6 {flags}", env | ONE_CORE)[1]
     cycles = seconds[4:28].reshape(4, 6)  # each begins with the step that saves
     return float(np.median(cycles.sum(axis=1) - 6 * np.median(cycles[:, 4:])))
+
+
+def backup(env: Env) -> float:
+    """The same, with a backup to a folder on the same disk."""
+    with tempfile.TemporaryDirectory() as store:
+        return checkpoint(env, flags=f"--backup file://{store}/run")
 
 
 def score(env: Env) -> float:
@@ -64,6 +70,7 @@ FIGURES: dict[str, Callable[[Env], float]] = {
     "memory": memory,
     "checkpoint": checkpoint,
     "checkpoint-2-ranks": lambda env: checkpoint(env, 2),
+    "backup": backup,
     "score": score,
 }
 

@@ -9,6 +9,7 @@ import os
 import re
 import shutil
 import stat
+import subprocess
 import sys
 import threading
 import urllib.parse
@@ -23,6 +24,7 @@ from PIL import Image
 
 import gan_dist
 from gan_dist import files, urls
+from gan_dist.runtime import seccomp
 
 KEY, TELLING = "k3y0fth3st0r3", "ward-seven"
 
@@ -239,7 +241,10 @@ def test_the_cache_is_private_unless_it_was_made_to_be_shared(
 
 @pytest.mark.slow
 @pytest.mark.cpu
-@pytest.mark.parametrize(("launcher", "cc"), [("horovodrun", "cc"), ("gloo", "cc"), (None, "cc"), (None, "absent")])
+@pytest.mark.parametrize(
+    ("launcher", "cc"),
+    [("gloo", "cc"), *((launcher, cc) for launcher in ("horovodrun", None) for cc in ("cc", "absent"))],
+)
 def test_a_job_on_one_host_listens_only_on_loopback(launcher, cc, tmp_path, monkeypatch):
     monkeypatch.setenv("CC", cc)
     train = ["-m", "gan_dist.train", *flags(**TINY, eager=True, log_every=1, workers=2, out=tmp_path / "run")]
@@ -250,3 +255,15 @@ def test_a_job_on_one_host_listens_only_on_loopback(launcher, cc, tmp_path, monk
         found = [each for process in processes_of(log) for each in process.net_connections()]
     addresses = {each.laddr.ip for each in found if each.status == "LISTEN"}
     assert addresses and addresses <= {"127.0.0.1", "::1"}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("launcher", ["horovodrun", None])
+def test_a_launcher_that_cannot_be_kept_on_loopback_does_not_start(launcher, tmp_path, monkeypatch):
+    monkeypatch.setenv("CC", "absent")
+    train = ["-m", "gan_dist.train", *flags(**TINY, workers=2, out=tmp_path / "run")]
+    command = on_ranks(2, *train, launcher=launcher) if launcher else [sys.executable, *train]
+    # Under one filter that has a listener, Linux refuses a second, as an old kernel refuses the first.
+    with seccomp.confined(lambda: subprocess.Popen(list(map(str, command)), stderr=subprocess.PIPE)) as job:
+        assert b"takes a C compiler" in job.communicate(timeout=120)[1]
+    assert job.returncode == 2 and not metrics(tmp_path / "run")

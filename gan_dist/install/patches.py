@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from gan_dist.errors import Failure
-from gan_dist.runtime import loopback
+from gan_dist.runtime import loopback, seccomp
 
 
 @dataclass(frozen=True)
@@ -57,11 +57,9 @@ PATCHES = (
     Patch(
         "horovod/runner/mpi_run.py",
         "os.execve('/bin/sh', ['/bin/sh', '-c', mpirun_command], env)",
-        "relay.run(mpirun_command, loopback.confined(env) if env.get('HOROVOD_LISTEN_ON') else env)",
+        "relay.run(mpirun_command, env)",
     ),
-    Patch(
-        "horovod/runner/mpi_run.py", "import shutil\n", "import shutil\nfrom horovod.runner import loopback, relay\n"
-    ),
+    Patch("horovod/runner/mpi_run.py", "import shutil\n", "import shutil\nfrom horovod.runner import relay\n"),
     # A job on one host needs no port on the network, for mpirun or for Gloo's rendezvous.
     Patch(
         "horovod/runner/launch.py",
@@ -114,7 +112,7 @@ PATCHES = (
 
 
 def apply_patches(source: Path, with_mpi: bool) -> None:
-    for file in (Path(__file__).with_name("relay.py"), loopback.__file__):
+    for file in (Path(__file__).with_name("relay.py"), loopback.__file__, seccomp.__file__):
         shutil.copy(file, source / "horovod/runner")
     for patch in PATCHES:
         path = source / patch.file

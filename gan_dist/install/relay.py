@@ -12,19 +12,28 @@ from collections.abc import Mapping
 from types import FrameType
 from typing import NoReturn
 
+from horovod.runner import loopback
+
 GRACE_SECONDS = 300
 _PR_SET_PDEATHSIG = 1
 
 
 def run(command: str, env: Mapping[str, str]) -> NoReturn:
     """mpirun gets a session of its own, where the terminal's signals do not reach it. It dies if this process does."""
-    job = subprocess.Popen(
-        ["/bin/sh", "-c", f"exec {command}"],
-        env=env,
-        stdin=subprocess.DEVNULL if _in_background() else None,
-        start_new_session=True,
-        preexec_fn=lambda: ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL),
-    )
+
+    def start(env: Mapping[str, str]) -> subprocess.Popen[bytes]:
+        return subprocess.Popen(
+            ["/bin/sh", "-c", f"exec {command}"],
+            env=env,
+            stdin=subprocess.DEVNULL if _in_background() else None,
+            start_new_session=True,
+            preexec_fn=lambda: ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL),
+        )
+
+    job = loopback.confined(start, env) if env.get("HOROVOD_LISTEN_ON") else start(env)
+    if job is None:
+        print(f"{loopback.CANNOT} Install one, or use horovodrun --gloo.", file=sys.stderr)
+        sys.exit(2)
 
     def stop(number: int, frame: FrameType | None) -> None:
         if signal.getitimer(signal.ITIMER_REAL)[0]:

@@ -31,8 +31,8 @@ _LOOPBACK = {socket.AF_INET: (4, "127.0.0.1"), socket.AF_INET6: (8, "::1")}
 """The offset of the address in a sockaddr, and what replaces the wildcard."""
 
 
-def confined(start: Callable[[], subprocess.Popen[bytes]]) -> subprocess.Popen[bytes]:
-    """Call `start` in a thread, since a filter stays with the thread that installs it."""
+def confined(start: Callable[[], subprocess.Popen[bytes]]) -> subprocess.Popen[bytes] | None:
+    """Call `start` in a thread, since a filter stays with the thread that installs it. None if there is no filter."""
     started = Future[subprocess.Popen[bytes] | None]()
 
     def supervise() -> None:
@@ -50,7 +50,7 @@ def confined(start: Callable[[], subprocess.Popen[bytes]]) -> subprocess.Popen[b
             os.close(notices)
 
     threading.Thread(target=supervise, name="loopback", daemon=True).start()
-    return started.result() or start()
+    return started.result()
 
 
 def _install() -> int:

@@ -28,7 +28,9 @@ class Machine:
 
     def __init__(self, folder):
         self.bin, self.project, self.site = folder / "bin", folder / "project", folder / "site"
-        modules = (f"gan_dist/{name}.py" for name in ("__init__", "errors", "urls", "runtime/loopback"))
+        modules = (
+            f"gan_dist/{name}.py" for name in ("__init__", "errors", "urls", "runtime/loopback", "runtime/seccomp")
+        )
         for name in ("Makefile", "pyproject.toml", "constraints.txt", *modules):
             (self.project / name).parent.mkdir(parents=True, exist_ok=True)
             shutil.copy(ROOT / name, self.project / name)

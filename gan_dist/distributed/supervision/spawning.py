@@ -11,7 +11,7 @@ import sys
 import sysconfig
 import tempfile
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import IO
 
@@ -19,7 +19,7 @@ import psutil
 
 from gan_dist.distributed.supervision import signals
 from gan_dist.errors import UsageError
-from gan_dist.runtime import loopback, seccomp
+from gan_dist.runtime import loopback
 from gan_dist.runtime.launcher import python
 
 _TRAIN = ["-m", "gan_dist.train"]
@@ -47,16 +47,15 @@ def has(program: str) -> bool:
 
 @contextlib.contextmanager
 def launched(
-    launcher: Sequence[str], flags: Sequence[str], output: IO[bytes] | None = None, is_local: bool = False, **env: str
+    launcher: Sequence[str], flags: Sequence[str], output: IO[bytes] | None = None, confine: bool = False, **env: str
 ) -> Iterator[subprocess.Popen[bytes]]:
     """Start the job in its own session, so that only we get Ctrl-C and can ask it to save. The job ends if we die."""
     env = env | os.environ | {"PATH": _path()}
-    confined = loopback.confined(env) if is_local else env
 
-    def start() -> subprocess.Popen[bytes]:
+    def start(env: Mapping[str, str]) -> subprocess.Popen[bytes]:
         return subprocess.Popen(
             [*launcher, *python(), *_TRAIN, *flags],
-            env=confined,
+            env=env,
             stdin=subprocess.DEVNULL,
             stdout=output,
             stderr=output,
@@ -64,7 +63,9 @@ def launched(
             preexec_fn=_die_with_parent,
         )
 
-    job = seccomp.confined(start) if is_local and confined == env else start()
+    job = loopback.confined(start, env) if confine else start(env)
+    if job is None:
+        raise UsageError(f"{loopback.CANNOT} Install one, or on a network that you trust start mpirun yourself.")
     try:
         yield job
     finally:
@@ -89,12 +90,19 @@ def train_locally(
         raise UsageError(
             f"--workers {workers} cannot fit: this machine has memory for {memory // _BYTES_A_RANK} at most."
         )
+    confine = launcher == "mpirun"  # horovodrun keeps to loopback by itself
     with (
         signals.deferred(stop, *signals.STOPPING),
         output.open("ab") if output else contextlib.nullcontext() as file,
         tempfile.TemporaryDirectory() as listeners,
         launched(
-            [launcher, "-np", str(workers)], flags, file, True, **_LOCAL_RANKS, **env, **{signals.LISTENERS: listeners}
+            [launcher, "-np", str(workers)],
+            flags,
+            file,
+            confine,
+            **_LOCAL_RANKS,
+            **env,
+            **{signals.LISTENERS: listeners},
         ) as job,
     ):
         asked = False
