@@ -3,6 +3,7 @@
 import contextlib
 import difflib
 import errno
+import importlib.util
 import traceback
 from collections.abc import Iterable, Iterator
 from typing import Self
@@ -61,6 +62,12 @@ def explained() -> Iterator[None]:
         if mistake := as_mistake(error):
             raise mistake from None
         raise
+
+
+def require(what: str, extra: str, *modules: str, install: str = "") -> None:
+    """Refuse `what` without these modules. A plain folder of such a name is found too, but has no origin."""
+    if not all((found := importlib.util.find_spec(name)) and found.origin for name in modules):
+        raise UsageError(f"{what} needs the {extra} extra: pip install {install or ' '.join(modules)}")
 
 
 def cause_of(error: Exception) -> str:

@@ -4,19 +4,14 @@
 """
 
 import math
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from keras import layers, ops
 
 from gan_dist import UsageError, nn
 
-if TYPE_CHECKING:
-    from gan_dist.models import cyclegan, pix2pix
 
-    Settings = cyclegan.Settings | pix2pix.Settings
-
-
-def with_depth(s: "Settings") -> Any:
+def with_depth(s: Any) -> Any:
     common = math.gcd(*s.height_and_width)
     halvings = (common & -common).bit_length() - 1
     s = s.with_defaults(depth=min(halvings, 8))
@@ -25,7 +20,7 @@ def with_depth(s: "Settings") -> Any:
     return s.with_defaults(dropout_layers=max(1, s.depth - 5))
 
 
-def resnet(s: "Settings", x: Any) -> Any:
+def resnet(s: Any, x: Any) -> Any:
     def conv(x: Any, filters: int, size: int, stride: int, padding: Any, name: str) -> Any:
         return normalised(s, nn.Conv(filters, size, stride, padding, **options(s, name))(x), name)
 
@@ -42,7 +37,7 @@ def resnet(s: "Settings", x: Any) -> Any:
     return tanh(nn.Conv(s.channels, 7, padding="reflect", stddev=0.02, name="last")(x))
 
 
-def unet(s: "Settings", x: Any) -> Any:
+def unet(s: Any, x: Any) -> Any:
     skips = []
     for level in range(s.depth):
         x = nn.Conv(s.width * min(8, 2**level), 4, 2, **options(s, f"down{level}"))(x)
@@ -58,13 +53,13 @@ def unet(s: "Settings", x: Any) -> Any:
     return tanh(nn.ConvTranspose(s.channels, 4, 2, stddev=0.02, name="to_image")(ops.relu(x)))
 
 
-def dropout_levels(s: "Settings") -> range:
+def dropout_levels(s: Any) -> range:
     """The U-Net's levels with dropout: the up-convolutions after the innermost. Level 0 is half the image's size."""
     first = max(0, s.depth - 3)
     return range(first, first - s.dropout_layers, -1)
 
 
-def patch_gan(s: "Settings", images: Any) -> Any:
+def patch_gan(s: Any, images: Any) -> Any:
     x = ops.leaky_relu(nn.Conv(s.d_width, 4, 2, 1, stddev=0.02, name="down0")(images), 0.2)
     for level in range(1, s.d_depth + 1):
         x = nn.Conv(s.d_width * min(8, 2**level), 4, 2 if level < s.d_depth else 1, 1, **options(s, f"down{level}"))(x)
@@ -76,11 +71,11 @@ def tanh(x: Any) -> Any:
     return layers.Activation("tanh", dtype="float32", name="tanh")(x)
 
 
-def options(s: "Settings", name: str) -> dict[str, Any]:
+def options(s: Any, name: str) -> dict[str, Any]:
     return dict(bias=s.norm == "instance", stddev=0.02, name=name)
 
 
-def normalised(s: "Settings", x: Any, name: str) -> Any:
+def normalised(s: Any, x: Any, name: str) -> Any:
     if s.norm == "none":
         return x
     return (nn.BatchNorm if s.norm == "batch" else nn.InstanceNorm)(affine=s.norm == "batch", name=f"{name}_norm")(x)

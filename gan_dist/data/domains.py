@@ -104,7 +104,7 @@ def check_outside(model: HasDomains, settings: Settings, out: Path | str, flag: 
 
 def _open_pairs(settings: Settings, data: str | None, own: Sequence[str], held_out: bool) -> list[Source]:
     """The two sides of the pairs, with the model's input first."""
-    sides = open_pairs(data, own, [of_side(settings, side) for side in range(2)], held_out, settings.halves)
+    sides = open_pairs(data, own, [of_side(settings, side) for side in range(2)], held_out, settings)
     return _coded([sides[side] for side in sides_of_domains(settings, True, 2)], settings, paired=True)
 
 
@@ -138,18 +138,18 @@ def decode(source: Source, domain: Domain, keep: bool = True) -> Dataset:
 
 
 def decode_all(
-    sources: Sequence[Source], spec: DataSpec, keep: bool = True, way: LoadMode | None = None
+    sources: Sequence[Source], spec: DataSpec, keep: bool = True, mode: LoadMode | None = None
 ) -> list[Dataset]:
     """With `keep` false, nothing new is left in the cache."""
-    datasets = _decode_all(sources, spec, keep, way)
+    datasets = _decode_all(sources, spec, keep, mode)
     if spec.paired and isinstance(sources[0], Side) and not sources[0].is_half:
         note_unlike_proportions(sources[0], datasets)
     return datasets
 
 
-def _decode_all(sources: Sequence[Source], spec: DataSpec, keep: bool, way: LoadMode | None) -> list[Dataset]:
+def _decode_all(sources: Sequence[Source], spec: DataSpec, keep: bool, mode: LoadMode | None) -> list[Dataset]:
     cuts = cuts_of(sources, spec.domains)
-    if (way or cache_or_stream.choose(sources, cuts)).streams:
+    if (mode or cache_or_stream.choose(sources, cuts)).streams:
         threads = max(2, thread_share(detect().local_size))
         streams = [Streamed(source, cut, threads) for source, cut in zip(sources, cuts, strict=True)]
         for stream in streams:

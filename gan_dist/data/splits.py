@@ -23,6 +23,10 @@ class Wanted(NamedTuple):
     """As --split gave it."""
     held_out: bool = False
 
+    @classmethod
+    def of(cls, split: str | None, held_out: bool) -> "Wanted":
+        return cls(None if held_out else split, held_out)
+
     def among(self, names: Collection[str], label: str) -> list[str]:
         """The wanted splits among `names`. If the names are not splits, all of them are wanted."""
         kinds = {name: kind_of(name) for name in names}

@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import hashlib
-import importlib.util
 import io
 import json
 import math
@@ -20,7 +19,7 @@ import numpy as np
 import tensorflow as tf
 
 from gan_dist import __version__, ownership
-from gan_dist.errors import FULL, Failure, UsageError
+from gan_dist.errors import FULL, Failure, UsageError, require
 from gan_dist.files import check_writable, write_text, writing
 from gan_dist.inference.trained import Trained
 from gan_dist.nn.portable import to_stock
@@ -108,8 +107,8 @@ def _check_destination(kind: str, out: Path, card: Path) -> None:
 
     files = [out / name for name in _SAVED_MODEL] if kind == "savedmodel" else [out]
     ownership.claim([*files, card], "export", is_listed)
-    if kind == "onnx" and not all(map(importlib.util.find_spec, ("tf2onnx", "onnxruntime"))):
-        raise UsageError("--format onnx needs the onnx extra: pip install tf2onnx onnxruntime")
+    if kind == "onnx":
+        require("--format onnx", "onnx", "tf2onnx", "onnxruntime")
 
 
 def _read_card(path: Path) -> dict[str, Any]:

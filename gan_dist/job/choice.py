@@ -60,8 +60,8 @@ def choose(given: dict[str, Any], accelerated: bool) -> Choice:
 def _pairs(s: PairedSettings, own: Sequence[str]) -> list[Source]:
     if own or (s.data and not is_named(s.data)):
         with contextlib.suppress(UsageError):  # any error in the data is reported when it is opened as unpaired
-            a, b = open_pairs(s.data, own, [s, s], False, s.halves)
-            if len(a) and (s.halves or pair_detection.are_pairs(a, b)):
+            a, b = open_pairs(s.data, own, [s, s], False, s)
+            if len(a) and (s.halves or s.sides or pair_detection.are_pairs(a, b)):
                 return [a, b]
     return []
 

@@ -48,13 +48,13 @@ def open_data(
             each.coding = coding
     sized = cluster.together(lambda: _sized(model_class, draft, sources, source, cluster))
     spec = data_spec_of(model_class, sized)
-    way = max(
+    mode = max(
         cluster.gather(
             cluster.together(lambda: cache_or_stream.choose(sources, domains.cuts_of(sources, spec.domains)))
         )
     )
-    datasets = cluster.together(lambda: domains.decode_all(sources, spec, not draft.dry_run, way))
-    return cluster.together(lambda: _fitted(model_class, sized, datasets, source)), datasets, way
+    datasets = cluster.together(lambda: domains.decode_all(sources, spec, not draft.dry_run, mode))
+    return cluster.together(lambda: _fitted(model_class, sized, datasets, source)), datasets, mode
 
 
 def _sized(

@@ -17,18 +17,18 @@ from gan_dist.step import replicas
 def run(job: Job, callbacks: Callbacks, timetable: Timetable, watchdog: Watchdog) -> Vote:
     """Train to the end, or until the ranks agree to stop early. Returns the votes that stopped them, if any."""
     state = job.state
-    with contextlib.closing(stepping_for(job, watchdog, timetable.end)) as pace:
-        stream_errors = StreamErrors(job, pace)
-        pace.foresee(first=True)
+    with contextlib.closing(stepping_for(job, watchdog, timetable.end)) as stepping:
+        stream_errors = StreamErrors(job, stepping)
+        stepping.foresee(first=True)
         if fault := stream_errors.fault():
             if job.resumed:  # save, so that the checkpoint accepts the data once its bad pictures are repaired
                 record(job, callbacks, Due(log=False, sample=False, score=False, save=True), is_last=True)
             raise fault
         while True:
             meeting = timetable.next_meeting(state.step)
-            votes = pace.advance(timetable.vote(state.step) | pace.foresee() | callbacks.vote(), meeting)
+            votes = stepping.advance(timetable.vote(state.step) | stepping.foresee() | callbacks.vote(), meeting)
             due, is_last = timetable.due(state.step, votes, meeting), timetable.is_last(state.step, votes)
-            callbacks.on_step(state.step, pace.reports(wait=any(due)))
+            callbacks.on_step(state.step, stepping.reports(wait=any(due)))
             fault = stream_errors.fault(saved_at=state.step) if Vote.STOP in votes else None
             if any(due):
                 record(job, callbacks, due, stream_errors.count(due), is_last)

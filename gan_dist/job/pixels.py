@@ -25,6 +25,10 @@ def survey(draft: Settings, sources: Sequence[Source], paired: bool, start: Chec
         )
     if draft.halves is None and isinstance(sources[0], Side):
         changes["halves"] = sources[0].is_half
+    sides = [source for source in sources if isinstance(source, Side) and source.part]
+    if draft.sides and (not sides or any(side.guess for side in sides)):
+        raise UsageError(f"--sides {','.join(draft.sides)} names no two sides of pairs in one --data. Check the names.")
+    changes["sides"] = tuple(sides[side].part for side in sides_of_domains(draft, paired, len(sides)))
     theirs = start.record.settings if start else {}
     earlier = codings_of(SimpleNamespace(**{"pixel_types": ()} | theirs), paired, count)
     has_alpha = 4 in (draft.channels, getattr(draft, "input_channels", None), theirs.get("channels"))

@@ -82,11 +82,11 @@ def show_plan(job: Job, memory: MemoryPlan) -> None:
 def _loading(job: Job) -> str:
     cached = [dataset for dataset in job.datasets if isinstance(dataset, Decoded)]
     if not cached:
-        return f"streamed, {job.way.reason}"
+        return f"streamed, {job.mode.reason}"
     size = amount(
         sum(dataset.pixels.nbytes + (dataset.wholes.rows.nbytes if dataset.wholes else 0) for dataset in cached)
     )
-    return f"cached, {job.way.reason} ({size})" if job.way.reason else f"cached, as the decoded pictures take {size}"
+    return f"cached, {job.mode.reason} ({size})" if job.mode.reason else f"cached, as the decoded pictures take {size}"
 
 
 def _projected_would_do_better(job: Job) -> bool:

@@ -50,7 +50,7 @@ class Listener:
 
     def __init__(self, folder: Path, user_callbacks: UserCallbacks) -> None:
         self.output = folder / "output" if console.in_notebook() else None
-        self._folder, self._audience, self._read = folder, user_callbacks, dict[Path, int]()
+        self._folder, self._callbacks, self._read = folder, user_callbacks, dict[Path, int]()
         if user_callbacks.measures:
             (folder / _MEASURES).touch()
 
@@ -58,9 +58,9 @@ class Listener:
         for line in self._new_lines(self.output) if self.output else ():
             sys.stdout.write("" if line.startswith("training [") else line)
         for event in map(json.loads, self._new_lines(self._folder / _EVENTS)):
-            self._audience.tell(event)
+            self._callbacks.tell(event)
             values = self._measured(Path(event["measure"])) if "measure" in event else None
-            if self._audience.wants_stop():
+            if self._callbacks.wants_stop():
                 (self._folder / _STOP).touch()
             if values is not None:
                 write_text(self._folder / _ANSWER, json.dumps(values))
@@ -69,7 +69,7 @@ class Listener:
         from gan_dist.run_storage.checkpoint import load
 
         try:
-            return self._audience.measure(dataclasses.replace(load(self._folder / _WEIGHTS), path=path))
+            return self._callbacks.measure(dataclasses.replace(load(self._folder / _WEIGHTS), path=path))
         except Exception as error:  # rank 0 is waiting for an answer
             console.warn_of("opening the run for the callbacks", error)
             return {}

@@ -38,7 +38,7 @@ class Resolution:
     model_class: type[Model]
     settings: Resolved
     datasets: list[Dataset]
-    way: LoadMode
+    mode: LoadMode
     remark: str
     """A note for the plan, if the batch size or the group size was adjusted."""
     choice: Choice | None
@@ -67,12 +67,12 @@ def resolve(
     model_class = request.model_class or cluster.together(lambda: registry.find(found))
     draft, remark = cluster.together(lambda: _as_asked(request, name, model_class, choice, record, source, cluster))
     draft = dataclasses.replace(draft, precision=_precision(draft, cluster))  # type: ignore[arg-type]
-    draft, datasets, way = open_data(model_class, draft, record, source, cluster)
+    draft, datasets, mode = open_data(model_class, draft, record, source, cluster)
     check_same_data(cluster, datasets)
     cluster.on_chief(lambda: check_resumed_data(record, draft, datasets, folder))
     settings = cluster.together(lambda: _completed(model_class, draft, datasets, accelerated))
     is_default_model = not (record or source or "model" in given)
-    return Resolution(model_class, settings, datasets, way, remark, choice, is_default_model, code)
+    return Resolution(model_class, settings, datasets, mode, remark, choice, is_default_model, code)
 
 
 def _choose(request: Request, cluster: Cluster, accelerated: bool) -> Choice:
@@ -135,7 +135,7 @@ def _as_asked(
     if record and record.data_fingerprint:
         check_resume(schema, file | flags | {"model": stored["model"]}, stored, out)
     elif record:  # imported weights fix only the architecture, which is checked when they are loaded
-        for key in ("batch_size", "group_size", "stream", "masks", "pixel_types", "frame_every"):
+        for key in ("batch_size", "group_size", "stream", "masks", "sides", "pixel_types", "frame_every"):
             del stored[key]
         stored["init_from"] = out  # training them is fine-tuning
     layers = Layers(stored, file, flags | {"model": name, "out": out}, chosen=choice.values if choice else {})

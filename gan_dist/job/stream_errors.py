@@ -12,8 +12,8 @@ _MOST_NAMED = 1000
 
 
 class StreamErrors:
-    def __init__(self, job: Job, pace: Lockstep) -> None:
-        self._job, self._pace, self._named, self._count = job, pace, set[str](), 0
+    def __init__(self, job: Job, stepping: Lockstep) -> None:
+        self._job, self._stepping, self._named, self._count = job, stepping, set[str](), 0
         if job.resumed and job.resumed.data.is_flawed:
             if job.resumed.data.with_flaws(False).outline == identity_of(job.datasets).outline:
                 self._allow_repairs()
@@ -22,7 +22,7 @@ class StreamErrors:
 
     def fault(self, saved_at: int | None = None) -> Failure | None:
         """The data error that stops some rank from continuing, or None."""
-        faults = list(filter(None, self._job.cluster.gather(self._pace.fault))) if self._job.feed.streams else []
+        faults = list(filter(None, self._job.cluster.gather(self._stepping.fault))) if self._job.feed.streams else []
         if not faults:
             return None
         if any(isinstance(fault, BadPicture) for fault in faults):
@@ -35,7 +35,7 @@ class StreamErrors:
         """For the log: how many bad pictures were replaced since the last line. A warning names each picture once."""
         are_together = due.needs_state or (due.log and self._job.trainer.scheme.lockstep)
         if self._job.feed.streams and are_together:
-            self._add([line for lines in self._job.cluster.gather(self._pace.replaced()) for line in lines])
+            self._add([line for lines in self._job.cluster.gather(self._stepping.replaced()) for line in lines])
         if not (due.log and self._count):
             return {}
         count, self._count = self._count, 0

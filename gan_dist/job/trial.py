@@ -67,14 +67,14 @@ def _difference_from_cpu(found: np.ndarray, settings: dict[str, Any]) -> float:
 
 def _time(job: Job, watchdog: Watchdog) -> None:
     s = job.settings
-    with contextlib.closing(Lockstep(job, watchdog, job.settings.steps)) as pace:
+    with contextlib.closing(Lockstep(job, watchdog, job.settings.steps)) as stepping:
         for _ in range(_WARM_UP):
-            pace.advance(Vote.NONE, s.steps)
-        pace.reports(wait=True)
+            stepping.advance(Vote.NONE, s.steps)
+        stepping.reports(wait=True)
         began = time.perf_counter()
-        while not pace.advance(Vote.PAUSE if time.perf_counter() - began > _SECONDS else Vote.NONE, s.steps):
+        while not stepping.advance(Vote.PAUSE if time.perf_counter() - began > _SECONDS else Vote.NONE, s.steps):
             pass
-        reports = pace.reports(wait=True)
+        reports = stepping.reports(wait=True)
         seconds = time.perf_counter() - began
     waited = sum(report.seconds.get("exchange", 0.0) for report in reports)
     console.say(

@@ -38,7 +38,7 @@ _ADDED: dict[str, dict[str, Any]] = {
 }
 """By the module that declares them. A function gets the stored settings."""
 _ADDED_FOR_READING: dict[str, Any] = dict(split=None, frame_every=0, stream=False, halves=None) | dict(
-    masks="none", value_range_a=(), value_range_b=(), pixel_types=("uint8",)
+    masks="none", sides=(), value_range_a=(), value_range_b=(), pixel_types=("uint8",)
 )
 """These keep a stored run's data as it was. A new run that repeats its config.toml finds them out afresh."""
 

@@ -60,6 +60,9 @@ class SideSettings:
     """--value-range for side B alone."""
     halves: bool | None = None
     """For a model that learns from pairs: each picture is a pair, side by side. Default: if they look like that."""
+    sides: tuple[str, ...] = declare((), Resume.FREE)
+    """For pairs in one --data: the folders of sides A and B, as in photos,masks, or their names, as in
+    'in_*.*,out_*.*'. Default: found from the data."""
     pixel_types: tuple[str, ...] = ()
     """For each side: uint8, a deeper type with its range, or a mask's classes. Default: found from the data.
     uint8 reads everything as 8-bit pictures."""

@@ -91,6 +91,26 @@ def test_three_folders_that_match_are_named(tmp_path, refused):
 
 
 @pytest.mark.parametrize(
+    ("a", "b", "named"),
+    [("set/rgb/{}.png", "set/depth/{}.png", "rgb,depth/"), ("out_{}.png", "in_{}.png", "out_*,in_*.*")],
+)
+def test_the_sides_can_be_named(tmp_path, refused, a, b, named):
+    data = save(save(save(tmp_path / "data", a, A), b, B), "set/normals/{}.png", B)
+    assert are_partners(sides(data=data, sides=tuple(named.split(","))))
+    for wrong in ("rgb,other", "rgb"):
+        assert "--sides" in refused("train", *flags(**PIX, data=data, sides=wrong, out=tmp_path / "run"))
+
+
+@pytest.mark.parametrize("direction", ["a2b", "b2a"])
+def test_a_run_keeps_its_sides_when_a_third_folder_appears(tmp_path, direction):
+    data = save(save(tmp_path / "data", "images/{}.png", A), "masks/{}.png", B)
+    settings = PIX | dict(data=data, direction=direction, eager=True, out=tmp_path / "run")
+    gan_dist.fit(**settings, steps=0)
+    save(data, "depth/{}.png", B)
+    assert gan_dist.load(gan_dist.fit(**settings, steps=1)).settings.sides == ("images", "masks")
+
+
+@pytest.mark.parametrize(
     "images", [[photo(i, 64, 32) for i in range(8)], noise(0, 8, 32, 40, 3)], ids=["wide", "rough"]
 )
 def test_single_pictures_are_cut_in_two_only_when_asked(tmp_path, refused, images):

@@ -59,6 +59,25 @@ def test_an_autoencoder_gets_samples_scores_and_held_out_losses(tmp_path):
     assert round(8 * height / width) == 2
 
 
+def test_a_contrastive_translator_trains_whatever_the_workers(tmp_path):
+    """Under --bitwise, a model whose losses depend on the division of the batch is refused."""
+    run = gan_dist.fit(PROGRAMS / "contrastive.py", bitwise=True, eval_every=2, eval_count=8, out=tmp_path / "run")
+    assert all(metrics(run)[-1][name] > 0 for name in ("loss/nce", "loss/d", "eval/builtin/fd"))
+    assert gan_dist.load(run).translate(noise(0, 10, 12, 1)).shape == (10, 12, 1)
+
+
+def test_an_upscaler_has_a_pixel_stage_and_then_a_perceptual_one(tmp_path):
+    kernel = np.random.default_rng(0).normal(size=(4, 3, 3, 3)).astype(np.float32)
+    safetensors.numpy.save_file(
+        {"features.0.weight": kernel, "features.0.bias": kernel[:, 0, 0, 0] * 0}, tmp_path / "v"
+    )
+    data = write_images(tmp_path / "data", [f"{row}.png" for row in range(4)])
+    settings = dict(data_a=data, data_b=data, vgg=tmp_path / "v", log_every=1, eval_every=2, bitwise=True)
+    run = gan_dist.fit(PROGRAMS / "upscaler.py", **settings, out=tmp_path / "run")
+    assert [{"loss/perceptual", "loss/d", "eval/pairs/psnr"} <= line.keys() for line in metrics(run)] == [False, True]
+    assert gan_dist.load(run).translate(noise(0, 10, 12, 3)).shape == (20, 24, 3)
+
+
 class OneWay(CycleGAN):
     directions = ("a2b",)
     preview = gan_dist.Model.preview

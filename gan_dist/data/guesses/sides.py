@@ -17,9 +17,11 @@ from gan_dist.data.images.values import Values
 from gan_dist.data.sources.base import Source, spread
 from gan_dist.data.sources.files import FileSource
 from gan_dist.data.sources.side_names import Affixes, common_affixes, own_affixes, sample
+from gan_dist.data.storage.tree import Tree
 from gan_dist.errors import UsageError
 
 _PROBES, _DEEPEST, _MOST_FOLDERS = 8, 3, 8
+_OTHERS = "all but "
 
 
 class Middle(enum.Enum):
@@ -42,7 +44,16 @@ class Part(NamedTuple):
     """Select instead the files that do not match the prefix, suffix and extension."""
 
     def __str__(self) -> str:
-        return self.folder or f"{'all but ' if self.others else ''}{self.prefix}*{self.suffix}{self.extension}"
+        """As --sides has it."""
+        pattern = f"{self.prefix}*{self.suffix}{self.extension or '.*'}"
+        return self.folder or (_OTHERS + pattern if self.others else pattern)
+
+    @classmethod
+    def parse(cls, text: str, depth: int) -> "Part":
+        if not (match := re.fullmatch(rf"({_OTHERS})?([^*]*)\*([^*]*?)(?:\.\*|(\.\w+))?", text)):
+            return cls(text.rstrip("/"), depth)
+        others, prefix, suffix, extension = match.groups("")
+        return cls("", 0, prefix, suffix, extension.lower(), bool(others))
 
     def rename(self, name: str) -> str | None:
         """The name without the side's folder, but with any split that the folder names. None for the other side."""
@@ -54,6 +65,14 @@ class Part(NamedTuple):
         stem, extension = posixpath.splitext(name)
         fits = Affixes(self.prefix, self.suffix).fits(stem) and self.extension in ("", extension.lower())
         return name if fits != self.others else None
+
+
+def parts_named(tree: Tree, sides: Sequence[str]) -> Sequence[Part]:
+    """The parts that --sides names, or nothing if the tree lacks one of them."""
+    if len(sides) not in (0, 2) or len(set(sides)) == 1:
+        raise UsageError("--sides takes two folders or two patterns of names, as in photos,masks.")
+    options = ([Part.parse(text, depth) for text in sides] for depth in range(_DEEPEST))
+    return next((parts for parts in options if all(any(map(part.rename, tree.entries.names())) for part in parts)), ())
 
 
 def parts_of(source: Source, as_halves: bool | None, held_out: bool) -> Sequence[Part]:
@@ -116,9 +135,7 @@ def _find_sides(names: Callable[[], Iterator[str]], label: str) -> tuple[Part, P
             found = [(a, b) for a, b in itertools.combinations(parts, 2) if own_affixes(parts[a], parts[b], label)]
             if len(found) > 1:
                 listed = ", ".join(sorted({part.folder for pair in found for part in pair}))
-                raise UsageError(
-                    f"The folders {listed} of {label} could all be sides. Give two, as --data-a and --data-b."
-                )
+                raise UsageError(f"The folders {listed} of {label} could all be sides. Name two with --sides.")
             if found:
                 return found[0]
     return _families(sample(names()), label)

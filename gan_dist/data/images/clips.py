@@ -13,7 +13,7 @@ from PIL import Image
 
 from gan_dist.data.images import decode
 from gan_dist.data.images.decode import Unreadable
-from gan_dist.errors import UsageError
+from gan_dist.errors import require
 
 VIDEOS = (".mp4", ".m4v", ".mov", ".mkv", ".webm", ".avi", ".mpg", ".mpeg", ".mts", ".m2ts", ".ogv", ".wmv", ".flv")
 ANIMATIONS = (".gif", ".webp", ".apng")
@@ -25,10 +25,8 @@ _USUAL_RATE, _USUAL_MILLISECONDS = 25, 100
 
 
 def import_av() -> Any:
-    try:
-        return importlib.import_module("av")
-    except ImportError:
-        raise UsageError("Video needs the video extra: pip install av") from None
+    require("Video", "video", "av")
+    return importlib.import_module("av")
 
 
 def is_video(name: str) -> bool:

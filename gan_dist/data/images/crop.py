@@ -1,7 +1,6 @@
 """Which part of a picture is kept."""
 
 import functools
-import importlib.util
 import threading
 from collections.abc import Callable
 from typing import Any
@@ -10,7 +9,7 @@ import numpy as np
 from PIL import Image
 
 from gan_dist.data.images.decode import Colour, LeftOut, Picture, cleared, to_8_bits, to_image, with_channels
-from gan_dist.errors import UsageError
+from gan_dist.errors import UsageError, require
 
 FACE_MARGIN = 1.4
 FACE_CONFIDENCE = 0.9
@@ -23,8 +22,8 @@ _detecting = threading.Lock()
 def check_rule(rule: str) -> None:
     if rule not in ("center", "random", "pad", "stretch", "face") and not (rule.isdecimal() and int(rule) > 0):
         raise UsageError(f"--crop cannot be {rule!r}. Give center, random, pad, stretch, face or a number of pixels.")
-    if rule == "face" and not importlib.util.find_spec("mtcnn"):
-        raise UsageError("--crop face needs the mtcnn extra: pip install mtcnn")
+    if rule == "face":
+        require("--crop face", "mtcnn", "mtcnn")
 
 
 def fit(picture: Picture, rule: str, shape: tuple[int, int], background: Colour, alpha: bool) -> tuple[Picture, int]:

@@ -1,7 +1,6 @@
 """Files that Pillow alone would misread: more than 8 bits, several pages, or many bands."""
 
 import functools
-import importlib.util
 import struct
 from collections.abc import Callable, Iterable
 from typing import Any, BinaryIO, NamedTuple
@@ -12,7 +11,7 @@ from PIL import Image
 from gan_dist.data.images import axes, decode
 from gan_dist.data.images.decode import LeftOut, Unreadable
 from gan_dist.data.images.values import ORIENTATION, Values
-from gan_dist.errors import UsageError
+from gan_dist.errors import UsageError, require
 
 Range = tuple[float, float]
 
@@ -185,8 +184,7 @@ def _npy(file: BinaryIO) -> Values:
 
 
 def _dicom_pages(file: BinaryIO) -> list[Page]:
-    if not importlib.util.find_spec("pydicom"):
-        raise UsageError("Reading DICOM files needs the formats extra: pip install pydicom")
+    require("Reading DICOM files", "formats", "pydicom")
     import pydicom.pixels
 
     def frame(index: int) -> Values:

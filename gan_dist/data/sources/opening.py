@@ -90,7 +90,7 @@ def open_source(
     whole: bool | None = None,
 ) -> Source:
     """`data=None` opens the bundled sample, or one class of it. `held_out` takes the test split, if there is one."""
-    wanted = Wanted(None if held_out else settings.split, held_out)
+    wanted = Wanted.of(settings.split, held_out)
     if data is None:
         label = "the bundled Fashion-MNIST sample" + (f" ({sample_class})" if sample_class else "")
         kept = {name: getattr(settings, name) for name in ("crop", "background", "max_images", "stream")}

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from gan_dist.cache import Cache
-from gan_dist.data.guesses.sides import parts_of
+from gan_dist.data.guesses.sides import parts_named, parts_of
 from gan_dist.data.images import decode
 from gan_dist.data.images.coding import Coding
 from gan_dist.data.images.values import Values
@@ -17,8 +17,9 @@ from gan_dist.data.sources.files import FileSource
 from gan_dist.data.sources.matching import Matching
 from gan_dist.data.sources.opening import existing, is_named, open_source, open_tree
 from gan_dist.data.splits import Wanted
+from gan_dist.data.storage.tree import Tree
 from gan_dist.errors import UsageError
-from gan_dist.settings.reading import ReadingSettings
+from gan_dist.settings.reading import ReadingSettings, SideSettings
 
 _SIDE = re.compile(r"(^|/)(?:(train|val|test)[-_]?)?([ab])/", re.IGNORECASE)
 
@@ -31,10 +32,12 @@ class Side(Source):
     ) -> None:
         """`guess` is a warning that says how the sides were chosen, if they had to be guessed."""
         super().__init__(settings)
-        self._matching, self._side, self.is_half, self._guess = matching, side, is_half, guess
+        self._matching, self._side, self.is_half, self.guess = matching, side, is_half, guess
         self.whole = matching.sources[side]
         self.label = self.whole.label + f", side {'AB'[side]}"
         self.is_remote, self.reads_in_order = self.whole.is_remote, self.whole.reads_in_order
+        self.part = ""
+        """As --sides has it, if the side is a part of one --data."""
         self.excluded: Sequence[int] = ()
         """The indices of the pairs whose other side cannot be used."""
 
@@ -109,7 +112,7 @@ class Side(Source):
 
     def notes(self) -> list[str]:
         notes, self.value_range = self.whole.notes(), self.whole.value_range
-        self.remark = "\n".join(filter(None, [self.whole.remark, "" if self._side else self._guess])) or None
+        self.remark = "\n".join(filter(None, [self.whole.remark, "" if self._side else self.guess])) or None
         own = f"the {('left', 'right')[self._side]} half of each picture" if self.is_half else self._matching.note
         return [*notes, *filter(None, [own])]
 
@@ -123,7 +126,7 @@ class _Silhouette(Side):
 
 
 def open_pairs(
-    data: str | None, own: Sequence[str], settings: Sequence[ReadingSettings], held_out: bool, as_halves: bool | None
+    data: str | None, own: Sequence[str], settings: Sequence[ReadingSettings], held_out: bool, layout: SideSettings
 ) -> list[Side]:
     """Open sides A and B, each with its settings: from the paths in `own` if there are any, or else from `data`."""
     if (rule := settings[0].crop) not in ("center", "random", "pad", "stretch"):
@@ -132,31 +135,28 @@ def open_pairs(
         )
     every, whole = [dataclasses.replace(s, max_images=None) for s in settings], settings[0].max_images is None
     sources = [open_source(path, s, held_out=held_out, whole=whole) for path, s in zip(own, every, strict=False)]
-    sources, is_half, guess = sources or _lettered_folders(data, every, held_out, whole), False, ""
-    if not sources:
+    tree = open_tree(existing(data), every[0], whole) if data and not (own or is_named(data)) else None
+    parts, is_half, guess = parts_named(tree, layout.sides) if tree else (), False, ""
+    trees = _lettered_folders(tree) if tree and not parts else []
+    if not (sources or parts or trees):
         both = open_source(data, every[0], held_out=held_out, whole=whole)
-        if parts := data and parts_of(both, as_halves, held_out):
-            assert isinstance(both, FileSource)
-            trees = [both.tree.derived(repr(part), f"{both.tree.label} in {part}", part.rename) for part in parts]
-            wanted = Wanted(None if held_out else settings[0].split, held_out)
-            sources = [FileSource(tree, s, wanted) for tree, s in zip(trees, every, strict=True)]
-            guess = (
-                f"Side A of {both.label} is taken to be {parts[0]}, and side B {parts[1]}. --direction b2a swaps them."
-            )
+        if data and (parts := parts_of(both, layout.halves, held_out)):
+            guess = f"Side A of {both.label} is taken to be {parts[0]}, and side B {parts[1]}. --sides chooses others."
         else:
             sources, is_half = [both, both.with_settings(every[1])], bool(data)
+    if tree and not sources:
+        trees = trees or [tree.derived(repr(part), f"{tree.label} in {part}", part.rename) for part in parts]
+        sources = [FileSource(side, s, Wanted.of(s.split, held_out)) for side, s in zip(trees, every, strict=True)]
     matching = Matching(sources[0], sources[1], is_half or not (data or own))
     first = Side if data or own else _Silhouette
-    return [first(matching, 0, settings[0], is_half, guess), Side(matching, 1, settings[1], is_half)]
+    sides = [first(matching, 0, settings[0], is_half, guess), Side(matching, 1, settings[1], is_half)]
+    for side, part in zip(sides, parts, strict=False):
+        side.part = str(part)
+    return sides
 
 
-def _lettered_folders(
-    data: str | None, settings: Sequence[ReadingSettings], held_out: bool, whole: bool
-) -> list[Source]:
+def _lettered_folders(tree: Tree) -> list[Tree]:
     """The sides in folders such as A/train, train/A or trainA, each as a tree whose paths lack the letter."""
-    if data is None or is_named(data):
-        return []
-    tree = open_tree(existing(data), settings[0], whole)
 
     def without(letter: str, name: str) -> str | None:
         if not (match := _SIDE.search(name)) or match[3].lower() != letter:
@@ -164,7 +164,4 @@ def _lettered_folders(
         return name[: match.end(1)] + (f"{match[2]}/" if match[2] else "") + name[match.end() :]
 
     sides = [tree.derived(x, f"{tree.label} in {x.upper()}", functools.partial(without, x)) for x in "ab"]
-    if not all(len(side.entries) for side in sides):
-        return []
-    wanted = Wanted(None if held_out else settings[0].split, held_out)
-    return [FileSource(side, own, wanted) for side, own in zip(sides, settings, strict=True)]
+    return sides if all(len(side.entries) for side in sides) else []

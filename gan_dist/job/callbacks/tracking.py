@@ -1,12 +1,11 @@
 """Start the process that sends the run to a --track tracker, and warn when the tracker falls behind."""
 
 import contextlib
-import importlib.util
 import subprocess
 import sys
 
 from gan_dist import console
-from gan_dist.errors import UsageError
+from gan_dist.errors import require
 from gan_dist.files import writing
 from gan_dist.job.callbacks.base import LoopCallback
 from gan_dist.job.prepare import Job
@@ -19,9 +18,7 @@ class Tracking(LoopCallback):
     dispensable = "tracking"
 
     def __init__(self, job: Job, name: str) -> None:
-        found = importlib.util.find_spec(name)
-        if not (found and found.origin):  # a plain folder named wandb is found too, but has no origin
-            raise UsageError(f"--track {name} needs the {name} extra: pip install 'gan_dist[{name}]'")
+        require(f"--track {name}", name, name, install=f"'gan_dist[{name}]'")
         self._job, self._name = job, name
         self._bookmark, self._log = (job.folder.tracking / f"{name}.{suffix}" for suffix in ("json", "log"))
         self._process: subprocess.Popen[bytes] | None = None

@@ -14,30 +14,30 @@ class UserEvents(LoopCallback):
     dispensable = "telling the callbacks"
 
     def __init__(self, job: Job, user_callbacks: UserCallbacks) -> None:
-        self._job, self._audience = job, user_callbacks
+        self._job, self._callbacks = job, user_callbacks
 
     def on_start(self) -> None:
-        self._audience.tell({"steps": self._job.settings.steps, "minutes": self._job.settings.minutes})
+        self._callbacks.tell({"steps": self._job.settings.steps, "minutes": self._job.settings.minutes})
 
     def on_log(self, step: int, values: dict[str, float]) -> None:
-        self._audience.tell({"step": step, "values": {name: x for name, x in values.items() if math.isfinite(x)}})
+        self._callbacks.tell({"step": step, "values": {name: x for name, x in values.items() if math.isfinite(x)}})
 
     def show(self, step: int, sample: Path) -> None:
-        self._audience.tell({"step": step, "sample": str(sample.absolute())})
+        self._callbacks.tell({"step": step, "sample": str(sample.absolute())})
 
 
 class UserMeasures(LoopCallback):
     dispensable = "handing the networks to the callbacks"
 
     def __init__(self, job: Job, user_callbacks: UserCallbacks) -> None:
-        self._job, self._audience = job, user_callbacks
+        self._job, self._callbacks = job, user_callbacks
 
     def on_measure(self, moment: StepContext) -> None:
-        if moment.due.sample and self._audience.measures:
+        if moment.due.sample and self._callbacks.measures:
             if moment.saving and moment.saving.exception():  # which waits, so that the checkpoint comes first
                 return
             job, tensors = self._job, moment.average.tensors()
             checkpoint = Checkpoint(job.folder.checkpoint_path(moment.step), record_of(job, moment.step), tensors, "")
-            if values := self._audience.measure(checkpoint):
+            if values := self._callbacks.measure(checkpoint):
                 moment.values |= values
                 moment.due = moment.due._replace(log=True)

@@ -1,7 +1,6 @@
 """MATLAB files."""
 
 import functools
-import importlib.util
 
 import numpy as np
 
@@ -9,14 +8,13 @@ from gan_dist.data.sources.arrays import hdf5
 from gan_dist.data.sources.arrays.stored import Members, StoredArray, explained
 from gan_dist.data.storage.listing import Entry
 from gan_dist.data.storage.tree import Tree
-from gan_dist.errors import UsageError
+from gan_dist.errors import require
 
 
 def members(tree: Tree, entry: Entry) -> Members:
     if hdf5.is_matlab(tree, entry):
         return hdf5.members(tree, entry)
-    if not importlib.util.find_spec("scipy"):
-        raise UsageError("Reading MATLAB files needs the formats extra: pip install scipy")
+    require("Reading MATLAB files", "formats", "scipy")
     import scipy.io
 
     def load(name: str) -> np.ndarray:

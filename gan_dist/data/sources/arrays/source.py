@@ -44,7 +44,7 @@ class ArraySource(Source):
         return self._channels == 1
 
     def stay_in_place(self, cache: Cache) -> None:
-        """A large array whose images cannot be read one by one is unpacked into the cache, on `shelf`."""
+        """A large array whose images cannot be read one by one is unpacked into the cache."""
         images = self.file.images
         if not fits_in_memory(math.prod(images.shape)):
             self._cache, self._rows = cache, self._rows_in_place

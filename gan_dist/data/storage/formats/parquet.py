@@ -1,6 +1,5 @@
 """Parquet, as Hugging Face stores images. It is unpacked into frames: one of metadata, then one for each row."""
 
-import importlib.util
 import json
 import re
 import struct
@@ -10,7 +9,7 @@ from typing import IO
 from gan_dist.data.images import decode
 from gan_dist.data.storage.formats.base import BLOCK, Damaged, Format
 from gan_dist.data.storage.listing import About, Entry
-from gan_dist.errors import UsageError
+from gan_dist.errors import UsageError, require
 
 _LABELS = ("label", "labels", "fine_label", "class")
 _ROWS = 64
@@ -24,8 +23,7 @@ class Parquet(Format):
     has_paths = False
 
     def unpacked(self, file: IO[bytes], label: str, key: str | None) -> Iterator[bytes]:
-        if not importlib.util.find_spec("pyarrow"):
-            raise UsageError("Reading parquet files needs the formats extra: pip install pyarrow")
+        require("Reading parquet files", "formats", "pyarrow")
         import pyarrow
 
         try:
