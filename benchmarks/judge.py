@@ -43,7 +43,7 @@ for path in sys.argv[2:]:
     run = gan_dist.load(path)
     pictures = run.generate(1000)
     found = classify(pictures)
-    print(f"{path}: of 1000 pictures, by class: {np.bincount(found, minlength=10).tolist()}")
+    print(f"{path}: of 1000 images, by class: {np.bincount(found, minlength=10).tolist()}")
     if getattr(run.settings, "conditional", False):
         print(f"  the class that was asked for: {np.mean(found == np.arange(1000) % 10):.1%}")
         if pictures.shape[1:] == test.pixels.shape[1:]:
@@ -55,4 +55,4 @@ for path in sys.argv[2:]:
         unseen = test.pixels[:1000] / 255
         redrawn = np.array([run.reconstruct(image) for image in test.pixels[:1000]]) / 255
         errors = [np.mean((guess - unseen) ** 2) for guess in (redrawn, train.pixels.mean(axis=0) / 255)]
-        print("  squared error on unseen pictures: {:.4f}; of the mean picture: {:.4f}".format(*errors))
+        print("  squared error on unseen images: {:.4f}; of the mean image: {:.4f}".format(*errors))

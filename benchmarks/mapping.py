@@ -17,4 +17,4 @@ with tempfile.TemporaryDirectory() as work:
     data, out = write_boxes(Path(work, "data"), 300), Path(work, "run")
     lines = train(horovodrun(2), f"--model pix2pix --data {data} --minutes {minutes}", out)
     ratio = error_ratio(gan_dist.load(out), data)
-print(f"after {lines[-1]['step']} steps, the held-out error is {np.round(ratio, 3)} of that of the mean picture")
+print(f"after {lines[-1]['step']} steps, the held-out error is {np.round(ratio, 3)} of that of the mean image")

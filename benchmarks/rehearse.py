@@ -25,7 +25,7 @@ STAGES = ("plan", "train", "resume", "score", "draw", "export")
 class Case(NamedTuple):
     flags: str
     side: int
-    """That of the pictures in its data."""
+    """That of the images in its data."""
     classes: int = 0
     translates: bool = False
 

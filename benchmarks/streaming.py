@@ -1,4 +1,4 @@
-"""--stream: the start on a million pictures, decoding against the peers, and a slow object store.
+"""--stream: the start on a million images, decoding against the peers, and a slow object store.
 
 streaming.py [start] [decoding] [store]; by default all three.
 """
@@ -55,7 +55,7 @@ def photos() -> list[bytes]:
 
 def start(work: Path) -> None:
     small, cache = [jpeg(pixels) for pixels in np.load(SAMPLE)["images"][:1000]], work / "cache"
-    print("pictures   index  seconds to step 1  private MB  disk bytes a picture")
+    print("images   index  seconds to step 1  private MB  disk bytes an image")
     for shards in (0, 100, 1000):
         data = ["--stream", "--data", str(write_tars(work / "tars", small, shards, 1000))] if shards else []
         for state in ["cold", "warm"] * 3:

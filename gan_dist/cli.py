@@ -10,11 +10,11 @@ from gan_dist.errors import UsageError, explained, suggest
 
 COMMANDS = {
     "train": "train a GAN, alone or under horovodrun, mpirun or srun",
-    "generate": "draw pictures from a run",
-    "project": "find the latents that draw your pictures",
+    "generate": "draw images from a run",
+    "project": "find the latents that draw your images",
     "directions": "show the main directions of a run's latent space",
-    "translate": "translate pictures or a clip with a CycleGAN or pix2pix run",
-    "reconstruct": "encode and redraw pictures with a StyleALAE run",
+    "translate": "translate images or a clip with a CycleGAN or pix2pix run",
+    "reconstruct": "encode and redraw images with a StyleALAE run",
     "prepare": "see and save your data as training sees it",
     "evaluate": "score a run or a folder against real images",
     "report": "write one HTML page about one or more runs",

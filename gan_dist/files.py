@@ -158,7 +158,7 @@ def cache_root() -> Path:
 
 
 def cache_folder(name: str) -> Path:
-    """A part of the cache. It may hold training pictures, so only its owner may enter, unless the cache is shared."""
+    """A part of the cache. It may hold training images, so only its owner may enter, unless the cache is shared."""
     assert name.partition("-")[0] in _CACHE_PARTS
     root = cache_root()
     with contextlib.suppress(OSError):

@@ -17,9 +17,9 @@ from gan_dist.models import _cyclegan_designs, _official
 @dataclass(frozen=True, kw_only=True)
 class Settings(AugmentSettings):
     data_a: str | None = None
-    """The pictures of domain A, in place of trainA in --data."""
+    """The images of domain A, in place of trainA in --data."""
     data_b: str | None = None
-    """The pictures of domain B, in place of trainB in --data."""
+    """The images of domain B, in place of trainB in --data."""
     width: int = setting(None, least=1, most=65536, inherit="always")
     """Channels at the generators' finest level. Default: 64 at 256 pixels, down to 16."""
     blocks: int = setting(None, least=0, most=100, inherit="always")
@@ -52,11 +52,11 @@ class Settings(AugmentSettings):
     cycle_weight: float = setting(10.0, least=0, most=1e30)
     """The weight of the cycle-consistency loss."""
     identity_weight: float = setting(5.0, least=0, most=1e30)
-    """The weight of the identity loss, which keeps a generator from changing pictures of its target domain."""
+    """The weight of the identity loss, which keeps a generator from changing images of its target domain."""
     pool_size: int = setting(50, least=0, most=100_000)
     """The size of each discriminator's pool of earlier generated images; 0 is no pool."""
     jitter: float = setting(286 / 256, least=1, most=4)
-    """Pictures are enlarged by this factor, and then cropped at random."""
+    """Images are enlarged by this factor, and then cropped at random."""
 
 
 class CycleGAN(Model):

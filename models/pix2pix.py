@@ -31,7 +31,7 @@ class Settings(PairedSettings, AugmentSettings):
     depth: int = setting(None, least=2, most=11, inherit="same-size")
     """How many times the U-Net halves the image. Default: as its sides allow, up to 8, or 5 if it is small."""
     design: Literal["paper", "official-unet", "official-resnet"] = setting("paper", inherit="always")
-    """paper: a U-Net whose batch norm always uses each picture's own statistics.
+    """paper: a U-Net whose batch norm always uses each image's own statistics.
     official-unet, official-resnet: the networks of pytorch-CycleGAN-and-pix2pix, tensor for tensor."""
     norm: Literal["instance", "batch", "none"] = setting("batch", inherit="always")
     """In the official designs: the normalisation of all networks."""

@@ -41,7 +41,7 @@ class Settings(AdversarialSettings):
     d_width: int = setting(64, least=1, most=65536, inherit="always")
     """Channels in the discriminators."""
     g_norm: Literal["rms", "batch"] = setting("rms", inherit="always")
-    """G's normalisation. rms is per picture. With batch, small groups leave some pictures far out of range."""
+    """G's normalisation. rms is per image. With batch, small groups leave some images far out of range."""
     base_size: int = setting(None, least=32, most=_LARGEST_BASE, inherit="always")
     """The largest shorter side of the first level. Each further level doubles it. Default: 112."""
     grow_from: int = setting(None, least=1, most=1024)

@@ -28,7 +28,7 @@ def write_boxes(folder, count):
 
 
 def error_ratio(run, folder):
-    """The mean absolute error on the test pairs, over that of always answering the mean training picture."""
+    """The mean absolute error on the test pairs, over that of always answering the mean training image."""
     train, test = (np.array([Image.open(path) for path in (folder / split).iterdir()]) for split in ("train", "test"))
     answers, targets = np.array([run.translate(image[:, :64]) for image in test]), test[:, :, 64:].astype(float)
     return np.abs(answers - targets).mean() / np.abs(train[:, :, 64:].mean(axis=0) - targets).mean()

@@ -1,4 +1,4 @@
-"""Pictures in containers, written by the libraries that users write them with."""
+"""Images in containers, written by the libraries that users write them with."""
 
 import io
 import json
@@ -92,7 +92,7 @@ def streamed(data, size=8, **options):
 
 
 def check(data, images, labels=None, classes=None, held_out=False, **options):
-    """The cache and the stream both give these pictures and labels. Returns the cache's summary."""
+    """The cache and the stream both give these images and labels. Returns the cache's summary."""
 
     def source():
         return open_source(str(data), ReadingSettings(**options), held_out=held_out)

@@ -57,7 +57,7 @@ def _mapped(state, parts, labels):
 
 
 def drawn(state, z, label, clamp=np.inf, truncation=1):
-    """One picture, from 0 to 255."""
+    """One image, from 0 to 255."""
     w = state["mapping.w_avg"] + truncation * (_mapped(state, [np.float32([z])], [label]) - state["mapping.w_avg"])
     x, image = state["synthesis.b4.const"].transpose(1, 2, 0)[None], None
     for block in (f"synthesis.b{2**level}" for level in range(2, 11) if f"synthesis.b{2**level}.torgb.bias" in state):

@@ -1,4 +1,4 @@
-"""Smooth pictures, masks and depth maps, and a pix2pix that trains on them in a moment."""
+"""Smooth images, masks and depth maps, and a pix2pix that trains on them in a moment."""
 
 import struct
 

@@ -1,4 +1,4 @@
-"""Keys, paths and training pictures stay out of what is stored, shown and shared."""
+"""Keys, paths and training images stay out of what is stored, shown and shared."""
 
 import base64
 import contextlib

@@ -96,7 +96,7 @@ def test_a_command_of_the_manual(name, words, ranks, data, tmp_path, command, mo
 @pytest.mark.slow
 @pytest.mark.parametrize("page", ["README.md", "docs/tutorial.md"])
 def test_the_commands_of_a_first_page_run_one_after_the_other(page, tmp_path, command, monkeypatch):
-    """Shortened, on small pictures, and in this process in place of horovodrun's ranks."""
+    """Shortened, on small images, and in this process in place of horovodrun's ranks."""
     monkeypatch.chdir(tmp_path)
     for folder in ("photos", "mine", "portraits", "horses", "horse2zebra/trainA", "horse2zebra/trainB"):
         write_images(folder, [f"{folder[-1] * (number + 1)}.jpg" for number in range(3)], (32, 32))

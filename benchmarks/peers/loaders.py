@@ -1,4 +1,4 @@
-"""loaders.py NAME DATA: pictures a second, as shuffled uint8 batches of 256 pixels with their labels."""
+"""loaders.py NAME DATA: images a second, as shuffled uint8 batches of 256 pixels with their labels."""
 
 import glob
 import itertools

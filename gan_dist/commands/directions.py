@@ -24,13 +24,13 @@ class Options(RunOptions):
     reach: Annotated[float, Bounds(0.01, 100)] = 3.0
     """How far each row goes both ways, in standard deviations."""
     seed: Seed = 0
-    """The seed of the picture in the middle."""
+    """The seed of the image in the middle."""
     latents: str | None = None
-    """A file with the latent of that picture instead, such as one from `project`."""
+    """A file with the latent of that image instead, such as one from `project`."""
     label: str | None = declare(None, aliases=("--class",))
     """For a conditional run: a class, by name or number."""
     truncation: Truncation = 1.0
-    """The truncation trick: below 1, the picture is more typical."""
+    """The truncation trick: below 1, the image is more typical."""
 
 
 def main(argv: Sequence[str]) -> None:
@@ -49,10 +49,10 @@ def main(argv: Sequence[str]) -> None:
         files = files_of([options.latents])
         chosen = [one for path in files for one in latents.read(run, path, options.label, options.truncation)]
     if len(chosen) > 1:
-        raise UsageError(f"{options.latents} holds {len(chosen)} latents, and the sheet shows one picture.")
+        raise UsageError(f"{options.latents} holds {len(chosen)} latents, and the sheet shows one image.")
     sheet = directions.sheet(run, run.settled(chosen[0]), options.count, [options.reach * stop for stop in _STOPS])
     save_png(out, sheet, Software=ownership.mark("directions"))
-    console.say(f"Wrote {out}. `gan-dist generate --edit 0:+2.0` moves pictures along its first row.")
+    console.say(f"Wrote {out}. `gan-dist generate --edit 0:+2.0` moves images along its first row.")
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Score a run, or a folder of pictures, against real images. Under a launcher the ranks share the work."""
+"""Score a run, or a folder of images, against real images. Under a launcher the ranks share the work."""
 
 import contextlib
 import json

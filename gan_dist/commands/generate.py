@@ -1,4 +1,4 @@
-"""Draw pictures from a run's EMA generator. A picture depends on its seed or its latent, not on the others."""
+"""Draw images from a run's EMA generator. An image depends on its seed or its latent, not on the others."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -24,9 +24,9 @@ class Options(RunOptions):
     out: str = "generated"
     """The folder for seed-000000.png and so on."""
     count: Samples | None = None
-    """How many pictures. Default: 16."""
+    """How many images. Default: 16."""
     seed: Seed | None = None
-    """The seed of the first picture. Default: 0."""
+    """The seed of the first image. Default: 0."""
     seeds: str | None = None
     """Draw these seeds instead, in this order, as in 3,17,40-42."""
     latents: tuple[str, ...] = ()
@@ -36,23 +36,23 @@ class Options(RunOptions):
     label: str | None = declare(None, aliases=("--class",))
     """For a conditional run: a class, by name or number. Default: each in turn."""
     truncation: Truncation = 1.0
-    """The truncation trick: below 1, pictures are more typical and less varied."""
+    """The truncation trick: below 1, images are more typical and less varied."""
     save_latents: bool = False
-    """Beside each picture, write the .npz file from which --latents draws it again."""
+    """Beside each image, write the .npz file from which --latents draws it again."""
     grid: bool = False
     """Also write them all on one sheet, grid.png."""
     mix: bool = False
-    """Style mixing: also write mixing.png, which crosses the styles of the first pictures with those of the next."""
+    """Style mixing: also write mixing.png, which crosses the styles of the first images with those of the next."""
     interpolate: bool = False
-    """Also write interpolation.gif, a looping latent walk through the pictures."""
+    """Also write interpolation.gif, a looping latent walk through the images."""
     video: str | None = None
     """Write that loop to this .mp4, .mov, .mkv or .webm file instead. It needs the video extra."""
     frames: Samples = 12
-    """Frames of the loop from one picture to the next."""
+    """Frames of the loop from one image to the next."""
     fps: Annotated[float, Bounds(0.1, 240)] = 24.0
     """The video's frames per second."""
     native: bool = False
-    """For a run on data of more than 8 bits: write the pictures in that data's type and unit."""
+    """For a run on data of more than 8 bits: write the images in that data's type and unit."""
 
 
 def main(argv: Sequence[str]) -> None:
@@ -97,7 +97,7 @@ def main(argv: Sequence[str]) -> None:
         pictures.save_gif(out / "interpolation.gif", list(map(to_image, frames)), _GIF_FRAME_MILLISECONDS, mark)
     if clip:
         console.say(f"Wrote {video.save_video(clip, frames, options.fps, mark)} frames to {clip}")
-    console.say(f"Wrote {len(set(names))} pictures of step {run.step} to {out}")
+    console.say(f"Wrote {len(set(names))} images of step {run.step} to {out}")
 
 
 def _check_pixels(run: "Trained", pictures: int) -> None:

@@ -1,6 +1,6 @@
-"""Find the latent that draws each picture, and write NAME.npz with what it draws, NAME.png. A rerun skips what is done.
+"""Find the latent that draws each image, and write NAME.npz with what it draws, NAME.png. A rerun skips what is done.
 
-Pictures are cropped and resized as the training data was. `generate --latents NAME.npz` draws the result again.
+Images are cropped and resized as the training data was. `generate --latents NAME.npz` draws the result again.
 """
 
 import itertools
@@ -24,13 +24,13 @@ if TYPE_CHECKING:
 @dataclass(frozen=True, kw_only=True)
 class Options(PictureOptions):
     steps: Samples = 1000
-    """Optimisation steps for each picture."""
+    """Optimisation steps for each image."""
     batch_size: Samples | None = None
-    """Pictures that are searched together, in chunks that fit the memory. Default: 16, and fewer above 128 pixels."""
+    """Images that are searched together, in chunks that fit the memory. Default: 16, and fewer above 128 pixels."""
     per_layer: bool = True
     """For a model with styles: project into W+, a w for each layer, which fits better. --no-per-layer stays in W."""
     label: str | None = declare(None, aliases=("--class",))
-    """For a conditional run: the pictures' class. Default: for each, that of the nearest of some random pictures."""
+    """For a conditional run: the images' class. Default: for each, that of the nearest of some random images."""
     crop: str | None = None
     """center, pad, stretch, face or a number of pixels. Default: as in training."""
     backbone: str = BACKBONE
@@ -75,7 +75,7 @@ def main(argv: Sequence[str]) -> int:
                 error = np.mean((run.coding.to_floats(levels, domain.channels) - image) ** 2)
                 ratios.append(10 * np.log10(4 / max(error, 1e-10)))
     if ratios:
-        console.say(f"PSNR against the pictures: {np.median(ratios):.1f} dB in the median, {min(ratios):.1f} at worst.")
+        console.say(f"PSNR against the images: {np.median(ratios):.1f} dB in the median, {min(ratios):.1f} at worst.")
     return results.sum_up()
 
 

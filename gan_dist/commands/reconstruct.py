@@ -1,4 +1,4 @@
-"""Encode pictures and draw them again, with a StyleALAE run. They are cropped and resized as its training data was."""
+"""Encode images and draw them again, with a StyleALAE run. They are cropped and resized as its training data was."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass

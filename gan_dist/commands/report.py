@@ -22,7 +22,7 @@ class Options(TrustOptions):
     table: str | None = None
     """Also write the table of results to this .csv or .json file, with a row for runs that differ only in --seed."""
     nearest: bool = False
-    """Add training pictures: those nearest to some samples, and those in the sample grids of a translator."""
+    """Add training images: those nearest to some samples, and those in the sample grids of a translator."""
 
 
 def main(argv: Sequence[str]) -> None:

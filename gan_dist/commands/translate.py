@@ -1,4 +1,4 @@
-"""Translate pictures and clips: a result for each, in the same tree. A rerun skips what is done."""
+"""Translate images and clips: a result for each, in the same tree. A rerun skips what is done."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -18,13 +18,13 @@ class Options(PictureOptions):
     direction: Literal["a2b", "b2a"] | None = None
     """From which domain to which. Default: a2b, or what a run has learnt from pairs. Of a .pth: its own."""
     own_statistics: bool = False
-    """Batch norm uses each picture's statistics, not the running ones: the official pix2pix without --eval."""
+    """Batch norm uses each image's statistics, not the running ones: the official pix2pix without --eval."""
     halves: bool | None = None
-    """The pictures are pairs side by side: take the input's half. Default: those that are shaped like the run's."""
+    """The images are pairs side by side: take the input's half. Default: those that are shaped like the run's."""
     resize: bool = False
-    """First bring each picture to the scale that training would give it. Nothing is cropped."""
+    """First bring each image to the scale that training would give it. Nothing is cropped."""
     clips: bool = True
-    """A video or an animation gives one of its kind, without sound. --no-clips writes a picture for each frame."""
+    """A video or an animation gives one of its kind, without sound. --no-clips writes an image for each frame."""
 
 
 def main(argv: Sequence[str]) -> int:

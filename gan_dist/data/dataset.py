@@ -33,7 +33,7 @@ class Summary:
     """The values of black and white, if they were detected from files of more than 8 bits."""
     coding: str = str(PLAIN)
     typical_shape: list[int] = field(default_factory=list)
-    """The height and width of the pictures as they are stored."""
+    """The height and width of the images as they are stored."""
     used: int = 0
     dropped: list[int] = field(default_factory=list)
     """The indices in the source of the images that were not used."""
@@ -93,7 +93,7 @@ class Summary:
         if self.rejected and self.used and not skip_bad:
             raise UsageError(f"{self._rejects()}\nRepair or remove them, or pass --skip-bad to go on without them.")
         if not self.used and (self.left_out or self.rejected):
-            raise UsageError("\n".join([f"None of the pictures in {self.label} can be used.", *self.warnings()]))
+            raise UsageError("\n".join([f"None of the images in {self.label} can be used.", *self.warnings()]))
         if not self.used:
             advice = f"{self.ignored} other files were ignored. Give a folder or an archive of PNG or JPEG files."
             raise UsageError("\n".join([f"No images in {self.label}. {advice}", *self.warnings()]))

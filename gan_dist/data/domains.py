@@ -58,7 +58,7 @@ def open_domains(model: HasDomains, settings: Settings, held_out: bool = False) 
         else:
             folders = " and ".join(split + name.upper() for name in domains)
             flags = "" if held_out else f", or give {own_flags}"
-            raise UsageError(f"{data} has no folder {split}{name.upper()}. Put the pictures in {folders}{flags}.")
+            raise UsageError(f"{data} has no folder {split}{name.upper()}. Put the images in {folders}{flags}.")
     return _coded(sources, settings, paired=False)
 
 

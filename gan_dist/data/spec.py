@@ -46,7 +46,7 @@ class DataSpec:
 
     @property
     def pixels(self) -> int:
-        """Those of one picture of the largest domain."""
+        """Those of one image of the largest domain."""
         return max(domain.shape[0] * domain.shape[1] for domain in self.domains)
 
     def sides(self, direction: str) -> tuple[Domain, Domain]:

@@ -1,4 +1,4 @@
-"""A model whose methods for drawing take any number of pictures, and run compiled, in chunks."""
+"""A model whose methods for drawing take any number of images, and run compiled, in chunks."""
 
 import copy
 import functools
@@ -39,7 +39,7 @@ class CompiledModel:
         return self.chunked(self.model.generate_truncated, float(truncation))(z, labels)
 
     def generate_with_noise(self, seeds: range, labels: Any) -> np.ndarray:
-        """Like `generate`, but each picture has noise maps of its own, which follow from its seed."""
+        """Like `generate`, but each image has noise maps of its own, which follow from its seed."""
         z = self.model.seeded_latents(seeds)
         return self.chunked(self._noisy)(z, labels, np.array(seeds)) if self.has_noise else self.generate(z, labels)
 

@@ -52,7 +52,7 @@ def open_inputs(given: str, out: Path, reading: ReadingSettings, coding: Coding,
     source = FileSource(tree, reading)
     source.coding = coding
     if not len(source):
-        raise UsageError(f"No images in {given}. Give a picture, or a folder or a zip of them.")
+        raise UsageError(f"No images in {given}. Give an image, or a folder or a zip of them.")
     return source
 
 
@@ -169,7 +169,7 @@ def convert_all(
 ) -> int:
     """Save `convert(index)`, which returns pixel levels, for each image of the source. Returns the exit status."""
     results = Results(source, out, recipe, written, as_clips)
-    with console.progress("pictures", len(source)) as report:
+    with console.progress("images", len(source)) as report:
 
         def converted(index: int) -> np.ndarray:
             levels = convert(index)
@@ -208,5 +208,5 @@ def _is_finished(path: Path, note: _Note) -> bool:
         words = str(notes_of(path).get(_NOTE, "")).split()
     found = _Note(*words) if len(words) == len(note) else _Note("", "", "")
     if found.place != note.place and found.content != note.content:
-        raise LeftOut(f"{path} did not come from this picture, and is left as it is. Remove it, or use another --out")
+        raise LeftOut(f"{path} did not come from this image, and is left as it is. Remove it, or use another --out")
     return (found.content, found.recipe) == (note.content, note.recipe)

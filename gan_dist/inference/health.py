@@ -39,7 +39,7 @@ def diagnose(compiled: CompiledModel, datasets: Sequence[Dataset], log: Sequence
     if (loss := _recent_d_loss(model, log)) is not None and loss < _WON_BELOW:
         remedy = "--augment color,translation,cutout" if isinstance(model.settings, AugmentSettings) else "--flip"
         remedy += ", a lower --lr-d" if isinstance(model, AdversarialModel) else ""
-        found.append(f"The discriminator has won outright: its loss is {loss:.2g}. Try {remedy} or more pictures.")
+        found.append(f"The discriminator has won outright: its loss is {loss:.2g}. Try {remedy} or more images.")
     return found
 
 

@@ -42,14 +42,12 @@ class Inputs:
         """Print notes and warnings about the images that were read."""
         half = ("left", "right")[self._side]
         if count := self._counts["halved"]:
-            console.say(
-                f"{count} pictures are pairs, and their {half} halves were taken. --no-halves takes them whole."
-            )
+            console.say(f"{count} images are pairs, and their {half} halves were taken. --no-halves takes them whole.")
         if count := self._counts["whole"]:
-            console.warn(f"{count} pictures look like pairs side by side. --halves translates their {half} halves.")
+            console.warn(f"{count} images look like pairs side by side. --halves translates their {half} halves.")
         if self._scales:
             console.warn(
-                f"{len(self._scales)} pictures have {np.median(self._scales):.2g} times the scale of training, which "
+                f"{len(self._scales)} images have {np.median(self._scales):.2g} times the scale of training, which "
                 "resized its own. Pass --resize to bring them to that scale."
             )
 

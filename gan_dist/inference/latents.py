@@ -69,7 +69,7 @@ def _vectors(run: Trained, array: np.ndarray, key: str, origin: str) -> np.ndarr
     if fits_w and rows.shape == (layers, width) and not (fits_z and _are_independent(rows)):
         raise UsageError(
             f"{origin} has the shape {list(rows.shape)}, which may be {layers} latents or one w for each layer. Save "
-            f"it as [1, {layers}, {width}] for one picture, as [{layers}, 1, {width}] for many w, or under the key z."
+            f"it as [1, {layers}, {width}] for one image, as [{layers}, 1, {width}] for many w, or under the key z."
         )
     if fits_z:
         return rows

@@ -49,7 +49,7 @@ class RunOptions(TrustOptions):
 @dataclass(frozen=True, kw_only=True)
 class PictureOptions(RunOptions):
     input: str
-    """A picture, a folder tree or a zip."""
+    """An image, a folder tree or a zip."""
     out: str
     """The folder for the results."""
     background: str | None = None
@@ -57,7 +57,7 @@ class PictureOptions(RunOptions):
     value_range: ValueRange = ()
     """Black and white in files of more than 8 bits, such as 0,4095. Default: as in training."""
     frame_every: Natural | Literal["auto"] = "auto"
-    """Take every Nth frame of each video and animation; 0 takes none. auto is 1 for clips, and 0 among pictures."""
+    """Take every Nth frame of each video and animation; 0 takes none. auto is 1 for clips, and 0 among images."""
     native: bool = True
     """Write results of more than 8 bits in the type and the unit of the training data. --no-native writes 8 bits."""
 
@@ -102,7 +102,7 @@ class ScoreOptions(ReadingSettings):
     direction: Literal["a2b", "b2a"] | None = None
     """For a CycleGAN: which translation is scored. Default: a2b."""
     halves: bool | None = None
-    """For a run on pairs: each picture of --data is a pair, side by side."""
+    """For a run on pairs: each image of --data is a pair, side by side."""
 
     @property
     def most_real(self) -> int:
@@ -118,7 +118,7 @@ def parse_seeds(text: str) -> list[int]:
             raise UsageError(f"--seeds cannot hold {part!r}. Give numbers and rising ranges, as in 3,17,40-42.")
         spans.append(range(int(match[1]), int(match[2] or match[1]) + 1))
     if sum(map(len, spans)) > _MOST_SEEDS:
-        raise UsageError(f"--seeds names more than {_MOST_SEEDS:,} pictures. Draw them in parts.")
+        raise UsageError(f"--seeds names more than {_MOST_SEEDS:,} images. Draw them in parts.")
     return [seed for span in spans for seed in span]
 
 

@@ -58,7 +58,7 @@ def view(path: str, with_nearest: bool = False, trust_code: bool = False) -> Run
 def describe(
     folder: RunFolder, compiled: CompiledModel | None, datasets: Sequence[Dataset], with_nearest: bool = False
 ) -> RunView:
-    """Build a run's part of the report. Only `with_nearest` adds pictures of the training data."""
+    """Build a run's part of the report. Only `with_nearest` adds images of the training data."""
     settings = {}
     with contextlib.suppress(UsageError):
         settings = without_secrets(read_config(folder.config))

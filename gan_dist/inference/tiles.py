@@ -18,7 +18,7 @@ from gan_dist.runtime.footprint import MOST_ELEMENTS
 
 _LEAST_SIDE = 16
 _SURELY_FITS = 512**2
-"""A picture of no more pixels is spared the trace that measures a tile."""
+"""An image of no more pixels is spared the trace that measures a tile."""
 
 
 class Translator:
@@ -71,7 +71,7 @@ class Translator:
             ):
                 break
             self._tile = self._rounded(self._tile // 2)
-        check_elements(found, "Translate smaller pictures.")
+        check_elements(found, "Translate smaller images.")
         self._budget, self._is_fitted = min(self._budget, side**2), True
 
     def _apply(self, levels: np.ndarray, moments: Moments) -> tuple[np.ndarray, Moments]:

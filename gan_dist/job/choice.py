@@ -41,7 +41,7 @@ def choose(given: dict[str, Any], accelerated: bool) -> Choice:
         model, preset, what, sources = "pix2pix", "default", f"{len(pairs[0]):,} pairs", pairs[1:]
     elif sources := _two_domains(s, own):
         model, preset = "cyclegan", "photos" if all(_are_photos(one, s) for one in sources) else "default"
-        what = f"two sets of {len(sources[0]):,} and {len(sources[1]):,} pictures that are no pairs"
+        what = f"two sets of {len(sources[0]):,} and {len(sources[1]):,} images that are no pairs"
     else:
         sources = [open_source(s.data, s)]
         model, preset, what = _generator(sources[0], s, accelerated)
@@ -78,7 +78,7 @@ def _two_domains(s: PairedSettings, own: Sequence[str]) -> list[Source]:
 def _generator(source: Source, s: PairedSettings, accelerated: bool) -> tuple[str, str, str]:
     """Choose a generative model for one set of images. Returns its name, its preset and a description of the data."""
     classes = len(source.labels(spread(len(source), _LABELS_SEEN))[1]) if len(source) else 0
-    what = f"{len(source):,} {'grey' if source.seems_grey() else 'colour'} pictures"
+    what = f"{len(source):,} {'grey' if source.seems_grey() else 'colour'} images"
     what += " with labels" if classes > 1 else ""
     if accelerated and len(source) >= _PLENTY:
         return "stylegan2", "auto", f"{what} on GPUs"

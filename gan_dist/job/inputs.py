@@ -76,10 +76,10 @@ def _sized(
 def _fitted(
     model_class: type[Model], draft: Settings, datasets: Sequence[Dataset], source: Checkpoint | None
 ) -> Settings:
-    """Fill in value ranges and channels. A stream may read every picture to find its channels, so ask only if unset."""
+    """Fill in value ranges and channels. A stream may read every image to find its channels, so ask only if unset."""
     draft = pixels.with_ranges(draft, datasets, model_class.paired)
     if datasets[0].summary.is_streamed or any(dataset.summary.dropped for dataset in datasets):
-        # Record which way was used, because the cache leaves out bad pictures and a stream replaces them.
+        # Record which way was used, because the cache leaves out bad images and a stream replaces them.
         draft = dataclasses.replace(draft, stream=datasets[0].summary.is_streamed)
     theirs = source.record.settings if source else {}  # colour data stays colour, even with a grey --init-from source
     if isinstance(draft, PairedSettings):
@@ -110,7 +110,7 @@ def check_resumed_data(
     )
     if record.data.is_streamed != streams:
         message += (
-            " If it is the same data, some of its pictures cannot be used, which the cache leaves out and a stream "
+            " If it is the same data, some of its images cannot be used, which the cache leaves out and a stream "
             f"replaces: resume with --{'no-' if streams else ''}stream."
         )
     raise UsageError(message)

@@ -21,7 +21,7 @@ def run(job: Job, callbacks: Callbacks, timetable: Timetable, watchdog: Watchdog
         stream_errors = StreamErrors(job, stepping)
         stepping.foresee(first=True)
         if fault := stream_errors.fault():
-            if job.resumed:  # save, so that the checkpoint accepts the data once its bad pictures are repaired
+            if job.resumed:  # save, so that the checkpoint accepts the data once its bad images are repaired
                 record(job, callbacks, Due(log=False, sample=False, score=False, save=True), is_last=True)
             raise fault
         while True:

@@ -1,4 +1,4 @@
-"""Fill in the settings that record a new run's pixel types: 8-bit pictures, higher bit depths or masks."""
+"""Fill in the settings that record a new run's pixel types: 8-bit images, higher bit depths or masks."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -20,9 +20,7 @@ def survey(draft: Settings, sources: Sequence[Source], paired: bool, start: Chec
     """Inspect the data's pixels, and return the changes to `draft`. `start` is the checkpoint of --init-from."""
     count, changes = len(sources), dict[str, Any]()
     if count == 1 and (draft.masks in ("a", "b") or draft.value_range_a or draft.value_range_b):
-        raise UsageError(
-            "This model has one set of pictures, and no sides A and B. Give --masks all, or --value-range."
-        )
+        raise UsageError("This model has one set of images, and no sides A and B. Give --masks all, or --value-range.")
     if draft.halves is None and isinstance(sources[0], Side):
         changes["halves"] = sources[0].is_half
     sides = [source for source in sources if isinstance(source, Side) and source.part]

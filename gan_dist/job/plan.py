@@ -86,7 +86,7 @@ def _loading(job: Job) -> str:
     size = amount(
         sum(dataset.pixels.nbytes + (dataset.wholes.rows.nbytes if dataset.wholes else 0) for dataset in cached)
     )
-    return f"cached, {job.mode.reason} ({size})" if job.mode.reason else f"cached, as the decoded pictures take {size}"
+    return f"cached, {job.mode.reason} ({size})" if job.mode.reason else f"cached, as the decoded images take {size}"
 
 
 def _projected_would_do_better(job: Job) -> bool:

@@ -37,7 +37,7 @@ class Lockstep:
         return Vote.STOP if self.fault else Vote.NONE
 
     def replaced(self) -> list[str]:
-        """The bad pictures that the stream has replaced with others since the last call."""
+        """The bad images that the stream has replaced with others since the last call."""
         found, self._stream.replaced = self._stream.replaced, []
         return found
 

@@ -1,4 +1,4 @@
-"""Gather the read errors and bad pictures that the ranks' data streams meet in mid-run. All ranks call together."""
+"""Gather the read errors and bad images that the ranks' data streams meet in mid-run. All ranks call together."""
 
 from gan_dist import console
 from gan_dist.data.dataset import identity_of, listing
@@ -18,7 +18,7 @@ class StreamErrors:
             if job.resumed.data.with_flaws(False).outline == identity_of(job.datasets).outline:
                 self._allow_repairs()
             else:
-                console.warn("Some pictures have changed since this run met bad ones. They are taken as repaired.")
+                console.warn("Some images have changed since this run met bad ones. They are taken as repaired.")
 
     def fault(self, saved_at: int | None = None) -> Failure | None:
         """The data error that stops some rank from continuing, or None."""
@@ -32,7 +32,7 @@ class StreamErrors:
         return type(faults[0])(text + ("" if saved_at is None else f"\nThe run is saved at step {saved_at}.")).agreed()
 
     def count(self, due: Due) -> dict[str, float]:
-        """For the log: how many bad pictures were replaced since the last line. A warning names each picture once."""
+        """For the log: how many bad images were replaced since the last line. A warning names each image once."""
         are_together = due.needs_state or (due.log and self._job.trainer.scheme.lockstep)
         if self._job.feed.streams and are_together:
             self._add([line for lines in self._job.cluster.gather(self._stepping.replaced()) for line in lines])
@@ -42,7 +42,7 @@ class StreamErrors:
         return {"replaced_pictures": count}
 
     def _allow_repairs(self) -> None:
-        """Mark the data as flawed, so that later checkpoints can be resumed after its bad pictures are repaired."""
+        """Mark the data as flawed, so that later checkpoints can be resumed after its bad images are repaired."""
         for summary in (dataset.summary for dataset in self._job.datasets):
             summary.identity = summary.identity.with_flaws(True)
 
@@ -52,4 +52,4 @@ class StreamErrors:
             self._allow_repairs()
         if len(self._named) < _MOST_NAMED and (new := sorted(set(replaced) - self._named)):
             self._named.update(new)
-            console.warn(f"Others were drawn in the place of {len(new)} pictures that cannot be used:{listing(new)}")
+            console.warn(f"Others were drawn in the place of {len(new)} images that cannot be used:{listing(new)}")

@@ -38,7 +38,7 @@ class Noise(Layer):
     """StyleGAN's noise input: adds one map of Gaussian noise to all channels, times `gain` and a learnt strength.
 
     There is a strength for each channel, or one for all without `per_channel`. Inference uses a fixed noise map,
-    except in scores, which draw one for each picture.
+    except in scores, which draw one for each image.
     """
 
     def __init__(self, *, per_channel: bool = True, gain: float = 1.0, **kwargs: Any) -> None:

@@ -1,1 +1,1 @@
-"""Pictures, clips and the HTML report."""
+"""Images, clips and the HTML report."""

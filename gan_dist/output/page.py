@@ -129,7 +129,7 @@ def _pictures(run: RunView) -> str:
             f"<output>{max(run.samples)}</output></figcaption></figure>"
         )
     if run.withholds_samples:
-        figures.append("<p>The samples may show training pictures. <code>report --nearest</code> adds them.</p>")
+        figures.append("<p>The samples may show training images. <code>report --nearest</code> adds them.</p>")
     if run.caption:
         image = ""
         if run.neighbours is not None:

@@ -17,7 +17,7 @@ from gan_dist.files import replacing
 MOST_SAMPLE_PIXELS = 80 * 256**2
 """The limit for the images of a sample grid together: ten rows of eight, at 256 pixels."""
 SHAREABLE = "shareable"
-"""A sample grid's note: the fraction of its rows, from the top, that show nothing of the training pictures."""
+"""A sample grid's note: the fraction of its rows, from the top, that show nothing of the training images."""
 _GAP, _GAP_GREY = 2, 127
 _LEAST_CELL = 48
 _PNG_HEADER = 33

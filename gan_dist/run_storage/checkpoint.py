@@ -44,7 +44,7 @@ class Record:
     """A hash of the frozen weights, which are not stored."""
     data_outline: str = ""
     data_shapes: list[list[int]] = field(default_factory=list)
-    """For each domain, the height and width of a typical picture before it was resized."""
+    """For each domain, the height and width of a typical image before it was resized."""
     lineage: dict[str, int] = field(default_factory=dict)
     """The ID of each job that led here, with the step that it resumed from. The first job has -1."""
 

@@ -1,4 +1,4 @@
-"""Run a network outside the training step: compiled, on any number of pictures, in bounded memory.
+"""Run a network outside the training step: compiled, on any number of images, in bounded memory.
 
 A Keras model that is called eagerly keeps every layer's output until it returns, where a graph frees each after use.
 """
@@ -25,7 +25,7 @@ _CPU_PIXELS, _CPU_BYTES = 2**15, 2**26
 class _Trace(NamedTuple):
     function: Any
     size: int
-    """The pictures in a chunk."""
+    """The images in a chunk."""
     footprint: Footprint = Footprint(0, 0)
     is_inline: bool = False
     convolves: bool = False
@@ -38,10 +38,10 @@ class _Trace(NamedTuple):
 
 
 class Chunked:
-    """A function of arrays that have a row for each picture. The result is a nest of NumPy arrays with such rows.
+    """A function of arrays that have a row for each image. The result is a nest of NumPy arrays with such rows.
 
-    Every chunk has the same size, and the last is filled up with copies. So one trace serves any number of pictures,
-    and the same kernels compute a picture however many others are asked for.
+    Every chunk has the same size, and the last is filled up with copies. So one trace serves any number of images,
+    and the same kernels compute an image however many others are asked for.
     """
 
     def __init__(
@@ -53,7 +53,7 @@ class Chunked:
         most: int = MOST_PICTURES,
         mode: Literal["inline", "graph", "xla", "eager"] = "inline",
     ) -> None:
-        """`pixels` are those of one picture. A chunk is `unit` pictures times a power of two, at most `most`.
+        """`pixels` are those of one image. A chunk is `unit` images times a power of two, at most `most`.
 
         On a CPU, an "inline" graph runs in the calling thread, so it does not hold up the operations of a step.
         """
@@ -74,7 +74,7 @@ class Chunked:
         return tf.nest.map_structure(lambda *same: np.concatenate(same), *parts)
 
     def size(self, *pictures: Any, shared: tuple[Any, ...] = ()) -> int:
-        """How many pictures like these make a chunk."""
+        """How many images like these make a chunk."""
         return self._trace(pictures, shared).size
 
     def whole(self, images: np.ndarray, *shared: Any) -> Any:
@@ -121,7 +121,7 @@ class Chunked:
 
 
 def block_of(pixels: int) -> int:
-    """How many pictures of this size to hold at once as arrays. It is a whole number of chunks, or part of one."""
+    """How many images of this size to hold at once as arrays. It is a whole number of chunks, or part of one."""
     return _doubled(1, min(MOST_PICTURES, _BLOCK_PIXELS / pixels))
 
 
@@ -141,7 +141,7 @@ def memory() -> int:
 
 
 def _room() -> int:
-    """The bytes that a chunk's activations may take, unless those of its fewest pictures are more."""
+    """The bytes that a chunk's activations may take, unless those of its fewest images are more."""
     return memory() // 16 if on_gpu() else min(_CPU_BYTES, memory() // 64)
 
 

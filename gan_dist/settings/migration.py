@@ -68,12 +68,12 @@ def added(schema: type) -> dict[str, Any]:
 
 
 def had_another_reader(stored: Values) -> bool:
-    """Whether the run may have seen other pictures or classes in its files than today's reader does."""
+    """Whether the run may have seen other images or classes in its files than today's reader does."""
     return stored.get("reader", 3 if "pixel_types" in stored else 1) < 3
 
 
 def never_guessed_sides(stored: Values) -> bool:
-    """Such a run on pairs had folders A and B, or else cut its pictures in two. A guess now might swap its sides."""
+    """Such a run on pairs had folders A and B, or else cut its images in two. A guess now might swap its sides."""
     return had_another_reader(stored) and "direction" in stored
 
 
@@ -87,7 +87,7 @@ def mended_since(release: str, *, is_fine_tuned: bool, has_own_batches: bool, ha
     changes = {
         "the EMA has no warm-up after --init-from": is_fine_tuned,
         "each phase has a real batch of its own": has_own_batches,
-        "scores draw noise for each picture, and are a new protocol": has_noisy_scores,
+        "scores draw noise for each image, and are a new protocol": has_noisy_scores,
     }
     if release in ("", "1.0.0") and (found := "; ".join(change for change, applies in changes.items() if applies)):
         return f"This run began under an earlier release. From here on, as in the published recipe: {found}."

@@ -1,4 +1,4 @@
-"""How files become pictures: the settings that `train`, `prepare` and `evaluate` share."""
+"""How files become images: the settings that `train`, `prepare` and `evaluate` share."""
 
 from dataclasses import dataclass
 from typing import Annotated, Literal
@@ -10,12 +10,12 @@ ValueRange = tuple[Annotated[float, Bounds(-1e39, 1e39)], ...]
 
 @dataclass(frozen=True, kw_only=True)
 class CuttingSettings:
-    """What is kept of a picture. It holds for any data that a run is shown."""
+    """What is kept of an image. It holds for any data that a run is shown."""
 
-    _section = "reading pictures"
+    _section = "reading images"
 
     crop: str = "center"
-    """center: the largest centre crop. random: a new random crop each time. pad: the whole picture, on
+    """center: the largest centre crop. random: a new random crop each time. pad: the whole image, on
     --background. stretch: all of it, whatever its proportions. A number: that many pixels, about the centre.
     face: the largest face (needs the mtcnn extra)."""
     background: str = "white"
@@ -32,11 +32,11 @@ class ReadingSettings(CuttingSettings):
     """Use this many images, spread evenly over the source."""
     frame_every: Natural | Literal["auto"] = "auto"
     """Take every Nth frame of each video and animation. 0 takes no video, and an animation's first frame.
-    auto is 1 for a set of clips, and 0 for a set of pictures."""
+    auto is 1 for a set of clips, and 0 for a set of images."""
     skip_bad: bool = declare(False, Resume.FREE)
-    """Leave out files that cannot be decoded, instead of stopping. A stream draws another picture in their place."""
+    """Leave out files that cannot be decoded, instead of stopping. A stream draws another image in their place."""
     stream: bool | None = declare(None, Resume.FREE)
-    """Read and decode the pictures as they are needed, without the cache of decoded pictures.
+    """Read and decode the images as they are needed, without the cache of decoded images.
     Default: when that cache would be too large."""
     array_key: str | None = None
     """Which array of an .npz, HDF5 or MATLAB file, or which feature of a TFRecord, holds the images."""
@@ -50,7 +50,7 @@ class ReadingSettings(CuttingSettings):
 class SideSettings:
     """What a run's one set holds, or each of its two."""
 
-    _section = "reading pictures"
+    _section = "reading images"
 
     masks: Literal["auto", "none", "a", "b", "all"] = "auto"
     """Which sides are segmentation masks, whose values are never blended. auto: grey files of small class numbers."""
@@ -59,10 +59,10 @@ class SideSettings:
     value_range_b: ValueRange = ()
     """--value-range for side B alone."""
     halves: bool | None = None
-    """For a model that learns from pairs: each picture is a pair, side by side. Default: if they look like that."""
+    """For a model that learns from pairs: each image is a pair, side by side. Default: if they look like that."""
     sides: tuple[str, ...] = declare((), Resume.FREE)
     """For pairs in one --data: the folders of sides A and B, as in photos,masks, or their names, as in
     'in_*.*,out_*.*'. Default: found from the data."""
     pixel_types: tuple[str, ...] = ()
     """For each side: uint8, a deeper type with its range, or a mask's classes. Default: found from the data.
-    uint8 reads everything as 8-bit pictures."""
+    uint8 reads everything as 8-bit images."""

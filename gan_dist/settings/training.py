@@ -188,7 +188,7 @@ class PairedSettings(Settings):
     data_b: str | None = None
     """Side B of the pairs."""
     direction: Literal["a2b", "b2a"] = declare("a2b", inherit="always")
-    """a2b learns to translate A into B. In a side-by-side picture, A is on the left."""
+    """a2b learns to translate A into B. In a side-by-side image, A is on the left."""
     input_channels: Literal[1, 3, 4] | None = None
     """The channels of the input; --channels is for the output. Default: the data's."""
 

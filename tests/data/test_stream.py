@@ -185,7 +185,7 @@ def test_without_the_flag_a_cache_that_is_too_large_is_not_built(tmp_path, own_c
         return command("train", *flags(**SMALL, data=tmp_path, dry_run=True), *more)[1]
 
     write(tmp_path, NAMED)
-    assert "cached, as the decoded pictures take" in plan() and "streamed, by --stream" in plan("--stream")
+    assert "cached, as the decoded images take" in plan() and "streamed, by --stream" in plan("--stream")
     with monkeypatch.context() as patch:
         usage = shutil.disk_usage(tmp_path)._replace(free=2 * IMAGES.nbytes)
         patch.setattr(shutil, "disk_usage", lambda path: usage)
@@ -200,7 +200,7 @@ def test_without_the_flag_a_cache_that_is_too_large_is_not_built(tmp_path, own_c
 def test_what_a_stream_cannot_do_is_refused(tmp_path, refused):
     words = ["train", *flags(**SMALL, data=tmp_path / "data", stream=True, out=tmp_path / "run")]
     write(tmp_path / "data", dict.fromkeys(NAMED, b"text"))
-    assert "None of 100 pictures" in refused(*words, "--skip-bad")
+    assert "None of 100 images" in refused(*words, "--skip-bad")
     assert "gan-dist prepare" in refused(*words, "--crop", "face")
 
 

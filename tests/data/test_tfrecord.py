@@ -73,9 +73,9 @@ def test_raw_pixels_with_their_sides(tmp_path):
 
 def test_records_in_doubt_say_what_to_pass(tmp_path, refusal):
     path = write_records(tmp_path / "a.tfrec", [{"left": FILES[0], "right": FILES[1]}])
-    assert "left, right. Name the pictures with --array-key" in refusal(path)
+    assert "left, right. Name the images with --array-key" in refusal(path)
     assert "Did you mean left?" in refusal(path, "--array-key", "lft")
-    assert "hold no picture, only text" in refusal(write_records(path, [{"text": b"hello"}]))
+    assert "hold no image, only text" in refusal(write_records(path, [{"text": b"hello"}]))
     assert "none for" in refusal(write_records(path, [*examples(), {"image": FILES[0]}]))
 
 
@@ -109,4 +109,4 @@ def test_a_bad_first_picture_does_not_turn_a_shard_to_its_masks(tmp_path, refusa
     rows = [{"image": file, "mask": FILES[0]} for file in [b"<html>404", *FILES[1:]]]
     assert "000000000.png: " in refusal(write_records(tmp_path / "a.tfrec", rows))
     write_records(tmp_path / "b.tfrec", [{"mask": FILES[0]}])
-    assert "hold pictures as image and mask" in refusal(tmp_path)
+    assert "hold images as image and mask" in refusal(tmp_path)

@@ -171,9 +171,9 @@ def test_the_animation_follows_the_order_of_the_seeds(plain, draw, tmp_path):
 @pytest.mark.parametrize("kind", ["z", "w"])
 def test_a_drawn_picture_is_found_again_and_its_file_draws_the_result(kind, plain, command, draw, tmp_path):
     path, backbone = (plain, "none") if kind == "z" else (STYLED, write_resnet(tmp_path / "net.safetensors"))
-    wanted = draw(path, "--seeds", "1000,1001,1002", out="pictures")
-    (tmp_path / "pictures/broken.png").write_bytes(b"\x89PNG")
-    words = ["project", path, tmp_path / "pictures", "--steps", 200, "--batch-size", 2, "--backbone", backbone]
+    wanted = draw(path, "--seeds", "1000,1001,1002", out="images")
+    (tmp_path / "images/broken.png").write_bytes(b"\x89PNG")
+    words = ["project", path, tmp_path / "images", "--steps", 200, "--batch-size", 2, "--backbone", backbone]
     status, text = command(*words, "--out", tmp_path / "found")
     assert status == 1 and "3 written" in text and "1 failed" in text and "PSNR" in text
     again = draw(path, "--latents", tmp_path / "found", out="again")

@@ -1,4 +1,4 @@
-"""`translate`, `reconstruct` and `evaluate` read their pictures as training read its own."""
+"""`translate`, `reconstruct` and `evaluate` read their images as training read its own."""
 
 import json
 
@@ -28,7 +28,7 @@ def test_of_a_joined_pair_the_inputs_half_is_translated(tmp_path, command, direc
     own = PHOTOS[0] if direction == "a2b" else 255 - PHOTOS[0]
     given = save(tmp_path / "given", "{}.png", [joined[0], own, photo(0, 64, 32)])
     text = command("translate", run, given, "--out", tmp_path / "out")[1]
-    assert f"1 pictures are pairs, and their {half} halves were taken" in text
+    assert f"1 images are pairs, and their {half} halves were taken" in text
     results = [np.array(Image.open(tmp_path / f"out/{i}.png")) for i in range(3)]
     assert np.array_equal(results[:2], [gan_dist.load(run).translate(own)] * 2) and results[2].shape == (32, 64, 3)
     for flag, widths in (("--no-halves", [64, 32, 64]), ("--halves", [32, 16, 32])):

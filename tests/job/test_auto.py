@@ -71,7 +71,7 @@ def test_the_run_stores_the_choice_and_flags_beat_it(tmp_path, command, refused,
     words = ["train", *flags(data="data", width=4, batch_size=4, steps=0)]
     assert "--model auto picks" in command(*words, "--dry-run")[1]
     status, text = command(*words, "--model", "auto")
-    assert status == 0 and "dcgan, for 12 colour pictures" in text and "a batch of 4" in text and "hint" not in text
+    assert status == 0 and "dcgan, for 12 colour images" in text and "a batch of 4" in text and "hint" not in text
     assert gan_dist.load("runs/auto").settings.model == "dcgan"
     monkeypatch.delattr(choice, "_generator")  # neither of these chooses again
     assert command(*words, "--model", "auto", "--out", "runs/auto", "--dry-run")[0] == 0

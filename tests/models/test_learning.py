@@ -40,7 +40,7 @@ def test_a_generator_learns_what_the_pictures_share_and_how_they_vary(name, tmp_
     rest = gan_dist.load(run).generate(60)[..., 0] - (128 + 60 * across)
     found = (rest * down).mean(axis=(1, 2))
     error = np.abs(rest - found[:, None, None] * down).mean()
-    assert error < 20 and 0.4 < found.std() / tilts.std() < 2, (error, found.std())  # a grey picture's error is 60
+    assert error < 20 and 0.4 < found.std() / tilts.std() < 2, (error, found.std())  # a grey image's error is 60
 
 
 def test_cyclegan_learns_to_recolour_without_pairs(tmp_path):

@@ -38,7 +38,7 @@ def backbone(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def run(backbone, tmp_path_factory):
-    """Grey pictures in ten classes."""
+    """Grey images in ten classes."""
     return gan_dist.fit(**SMALL, backbone=backbone, bitwise=True, steps=3, out=tmp_path_factory.mktemp("run"))
 
 

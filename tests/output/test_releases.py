@@ -1,4 +1,4 @@
-"""Stored runs draw the same pictures and resume. The newest release's take its next steps.
+"""Stored runs draw the same images and resume. The newest release's take its next steps.
 
 See programs/pin_release.py.
 """

@@ -36,4 +36,4 @@ def test_opening_takes_three_times_the_file_and_a_picture_3_gb(tmp_path):
     peaks = {name: 1024 * int(count) for name, count in re.findall(r"(\w+) VmHWM:\s+(\d+)", text)}
     print(f"a file of {size:,} bytes; the peak of the whole process:", {name: f"{x:,}" for name, x in peaks.items()})
     assert size > 380e6 and peaks["opened"] - peaks["imported"] <= 3 * size and peaks["drawn"] < 3e9
-    assert "convolution,ref" not in text  # oneDNN's reference code, which needs many minutes for this picture
+    assert "convolution,ref" not in text  # oneDNN's reference code, which needs many minutes for this image

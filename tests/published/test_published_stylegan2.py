@@ -1,4 +1,4 @@
-"""NVIDIA's pickles as runs: their pictures and logits, fine-tuning from them, and the way back."""
+"""NVIDIA's pickles as runs: their images and logits, fine-tuning from them, and the way back."""
 
 import json
 import shutil

@@ -1,4 +1,4 @@
-"""Networks outside the step: any number of pictures, in bounded memory, and the same in any chunk."""
+"""Networks outside the step: any number of images, in bounded memory, and the same in any chunk."""
 
 import keras
 import numpy as np

@@ -83,8 +83,8 @@ def test_the_dcgan_learns_the_clothes(tmp_path):
     fake = gan_dist.load(run).generate(200).reshape(-1, 784) / np.float32(255)
     distances = np.sqrt((fake**2).sum(axis=1)[:, None] + (real**2).sum(axis=1) - 2 * fake @ real.T)
     to_mean = np.linalg.norm(real - real.mean(axis=0), axis=1).mean()
-    assert distances.min(axis=1).mean() < 0.75 * to_mean  # each is near some real picture
-    assert distances.min(axis=0).mean() < 0.75 * to_mean  # and each real picture is near one of them
+    assert distances.min(axis=1).mean() < 0.75 * to_mean  # each is near some real image
+    assert distances.min(axis=0).mean() < 0.75 * to_mean  # and each real image is near one of them
     assert len(set(np.load(SAMPLE)["labels"][distances.argmin(axis=1)])) >= 7
 
 

@@ -16,7 +16,7 @@ _SURE = 4.0
 
 
 def are_pairs(a: Side, b: Side) -> bool:
-    """Names may match by chance, as 1.jpg does in any two folders, and a wide picture may be a panorama."""
+    """Names may match by chance, as 1.jpg does in any two folders, and a wide image may be a panorama."""
     middle = middle_among(a.whole) if a.is_half else Middle.UNCLEAR
     return middle is Middle.SEAM or (middle is Middle.UNCLEAR and _are_akin(a, b))
 

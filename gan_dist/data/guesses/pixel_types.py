@@ -1,4 +1,4 @@
-"""Find out whether a set holds 8-bit pictures, values of more bits, or masks of classes."""
+"""Find out whether a set holds 8-bit images, values of more bits, or masks of classes."""
 
 import contextlib
 import itertools
@@ -84,7 +84,7 @@ def _are_masks(source: Source, probes: list[Values], options: CodingOptions, war
         return True
     if values not in ({0, 1}, {0, _VOID}) or (are_numbers and has_no_white):  # no warning for line art
         warnings.append(
-            f"The pictures of {source.label} have only {len(values)} values. If they are masks of classes, pass "
+            f"The images of {source.label} have only {len(values)} values. If they are masks of classes, pass "
             f"{options.flag}, or resizing will blend the classes. --masks none ends this warning."
         )
     return False

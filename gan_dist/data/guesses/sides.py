@@ -25,7 +25,7 @@ _OTHERS = "all but "
 
 
 class Middle(enum.Enum):
-    """What a picture looks like where its halves meet."""
+    """What an image looks like where its halves meet."""
 
     SEAM = enum.auto()
     CONTINUOUS = enum.auto()
@@ -91,9 +91,9 @@ def parts_of(source: Source, as_halves: bool | None, held_out: bool) -> Sequence
     if as_halves or middle is Middle.SEAM or (middle is Middle.UNCLEAR and width >= 2 * height):
         return ()
     raise UsageError(
-        f"{source.label} has no two folders or kinds of names that match, and its pictures, such as {source.name(0)}, "
+        f"{source.label} has no two folders or kinds of names that match, and its images, such as {source.name(0)}, "
         "do not look like pairs side by side. Give the sides as --data-a and --data-b, or pass --halves to cut "
-        "each picture in two."
+        "each image in two."
     )
 
 
@@ -121,7 +121,7 @@ def middle_of(values: Values) -> Middle:
 
 
 def _find_sides(names: Callable[[], Iterator[str]], label: str) -> tuple[Part, Part] | None:
-    """Two folders, or two families of names, whose pictures have partners. A is the first in alphabetical order."""
+    """Two folders, or two families of names, whose images have partners. A is the first in alphabetical order."""
     for depth in range(_DEEPEST):
         folders = set()
         for name in names():

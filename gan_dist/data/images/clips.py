@@ -1,4 +1,4 @@
-"""The frames of videos, by PyAV, and of animated pictures, by Pillow."""
+"""The frames of videos, by PyAV, and of animated images, by Pillow."""
 
 import bisect
 import contextlib
@@ -66,7 +66,7 @@ class Video:
                 if packet.size and not packet.is_discard
             ]
         except (import_av().FFmpegError, IndexError) as error:
-            cause = getattr(error, "strerror", "it has no pictures")
+            cause = getattr(error, "strerror", "it has no images")
             raise Unreadable(f"it is damaged, or no known kind of video ({cause})") from None
         if not packets:
             raise Unreadable("it has no frames")

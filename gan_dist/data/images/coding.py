@@ -38,7 +38,7 @@ class Coding:
         return "uint8"
 
     def describe(self) -> str:
-        return "8-bit pictures"
+        return "8-bit images"
 
     def of_values(self, values: Values, background: Colour) -> np.ndarray:
         """Convert a file's stored values to levels. 8-bit images come through `Source.read` instead."""

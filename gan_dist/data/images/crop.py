@@ -1,4 +1,4 @@
-"""Which part of a picture is kept."""
+"""Which part of an image is kept."""
 
 import functools
 import threading
@@ -36,7 +36,7 @@ def fit(picture: Picture, rule: str, shape: tuple[int, int], background: Colour,
 
 
 def scaled_shape(picture: Picture, rule: str, shape: tuple[int, int]) -> tuple[int, int]:
-    """The height and width of the whole picture, at the scale that `fit` gives it."""
+    """The height and width of the whole image, at the scale that `fit` gives it."""
     height, width = picture.shape
     if rule == "pad":
         down = across = min(shape[0] / height, shape[1] / width)

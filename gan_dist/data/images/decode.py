@@ -16,7 +16,7 @@ from gan_dist.data.images.axes import choose_range, to_uint8
 from gan_dist.errors import UsageError
 
 MAX_PIXELS = 150_000_000
-# Not every format that Pillow knows: some run other programs, and some take any bytes for a picture.
+# Not every format that Pillow knows: some run other programs, and some take any bytes for an image.
 _FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM", "AVIF", "JPEG2000", "ICO", "QOI", "PSD", "HEIF")
 _SUFFIXES = set(
     ".jpg .jpeg .jpe .jfif .mpo .png .apng .webp .bmp .gif .tif .tiff .ppm .pgm .pbm .pnm "  # noqa: SIM905
@@ -43,7 +43,7 @@ class Hint(enum.IntEnum):
 
 
 class Unreadable(Exception):
-    """A file that should be a picture and is not."""
+    """A file that should be an image and is not."""
 
 
 class LeftOut(Exception):
@@ -258,7 +258,7 @@ def _from_deep_grey(image: Image.Image, kind: str | None) -> Image.Image:
     black, white = 0.0, 65535.0
     if image.mode == "F" or (image.mode == "I" and kind == "TIFF"):  # 32 bits, with no agreed white
         try:
-            black, white = choose_range(values, (), "this picture")
+            black, white = choose_range(values, (), "this image")
         except UsageError:
             raise ValueError(f"its values run from {values.min()} to {values.max()}, so white is unknown") from None
     result = Image.fromarray(to_uint8(values, black, white))

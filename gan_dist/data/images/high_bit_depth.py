@@ -79,7 +79,7 @@ def _values(array: np.ndarray, has_alpha: bool, **more: Any) -> Values:
     """Split an array [height, width] or [height, width, bands] into colours and alpha."""
     array = np.atleast_3d(array)
     if array.dtype.kind not in "buif" or array.ndim != 3:
-        raise LeftOut(f"it holds {array.dtype} {list(array.shape)}, which is no picture")
+        raise LeftOut(f"it holds {array.dtype} {list(array.shape)}, which is no image")
     if array.shape[2] - has_alpha not in (1, 3):
         raise LeftOut(f"it has {array.shape[2]} bands, and only 1 or 3 can be shown: save those that you want")
     return Values(array[..., : array.shape[2] - has_alpha], array[..., -1] if has_alpha else None, **more)
@@ -191,7 +191,7 @@ def _dicom_pages(file: BinaryIO) -> list[Page]:
         if isinstance(header, Exception):
             raise header
         if "Rows" not in header:
-            raise LeftOut("this DICOM file holds no picture")
+            raise LeftOut("this DICOM file holds no image")
         _check_size(header.Rows, header.Columns)
         file.seek(0)
         array = pydicom.pixels.pixel_array(file, index=index)

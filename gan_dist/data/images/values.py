@@ -1,4 +1,4 @@
-"""A picture as it is stored, before anything decides what its numbers mean."""
+"""An image as it is stored, before anything decides what its numbers mean."""
 
 import zlib
 from typing import NamedTuple

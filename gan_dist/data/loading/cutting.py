@@ -50,7 +50,7 @@ def cut_out(source: Source, cut: Cut, index: int) -> Cutting | decode.Unreadable
         else:
             part, height = crop.fit(picture, rule, shape, background, cut.alpha)
     except (decode.Unreadable, decode.LeftOut) as problem:
-        return type(problem)(str(problem))  # without the traceback, which holds the picture
+        return type(problem)(str(problem))  # without the traceback, which holds the image
     whole = crop.covering(picture, shape, background, cut.slack).array if rule == "random" else None
     is_upscaled, proportion = height < cut.height - cut.margin, picture.shape[1] / picture.shape[0]
     return Cutting(part.array, picture.converted, is_upscaled, picture.origin, whole, proportion)

@@ -30,7 +30,7 @@ _SURVEYED = 4096
 
 
 class BadPicture(UsageError):
-    """A stream has met pictures that cannot be read."""
+    """A stream has met images that cannot be read."""
 
 
 class Drawn(NamedTuple):
@@ -107,7 +107,7 @@ class Streamed(Dataset):
 
     def warnings(self) -> list[str]:
         lines = list(self._replaced)
-        return [f"Others stood in for {len(lines)} pictures of {self.source.label}:{listing(lines)}"] if lines else []
+        return [f"Others stood in for {len(lines)} images of {self.source.label}:{listing(lines)}"] if lines else []
 
     def forgiving(self) -> "Streamed":
         twin = copy.copy(self)
@@ -139,7 +139,7 @@ class Streamed(Dataset):
                 return fault
             first = first or fault
         assert first
-        raise UsageError(f"None of {_MOST_TRIES} pictures of {first.source.label} can be used, such as {first.text}")
+        raise UsageError(f"None of {_MOST_TRIES} images of {first.source.label} can be used, such as {first.text}")
 
     def _gathered(self, found: Sequence[Cutting], indices: np.ndarray) -> Decoded:
         pixels, wholes = cutting.stacked(found, self.source, self.cut)
@@ -172,6 +172,6 @@ class _Fault(NamedTuple):
 def _bad(faults: Sequence[_Fault]) -> BadPicture:
     lines = listing(list(dict.fromkeys(fault.text for fault in faults)))
     return BadPicture(
-        f"Pictures of {faults[0].source.label} cannot be read:{lines}\n"
+        f"Images of {faults[0].source.label} cannot be read:{lines}\n"
         "Repair them, or pass --skip-bad to draw others in their place."
     )

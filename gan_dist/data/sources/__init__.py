@@ -1,1 +1,1 @@
-"""Which pictures a tree or an array holds, with their labels, splits and pairs."""
+"""Which images a tree or an array holds, with their labels, splits and pairs."""

@@ -29,7 +29,7 @@ class Source(abc.ABC):
     """The values of black and white, if one range was detected for all files of more than 8 bits."""
     is_remote = False
     reads_in_order = False
-    """Whether a picture comes much faster after the one before it, as the frames of a video do."""
+    """Whether an image comes much faster after the one before it, as the frames of a video do."""
     coding: Coding = PLAIN
     """The code that opens the source may set another coding, before any image is read."""
 
@@ -49,7 +49,7 @@ class Source(abc.ABC):
 
     @abc.abstractmethod
     def typical_shape(self) -> tuple[int, int]:
-        """The height and width of a typical picture."""
+        """The height and width of a typical image."""
 
     @abc.abstractmethod
     def seems_grey(self) -> bool:
@@ -93,14 +93,14 @@ class Source(abc.ABC):
 
     @abc.abstractmethod
     def labels(self, used: np.ndarray) -> tuple[np.ndarray | None, list[str]]:
-        """The class number of each of these pictures, and the names of the classes."""
+        """The class number of each of these images, and the names of the classes."""
 
     def sizes(self) -> np.ndarray:
         """The stored size of each image in bytes, or zeros if the sizes cannot differ."""
         return np.zeros(len(self), np.uint32)
 
     def known_grey(self) -> np.ndarray:
-        """For each picture, whether it is known to be grey without being read."""
+        """For each image, whether it is known to be grey without being read."""
         return np.zeros(len(self), bool)
 
     def expect(self, indices: np.ndarray) -> None:  # noqa: B027

@@ -1,4 +1,4 @@
-"""The classes of the pictures in a tree: from its records, from a list of labels, or else from its folders."""
+"""The classes of the images in a tree: from its records, from a list of labels, or else from its folders."""
 
 import contextlib
 import functools
@@ -88,7 +88,7 @@ def of_download(tree: Tree, pictures: Pictures, split_depth: int | None) -> Clas
         return Classes(note="numbered folders as shards")
     if sheets and not found.names:
         name = posixpath.basename(next(iter(tree.entries.at(np.asarray(sheets)))).name)
-        return Classes(note=f"no classes, as {name} gives no file_name and label for these pictures")
+        return Classes(note=f"no classes, as {name} gives no file_name and label for these images")
     return found
 
 
@@ -128,7 +128,7 @@ def _of_one_hot_file(tree: Tree, pictures: Pictures) -> Classes | None:
     except (OSError, ValueError, EOFError) as error:
         raise UsageError(f"Cannot read the labels in {wanted} ({error}). Download them again.") from None
     if table.ndim != 2 or len(table) != len(tree.entries):
-        raise UsageError(f"{wanted} has labels of shape {table.shape}, for {len(tree.entries)} pictures.")
+        raise UsageError(f"{wanted} has labels of shape {table.shape}, for {len(tree.entries)} images.")
     if not (np.isin(table, (0, 1)).all() and (table.sum(axis=1) == 1).all()):
         return Classes(note=f"no classes, as {posixpath.basename(wanted)} is not one-hot")
     values = table.argmax(axis=1)
@@ -166,10 +166,10 @@ def _of_tables(tree: Tree, rows: np.ndarray, pictures: Pictures) -> Classes | No
         return None
     remarks = []
     if absent := sorted(labels.keys() - set(tree.entries.names())):
-        remarks.append(f"{len(absent)} rows of {origin} in {tree.label} have no picture, such as {absent[0]}.")
+        remarks.append(f"{len(absent)} rows of {origin} in {tree.label} have no image, such as {absent[0]}.")
     if lacking := [entry.name for entry in pictures() if entry.name not in labels]:
         remarks.append(
-            f"{len(lacking)} pictures of {tree.label} have no label in {origin}, such as {lacking[0]}, so there are "
+            f"{len(lacking)} images of {tree.label} have no label in {origin}, such as {lacking[0]}, so there are "
             "no classes. Label them, or remove them."
         )
         return Classes(note=f"no classes, by {origin}", remark="\n".join(remarks))

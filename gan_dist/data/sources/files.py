@@ -321,7 +321,7 @@ class FileSource(Source):
         shapes = self._shapes if self.settings.crop == "center" else []
         if shapes and all(width == 2 * height for width, height in shapes):
             remarks.append(
-                f"The pictures of {self.label} look like side-by-side pairs, and a square crop cuts both halves. "
+                f"The images of {self.label} look like side-by-side pairs, and a square crop cuts both halves. "
                 "If they are pairs, use --model pix2pix. If not, --image-size takes a width and a height."
             )
         self._classes, self.remark = found, "\n".join(filter(None, remarks)) or None
@@ -334,7 +334,7 @@ class FileSource(Source):
         ranges = [self.coding.describe()]
         if self.coding == PLAIN:
             ranges = [f"{kind or 'deep'} values from {low:g} to {high:g}" for kind, (low, high) in self._ranges.items()]
-        pages = ["each page of a stack as a picture"] if self._has_pages else []
+        pages = ["each page of a stack as an image"] if self._has_pages else []
         return [*self.files.notes, *pages, *self.frames.notes(), *ranges, *filter(None, [self._classes.note])]
 
     @property

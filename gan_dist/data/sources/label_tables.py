@@ -1,4 +1,4 @@
-"""Labels in a table beside the pictures, as in Hugging Face's image folders."""
+"""Labels in a table beside the images, as in Hugging Face's image folders."""
 
 import csv
 import io
@@ -29,7 +29,7 @@ def read(tree: Tree, entry: Entry) -> dict[str, int | str] | None:
         has_columns |= row.keys() >= _COLUMNS
         path, label = str(row.get("filename") or "").strip().replace("\\", "/"), row.get("label")
         if isinstance(label, list | dict):
-            raise UsageError(f"Line {line} of {where} has the label {label}. Give one number or word a picture.")
+            raise UsageError(f"Line {line} of {where} has the label {label}. Give one number or word an image.")
         if not path or label is None or not (text := unicodedata.normalize("NFC", str(label).strip())):
             continue
         name = posixpath.normpath(posixpath.join(posixpath.dirname(entry.name), unicodedata.normalize("NFC", path)))

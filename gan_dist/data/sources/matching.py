@@ -1,4 +1,4 @@
-"""Which picture of one source is the partner of which in another."""
+"""Which image of one source is the partner of which in another."""
 
 import functools
 import itertools
@@ -63,7 +63,7 @@ class Matching:
                 note = f"pairs such as {a.name(pairs[0, 0])} and {b.name(pairs[0, 1])}"
         if not len(pairs):
             raise UsageError(
-                f"No picture of {a.label} has one of its name in {b.label}, as {' and '.join(examples)} show. "
+                f"No image of {a.label} has one of its name in {b.label}, as {' and '.join(examples)} show. "
                 "Name them alike."
             )
         return {"pairs": pairs, "note": note}

@@ -21,7 +21,7 @@ from gan_dist.data.storage.tree import Tree, of_files
 from gan_dist.errors import UsageError
 from gan_dist.settings.reading import ReadingSettings
 
-_AS_PNG = "Save its pictures as PNG files, for instance with"
+_AS_PNG = "Save its images as PNG files, for instance with"
 _NOT_READ = {
     (".tfrec", ".tfrecord", ".tfrecords"): "TFRecord, which is not read from inside a tar.",
     (".mdb",): f"LMDB. {_AS_PNG} LSUN's `data.py export`.",

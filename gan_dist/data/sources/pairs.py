@@ -1,4 +1,4 @@
-"""Pictures that belong together: the halves of one file, or two files whose names match."""
+"""Images that belong together: the halves of one file, or two files whose names match."""
 
 import dataclasses
 import functools
@@ -113,7 +113,7 @@ class Side(Source):
     def notes(self) -> list[str]:
         notes, self.value_range = self.whole.notes(), self.whole.value_range
         self.remark = "\n".join(filter(None, [self.whole.remark, "" if self._side else self.guess])) or None
-        own = f"the {('left', 'right')[self._side]} half of each picture" if self.is_half else self._matching.note
+        own = f"the {('left', 'right')[self._side]} half of each image" if self.is_half else self._matching.note
         return [*notes, *filter(None, [own])]
 
 

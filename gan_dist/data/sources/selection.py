@@ -44,7 +44,7 @@ class Selection:
 
     @property
     def stacks(self) -> np.ndarray:
-        """The pictures that may have several pages."""
+        """The images that may have several pages."""
         return np.union1d(self._listed["stacks"], self._unnamed)
 
     @property

@@ -162,9 +162,7 @@ def contents(files: Tree, shards: Sequence[Shard], unpack: bool) -> Tree:
         shard.about = about
     if len(features := {shard.about["feature"] for shard in shards if "feature" in shard.about}) > 1:
         names = " and ".join(sorted(features))
-        raise UsageError(
-            f"The shards of {files.label} hold pictures as {names}. Name the one to read with --array-key."
-        )
+        raise UsageError(f"The shards of {files.label} hold images as {names}. Name the one to read with --array-key.")
     if unpack and (lacking := [shard for shard in shards if shard.lacks_copy(shard.about)]):
         index(lacking, unpack)
     labels = [(e.name, e.stamp) for e in files.entries if e.name.endswith((".labels", ".labels.txt"))]

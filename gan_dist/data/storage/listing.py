@@ -29,7 +29,7 @@ class Entry(NamedTuple):
     stored: str = ""
     """The path as the folder or the archive spells it, if that differs from `name`."""
     label: str = ""
-    """The class that a record gives its picture, or the text of a .cls file, as JSON."""
+    """The class that a record gives its image, or the text of a .cls file, as JSON."""
     shard: int = -1
     """The number of the container that holds it. A file of its own has -1."""
     offset: int = 0

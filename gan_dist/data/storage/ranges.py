@@ -91,7 +91,7 @@ class File(NamedTuple):
     def changed(self) -> Changed:
         return Changed(
             f"{self.location} was changed or removed while it was in use. "
-            "If it holds the same pictures as before, run the same command again."
+            "If it holds the same images as before, run the same command again."
         )
 
 

@@ -133,7 +133,7 @@ class Tree:
 
 def check_size(entry: Entry) -> None:
     if entry.size > MOST_BYTES:
-        raise OSError(f"it has {entry.size / 2**20:,.0f} MiB, and a picture may have {MOST_BYTES // 2**20}")
+        raise OSError(f"it has {entry.size / 2**20:,.0f} MiB, and an image may have {MOST_BYTES // 2**20}")
 
 
 def of_files(location: str, version: str | None = None) -> Tree:

@@ -57,7 +57,7 @@ class Previews(LoopCallback):
         return step
 
     def _shareable_rows(self, model: CompiledModel, rows: Sequence[np.ndarray]) -> int:
-        """The rows above the first training picture. What follows one is made from it, and may look much like it."""
+        """The rows above the first training image. What follows one is made from it, and may look much like it."""
         if self._are_held_out:
             return len(rows)
         if "generate" not in model.model.abilities:

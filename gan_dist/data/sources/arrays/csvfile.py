@@ -40,7 +40,7 @@ def open_csv(tree: Tree, entry: Entry) -> ArrayFile:
         if width < 16 or len(first) - width > 1:
             raise UsageError(
                 f"The CSV file {tree.describe(entry)} has {len(first)} columns, which are not a label and a square of "
-                "pixels. Save the pictures as PNG files, or as an .npy file of [count, height, width, channels]."
+                "pixels. Save the images as PNG files, or as an .npy file of [count, height, width, channels]."
             )
         column = None if len(first) == width else next((first.index(n) for n in ("label", "class") if n in first), 0)
         labels = [row[column or 0].strip() for row in itertools.islice(rows(), has_header, None)]

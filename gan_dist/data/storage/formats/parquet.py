@@ -57,7 +57,7 @@ def _frames(file: IO[bytes], label: str) -> Iterator[bytes]:
     images = [f.name for f in schema if pa.types.is_struct(f.type) and f.type.get_field_index("bytes") >= 0]
     images = images or [f.name for f in schema if f.type in (pa.binary(), pa.large_binary())]
     if not images:
-        raise UsageError(f"{label} has no column of picture files, only {', '.join(schema.names)}. Save them as PNG.")
+        raise UsageError(f"{label} has no column of image files, only {', '.join(schema.names)}. Save them as PNG.")
     image, labels = "image" if "image" in images else images[0], [n for n in _LABELS if n in schema.names][:1]
     features = json.loads((schema.metadata or {}).get(b"huggingface", "{}")).get("info", {}).get("features", {})
     names = features.get(labels[0], {}).get("names", []) if labels else []

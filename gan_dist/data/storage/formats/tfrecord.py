@@ -1,4 +1,4 @@
-"""TFRecord files of tf.train.Example: an encoded picture with its label, or raw pixels with their shape."""
+"""TFRecord files of tf.train.Example: an encoded image with its label, or raw pixels with their shape."""
 
 import functools
 import io
@@ -71,7 +71,7 @@ class TFRecord(Format):
     def open(self, span: IO[bytes], entry: Entry, about: About) -> IO[bytes]:
         features = _features(span.read())
         if about.get("feature") not in features:
-            raise OSError("its record has no picture")
+            raise OSError("its record has no image")
         return io.BytesIO(_picture(features, about["feature"])[0])
 
 
@@ -106,9 +106,9 @@ def _picture_key(features: Features, key: str | None, label: str) -> str:
     if len(pictures) == 1:
         return pictures[0]
     if pictures:
-        raise UsageError(f"The records of {label} hold {', '.join(pictures)}. Name the pictures with --array-key.")
+        raise UsageError(f"The records of {label} hold {', '.join(pictures)}. Name the images with --array-key.")
     raise UsageError(
-        f"The records of {label} hold no picture, only {', '.join(sorted(features)) or 'nothing'}. "
+        f"The records of {label} hold no image, only {', '.join(sorted(features)) or 'nothing'}. "
         "Write each as the bytes of a PNG or JPEG file, in a feature named image."
     )
 
