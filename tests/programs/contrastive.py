@@ -12,7 +12,7 @@ POSITIONS = 8
 
 
 class Contrastive(gan_dist.Model):
-    domains, directions = {"a": "Sandal", "b": "Sneaker"}, ("a2b",)
+    domains, directions = {"a": "sandal", "b": "sneaker"}, ("a2b",)
     tiling = (1, 2)
     presets = {"default": dict(image_size=8, batch_size=4, group_size=1, max_images=24, steps=2)}
 

@@ -78,6 +78,14 @@ def test_an_upscaler_has_a_pixel_stage_and_then_a_perceptual_one(tmp_path):
     assert gan_dist.load(run).translate(noise(0, 10, 12, 3)).shape == (20, 24, 3)
 
 
+def test_a_domain_that_the_sample_lacks_is_refused():
+    class Misspelt(CycleGAN):
+        domains = {"a": "Sandal", "b": "sneaker"}
+
+    with pytest.raises(gan_dist.UsageError, match="sandal"):
+        job_for(Misspelt)
+
+
 class OneWay(CycleGAN):
     directions = ("a2b",)
     preview = gan_dist.Model.preview

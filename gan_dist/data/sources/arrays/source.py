@@ -14,7 +14,7 @@ from gan_dist.data.images.decode import Picture
 from gan_dist.data.images.values import Values
 from gan_dist.data.sources.arrays.stored import ArrayFile, Rows, fits_in_memory
 from gan_dist.data.sources.base import Source
-from gan_dist.errors import UsageError
+from gan_dist.errors import UsageError, suggest
 from gan_dist.settings.reading import ReadingSettings
 
 _BLOCK_VALUES = 2**24
@@ -93,6 +93,8 @@ class ArraySource(Source):
         if self._only is None:
             return self._limited(np.arange(self._count, dtype=np.uint32), lambda: self._labelling[0])
         labels, classes = self._labelling
+        if self._only not in classes:
+            raise UsageError(f"A model's `domains` names no class of {self.label}. {suggest(self._only, classes)}")
         return self._limited(np.flatnonzero(labels == classes.index(self._only)))
 
     def __len__(self) -> int:
