@@ -30,7 +30,7 @@ def layers(names):
 
 @pytest.mark.parametrize("name", ["dcgan-penalties", "cyclegan-tensorlayer", "style-alae", "own-model"])
 def test_the_model_and_its_shape_come_from_the_source(name, capfd):
-    _, fresh, line = tuned(RELEASE / name / "run", capfd)
+    _, fresh, line = tuned(RELEASE / name / "run", capfd, trust_code=True)
     assert not fresh and "0 tensors left unused" in line
 
 
