@@ -44,14 +44,17 @@ def replacing(path: Path, durable: bool = False) -> Iterator[Path]:
 
 
 @contextlib.contextmanager
-def replacing_quietly(path: Path, durable: bool = False) -> Iterator[Path]:
-    """Like `replacing`, in a folder that exists, and with the system's own errors."""
+def replacing_quietly(
+    path: Path, durable: bool = False, guard: contextlib.AbstractContextManager[None] | None = None
+) -> Iterator[Path]:
+    """Like `replacing`, in a folder that exists, and with the system's own errors. `guard` is held for the rename."""
     scratch = path.with_name(f".{uuid.uuid4().hex}{_PARTIAL}")
     try:
         yield scratch
         if durable:
             sync(scratch)
-        scratch.replace(path)
+        with guard or contextlib.nullcontext():
+            scratch.replace(path)
         if durable:
             sync(path.parent)
     finally:

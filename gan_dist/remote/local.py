@@ -1,14 +1,15 @@
 """file://, such as a mounted share. What is written survives a power cut, and a share that is not mounted is down."""
 
+import contextlib
 import errno
+import hashlib
 import os
-import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from gan_dist.errors import FULL
 from gan_dist.files import replacing_quietly, sync
-from gan_dist.remote.store import Denied, Listed, Store
+from gan_dist.remote.store import Denied, Guard, Listed, Overtaken, Store
 
 
 class LocalStore(Store):
@@ -27,23 +28,6 @@ class LocalStore(Store):
                 if (name := path.relative_to(root).as_posix()).startswith(prefix) and (listed := _listed(path)):
                     yield name, listed
 
-    def write(self, folder: str, name: str, content: bytes | Path) -> None:
-        root = Path(self._path(folder))
-
-        def request() -> None:
-            for above in reversed(Path(name).parents):  # never the root's parent, which may be an empty mount point
-                if not (root / above).is_dir():
-                    (root / above).mkdir(exist_ok=True)
-                    sync((root / above).parent)
-            with replacing_quietly(root / name, durable=True) as scratch:
-                shutil.copyfile(content, scratch) if isinstance(content, Path) else scratch.write_bytes(content)
-
-        try:
-            self.retried(f"{folder}/{name}", request)
-        except FileNotFoundError:
-            self.check_place(folder)
-            raise
-
     def check_place(self, url: str) -> None:
         path = Path(self._path(url))
 
@@ -59,6 +43,37 @@ class LocalStore(Store):
         if isinstance(error, OSError) and error.errno in (errno.EROFS, errno.ENAMETOOLONG, errno.EISDIR, *FULL):
             raise Denied(f"Cannot use {url}: {error.strerror}.") from None
         super().raise_if_final(url, error)
+
+    def _write(self, folder: str, name: str, put: Callable[[str], object], guard: Guard) -> None:
+        root = Path(self._path(folder))
+
+        def request() -> None:
+            for above in reversed(Path(name).parents):  # never the root's parent, which may be an empty mount point
+                if not (root / above).is_dir():
+                    (root / above).mkdir(exist_ok=True)
+                    sync((root / above).parent)
+            with replacing_quietly(root / name, durable=True, guard=guard()) as scratch:
+                put(str(scratch))
+
+        try:
+            self.retried(f"{folder}/{name}", request)
+        except FileNotFoundError:
+            self.check_place(folder)
+            raise
+
+    @contextlib.contextmanager
+    def _unchanged(self, folder: str, name: str, over: Listed | None) -> Iterator[None]:
+        """Many shares have no locks or hard links, so the lock is a file. After a kill, it looks like any scratch."""
+        lock = Path(self._path(folder), name).with_name(f".{hashlib.sha256(name.encode()).hexdigest()[:32]}.partial")
+        try:
+            lock.touch(exist_ok=False)
+        except FileExistsError:
+            raise Overtaken(name) from None
+        try:
+            with super()._unchanged(folder, name, over):
+                yield
+        finally:
+            lock.unlink(missing_ok=True)
 
 
 def _listed(path: Path) -> Listed | None:

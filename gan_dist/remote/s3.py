@@ -1,11 +1,12 @@
 """S3, through s3fs's botocore client. s3fs's own methods hold a whole listing in memory, and drop a range's ETag."""
 
+import functools
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from gan_dist.errors import UsageError
-from gan_dist.remote.store import IN_FLIGHT, Denied, Listed, Store
+from gan_dist.remote.store import IN_FLIGHT, Denied, Listed, Overtaken, Store
 
 _KEYS = "Set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or AWS_PROFILE; for a public bucket, FSSPEC_S3_ANON=true."
 _PARTS_AT_ONCE = 3
@@ -54,6 +55,27 @@ class S3Store(Store):
     def read_whole(self, url: str) -> bytes:
         return self._call(url, "get_object", Key=_key(url))["Body"]
 
+    def upload(self, folder: str, name: str, source: Path, over: Listed | None) -> None:
+        url = f"{folder}/{name}"
+
+        def put(condition: dict[str, str]) -> None:
+            self._uploader.s3_additional_kwargs = self.fs.s3_additional_kwargs | condition
+            self._uploader.put_file(str(source), self._path(url), max_concurrency=_PARTS_AT_ONCE)
+
+        def request() -> None:
+            try:
+                put({"IfMatch": over.version} if over else {"IfNoneMatch": "*"})
+            except OSError as error:
+                code = getattr(error.__cause__, "response", {}).get("Error", {}).get("Code")
+                if code in ("PreconditionFailed", "ConditionalRequestConflict", "NoSuchKey"):
+                    raise Overtaken(name) from None
+                if code != "NotImplemented":
+                    raise
+                with self._unchanged(folder, name, over):  # some servers take no conditions
+                    put({})
+
+        self.retried(url, request)
+
     def remove(self, url: str) -> None:
         self._call(url, "delete_object", Key=_key(url))
 
@@ -79,11 +101,10 @@ class S3Store(Store):
         else:  # the methods of s3fs raise built-in errors in place of botocore's
             super().raise_if_final(url, error)
 
-    def _put(self, path: str, content: bytes | Path) -> None:
-        if isinstance(content, Path):
-            self.fs.put_file(str(content), path, max_concurrency=_PARTS_AT_ONCE)
-        else:
-            self.fs.pipe_file(path, content)
+    @functools.cached_property
+    def _uploader(self) -> Any:
+        """s3fs takes a condition on the ETag only for all of a client's requests, so uploads have their own."""
+        return type(self.fs)(**self.fs.storage_options | dict(skip_instance_cache=True))
 
     def _call(self, url: str, method: str, **arguments: Any) -> dict[str, Any]:
         from fsspec.asyn import sync

@@ -9,6 +9,7 @@ import posixpath
 import random
 import threading
 import time
+import uuid
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
@@ -18,6 +19,7 @@ from gan_dist.errors import FULL, Failure, UsageError
 from gan_dist.files import replacing_quietly, writing
 
 T = TypeVar("T")
+Guard = Callable[[], contextlib.AbstractContextManager[None]]
 IN_FLIGHT = 32
 """How many requests a process makes concurrently."""
 PATIENCE = 120.0
@@ -30,6 +32,13 @@ _VERSION_KEYS = ("ETag", "etag", "generation", "blob_id", "mtime", "last_modifie
 
 class Down(Failure):
     """The store does not answer, or answers with an error that may pass."""
+
+
+class Overtaken(Down):
+    """The file is no longer as it was listed, so it was left alone."""
+
+    def __init__(self, name: str) -> None:
+        super().__init__(f"another job is writing {name}")
 
 
 class Denied(UsageError):
@@ -119,19 +128,15 @@ class Store:
             path.parent.mkdir(parents=True, exist_ok=True)
         self.retried(url, request)
 
-    def write(self, folder: str, name: str, content: bytes | Path) -> None:
+    def write(self, folder: str, name: str, content: bytes) -> None:
         """The file appears whole, or not at all."""
-        path = self._path(f"{folder}/{name}")
+        self._write(folder, name, lambda path: self.fs.pipe_file(path, content), contextlib.nullcontext)
 
-        def request() -> None:
-            if self.fs.async_impl:  # an object store, which shows a file only once it is complete
-                self._put(path, content)
-                return
-            self.fs.makedirs(posixpath.dirname(path), exist_ok=True)
-            self._put(f"{path}.partial", content)
-            self.fs.mv(f"{path}.partial", path)
-
-        self.retried(f"{folder}/{name}", request)
+    def upload(self, folder: str, name: str, source: Path, over: Listed | None) -> None:
+        """Like `write`, but only in place of the file that was listed as `over`, or of none. Raises `Overtaken`."""
+        options = dict(mode="create") if self.fs.async_impl and not over else {}
+        guard = functools.partial(self._unchanged, folder, name, over)
+        self._write(folder, name, lambda path: self.fs.put_file(str(source), path, **options), guard)
 
     def check_place(self, url: str) -> None:
         """Refuse a folder in which `write` could never work."""
@@ -192,8 +197,30 @@ class Store:
     def _path(self, url: str) -> str:
         return self.fs._strip_protocol(urls.reveal(url))
 
-    def _put(self, path: str, content: bytes | Path) -> None:
-        self.fs.put_file(str(content), path) if isinstance(content, Path) else self.fs.pipe_file(path, content)
+    def _write(self, folder: str, name: str, put: Callable[[str], object], guard: Guard) -> None:
+        """The file appears inside the block of `guard`."""
+        path = self._path(f"{folder}/{name}")
+
+        def request() -> None:
+            if self.fs.async_impl:  # an object store, which shows a file only once it is complete
+                with guard():
+                    put(path)
+                return
+            self.fs.makedirs(above := posixpath.dirname(path), exist_ok=True)
+            put(scratch := f"{above}/.{uuid.uuid4().hex}.partial")
+            with guard():
+                self.fs.mv(scratch, path)
+
+        self.retried(f"{folder}/{name}", request)
+
+    @contextlib.contextmanager
+    def _unchanged(self, folder: str, name: str, over: Listed | None) -> Iterator[None]:
+        if dict(self.walk(folder, name)).get(name) != over:
+            raise Overtaken(name)
+        try:
+            yield
+        except FileExistsError:
+            raise Overtaken(name) from None
 
     def _told(self, error: BaseException) -> str:
         """A client's own words, which may quote the request."""

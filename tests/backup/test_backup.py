@@ -308,13 +308,13 @@ def test_training_does_not_wait_for_an_upload(copy, tmp_path, monkeypatch):
             if step == 16:
                 last_step.set()
 
-    last_step, real = threading.Event(), LocalStore.write
+    last_step, real = threading.Event(), LocalStore.upload
 
     def held_up(*arguments):
         assert threading.current_thread() is threading.main_thread() or last_step.wait(120)
         real(*arguments)
 
-    monkeypatch.setattr(LocalStore, "write", held_up)
+    monkeypatch.setattr(LocalStore, "upload", held_up)
     gan_dist.fit(out=tmp_path / "run", backup=copy, callbacks=[Gate()])
     assert gan_dist.load(copy).step == 16
 

@@ -145,7 +145,7 @@ class Backups:
 
             patch.setattr(owner, name, call)
 
-        for name in ("write", "remove", "download", "walk"):
+        for name in ("write", "upload", "remove", "download", "walk"):
             wrap(local.LocalStore, name)
         wrap(shutil, "move")
 

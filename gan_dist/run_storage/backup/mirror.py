@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from gan_dist import console, remote
 from gan_dist.errors import UsageError
 from gan_dist.files import write_text
-from gan_dist.remote.store import Denied
+from gan_dist.remote.store import Denied, Overtaken
 from gan_dist.run_storage.backup import index
 from gan_dist.run_storage.backup.index import Index
 from gan_dist.run_storage.backup.plan import Plan, Side, decide
@@ -52,6 +52,7 @@ class Mirror:
     def update(self) -> None:
         """Send the newest checkpoint first, as time may be short."""
         local, store, plan = self._look()
+        self._delete(self._there.litter)
         while True:
             logs = [name for name in plan.send if index.step_of(name) is None]
             for _ in remote.in_flight(functools.partial(self._send, store), logs, True):
@@ -59,7 +60,7 @@ class Mirror:
             if steps := index.steps_among(plan.send):
                 self._send_checkpoint(local, max(steps))
             local, store, plan = self._look()
-            if self._delete([*plan.delete, *self._there.litter]):
+            if self._delete(plan.delete):
                 local, store, plan = self._look()
             if not index.steps_among(plan.send):
                 return
@@ -117,8 +118,12 @@ class Mirror:
         name, copy = index.name_of(step), local.sound[step]
         if self._local.still_has(name, copy):
             self._check_writer(self._there.read_index())
-            with contextlib.suppress(FileNotFoundError):  # it has just been pruned
-                self._there.send_checkpoint(name, self._local.folder.path / name, copy)
+            try:
+                with contextlib.suppress(FileNotFoundError):  # it has just been pruned
+                    self._there.send_checkpoint(name, self._local.folder.path / name, copy)
+            except Overtaken:
+                self._check_writer(self._there.read_index())
+                raise
 
     def _delete(self, names: Iterable[str]) -> bool:
         if not (self._may_delete and (urls := [f"{self.url}/{name}" for name in names])):

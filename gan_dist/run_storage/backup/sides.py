@@ -116,11 +116,14 @@ class StoreSide:
         return self.store.read_whole(f"{self.url}/{index.RUN_ID}").decode(errors="replace")
 
     def send(self, name: str, content: bytes) -> None:
-        self._write(name, content, self._digests, index.digest_of(content))
+        self.store.write(self.url, name, content)
+        self._digests[name] = self.store.find(f"{self.url}/{name}"), index.digest_of(content)
 
     def send_checkpoint(self, name: str, path: Path, copy: Copy) -> None:
+        """It takes the place only of what the last survey found there."""
         before = path.stat()
-        self._write(name, path, self._verdicts, copy)
+        self.store.upload(self.url, name, path, self._listing.get(name))
+        self._verdicts[name] = self.store.find(f"{self.url}/{name}"), copy
         if not path.exists() or path.stat().st_ctime_ns != before.st_ctime_ns:  # it is unknown what was sent
             self._verdicts.pop(name, None)
 
@@ -137,10 +140,6 @@ class StoreSide:
 
     def _has(self, name: str) -> bool:
         return name in dict(self.store.walk(self.url, name))
-
-    def _write(self, name: str, content: bytes | Path, memory: _Memory[T], known: T) -> None:
-        self.store.write(self.url, name, content)
-        memory[name] = self.store.find(f"{self.url}/{name}"), known
 
     def _download(self, name: str) -> Path:
         self.store.download(f"{self.url}/{name}", path := self._scratch / name)
