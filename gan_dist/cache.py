@@ -17,7 +17,7 @@ from gan_dist import console
 from gan_dist.files import cache_folder, locked, replacing, write_text, writing
 
 T = TypeVar("T")
-LAYOUT_VERSION = 2
+LAYOUT_VERSION = 3
 _OTHERS_STAY_SECONDS = 30 * 24 * 3600
 
 

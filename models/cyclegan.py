@@ -67,11 +67,11 @@ class CycleGAN(Model):
     averaged = ("a2b", "b2a")
     image_sizes = range(16, 2049, 4)
     presets = {
-        "default": dict(design="smooth", steps=4000, batch_size=4, flip=True, ema_half_life=400),
+        "default": dict(design="smooth", steps=4000, batch_size=4, ema_half_life=400),
         "photos": dict(
             design="residual", backbone="timm/resnet18.a1_in1k", cycle_weight=3, identity_weight=0, pool_size=0
         )
-        | dict(steps=4000, batch_size=4, flip=True, ema_half_life=400),
+        | dict(steps=4000, batch_size=4, ema_half_life=400),
         "paper": dict(
             image_size=256, channels=3, width=64, d_width=64, d_depth=3, lr=2e-4, epochs=200, batch_size=4, flip=True
         ),

@@ -58,7 +58,7 @@ class ProjectedGAN(AdversarialModel):
     image_sizes = (32, 48, *(side << doublings for doublings in range(4) for side in (64, 80, 96, 112)), 1024)
     presets = {
         "default": dict(steps=10_000, batch_size=16, group_size=4, latent_size=64)
-        | dict(flip=True, augment=("color", "translation"))
+        | dict(augment=("color", "translation"))
         | dict(loss="hinge", spectral_norm=True, lr_g=2e-3, lr_d=2e-3, beta1=0.0, beta2=0.99)
     }
     _traced_level = -1

@@ -31,6 +31,8 @@ class Settings(AdversarialSettings):
     """The most channels at any size. Default: 512, or 64 on CPUs."""
     mapping_layers: int = setting(2, least=1, most=100, inherit="always")
     """Layers of the mapping network, from z to w."""
+    first_side: Literal[1, 2, 4] = setting(4, inherit="always")
+    """The shorter side of the smallest feature maps. StyleGAN-Human's tall networks have 2."""
     d_skips: bool = setting(True, inherit="always")
     """Whether D's blocks are residual."""
     d_mapping_layers: int = setting(None, least=0, most=100, inherit="always")
@@ -100,8 +102,9 @@ class StyleGAN2(AdversarialModel):
 
     @property
     def sizes(self) -> list[int]:
-        """The shorter side of the feature maps at each resolution, from 4 up."""
-        return [2**level for level in range(2, min(self.settings.height_and_width).bit_length())]
+        """The resolutions, which are named from 4 up: usually the shorter side of their feature maps."""
+        top = min(self.settings.height_and_width) * 4 // self.settings.first_side
+        return [2**level for level in range(2, top.bit_length())]
 
     @property
     def style_count(self) -> int:

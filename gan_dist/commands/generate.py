@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Literal
 
 from gan_dist import cli, console, ownership
 from gan_dist.errors import UsageError
@@ -30,7 +30,9 @@ class Options(RunOptions):
     seeds: str | None = None
     """Draw these seeds instead, in this order, as in 3,17,40-42."""
     latents: tuple[str, ...] = ()
-    """Draw the z or w in these .npy or .npz files, or in folders of them, as latent-NAME.png."""
+    """Draw the z or w in these .npy, .npz or .pt files, or in folders of them, as latent-NAME.png."""
+    space: Literal["z", "w"] | None = None
+    """What the latents are, in files that do not name them. Default: by their shape and their values."""
     edit: tuple[str, ...] = ()
     """Move along principal directions by N standard deviations, as in 3:+2.0,0:-1. `directions` shows them."""
     label: str | None = declare(None, aliases=("--class",))
@@ -126,7 +128,7 @@ def _named_latents(
     chosen = [run.of_seed(seed, options.label, options.truncation) for seed in seeds]
     owners: dict[str, tuple[Path, int]] = {}
     for path in files:
-        found = read(run, path, options.label, options.truncation)
+        found = read(run, path, options.label, options.truncation, options.space)
         for row in range(len(found)):
             name = f"latent-{path.stem}" + (f"-{row:06d}" if len(found) > 1 else "")
             copies = (name if number == 1 else f"{name}-{number}" for number in range(1, len(owners) + 2))

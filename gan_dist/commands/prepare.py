@@ -9,9 +9,9 @@ from gan_dist import cli, console, ownership
 from gan_dist.errors import UsageError
 from gan_dist.files import check_writable
 from gan_dist.runtime.cores import cores_of
-from gan_dist.settings.flags import parse
+from gan_dist.settings.flags import Parser
 from gan_dist.settings.reading import ReadingSettings
-from gan_dist.settings.schema import Size, sides_of
+from gan_dist.settings.schema import Size, check, sides_of
 
 if TYPE_CHECKING:
     import numpy as np
@@ -34,13 +34,15 @@ class Options(ReadingSettings):
     channels: Literal[1, 3, 4] | None = None
     """1 for grey, 3 for colour, 4 for colour and transparency. Default: 1 or 3, as the data."""
     masks: Literal["auto", "none", "all"] = "auto"
-    """all: they are segmentation masks, whose values are never blended. auto: grey files of small class numbers."""
+    """all: they are segmentation masks, whose values are never blended. auto: palettes, or small class numbers."""
     native: bool = False
     """Write values of more than 8 bits in their own type and unit, and not as uint8."""
 
 
 def main(argv: Sequence[str]) -> None:
-    options = parse(Options, "prepare", argv, ["path"])
+    given = check(Options, Parser("prepare", __doc__, Options, ["path"]).given(argv))
+    options = Options(**given)
+    from gan_dist.data.guesses.background import background_for
     from gan_dist.data.guesses.pixel_types import CodingOptions, find_coding
     from gan_dist.data.loading import cache_or_stream
     from gan_dist.data.loading.cutting import Cut
@@ -58,6 +60,13 @@ def main(argv: Sequence[str]) -> None:
         raise UsageError(f"The contact sheet {sheet} would replace the source. Give another --out.")
     ownership.claim([out, sheet], "prepare")
     source = open_source(options.path, replace(options, stream=bool(options.stream)))  # it decodes them all anyway
+    if (
+        "background" not in given
+        and options.channels != 4
+        and (colour := background_for([source])) != options.background
+    ):
+        console.say(f"The shapes would vanish on {options.background}, so they are laid on {colour}.")
+        source = open_source(options.path, replace(source.settings, background=colour))
     is_mask, has_alpha = {"auto": None, "all": True, "none": False}[options.masks], options.channels == 4
     source.coding = find_coding(source, CodingOptions(is_mask, deep=options.native and not has_alpha, any_range=True))
     cut = Cut(*sides_of(options.image_size or source.natural_size()), alpha=has_alpha)

@@ -17,12 +17,13 @@ if TYPE_CHECKING:
 class Options(PictureOptions):
     direction: Literal["a2b", "b2a"] | None = None
     """From which domain to which. Default: a2b, or what a run has learnt from pairs. Of a .pth: its own."""
-    own_statistics: bool = False
-    """Batch norm uses each image's statistics, not the running ones: the official pix2pix without --eval."""
+    own_statistics: bool | None = None
+    """Batch norm uses each image's statistics, not the running ones. Default: for published weights."""
     halves: bool | None = None
     """The images are pairs side by side: take the input's half. Default: those that are shaped like the run's."""
-    resize: bool = False
-    """First bring each image to the scale that training would give it. Nothing is cropped."""
+    resize: bool | None = None
+    """First bring each image to the scale that training would give it. Nothing is cropped. Default: if
+    training resized its files in the same way."""
     clips: bool = True
     """A video or an animation gives one of its kind, without sound. --no-clips writes an image for each frame."""
 
@@ -44,9 +45,9 @@ def main(argv: Sequence[str]) -> int:
         Inputs(source, run, domain, options.halves, options.resize),
         f"translate {direction} {run.checkpoint.checksum}",
     )
-    if options.own_statistics:
+    if run.own_statistics if options.own_statistics is None else options.own_statistics:
         recipe += " own statistics"
-    if options.halves is not None or options.resize:
+    if options.halves is not None or inputs.may_resize:
         recipe += f" halves {options.halves} resize {options.resize}"
 
     def translate(index: int) -> "np.ndarray":

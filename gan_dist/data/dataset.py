@@ -29,6 +29,8 @@ class Summary:
     classes: list[str] = field(default_factory=list)
     reading: str | None = None
     remark: str | None = None
+    misaligned: str = ""
+    """For the first side of pairs: a message about those whose sides do not line up."""
     value_range: list[float] = field(default_factory=list)
     """The values of black and white, if they were detected from files of more than 8 bits."""
     coding: str = str(PLAIN)
@@ -79,8 +81,7 @@ class Summary:
         found = []
         if self.upscaled:
             found.append(f"{self.upscaled} of the images in {self.label} are too small, and were upscaled.")
-        if self.remark:
-            found.append(self.remark)
+        found += filter(None, [self.remark, self.misaligned])
         by_reason = defaultdict(list)
         for name, reason in self.left_out:
             by_reason[reason].append(name)
@@ -235,6 +236,10 @@ class Decoded(Dataset):
 
     def labels_of(self, indices: np.ndarray) -> np.ndarray:
         return np.zeros(len(indices), np.int32) if self.labels is None else self.labels[indices]
+
+
+def readings_of(datasets: Sequence[Dataset]) -> list[str]:
+    return [f"{dataset.summary.label.rpartition('/')[2]}: {dataset.summary.reading}" for dataset in datasets]
 
 
 def identity_of(datasets: Sequence[Dataset]) -> Identity:

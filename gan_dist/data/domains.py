@@ -6,7 +6,7 @@ import functools
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
 
 from gan_dist import urls
 from gan_dist.data.dataset import Dataset
@@ -20,12 +20,15 @@ from gan_dist.data.sources.base import Source
 from gan_dist.data.sources.opening import existing, is_named, open_files, open_source, open_subfolder, shards_of
 from gan_dist.data.sources.pairs import Side, open_pairs
 from gan_dist.data.spec import DataSpec, Domain
+from gan_dist.data.splits import ALL, kind_of
 from gan_dist.data.storage import places, sharing
 from gan_dist.errors import UsageError
 from gan_dist.runtime.launcher import detect
 from gan_dist.runtime.threads import thread_share, threads_in_use
 from gan_dist.settings.layers import data_paths
 from gan_dist.settings.training import Settings
+
+TEST_FIRST, VAL_FIRST = ("test", "val"), ("val", "test")
 
 
 class HasDomains(Protocol):
@@ -40,10 +43,39 @@ class HasDomains(Protocol):
 
 
 def open_domains(model: HasDomains, settings: Settings, held_out: bool = False) -> list[Source]:
-    """Open a source for each of the model's domains, with the coding that the settings record."""
-    domains = model.domains
-    data, split = (settings.test_data, "test") if held_out else (settings.data, settings.split or "train")
-    own = {name: None if held_out else getattr(settings, f"data_{name}", None) for name in domains}
+    """Open a source for each of the model's domains, with the coding that the settings record.
+
+    `held_out` opens --test-data instead.
+    """
+    if not held_out:
+        return _open(model, settings, False)
+    own: dict[str, Any] = {f"data_{name}": None for name in model.domains if hasattr(settings, f"data_{name}")}
+    settings = dataclasses.replace(settings, data=settings.test_data, split=None, **own)
+    return _first_split(model, settings, TEST_FIRST if len(model.domains) > 1 else ()) or _open(model, settings, True)
+
+
+def open_held_out(model: HasDomains, settings: Settings, kinds: Sequence[str]) -> list[Source]:
+    """--test-data, or else the first of these splits that every domain has and that is not trained on, or nothing."""
+    if settings.test_data:
+        return open_domains(model, settings, held_out=True)
+    unseen = [kind for kind in kinds if settings.split != ALL and kind != kind_of(settings.split or "")]
+    sources = _first_split(model, settings, unseen)
+    with contextlib.suppress(UsageError):  # the data may be only that split
+        return [] if sources and sources[0].label == _open(model, settings, False)[0].label else sources
+    return sources
+
+
+def _first_split(model: HasDomains, settings: Settings, kinds: Sequence[str]) -> list[Source]:
+    for kind in kinds:
+        with contextlib.suppress(UsageError):  # a test split may have no targets
+            if all(map(len, sources := _open(model, dataclasses.replace(settings, split=kind), True))):
+                return sources
+    return []
+
+
+def _open(model: HasDomains, settings: Settings, held_out: bool) -> list[Source]:
+    domains, data, split = model.domains, settings.data, settings.split or ("test" if held_out else "train")
+    own = {name: getattr(settings, f"data_{name}", None) for name in domains}
     own_flags = " and ".join(f"--data-{name}" for name in domains)
     if any(own.values()) and not all(own.values()):
         raise UsageError(f"Give all of {own_flags}, or one --data that holds them.")
@@ -108,23 +140,16 @@ def _open_pairs(settings: Settings, data: str | None, own: Sequence[str], held_o
     return _coded([sides[side] for side in sides_of_domains(settings, True, 2)], settings, paired=True)
 
 
-def held_out_pairs(spec: DataSpec, settings: Settings, most: int, keep: bool = True) -> tuple[list[Dataset], bool]:
-    """The pairs of --test-data, or else of the test or val split, with True. Or else the training pairs, with False."""
+def held_out_pairs(
+    model: HasDomains, spec: DataSpec, settings: Settings, most: int, kinds: Sequence[str], keep: bool = True
+) -> tuple[list[Dataset], bool]:
+    """The pairs that `open_held_out` finds, with True. Or else the training pairs, with False."""
     settings = dataclasses.replace(
         settings, max_images=most, crop="center" if settings.crop == "random" else settings.crop
     )
-    own = [path for domain in spec.domains if (path := getattr(settings, f"data_{domain.name}", None))]
-    if settings.test_data:
-        sources, is_held_out = _open_pairs(settings, settings.test_data, [], True), True
-    else:
-        try:
-            sources = _open_pairs(settings, settings.data, own, True)
-            len(sources[0])
-        except UsageError:  # a test split may have no targets
-            sources = _open_pairs(settings, settings.data, own, False)
-        is_held_out = sources[0].label != _open_pairs(settings, settings.data, own, False)[0].label
+    sources = (found := open_held_out(model, settings, kinds)) or _open(model, settings, False)
     whole = tuple(dataclasses.replace(domain, margin=0) for domain in spec.domains)
-    return decode_all(sources, dataclasses.replace(spec, domains=whole), keep), is_held_out
+    return decode_all(sources, dataclasses.replace(spec, domains=whole), keep), bool(found)
 
 
 def cuts_of(sources: Sequence[Source], domains: Sequence[Domain]) -> list[Cut]:

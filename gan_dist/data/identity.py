@@ -13,7 +13,7 @@ from gan_dist.data.images import decode
 from gan_dist.data.sources.base import Source
 
 _STREAMED = "streamed-"
-_FLAWED, _PROBES = "*", 64
+_FLAWED, _BAD, _PROBES = "*", "?", 64
 
 
 class Identity(NamedTuple):
@@ -45,21 +45,34 @@ class Identity(NamedTuple):
         """Whether a stream has met unreadable images, which the user may repair before resuming."""
         return _FLAWED in self.outline
 
-    def with_flaws(self, flawed: bool) -> "Identity":
-        parts = self.outline.replace(_FLAWED, "").split("+")
-        return self._replace(outline="+".join(part + _FLAWED * flawed for part in parts))
+    def with_flaws(self, are_bad: Sequence[bool]) -> "Identity":
+        """For one data set. `are_bad` says which of its probes cannot be used, and so may change."""
+        count, digest, *probes = self.outline.split(".")
+        marked = (_BAD * is_bad + probe for probe, is_bad in zip(probes, are_bad, strict=True))
+        return self._replace(outline=".".join([count, digest, *marked]) + _FLAWED)
 
-    def matches(self, now: "Identity") -> bool:
-        """Whether both have the same images in any files, or the same files under any decoder."""
+    @property
+    def plain_outline(self) -> str:
+        return self.outline.replace(_FLAWED, "").replace(_BAD, "")
+
+    def matches(self, now: "Identity", spare: int = 0) -> bool:
+        """Whether both have the same images in any files, or the same files under any decoder.
+
+        Of a flawed stream, the bad probes may differ, and `spare` others.
+        """
         if not (self.is_streamed or now.is_streamed):
             return self.fingerprint == now.fingerprint or self.origin == now.origin
-        ours, theirs = self.outline.split("+"), now.with_flaws(False).outline.split("+")
-        return len(ours) == len(theirs) and all(map(_outlines_match, ours, theirs))
+        ours, theirs = self.outline.split("+"), now.plain_outline.split("+")
+        return len(ours) == len(theirs) and all(_outlines_match(*x, spare) for x in zip(ours, theirs, strict=True))
+
+
+def probes_of(used: np.ndarray) -> np.ndarray:
+    parts = (used[start::_PROBES] for start in range(min(_PROBES, len(used))))
+    return np.array([part[hashing.key(number) % len(part)] for number, part in enumerate(parts)])
 
 
 def outline_of(source: Source, used: np.ndarray, labels: np.ndarray | None) -> str:
-    parts = (used[start::_PROBES] for start in range(min(_PROBES, len(used))))
-    probes = np.array([part[hashing.key(number) % len(part)] for number, part in enumerate(parts)])
+    probes = probes_of(used)
 
     def checksum(index: int) -> str:
         with contextlib.suppress(decode.Unreadable, decode.LeftOut):
@@ -72,9 +85,9 @@ def outline_of(source: Source, used: np.ndarray, labels: np.ndarray | None) -> s
     return ".".join([str(len(used)), digest.hexdigest()[:16], *remote.in_flight(checksum, probes, source.is_remote)])
 
 
-def _outlines_match(stored: str, now: str) -> bool:
-    """A flawed one needs only the same count and half of its checksums."""
+def _outlines_match(stored: str, now: str, spare: int) -> bool:
     if not stored.endswith(_FLAWED):
         return stored == now
     (count, _, *probes), (count_now, _, *probes_now) = stored.removesuffix(_FLAWED).split("."), now.split(".")
-    return count == count_now and sum(map(str.__eq__, probes, probes_now)) >= len(probes) // 2
+    changed = sum(old != new and not old.startswith(_BAD) for old, new in zip(probes, probes_now, strict=False))
+    return count == count_now and changed <= spare

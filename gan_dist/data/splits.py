@@ -1,19 +1,27 @@
 """Recognise the names of a data set's splits (train, val, test), and choose the wanted one."""
 
 import re
+from collections import defaultdict
 from collections.abc import Collection
 from typing import NamedTuple
 
 from gan_dist.errors import UsageError
 
 ALL = "all"
-_WORDS = {"train": "train|training", "val": "val|valid|validation|dev", "test": "test|testing|t10k"}
+_WORDS = {"train": "train|training", "val": "val|valid|validation|dev|eval", "test": "test|testing|holdout"}
+_HELD_OUT = ("test", "testing", "holdout", "val", "validation")
+"""Folders of these names are held out even beside classes. A class may well be called valid or dev."""
+_FILLERS = {"set", "data", "dataset", "split", "image", "images", "img", "imgs", "files", "public", "private"}
 _DEEPEST = 3
+
+
+def _words_of(name: str) -> list[str]:
+    return re.findall("[a-z]+", re.sub("h[eo]ld[-_ ]?out", "holdout", name.lower().replace("t10k", "test")))
 
 
 def kind_of(name: str) -> str | None:
     """train, val or test, for names such as seg_train, Validation, test2017 and trainA."""
-    words = re.findall("[a-z]+|t10k", name.lower().replace("t10k", "test"))
+    words = _words_of(name)
     kinds = [kind for kind, own in _WORDS.items() if any(re.fullmatch(f"({own})[ab]?", word) for word in words)]
     return kinds[0] if len(kinds) == 1 else None
 
@@ -22,20 +30,18 @@ class Wanted(NamedTuple):
     name: str | None = None
     """As --split gave it."""
     held_out: bool = False
-
-    @classmethod
-    def of(cls, split: str | None, held_out: bool) -> "Wanted":
-        return cls(None if held_out else split, held_out)
+    """Without a name: the test split, or else val, or else all that there is."""
 
     def among(self, names: Collection[str], label: str) -> list[str]:
         """The wanted splits among `names`. If the names are not splits, all of them are wanted."""
         kinds = {name: kind_of(name) for name in names}
-        if self.name in names and not self.held_out:
+        if self.name in names:
             return [str(self.name)]
-        for kind in ("test", "val") if self.held_out else (kind_of(self.name or "train"),):
+        takes_any = self.held_out and not self.name
+        for kind in ("test", "val") if takes_any else (kind_of(self.name or "train"),):
             if kind and (found := [name for name in names if kinds[name] == kind]):
                 return found
-        is_free = self.held_out or self.name == ALL or (self.name is None and len(set(kinds.values())) == 1)
+        is_free = takes_any or self.name == ALL or (self.name is None and len(set(kinds.values())) == 1)
         if is_free or (kind_of(self.name or "") == "train" and not any(kinds.values())):
             return list(names)
         if not any(kinds.values()):
@@ -51,18 +57,37 @@ class Wanted(NamedTuple):
         return found[0]
 
 
-def level_of(paths: Collection[str]) -> tuple[int, set[str]] | None:
-    """The depth at which these paths have the folders of splits, and the names of those folders.
+class Level(NamedTuple):
+    """Where paths have the folders of splits."""
 
-    A class may be called train too, so a level counts only if it has two kinds of split, or one split and nothing else.
-    """
-    folders = [path.split("/") for path in paths if path]
-    levels = [{parts[depth] for parts in folders if len(parts) > depth} for depth in range(_DEEPEST)]
+    depth: int
+    names: list[str]
+    is_rest_training: bool = False
+    """The folders are only the held-out ones, and the training images have none of their own."""
+
+
+def level_of(paths: Collection[str]) -> Level | None:
+    """A class may be called train too, so that takes a second split beside it, or nothing else at all."""
+    folders = [path.split("/") if path else [] for path in paths]
+    levels = [sorted({parts[depth] for parts in folders if len(parts) > depth}) for depth in range(_DEEPEST)]
     for depth, names in enumerate(levels):
-        kinds = [kind_of(name) for name in names]
-        if len(set(kinds) - {None}) > 1 and kinds.count(None) <= len(kinds) / 2:
-            return depth, names
-    return next(((depth, names) for depth, names in enumerate(levels) if len(names) == 1 and kind_of(*names)), None)
+        held = [name for name in names if "".join(set(_words_of(name)) - _FILLERS) in _HELD_OUT]
+        has_rest = any(len(parts) <= depth or not kind_of(parts[depth]) for parts in folders)
+        are_splits = _are_splits(names)
+        if held and has_rest and not (are_splits and "train" in map(kind_of, names)):
+            return Level(depth, held, is_rest_training=True)
+        if are_splits:
+            return Level(depth, names)
+    return next((Level(at, names) for at, names in enumerate(levels) if len(names) == 1 and kind_of(*names)), None)
+
+
+def _are_splits(names: Collection[str]) -> bool:
+    """Among other folders, two splits must agree in the rest of their names, which train and test_tube do not."""
+    kinds, families = [kind_of(name) for name in names], defaultdict[tuple[str, ...], set[str | None]](set)
+    for name, kind in zip(names, kinds, strict=True):
+        rest = tuple(word for word in _words_of(name) if word not in _FILLERS and not kind_of(word))
+        families[rest if None in kinds else ()] |= {kind} - {None}
+    return any(len(own) > 1 for own in families.values()) and kinds.count(None) <= len(kinds) / 2
 
 
 def note(taken: Collection[str], names: Collection[str]) -> list[str]:

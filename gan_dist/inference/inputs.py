@@ -12,13 +12,14 @@ from gan_dist.data.images.decode import Picture
 from gan_dist.data.sources.base import Source
 from gan_dist.errors import UsageError
 from gan_dist.inference.trained import Trained
+from gan_dist.settings.layers import data_paths
 
 _TWICE_AS_WIDE = 1.5
 _OTHER_SCALE = 1.25
 
 
 class Inputs:
-    def __init__(self, source: Source, run: Trained, domain: int, as_halves: bool | None, resize: bool) -> None:
+    def __init__(self, source: Source, run: Trained, domain: int, as_halves: bool | None, resize: bool | None) -> None:
         spec, shapes = run.model.data_spec, run.checkpoint.record.data_shapes
         if as_halves and not spec.paired:
             raise UsageError("--halves needs a run that has learnt from pairs.")
@@ -27,7 +28,9 @@ class Inputs:
         self._as_halves, self._learnt_halves = as_halves if spec.paired else False, run.settings.halves
         self._stored = shapes[domain] if shapes else self._domain.shape[:2]
         """The height and width of the training files, or the model's if the run did not record them."""
-        self._counts, self._scales = Counter[str](), list[float]()
+        self._counts = Counter[str]()
+        self._trained_scale = min(self._stored) / min(self._domain.shape[:2]) if data_paths(run.settings) else 1
+        self.may_resize = not _is_near_one(self._trained_scale) if resize is None else resize
 
     def read(self, index: int) -> np.ndarray:
         source = self._source
@@ -45,11 +48,8 @@ class Inputs:
             console.say(f"{count} images are pairs, and their {half} halves were taken. --no-halves takes them whole.")
         if count := self._counts["whole"]:
             console.warn(f"{count} images look like pairs side by side. --halves translates their {half} halves.")
-        if self._scales:
-            console.warn(
-                f"{len(self._scales)} images have {np.median(self._scales):.2g} times the scale of training, which "
-                "resized its own. Pass --resize to bring them to that scale."
-            )
+        if count := self._counts["resized"]:
+            console.say(f"{count} images were resized as those of training were. --no-resize keeps their size.")
 
     def _is_pair(self, index: int, height: int, width: int) -> bool:
         if self._as_halves is not None or width / height < _TWICE_AS_WIDE * self._stored[1] / self._stored[0]:
@@ -63,9 +63,11 @@ class Inputs:
         rule, shape = self._source.settings.crop, self._domain.shape[:2]
         if self._resize:
             image = crop.resized(image, crop.scaled_shape(image, rule, shape), self._source.background)
-        elif not _is_near_one(min(self._stored) / min(shape)):
-            scale = image.shape[0] / crop.scaled_shape(image, "center" if rule == "face" else rule, shape)[0]
-            self._scales += [] if _is_near_one(scale) else [scale]
+        elif self.may_resize:
+            scaled = crop.scaled_shape(image, "center" if rule == "face" else rule, shape)
+            if not _is_near_one(scale := image.shape[0] / scaled[0]) and (scale > 1) == (self._trained_scale > 1):
+                image = crop.resized(image, scaled, self._source.background)
+                self._counts["resized"] += 1
         return image.array
 
 

@@ -1,4 +1,4 @@
-"""Latents, and the files that hold them: .npy, and .npz as StyleGAN2's official projector writes them."""
+"""Latents, and the files that hold them: .npy, .npz as StyleGAN2's official projector writes them, and .pt."""
 
 import contextlib
 import zipfile
@@ -12,24 +12,37 @@ from gan_dist import console
 from gan_dist.errors import UsageError
 from gan_dist.files import replacing
 from gan_dist.inference.trained import Latent, Trained
+from gan_dist.pickles import files
+from gan_dist.pickles.unwrapping import unwrap
 
 _STYLE_KEYS = ("w", "dlatents")
 
 
-def read(run: Trained, path: Path, label: int | str | None, truncation: float) -> list[Latent]:
+def read(
+    run: Trained, path: Path, label: int | str | None, truncation: float, space: str | None = None
+) -> list[Latent]:
+    """`space` is z or w, for a file that does not say."""
     try:
-        loaded = np.load(path, allow_pickle=False)
-        if not isinstance(loaded, np.ndarray):
+        loaded = _tensors(path) if files.holds_weights(path) else np.load(path, allow_pickle=False)
+        if isinstance(loaded, np.lib.npyio.NpzFile):
             with contextlib.closing(loaded):
                 loaded = dict(loaded)
-    except (OSError, ValueError, EOFError, zipfile.BadZipFile):
-        raise UsageError(
-            f"{path} is not an .npy or .npz file of numbers. Save latents with numpy.save: pickles are not read."
-        ) from None
-    return of_arrays(run, loaded, label, truncation, str(path))
+    except Exception:  # a damaged pickle can raise any exception
+        raise UsageError(f"{path} is not a whole .npy, .npz or .pt file of numbers.") from None
+    return of_arrays(run, loaded, label, truncation, str(path), space)
 
 
-def of_arrays(run: Trained, given: Any, label: int | str | None, truncation: float, origin: str) -> list[Latent]:
+def _tensors(path: Path) -> dict[str, np.ndarray]:
+    """rosinality's projector saves the `latent` of each image beside its noise maps."""
+    tensors = unwrap(path).tensors
+    if projected := [np.atleast_2d(x) for name, x in tensors.items() if name.endswith(".latent")]:
+        tensors = {"w": np.stack(projected)}
+    return {name: x.astype(np.float32) if x.dtype.kind == "V" else x for name, x in tensors.items()}
+
+
+def of_arrays(
+    run: Trained, given: Any, label: int | str | None, truncation: float, origin: str, space: str | None = None
+) -> list[Latent]:
     """Latents from an array, or from arrays by name. If no label is given, the rows cycle through the classes."""
     run.require("generate")
     named = dict(given) if isinstance(given, Mapping) else {"": given}
@@ -38,7 +51,7 @@ def of_arrays(run: Trained, given: Any, label: int | str | None, truncation: flo
     if not keys or (len(keys) > 1 and keys[0] not in _STYLE_KEYS):
         raise UsageError(f"{origin} holds {', '.join(named) or 'no latents'}. Save them under the key z or w.")
     key = "z" if "z" in keys and not run.style_shape else keys[0]
-    vectors = _vectors(run, _numbers(named[key], origin), key, origin)
+    vectors = _vectors(run, _numbers(named[key], origin), key if key in (*_STYLE_KEYS, "z") else space or key, origin)
     if vectors.ndim == 3:
         if label is not None or truncation != 1:
             console.warn_once("--class and --truncation apply to seeds and to z. A w is drawn as it is.")
@@ -66,12 +79,14 @@ def _vectors(run: Trained, array: np.ndarray, key: str, origin: str) -> np.ndarr
         rows = rows[:, :, 0, 0]
     fits_z = key not in _STYLE_KEYS and rows.shape[1:] == (length,)
     fits_w = key != "z" and bool(layers) and rows.shape[1:] in ((width,), (1, width), (layers, width))
-    if fits_w and rows.shape == (layers, width) and not (fits_z and _are_independent(rows)):
+    if fits_w and rows.shape == (layers, width) and not (fits_z and _are_like_z(rows)):
+        if key == "w":
+            return rows[None]
         raise UsageError(
             f"{origin} has the shape {list(rows.shape)}, which may be {layers} latents or one w for each layer. Save "
-            f"it as [1, {layers}, {width}] for one image, as [{layers}, 1, {width}] for many w, or under the key z."
+            f"it as [{layers}, 1, {width}] for many w. Or give --space w for one image, or --space z."
         )
-    if fits_z:
+    if fits_z and not (fits_w and _are_near_the_mean_style(run, rows)):
         return rows
     if fits_w:
         return np.broadcast_to(rows.reshape(len(rows), -1, width), (len(rows), layers, width))
@@ -82,9 +97,17 @@ def _vectors(run: Trained, array: np.ndarray, key: str, origin: str) -> np.ndarr
     )
 
 
-def _are_independent(rows: np.ndarray) -> bool:
-    """Whether the rows look like independent z. The styles of one image would share most of their squared norm."""
-    return bool(np.mean(rows.mean(axis=0) ** 2) < 0.6 * np.mean(rows**2))
+def _are_like_z(rows: np.ndarray) -> bool:
+    """Whether they have the size of z and are independent. The styles of one image are often much alike."""
+    power = np.mean(rows**2)
+    return bool(0.4 < power < 1.6 and np.mean(rows.mean(axis=0) ** 2) < 0.6 * power)
+
+
+def _are_near_the_mean_style(run: Trained, rows: np.ndarray) -> bool:
+    """The cosine of a z with any fixed vector is about 1 / sqrt(length)."""
+    mean = run.typical(64).vectors.mean(axis=0)
+    cosines = rows @ mean / (np.linalg.norm(rows, axis=1) * np.linalg.norm(mean) + 1e-12)
+    return bool(np.median(cosines) > 5 / np.sqrt(len(mean)))
 
 
 def as_arrays(run: Trained, latents: Sequence[Latent]) -> dict[str, np.ndarray]:

@@ -80,7 +80,9 @@ class PictureOptions(RunOptions):
         if isinstance(coding := spec.domains[domain].coding, Deep) and self.value_range:
             coding = Deep("", *given_range(self.value_range))
         run.check_outside_data(out)
-        return open_inputs(self.input, out, reading, coding, native_suffix(written))
+        source = open_inputs(self.input, out, reading, coding, native_suffix(written))
+        source.clips_values = bool(self.value_range or s.clip_values)
+        return source
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -88,7 +90,8 @@ class ScoreOptions(ReadingSettings):
     _section = "flags"
 
     data: str | None = None
-    """The real images. Default, for a run: its training data, read as in training."""
+    """The real images, or an .npz of their statistics for FID. Default, for a run: its training data, and for one
+    that translates its held-out data."""
     features: str = "builtin"
     """builtin, dinov2, fid, inception, or your own .onnx or .keras file."""
     feature_weights: str | None = None
@@ -123,15 +126,17 @@ def parse_seeds(text: str) -> list[int]:
 
 
 def files_of(given: Sequence[str | os.PathLike[str]]) -> list[Path]:
-    """The latent files at these paths. A folder gives its .npy and .npz files, sorted by name."""
+    """The latent files at these paths. A folder gives its .npy, .npz and .pt files, sorted by name."""
     files = []
     for path in (Path(one).expanduser() for one in given):
         if not path.exists():
             raise UsageError(f"--latents {path} does not exist.")
         found = [path]
         if path.is_dir():
-            found = sorted(p for p in path.rglob("[!.]*") if p.suffix.lower() in (".npy", ".npz") and p.is_file())
+            found = sorted(
+                p for p in path.rglob("[!.]*") if p.suffix.lower() in (".npy", ".npz", ".pt") and p.is_file()
+            )
         if not found:
-            raise UsageError(f"There is no .npy or .npz file in {path}.")
+            raise UsageError(f"There is no .npy, .npz or .pt file in {path}.")
         files += found
     return files

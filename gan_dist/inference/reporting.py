@@ -96,7 +96,9 @@ def describe(
 
 def _pairs(compiled: CompiledModel, with_training_pairs: bool) -> tuple[np.ndarray | None, str]:
     model, shown = compiled.model, grid_columns(compiled.model)
-    datasets, is_held_out = domains.held_out_pairs(model.data_spec, model.settings, _MOST_PAIRS)
+    datasets, is_held_out = domains.held_out_pairs(
+        model, model.data_spec, model.settings, _MOST_PAIRS, domains.VAL_FIRST
+    )
     inputs = Images.of(datasets[0], _MOST_PAIRS, model.data_spec.domains[0].shape)
     fake, real = generated_and_real(compiled, datasets, _MOST_PAIRS, seed=0)
     blocks = [range(start, min(start + shown, fake.count)) for start in range(0, fake.count, shown)]

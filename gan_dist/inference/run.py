@@ -123,12 +123,18 @@ class Run:
         return [self._trained.of_seed(int(one), label, truncation) for one in seeds]
 
     def translate(
-        self, image: np.ndarray, direction: str | None = None, *, own_statistics: bool = False, native: bool = False
+        self,
+        image: np.ndarray,
+        direction: str | None = None,
+        *,
+        own_statistics: bool | None = None,
+        native: bool = False,
     ) -> np.ndarray:
         """Translate one image, [height, width] or [height, width, channels], of any size.
 
         `direction` is "a2b" or "b2a". It defaults to a2b, or to the direction learnt from pairs or held in a .pth file.
-        With `own_statistics`, batch norm uses the image's statistics in place of the running ones.
+        With `own_statistics`, batch norm uses the image's statistics in place of the running ones. That is the
+        default for published weights.
         """
         self._trained.require("translate")
         given, made = self._trained.model.data_spec.sides(self._trained.direction(direction))
@@ -161,6 +167,8 @@ class Run:
             raise UsageError(f"An image is {kind} [height, width, 1, 3 or 4], not {image.dtype} {list(image.shape)}.")
         if is_plain:
             return to_array(flatten(to_image(image), background, domain.has_alpha).image)
+        if not self.settings.clip_values:
+            domain.coding.check_range(Values.of_array(image), "This image")
         try:
             return domain.coding.of_values(Values.of_array(image), background)
         except Unreadable as problem:

@@ -14,11 +14,14 @@ from gan_dist.protocol.model import Model, seeded_labels
 from gan_dist.settings.training import Settings
 
 
-def scored_pairs(model: Model, settings: Settings, count: int) -> list[Dataset]:
-    datasets, is_held_out = domains.held_out_pairs(model.data_spec, settings, count, keep=not settings.dry_run)
+def scored_pairs(model: Model, settings: Settings, count: int, kinds: Sequence[str]) -> list[Dataset]:
+    datasets, is_held_out = domains.held_out_pairs(
+        model, model.data_spec, settings, count, kinds, keep=not settings.dry_run
+    )
     if not is_held_out:
         console.warn(
-            "The data has no test or val split, so all of its pairs are scored, even if it was trained on them."
+            f"The data has no {' or '.join(kinds)} split, so the pairs that are trained on are scored. "
+            "--test-data names others."
         )
     return datasets
 
@@ -46,16 +49,21 @@ def generated_and_real(
         return Images(len(chosen), translated, origin, compiled.pixels), Images.of(
             targets, most_real or count, made.shape
         )
+    reals = Images.of(datasets[0], most_real or count, sides[0][1].shape)
+    return drawn(compiled, count, seed, datasets[0]), reals
+
+
+def drawn(compiled: CompiledModel, count: int, seed: int, like: Dataset | None) -> Images:
+    """Generated images, in which each class is as frequent as in `like`."""
+    model = compiled.model
     coding = model.data_spec.domains[-1].coding
 
     def generated(rows: range) -> np.ndarray:
         seeds = range(seed + rows.start, seed + rows.stop)
         labels = seeded_labels(model, seeds)
-        if model.conditional and datasets[0].labels is not None and len(datasets[0].summary.classes) == model.classes:
-            # Each class is as frequent as in the data.
-            labels = datasets[0].labels[np.array(rows) * len(datasets[0]) // count]
+        if model.conditional and like and like.labels is not None and len(like.summary.classes) == model.classes:
+            labels = like.labels[np.array(rows) * len(like) // count]
         return coding.to_picture(coding.of_floats(compiled.generate_with_noise(seeds, labels)))
 
     origin = {"seed": seed} | ({"noise": "drawn"} if compiled.has_noise else {})
-    reals = Images.of(datasets[0], most_real or count, sides[0][1].shape)
-    return Images(count, generated, origin, compiled.pixels), reals
+    return Images(count, generated, origin, compiled.pixels)

@@ -3,13 +3,16 @@
 import dataclasses
 import math
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from gan_dist import console, urls
-from gan_dist.data.dataset import Dataset
+from gan_dist.data import domains
+from gan_dist.data.dataset import Dataset, identity_of, readings_of
+from gan_dist.data.guesses.background import background_for
 from gan_dist.data.images.coding import Deep, parse
 from gan_dist.data.loading import cache_or_stream
 from gan_dist.data.loading.cutting import Cut
+from gan_dist.data.sources.arrays import cifar
 from gan_dist.data.sources.files import FileSource
 from gan_dist.data.sources.opening import open_source
 from gan_dist.data.storage.places import locate
@@ -18,20 +21,30 @@ from gan_dist.distributed.cluster import join
 from gan_dist.distributed.cluster.base import Cluster
 from gan_dist.errors import UsageError
 from gan_dist.inference.options import ScoreOptions
-from gan_dist.inference.samples import generated_and_real, scored_pairs
+from gan_dist.inference.samples import drawn, generated_and_real, scored_pairs
 from gan_dist.inference.trained import Trained, open_trained
 from gan_dist.metrics.extractors import Extractor, load_extractor
 from gan_dist.metrics.scorer import Images, Score, Scorer
+from gan_dist.metrics.statistics import Statistics, read_statistics
+from gan_dist.nn.norms import shared_moments
+from gan_dist.pickles.files import holds_weights
 from gan_dist.run_storage.backup.fetching import is_backup
 from gan_dist.run_storage.folder import RunFolder
 from gan_dist.run_storage.published.suffixes import has_suffix
 from gan_dist.runtime import devices
 from gan_dist.runtime.threads import threads_in_use
+from gan_dist.settings import migration
 from gan_dist.settings.reading import CuttingSettings, ReadingSettings
 from gan_dist.settings.schema import annotations, check, sides_of
 
-Sides = tuple[Images, Images, list[Dataset], bool]
-"""The generated images, the real ones, the data behind them, and whether they are pairs."""
+
+class Sides(NamedTuple):
+    generated: Images
+    real: Images | Statistics
+    datasets: list[Dataset]
+    """The data behind them."""
+    are_pairs: bool = False
+    own_statistics: bool = False
 
 
 def evaluate(options: Any, given: Mapping[str, Any]) -> Score:
@@ -41,8 +54,11 @@ def evaluate(options: Any, given: Mapping[str, Any]) -> Score:
     extractor = cluster.together(lambda: load_extractor(options.features, options.feature_weights))
     folder = RunFolder(options.subject)
     is_file = folder.path.suffix == ".safetensors" or (has_suffix(folder.path) and not folder.path.is_dir())
+    is_file |= holds_weights(folder.path) and not cifar.is_batch(folder.path.name)
     is_run = is_file or folder.checkpoints() or folder.metrics.exists() or is_backup(options.subject)
-    sides = cluster.together(lambda: _of_run(_opened(options), options, given) if is_run else _of_folder(options))
+    sides = cluster.together(
+        lambda: _of_run(_opened(options), options, given) if is_run else _of_folder(options, given)
+    )
     return _score(sides, extractor, cluster)
 
 
@@ -54,11 +70,13 @@ def evaluate_run(run: Trained, given: Mapping[str, Any]) -> Score:
 
 
 def _score(sides: Sides, extractor: Extractor, cluster: Cluster) -> Score:
-    fake, real, datasets, paired = sides
+    fake, real, datasets, paired, own_statistics = sides
     check_same_data(cluster, datasets)
     for warning in (warning for dataset in datasets for warning in dataset.summary.warnings()):
         console.warn(warning)
-    score = Scorer(extractor, cluster).score(fake, real, paired)
+    scorer = Scorer(extractor, cluster)
+    with shared_moments(None, own_statistics):
+        score = scorer.distance_to(fake, real) if isinstance(real, Statistics) else scorer.score(fake, real, paired)
     for warning in (warning for dataset in datasets for warning in dataset.warnings()):
         console.warn(warning)
     return score
@@ -71,7 +89,16 @@ def _opened(options: Any) -> Trained:
     return run
 
 
+def _statistics(options: ScoreOptions) -> Statistics | None:
+    """With other features than FID's, opening the file as data says what it is."""
+    return read_statistics(options.data) if options.data and options.features == "fid" else None
+
+
 def _of_run(run: Trained, options: ScoreOptions, given: Mapping[str, Any]) -> Sides:
+    if statistics := _statistics(options):
+        if "generate" in run.model.abilities:
+            return Sides(drawn(run.compiled, options.count, options.seed, None), statistics, [])
+        return _of_run(run, dataclasses.replace(options, data=None), given)._replace(real=statistics)
     changes = {name: given[name] for name in annotations(ReadingSettings) if name in given}
     if (
         options.data
@@ -100,22 +127,45 @@ def _of_run(run: Trained, options: ScoreOptions, given: Mapping[str, Any]) -> Si
     if run.model.paired and options.real_count:
         raise UsageError("Pairs are scored one against one, so --count holds for both sides. Leave out --real-count.")
     direction = run.direction(options.direction)
-    if run.model.paired and "split" not in given:
-        datasets = scored_pairs(run.model, dataclasses.replace(run.settings, **changes), options.count)
+    settings = dataclasses.replace(run.settings, **changes)
+    is_held_out = len(run.model.domains) > 1 and "generate" not in run.model.abilities and "split" not in given
+    if not (options.data or (is_held_out and settings.test_data)):
+        _check_unchanged(run, changes)
+    if is_held_out and run.model.paired:
+        datasets = scored_pairs(run.model, settings, options.count, domains.TEST_FIRST)
+    elif is_held_out and (sources := domains.open_held_out(run.model, settings, domains.TEST_FIRST)):
+        datasets = domains.decode_all(sources, run.model.data_spec)
     else:
         datasets = run.training_data(**changes)
     sides = generated_and_real(run.compiled, datasets, options.count, options.seed, direction, options.most_real)
-    return *sides, datasets, run.model.paired
+    return Sides(*sides, datasets, run.model.paired, run.own_statistics and "translate" in run.model.abilities)
 
 
-def _of_folder(options: Any) -> Sides:
+def _check_unchanged(run: Trained, changes: Mapping[str, Any]) -> None:
+    record = run.checkpoint.record
+    datasets = run.training_data(**{name: changes[name] for name in changes.keys() & {"skip_bad"}})
+    is_same = record.data.matches(identity_of(datasets), migration.unmarked_repairs(record.settings))
+    if not (is_same or migration.may_have_misread(record.settings, readings_of(datasets))):
+        raise UsageError(
+            f"{datasets[0].summary.label} has changed since this run was trained on it. To score against it as it is "
+            "now, give it as --data."
+        )
+
+
+def _of_folder(options: Any, given: Mapping[str, Any]) -> Sides:
     """Images to score are cropped like the real ones if they have the same size. Otherwise they count as cropped."""
     plain = ReadingSettings(background=options.background, skip_bad=options.skip_bad, stream=options.stream)
     is_same = options.data is not None and locate(options.subject) == locate(options.data)
     subject = open_source(options.subject, options if is_same else plain)
     if options.data is None:
         raise UsageError(f"{options.subject} is not a run, so give the real images as --data.")
+    if statistics := _statistics(options):
+        cut = Cut(*(sides_of(options.image_size) if options.image_size else subject.typical_shape()))
+        dataset = cache_or_stream.load(subject, cut, threads_in_use())
+        return Sides(Images.of(dataset, options.count, (*dataset.shape, dataset.channels)), statistics, [dataset])
     real = open_source(options.data, options)
+    if "background" not in given and (colour := background_for([real])) != options.background:
+        return _of_folder(dataclasses.replace(options, background=colour), {"background": colour})
     (height, width), (real_height, real_width) = subject.typical_shape(), real.typical_shape()
     shape = sides_of(options.image_size or min(subject.natural_size(), real.natural_size()))
     if not options.image_size and math.isclose(height * real_width, width * real_height, rel_tol=0.02):
@@ -132,4 +182,4 @@ def _of_folder(options: Any) -> Sides:
         Images.of(dataset, most, (*shape, channels))
         for dataset, most in zip(datasets, (options.count, options.most_real), strict=True)
     )
-    return generated, reals, datasets, False
+    return Sides(generated, reals, datasets)

@@ -69,6 +69,8 @@ class Trained:
         self._directions = model.directions
         """The directions that the run can translate in. The first is the default."""
         self._is_published = isinstance(checkpoint, Published)
+        self.own_statistics = self._is_published
+        """Whether batch norm takes each image's own statistics by default, as in the official test.py."""
         if isinstance(checkpoint, Published) and checkpoint.directions:
             self._directions = checkpoint.directions
             self.networks = {name: self.networks[name] for name in checkpoint.directions}
@@ -160,8 +162,9 @@ class Trained:
         """Convert generated pixel levels to an 8-bit image for display."""
         return to_8_bits(self.coding.to_picture(levels))
 
-    def translate(self, image: np.ndarray, direction: str | None, own_statistics: bool = False) -> np.ndarray:
+    def translate(self, image: np.ndarray, direction: str | None, own_statistics: bool | None = None) -> np.ndarray:
         self.require("translate")
+        own_statistics = self.own_statistics if own_statistics is None else own_statistics
         with self.placed():
             return self._translator(self.direction(direction), own_statistics=own_statistics)(image)
 

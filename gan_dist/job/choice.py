@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from gan_dist.data.guesses import pair_detection
+from gan_dist.data.guesses.side_roles import input_among
 from gan_dist.data.sources.base import Source, spread
 from gan_dist.data.sources.opening import is_named, open_source, open_subfolder
 from gan_dist.data.sources.pairs import open_pairs
@@ -62,7 +63,7 @@ def _pairs(s: PairedSettings, own: Sequence[str]) -> list[Source]:
         with contextlib.suppress(UsageError):  # any error in the data is reported when it is opened as unpaired
             a, b = open_pairs(s.data, own, [s, s], False, s)
             if len(a) and (s.halves or s.sides or pair_detection.are_pairs(a, b)):
-                return [a, b]
+                return [b, a] if a.guess and input_among(a.part, b.part) else [a, b]
     return []
 
 

@@ -2,12 +2,12 @@
 
 import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 
 from gan_dist import console
 from gan_dist.data import domains
-from gan_dist.data.dataset import Dataset, identity_of
+from gan_dist.data.dataset import Dataset, identity_of, readings_of
 from gan_dist.data.images.coding import codings_of
 from gan_dist.data.loading import cache_or_stream
 from gan_dist.data.loading.cache_or_stream import LoadMode
@@ -17,7 +17,7 @@ from gan_dist.data.sources.pairs import Side
 from gan_dist.data.storage.places import locate
 from gan_dist.distributed.cluster.base import Cluster
 from gan_dist.errors import UsageError
-from gan_dist.job import pixels
+from gan_dist.job import pixels, settling
 from gan_dist.job.memory import check_memory
 from gan_dist.protocol.model import Model, data_spec_of
 from gan_dist.protocol.sizes import check_size, nearest
@@ -29,9 +29,17 @@ from gan_dist.settings.training import PairedSettings, Settings
 
 
 def open_data(
-    model_class: type[Model], draft: Settings, record: Record | None, source: Checkpoint | None, cluster: Cluster
+    model_class: type[Model],
+    draft: Settings,
+    record: Record | None,
+    source: Checkpoint | None,
+    cluster: Cluster,
+    given: Collection[str],
 ) -> tuple[Settings, list[Dataset], LoadMode]:
-    """All ranks call this together. Fills in the settings' image size, channels, pixel types and absolute paths."""
+    """All ranks call this together. Fills in the settings' image size, channels, pixel types and absolute paths.
+
+    `given` names the settings that the user gave.
+    """
     cluster.together(lambda: domains.check_outside(model_class, draft, Path(str(draft.out))))
     if cluster.size > 1:
         domains.list_together(cluster, model_class, draft)
@@ -40,13 +48,18 @@ def open_data(
     sources = cluster.together(lambda: domains.open_domains(model_class, asked))
     if keeps_sides and isinstance(sources[0], Side):
         draft = dataclasses.replace(draft, halves=sources[0].is_half)
-    if not (record and record.data_fingerprint):
+    if is_new := not (record and record.data_fingerprint):
+        if changes := cluster.on_chief(lambda: settling.settle(draft, sources, given)):
+            draft = dataclasses.replace(draft, **changes)
+            sources = cluster.together(lambda: domains.open_domains(model_class, draft))
         draft = dataclasses.replace(
             draft, **cluster.on_chief(lambda: pixels.survey(draft, sources, model_class.paired, source))
         )
         for each, coding in zip(sources, codings_of(draft, model_class.paired, len(sources)), strict=True):
             each.coding = coding
     sized = cluster.together(lambda: _sized(model_class, draft, sources, source, cluster))
+    if is_new:
+        cluster.on_chief(lambda: settling.check_seams(sized, sources, given))
     spec = data_spec_of(model_class, sized)
     mode = max(
         cluster.gather(
@@ -54,6 +67,8 @@ def open_data(
         )
     )
     datasets = cluster.together(lambda: domains.decode_all(sources, spec, not draft.dry_run, mode))
+    if is_new:
+        cluster.on_chief(lambda: settling.check_alignment(sized, datasets, given))
     return cluster.together(lambda: _fitted(model_class, sized, datasets, source)), datasets, mode
 
 
@@ -95,12 +110,18 @@ def _fitted(
 def check_resumed_data(
     record: Record | None, settings: Settings, datasets: Sequence[Dataset], folder: RunFolder
 ) -> None:
-    if not (record and record.data_fingerprint) or record.data.matches(identity_of(datasets)):
+    if not (record and record.data_fingerprint):
         return
-    streams = datasets[0].summary.is_streamed
+    now, streams = identity_of(datasets), datasets[0].summary.is_streamed
+    if record.data.matches(now, migration.unmarked_repairs(record.settings)):
+        is_cached = not (streams or record.data.is_streamed)
+        if is_cached and migration.has_older_reading(record.settings) and record.data.fingerprint != now.fingerprint:
+            console.warn("This run's files are now decoded otherwise than when it began, and it goes on with that.")
+        return
     paths = without_secrets(data_paths(settings)).items()
     is_same_place = all(without_secrets(record.settings).get(name) == path for name, path in paths)
-    if migration.had_another_reader(record.settings) and is_same_place and not streams:
+    is_read_alike = is_same_place and streams == record.data.is_streamed
+    if is_read_alike and migration.may_have_misread(record.settings, readings_of(datasets)):
         _adopt_todays_reading(record, datasets, folder)
         return
     was = record.settings.get("data") or record.settings.get("data_a") or "the bundled sample"

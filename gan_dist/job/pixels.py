@@ -6,7 +6,7 @@ from types import SimpleNamespace
 from typing import Any
 
 from gan_dist.data.dataset import Dataset
-from gan_dist.data.guesses.pixel_types import CodingOptions, find_coding
+from gan_dist.data.guesses.pixel_types import CodingOptions, find_coding, is_clipped
 from gan_dist.data.images.coding import Coding, Deep, Mask, codings_of, sides_of_domains
 from gan_dist.data.sources.base import Source
 from gan_dist.data.sources.pairs import Side
@@ -35,11 +35,11 @@ def survey(draft: Settings, sources: Sequence[Source], paired: bool, start: Chec
     for at, side in enumerate(sides_of_domains(draft, paired, count)):
         name = "ab"[side] if count == 2 else "all"
         is_mask = None if draft.masks == "auto" else draft.masks in ("all", name)
-        options = CodingOptions(
-            is_mask, f"--masks {name}", not start, earlier[at], deep=not has_alpha, any_range=count > 1
-        )
+        options = CodingOptions(is_mask, f"--masks {name}", earlier[at], deep=not has_alpha, any_range=count > 1)
         is_wanted = is_open or (is_mask and not isinstance(given[at], Mask))
         found[side] = find_coding(sources[at], options) if is_wanted else given[at]
+    if draft.clip_values is None:
+        changes["clip_values"] = any(map(is_clipped, sources, found.values()))
     if not draft.pixel_types or list(found.values()) != given:
         changes["pixel_types"] = tuple(str(found[side]) for side in sorted(found))
     return changes

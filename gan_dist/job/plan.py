@@ -5,6 +5,7 @@ from collections import Counter
 
 from gan_dist import console
 from gan_dist.data.dataset import Decoded
+from gan_dist.data.images.coding import sides_of_domains
 from gan_dist.data.loading.cache_or_stream import amount
 from gan_dist.distributed.cluster import join
 from gan_dist.job.memory import planned_ranks
@@ -13,6 +14,7 @@ from gan_dist.job.prepare import Job
 from gan_dist.protocol.registry import is_built_in, short_name
 from gan_dist.runtime import devices, hardware
 from gan_dist.runtime.threads import thread_count
+from gan_dist.settings.training import Settings
 
 _SMALL_SET = 10_000
 
@@ -44,6 +46,12 @@ def show_plan(job: Job, memory: MemoryPlan) -> None:
             lines.append(("", f"read {summary.reading}"))
         if summary.converted or summary.ignored or summary.rejected or summary.left_out:
             lines.append(("", f"files: {summary.counts()}"))
+    if s.sides:
+        lines.append(("direction", " to ".join(s.sides[side] for side in sides_of_domains(s, True, 2))))
+    if s.background != Settings.background:
+        lines.append(("background", f"{s.background}, under transparent pixels"))
+    if s.flip:
+        lines.append(("flips", "images are mirrored at random; --no-flip if left and right matter"))
     lines.append(("loading", _loading(job)))
     replicas = f" of {cluster.replicas} devices" if cluster.replicas > 1 else ""
     precision = s.precision + (", bitwise" if s.bitwise else "")

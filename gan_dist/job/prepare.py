@@ -139,7 +139,7 @@ def _named_after(url: str | None, folder: RunFolder, restoration: Restoration | 
 
 def _family(request: Request, folder: RunFolder) -> str | None:
     """The built-in model to read a published weights file for: the requested model, or the one it subclasses."""
-    if not ((name := request.model) and has_suffix(Path(request.given()["init_from"]))):
+    if not ((name := request.model) and Path(request.given()["init_from"]).expanduser().is_file()):
         return None
     return registry.family(request.model_class or registry.find(request.named_model(name, folder)))
 

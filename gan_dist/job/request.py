@@ -9,7 +9,7 @@ from gan_dist.errors import UsageError
 from gan_dist.protocol import registry, trust
 from gan_dist.run_storage.folder import RunFolder
 from gan_dist.run_storage.published.suffixes import has_suffix
-from gan_dist.runtime.launcher import detect
+from gan_dist.runtime.launcher import detect, refuse_pytorch_launchers
 from gan_dist.settings import migration
 from gan_dist.settings.files import RunConfig, is_run_config, read_config
 from gan_dist.settings.schema import annotations, check
@@ -79,6 +79,7 @@ class Request:
     def ranks_to_start(self) -> int:
         """How many ranks --workers asks this process to start; 0 if it is to train by itself."""
         given, launch = self.general(), detect()
+        refuse_pytorch_launchers(launch)
         workers = given.get("workers")
         if workers and launch.name and workers != launch.size:
             raise UsageError(f"--workers is {workers}, and {launch.name} started {launch.size}. Use one of the two.")

@@ -67,7 +67,8 @@ def resolve(
     model_class = request.model_class or cluster.together(lambda: registry.find(found))
     draft, remark = cluster.together(lambda: _as_asked(request, name, model_class, choice, record, source, cluster))
     draft = dataclasses.replace(draft, precision=_precision(draft, cluster))  # type: ignore[arg-type]
-    draft, datasets, mode = open_data(model_class, draft, record, source, cluster)
+    file, flags = request.layers(model_class.Settings)
+    draft, datasets, mode = open_data(model_class, draft, record, source, cluster, file | flags)
     check_same_data(cluster, datasets)
     cluster.on_chief(lambda: check_resumed_data(record, draft, datasets, folder))
     settings = cluster.together(lambda: _completed(model_class, draft, datasets, accelerated))
@@ -135,7 +136,16 @@ def _as_asked(
     if record and record.data_fingerprint:
         check_resume(schema, file | flags | {"model": stored["model"]}, stored, out)
     elif record:  # imported weights fix only the architecture, which is checked when they are loaded
-        for key in ("batch_size", "group_size", "stream", "masks", "sides", "pixel_types", "frame_every"):
+        for key in (
+            "batch_size",
+            "group_size",
+            "stream",
+            "masks",
+            "sides",
+            "pixel_types",
+            "clip_values",
+            "frame_every",
+        ):
             del stored[key]
         stored["init_from"] = out  # training them is fine-tuning
     layers = Layers(stored, file, flags | {"model": name, "out": out}, chosen=choice.values if choice else {})

@@ -2,7 +2,7 @@
 
 from gan_dist import console
 from gan_dist.data.dataset import identity_of, listing
-from gan_dist.data.loading.stream import BadPicture
+from gan_dist.data.loading.stream import BadPicture, Streamed
 from gan_dist.errors import Failure
 from gan_dist.job.prepare import Job
 from gan_dist.job.stepping import Lockstep
@@ -15,10 +15,10 @@ class StreamErrors:
     def __init__(self, job: Job, stepping: Lockstep) -> None:
         self._job, self._stepping, self._named, self._count = job, stepping, set[str](), 0
         if job.resumed and job.resumed.data.is_flawed:
-            if job.resumed.data.with_flaws(False).outline == identity_of(job.datasets).outline:
+            if job.resumed.data.plain_outline == identity_of(job.datasets).outline:
                 self._allow_repairs()
             else:
-                console.warn("Some images have changed since this run met bad ones. They are taken as repaired.")
+                console.warn("Images that could not be read have changed. They are taken as repaired.")
 
     def fault(self, saved_at: int | None = None) -> Failure | None:
         """The data error that stops some rank from continuing, or None."""
@@ -42,9 +42,9 @@ class StreamErrors:
         return {"replaced_pictures": count}
 
     def _allow_repairs(self) -> None:
-        """Mark the data as flawed, so that later checkpoints can be resumed after its bad images are repaired."""
-        for summary in (dataset.summary for dataset in self._job.datasets):
-            summary.identity = summary.identity.with_flaws(True)
+        for dataset in self._job.datasets:
+            if isinstance(dataset, Streamed):
+                dataset.allow_repairs()
 
     def _add(self, replaced: list[str]) -> None:
         self._count += len(replaced)

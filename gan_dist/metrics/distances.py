@@ -16,7 +16,11 @@ Map = Callable[[str, int, int, Callable[[range], Any]], list[Any]]
 
 
 def frechet(real: np.ndarray, fake: np.ndarray) -> float:
-    (mean_r, covariance_r), (mean_f, covariance_f) = _moments(real), _moments(fake)
+    return frechet_from(*_moments(real), fake)
+
+
+def frechet_from(mean_r: np.ndarray, covariance_r: np.ndarray, fake: np.ndarray) -> float:
+    mean_f, covariance_f = _moments(fake)
     # The covariances' product has the eigenvalues of a symmetric matrix, which are stable to compute even if singular.
     values, vectors = np.linalg.eigh(covariance_r)
     root = vectors * np.sqrt(values.clip(0))

@@ -18,6 +18,7 @@ from gan_dist.errors import Failure, UsageError
 from gan_dist.files import cache_folder
 from gan_dist.metrics import distances, fid, fidelity
 from gan_dist.metrics.extractors import Extractor
+from gan_dist.metrics.statistics import Statistics
 from gan_dist.runtime.chunked import block_of
 from gan_dist.settings.schema import size_of
 
@@ -93,6 +94,17 @@ class Scorer:
         values = {"fd": distances.frechet(real_features, fake_features)} | values
         protocol = reference | {"generated": fake.origin | {"count": fake.count}, "neighbour": distances.NEIGHBOUR}
         return Score(self.extractor.name, values, protocol)
+
+    def distance_to(self, fake: Images, real: Statistics) -> Score:
+        """The other metrics need each real image's features."""
+        if fake.count < 2:
+            raise UsageError("A score needs two or more generated images.").agreed()
+        self._warn("generated", features := self._features(fake, "generated images"))
+        if features.shape[1] != len(real.mean):
+            raise UsageError(f"The statistics are of {len(real.mean)} features, not {features.shape[1]}.").agreed()
+        sides = {"real": {"statistics": real.digest}, "generated": fake.origin | {"count": fake.count}}
+        values = {"fd": distances.frechet_from(real.mean, real.covariance, features)}
+        return Score(self.extractor.name, values, self.extractor.protocol | sides)
 
     def _reference(self, real: Images, protocol: dict[str, Any]) -> np.ndarray:
         path = cache_folder("features") / f"{key_of(json.dumps(protocol, sort_keys=True))}.npy"

@@ -124,7 +124,7 @@ class MinibatchDeviation(Layer):
 
 
 @contextlib.contextmanager
-def shared_moments(moments: Moments, batch_norms: bool = False) -> Iterator[None]:
+def shared_moments(moments: Moments | None, batch_norms: bool = False) -> Iterator[None]:
     """Make instance norms treat all inputs as parts of one image, by using the statistics in `moments`.
 
     A layer that has no entry there adds one, measured on its whole batch. With `batch_norms`, batch norms that keep

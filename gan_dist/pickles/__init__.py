@@ -1,1 +1,1 @@
-"""Read the pickles of PyTorch and of NVIDIA's TensorFlow code as plain data."""
+"""Read the checkpoints of PyTorch and of NVIDIA's TensorFlow code as plain data."""

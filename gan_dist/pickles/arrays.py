@@ -4,26 +4,40 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 
 from gan_dist.pickles.reader import Instance, Makers
 
-STORAGE_TYPES = {
+STORAGE_TYPES: dict[str, Any] = {
+    "torch.BFloat16Storage": ml_dtypes.bfloat16,
     "torch.HalfStorage": "<f2",
     "torch.FloatStorage": "<f4",
     "torch.DoubleStorage": "<f8",
     "torch.IntStorage": "<i4",
     "torch.LongStorage": "<i8",
+    "torch.ShortStorage": "<i2",
+    "torch.CharStorage": "i1",
+    "torch.ByteStorage": "u1",
+    "torch.BoolStorage": "?",
+    "torch.ComplexFloatStorage": "<c8",
+    "torch.storage.UntypedStorage": "u1",
 }
-_PARAMETER = "torch._utils._rebuild_parameter"
+_PARAMETERS = ("torch._utils._rebuild_parameter", "torch._utils._rebuild_parameter_with_state")
 _TENSORS = ("torch._utils._rebuild_tensor", "torch._utils._rebuild_tensor_v2")
 _ARRAYS, _BUFFERS, _SCALARS = (
     (f"numpy.core.{name}", f"numpy._core.{name}")
     for name in ("multiarray._reconstruct", "numeric._frombuffer", "multiarray.scalar")
 )
-MAKERS: Makers = dict.fromkeys(
-    [*STORAGE_TYPES, _PARAMETER, *_TENSORS, *_ARRAYS, *_BUFFERS, *_SCALARS, "numpy.dtype", "numpy.ndarray"]
-)
+_NUMERIC = (*_PARAMETERS, *_TENSORS, *_ARRAYS, *_BUFFERS, *_SCALARS)
+MAKERS: Makers = {
+    **dict.fromkeys([*STORAGE_TYPES, *_NUMERIC, "numpy.dtype", "numpy.ndarray"]),
+    "_codecs.encode": lambda text, _: text.encode("latin-1"),  # how Python 3 writes bytes under protocol 2
+}
+
+
+class NoNumbers(ValueError):
+    """An array of texts or of objects."""
 
 
 @dataclass(eq=False, repr=False)
@@ -34,10 +48,14 @@ class Storage:
     data: bytes | memoryview = b""
 
 
+def is_array(node: Any) -> bool:
+    return isinstance(node, Instance) and node.name in _NUMERIC
+
+
 def array_of(node: Any) -> np.ndarray:
     """A view of the file's bytes. Raises any kind of exception for a record that is malformed."""
     name = node.name if isinstance(node, Instance) else None
-    if name == _PARAMETER:
+    if name in _PARAMETERS:
         return array_of(node.arguments[0])
     if name in _TENSORS:
         return view(*node.arguments[:4])
@@ -71,7 +89,7 @@ def view(storage: Storage, offset: int, shape: tuple[int, ...], strides: tuple[i
     return tensor
 
 
-def _bytes(data: str | bytes) -> bytes:
+def _bytes(data: Any) -> bytes:
     """Python 2's bytes are read as text."""
     return data.encode("latin-1") if isinstance(data, str) else data
 
@@ -79,5 +97,5 @@ def _bytes(data: str | bytes) -> bytes:
 def _dtype(node: Instance) -> np.dtype:
     code, order = node.arguments[0], node.state[1]
     if not (re.fullmatch(r"[fiub]\d", code) and order in ("<", ">", "|")):
-        raise ValueError("it holds an array of something else than numbers")
+        raise NoNumbers("it holds an array of something else than numbers")
     return np.dtype(order + code)

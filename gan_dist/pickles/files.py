@@ -1,5 +1,6 @@
 """The content of a file of weights: a plain pickle, or what torch.save wrote, in its old layout or its zip."""
 
+import contextlib
 import io
 import zipfile
 from pathlib import Path
@@ -14,33 +15,53 @@ PERSISTENT_OBJECT = "torch_utils.persistence._reconstruct_persistent_obj"
 """How NVIDIA's PyTorch modules are pickled. Each holds its source code, which is never run here."""
 TF_NETWORK = "dnnlib.tflib.network.Network"
 
+PICKLE, ZIP, SAFETENSORS = "pickle", "zip", "safetensors"
+
 _MAGIC = 0x1950A86A20F9469CFC6C
-_STATE_DICT: reader.Makers = {**arrays.MAKERS, "collections.OrderedDict": reader.as_dict}
+_MAKERS: reader.Makers = {
+    **arrays.MAKERS,
+    **dict.fromkeys(["collections.OrderedDict", "dnnlib.util.EasyDict"], reader.as_dict),
+    **dict.fromkeys(["builtins.set", "__builtin__.set", PERSISTENT_OBJECT, TF_NETWORK]),  # each torch module has a set
+}
 
 
-def load(path: Path) -> Any:
-    """Raises `reader.Forbidden` for a file that names anything but weights, and any exception for a damaged one."""
+class OtherZip(ValueError):
+    """A whole zip that torch.save did not write."""
+
+
+def container_of(path: Path) -> str | None:
+    """What a file is by its first bytes."""
     with path.open("rb") as file:
-        start = file.read(2)
-        file.seek(0)
-        if start == b"PK":
-            return _zipped(file, path.stat().st_size)
-        snapshot: reader.Makers = {
-            "dnnlib.util.EasyDict": reader.as_dict,
-            "builtins.set": None,  # every torch module has a set, pickled by name before protocol 4
-            "torch.storage._load_from_bytes": _old_layout,
-            PERSISTENT_OBJECT: None,
-            TF_NETWORK: None,
-        }
-        content = reader.read(file, {**_STATE_DICT, **snapshot})
-    return _old_layout(path.read_bytes()) if content == _MAGIC else content
+        start = file.read(9)
+    if start[5:] == b"\0\0\0{":  # the length of a header, and its start
+        return SAFETENSORS
+    return ZIP if start.startswith(b"PK") else PICKLE if start.startswith(b"\x80") else None
+
+
+def holds_weights(path: Path) -> bool:
+    with contextlib.suppress(OSError, zipfile.BadZipFile):
+        if (container := container_of(path)) != ZIP:
+            return bool(container)
+        with zipfile.ZipFile(path) as archive:
+            return _root_of(archive) is not None
+    return False
+
+
+def load(path: Path, foreign: list[str] | None = None) -> Any:
+    """See `reader.read` for `foreign`. Raises any kind of exception for a file that is damaged."""
+    with path.open("rb") as file:
+        if container_of(path) == ZIP:
+            return _zipped(file, path.stat().st_size, foreign)
+        nested = {"torch.storage._load_from_bytes": lambda data: _old_layout(data, foreign)}
+        content = reader.read(file, {**_MAKERS, **nested}, None, foreign)
+    return _old_layout(path.read_bytes(), foreign) if content == _MAGIC else content
 
 
 def read_state_dict(path: Path) -> dict[str, np.ndarray]:
     return {name: arrays.array_of(node) for name, node in load(path).items()}
 
 
-def _with_storages(file: IO[bytes]) -> tuple[Any, dict[str, Storage]]:
+def _with_storages(file: IO[bytes], foreign: list[str] | None) -> tuple[Any, dict[str, Storage]]:
     """Read the next pickle. Returns its content, and its storages by key, whose data is not yet filled in."""
     storages: dict[str, Storage] = {}
 
@@ -50,21 +71,26 @@ def _with_storages(file: IO[bytes]) -> tuple[Any, dict[str, Storage]]:
             raise ValueError("it holds a kind of storage that state dicts do not have")
         return storages.setdefault(key, Storage(np.dtype(arrays.STORAGE_TYPES[kind.text])))
 
-    return reader.read(file, _STATE_DICT, storage), storages
+    return reader.read(file, _MAKERS, storage, foreign), storages
 
 
-def _zipped(file: IO[bytes], size: int) -> Any:
+def _root_of(archive: zipfile.ZipFile) -> str | None:
+    return next((name[:-9] for name in archive.namelist() if name.partition("/")[2] == "data.pkl"), None)
+
+
+def _zipped(file: IO[bytes], size: int, foreign: list[str] | None) -> Any:
     with zipfile.ZipFile(file) as archive:
         if sum(member.file_size for member in archive.infolist()) > 100 * size:
             raise ValueError("it unpacks to far more than weights do")
-        root = archive.namelist()[0].partition("/")[0]
-        content, storages = _with_storages(io.BytesIO(archive.read(f"{root}/data.pkl")))
+        if (root := _root_of(archive)) is None:
+            raise OtherZip
+        content, storages = _with_storages(io.BytesIO(archive.read(f"{root}/data.pkl")), foreign)
         for key, storage in storages.items():
             storage.data = archive.read(f"{root}/data/{key}")
     return content
 
 
-def _old_layout(data: bytes) -> Any:
+def _old_layout(data: bytes, foreign: list[str] | None) -> Any:
     """Read torch.save's old layout.
 
     It is five pickles (the fourth is the content, the fifth lists the storages), then each storage after its length.
@@ -73,7 +99,7 @@ def _old_layout(data: bytes) -> Any:
     magic, _version, _system = (reader.read(file, {}) for _ in range(3))
     if magic != _MAGIC:
         raise ValueError("torch.save did not write it")
-    content, storages = _with_storages(file)
+    content, storages = _with_storages(file, foreign)
     keys, place = reader.read(file, {}), file.tell()
     for storage in (storages[key] for key in keys if isinstance(key, str)):
         start = place + 8

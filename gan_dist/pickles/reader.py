@@ -5,15 +5,14 @@ gigabytes for its memo, and overflow the C stack with a nested key. So the opcod
 """
 
 import pickletools
-import reprlib
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import IO, Any
 
 _LITERALS = {
     *("NONE", "BININT", "BININT1", "BININT2", "LONG1", "BINFLOAT"),
-    *("INT", "LONG"),
-    *("BINUNICODE", "SHORT_BINUNICODE", "BINSTRING", "SHORT_BINSTRING"),
+    *("INT", "LONG", "LONG4", "FLOAT", "UNICODE", "STRING"),
+    *("BINUNICODE", "BINUNICODE8", "SHORT_BINUNICODE", "BINSTRING", "SHORT_BINSTRING"),
     *("BINBYTES", "SHORT_BINBYTES", "BINBYTES8", "BYTEARRAY8"),
 }
 _CONSTANTS: dict[str, Callable[[], Any]] = {
@@ -48,6 +47,8 @@ class Instance:
     name: str
     arguments: tuple[Any, ...]
     state: Any = None
+    items: dict[Any, Any] = field(default_factory=dict)
+    """If it is a subclass of dict."""
 
 
 Makers = Mapping[str, Callable[..., Any] | None]
@@ -59,10 +60,13 @@ def as_dict(pairs: Any = ()) -> dict[Any, Any]:
     return _filled({}, [part for key, value in pairs for part in (key, value)])
 
 
-def read(file: IO[bytes], makers: Makers, persistent: Callable[[Any], Any] | None = None) -> Any:
+def read(
+    file: IO[bytes], makers: Makers, persistent: Callable[[Any], Any] | None = None, foreign: list[str] | None = None
+) -> Any:
     """The next pickle in `file`. `persistent` resolves persistent IDs, which refer to data outside the pickle.
 
-    For a pickle that is malformed, this raises any kind of exception.
+    A name that `makers` lacks raises `Forbidden`, or is added to `foreign` and gives an `Instance`. For a pickle that
+    is malformed, this raises any kind of exception.
     """
     stack: list[Any] = []
     below: list[list[Any]] = []
@@ -75,6 +79,17 @@ def read(file: IO[bytes], makers: Makers, persistent: Callable[[Any], Any] | Non
 
     def last(count: int) -> list[Any]:
         return [stack.pop() for _ in range(count)][::-1]
+
+    def named(text: str) -> Name:
+        if text not in makers:
+            if foreign is None:
+                raise Forbidden(text)
+            foreign.append(text)
+        return Name(text)
+
+    def made(called: Any, arguments: Any) -> Any:
+        text = called.text if isinstance(called, Name) else ""
+        return maker(*arguments) if (maker := makers.get(text)) else Instance(text, tuple(arguments))
 
     argument: Any
     for opcode, argument, _ in pickletools.genops(file):
@@ -91,25 +106,27 @@ def read(file: IO[bytes], makers: Makers, persistent: Callable[[Any], Any] | Non
             case "TUPLE" | "TUPLE1" | "TUPLE2" | "TUPLE3":
                 items = since_mark() if opcode.name == "TUPLE" else last(int(opcode.name[-1]))
                 stack.append(tuple(items))
+            case "LIST" | "FROZENSET" | "DICT":
+                items = since_mark()
+                stack.append(_filled({}, items) if opcode.name == "DICT" else items)
             case "APPEND" | "APPENDS" | "ADDITEMS":
                 items = last(1) if opcode.name == "APPEND" else since_mark()
-                stack[-1].extend(items)
+                if not isinstance(stack[-1], Instance):
+                    stack[-1].extend(items)
             case "SETITEM" | "SETITEMS":
                 items = last(2) if opcode.name == "SETITEM" else since_mark()
-                _filled(stack[-1], items)
-            case "BINPUT" | "LONG_BINPUT" | "MEMOIZE":
+                _filled(stack[-1].items if isinstance(stack[-1], Instance) else stack[-1], items)
+            case "PUT" | "BINPUT" | "LONG_BINPUT" | "MEMOIZE":
                 memo[len(memo) if argument is None else argument] = stack[-1]
-            case "BINGET" | "LONG_BINGET":
+            case "GET" | "BINGET" | "LONG_BINGET":
                 stack.append(memo[argument])
-            case "GLOBAL" | "INST" | "STACK_GLOBAL":
-                text = ".".join(last(2) if argument is None else argument.split(" "))
-                if text not in makers or opcode.name == "INST":
-                    raise Forbidden(text)
-                stack.append(Name(text))
-            case "REDUCE" | "NEWOBJ":
-                called, arguments = last(2)
-                maker = makers[called.text]
-                stack.append(maker(*arguments) if maker else Instance(called.text, tuple(arguments)))
+            case "GLOBAL" | "STACK_GLOBAL":
+                stack.append(named(".".join(last(2) if argument is None else argument.split(" "))))
+            case "INST":
+                items = since_mark()
+                stack.append(made(named(argument.replace(" ", ".")), items))
+            case "REDUCE" | "NEWOBJ" | "NEWOBJ_EX":
+                stack.append(made(*last(3 if opcode.name == "NEWOBJ_EX" else 2)[:2]))
             case "BUILD":
                 state = stack.pop()
                 if isinstance(stack[-1], Instance):  # a dict's own attributes are only PyTorch's version numbers
@@ -123,8 +140,7 @@ def read(file: IO[bytes], makers: Makers, persistent: Callable[[Any], Any] | Non
 
 
 def _filled(target: dict[Any, Any], items: list[Any]) -> dict[Any, Any]:
-    for key, value in zip(items[::2], items[1::2], strict=True):
-        if not isinstance(key, str | bytes | int) or not isinstance(target, dict):
-            raise ValueError(f"it has the key {reprlib.repr(key)} where none can be")
-        target[key] = value
+    """Other keys than texts and whole numbers are dropped, since hashing one could take any time."""
+    pairs = zip(items[::2], items[1::2], strict=True)
+    target.update((key, value) for key, value in pairs if isinstance(key, str | bytes | int))
     return target

@@ -19,6 +19,7 @@ from gan_dist.errors import Diverged, UsageError
 from gan_dist.files import replacing
 
 FORMAT_VERSION = 1
+_OURS = {"checksum", "format_version"}
 
 
 class Damaged(UsageError):
@@ -106,6 +107,12 @@ def load(path: Path) -> Checkpoint:
     return Checkpoint(path, record, tensors, metadata["checksum"], release=metadata.get("gan_dist_version", ""))
 
 
+def is_foreign(path: Path) -> bool:
+    """Whether a whole safetensors file has none of our metadata."""
+    with _opened(path) as file:
+        return not _OURS & (file.metadata() or {}).keys()
+
+
 def verify(path: Path) -> Record:
     """Like `load`, with one tensor in memory at a time."""
     with _opened(path) as file:
@@ -113,7 +120,7 @@ def verify(path: Path) -> Record:
 
 
 def _verified(path: Path, metadata: dict[str, str], tensors: Iterable[tuple[str, np.ndarray]]) -> Record:
-    if not metadata.keys() & {"checksum", "format_version"}:
+    if not metadata.keys() & _OURS:
         raise Damaged(f"{path} is damaged, or is not a checkpoint of gan_dist: it has none of our metadata.")
     if metadata.get("checksum") != _checksum(metadata, tensors):
         raise Damaged(f"{path} is damaged: its checksum does not match.")

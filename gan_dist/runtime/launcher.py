@@ -11,6 +11,8 @@ from typing import BinaryIO
 
 import psutil
 
+from gan_dist.errors import UsageError
+
 _LAUNCHERS = {"prterun", "prted", "mpirun", "mpiexec", "orted", "horovodrun", "slurmstepd"}
 
 
@@ -44,6 +46,17 @@ def detect() -> Launch:
     if "PMI_RANK" in env and "PMI_SIZE" in env:  # MPICH and Intel MPI
         return launch("mpirun", "PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID", "MPI_LOCALNRANKS")
     return _from_tf_config(env["TF_CONFIG"]) if "TF_CONFIG" in env else Launch()
+
+
+def refuse_pytorch_launchers(launch: Launch) -> None:
+    """torchrun, accelerate and Kubeflow's PyTorchJob set these. Each of their processes would train alone."""
+    size = os.environ.get("WORLD_SIZE", "")
+    is_set = size.isdecimal() and int(size) > 1 and os.environ.keys() & {"RANK", "LOCAL_RANK", "NODE_RANK"}
+    if is_set and (launch.name is None or (launch.name == "srun" and launch.size != int(size))):
+        raise UsageError(
+            f"WORLD_SIZE is {size}, as under torchrun, whose processes cannot train together here. Launch with "
+            "horovodrun, mpirun or srun, or unset WORLD_SIZE and use --workers."
+        )
 
 
 def python() -> list[str]:

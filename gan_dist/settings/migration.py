@@ -5,13 +5,21 @@ A user's model says the same with `setting(before=...)`.
 """
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from gan_dist.settings.schema import ALWAYS_STORED, annotations, check, declarations
 
 Values = Mapping[str, Any]
 _REMOVED = ("reader",)
+_MENDED = (
+    "without the held-out",
+    "without --test-data",
+    "beside their images",
+    "links in a tar",
+    "numeric order",
+    "never written",
+)
 _IN_EVERY_RUN = ("model", "preset", "steps", "batch_size", "group_size", "image_size", "channels", "seed", "log_every")
 
 
@@ -25,8 +33,16 @@ def _dropout_layers(stored: Values) -> int:
     return max(0, (stored.get("depth") or 0) - 5)
 
 
+def _clips_values(stored: Values) -> bool:
+    """Values used to be clipped always. That was meant where the user chose a window, and found ranges begin at 0."""
+    sides = (stored.get(f"value_range_{side}") or (0,) for side in "ab")
+    return any(ends[0] not in (0, -1) for ends in (stored.get("value_range") or (0,), *sides))
+
+
 _ADDED: dict[str, dict[str, Any]] = {
-    "gan_dist.settings.training": dict(init_state=False, freeze_d=0, feature_weights=None, track=())
+    "gan_dist.settings.training": dict(
+        clip_values=_clips_values, init_state=False, freeze_d=0, feature_weights=None, track=()
+    )
     | dict(augment=(), ada_target=0.6, ada_images=100_000, ada_p=None, ada_color=1.0, ada_cutout=False),
     "gan_dist.models.cyclegan": dict(norm="instance", dropout=0.0, depth=None, dropout_layers=None, backbone=None),
     "gan_dist.models.dcgan": dict(upsampling="transposed"),
@@ -34,7 +50,7 @@ _ADDED: dict[str, dict[str, Any]] = {
     "gan_dist.models.projected": dict(g_norm="batch", base_size=256, grow_from=256, d_size=256),
     "gan_dist.models.style_alae": dict(design="separate"),
     "gan_dist.models.stylegan2": dict(style_size=None, d_mapping_layers=_d_mapping_layers, class_gain=1.0)
-    | dict(fit_cpu=False, clamp=0.0, seeding="hash"),
+    | dict(fit_cpu=False, clamp=0.0, seeding="hash", first_side=4),
 }
 """By the module that declares them. A function gets the stored settings."""
 _ADDED_FOR_READING: dict[str, Any] = dict(split=None, frame_every=0, stream=False, halves=None) | dict(
@@ -70,6 +86,22 @@ def added(schema: type) -> dict[str, Any]:
 def had_another_reader(stored: Values) -> bool:
     """Whether the run may have seen other images or classes in its files than today's reader does."""
     return stored.get("reader", 3 if "pixel_types" in stored else 1) < 3
+
+
+def has_older_reading(stored: Values) -> bool:
+    """Whether the run began before 1.1.0, which decodes some clips and PNG files differently."""
+    return "clip_values" not in stored
+
+
+def may_have_misread(stored: Values, readings: Iterable[str]) -> bool:
+    """`readings` say how its data is read today. Each phrase of `_MENDED` shows a rule that the run lacked."""
+    is_mended = any(phrase in reading for reading in readings for phrase in _MENDED)
+    return had_another_reader(stored) or (has_older_reading(stored) and is_mended)
+
+
+def unmarked_repairs(stored: Values) -> int:
+    """How many of a stream's sampled images may have been repaired. Older runs did not note which ones were bad."""
+    return 4 if has_older_reading(stored) else 0
 
 
 def never_guessed_sides(stored: Values) -> bool:

@@ -19,7 +19,7 @@ class CuttingSettings:
     --background. stretch: all of it, whatever its proportions. A number: that many pixels, about the centre.
     face: the largest face (needs the mtcnn extra)."""
     background: str = "white"
-    """The colour under transparent pixels: a name or #rrggbb."""
+    """The colour under transparent pixels: a name or #rrggbb. Unless it is given, white shapes get black."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,7 +34,8 @@ class ReadingSettings(CuttingSettings):
     """Take every Nth frame of each video and animation. 0 takes no video, and an animation's first frame.
     auto is 1 for a set of clips, and 0 for a set of images."""
     skip_bad: bool = declare(False, Resume.FREE)
-    """Leave out files that cannot be decoded, instead of stopping. A stream draws another image in their place."""
+    """Leave out files that cannot be decoded, instead of stopping, and do without missing shards and labels.
+    A stream draws another image in a bad one's place."""
     stream: bool | None = declare(None, Resume.FREE)
     """Read and decode the images as they are needed, without the cache of decoded images.
     Default: when that cache would be too large."""
@@ -53,16 +54,18 @@ class SideSettings:
     _section = "reading images"
 
     masks: Literal["auto", "none", "a", "b", "all"] = "auto"
-    """Which sides are segmentation masks, whose values are never blended. auto: grey files of small class numbers."""
+    """Which sides are segmentation masks, whose values are never blended. auto: palettes, or small numbers."""
     value_range_a: ValueRange = ()
     """--value-range for side A alone."""
     value_range_b: ValueRange = ()
     """--value-range for side B alone."""
+    clip_values: bool | None = declare(None, Resume.FREE)
+    """Clip later inputs whose values are far outside the range, and do not refuse them. Default: if the data's are."""
     halves: bool | None = None
     """For a model that learns from pairs: each image is a pair, side by side. Default: if they look like that."""
     sides: tuple[str, ...] = declare((), Resume.FREE)
     """For pairs in one --data: the folders of sides A and B, as in photos,masks, or their names, as in
-    'in_*.*,out_*.*'. Default: found from the data."""
+    'in_*.*,out_*.*'. Default: found from the data, with the direction that their names imply."""
     pixel_types: tuple[str, ...] = ()
     """For each side: uint8, a deeper type with its range, or a mask's classes. Default: found from the data.
     uint8 reads everything as 8-bit images."""

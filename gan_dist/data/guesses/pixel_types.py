@@ -1,30 +1,23 @@
 """Find out whether a set holds 8-bit images, values of more bits, or masks of classes."""
 
-import contextlib
 import itertools
-from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from gan_dist import console, remote
-from gan_dist.cache import Cache
+from gan_dist import console
+from gan_dist.data.guesses import probing
 from gan_dist.data.images import axes, high_bit_depth
 from gan_dist.data.images.coding import MOST_CLASSES, PLAIN, Coding, Deep, Mask, parse
-from gan_dist.data.images.decode import LeftOut, Unreadable
+from gan_dist.data.images.decode import Unreadable
 from gan_dist.data.images.values import Values
-from gan_dist.data.sources.base import Source, spread
+from gan_dist.data.sources.base import Source
 from gan_dist.errors import UsageError
 
-T = TypeVar("T")
-_PROBES = 16
-_KEPT_FROM = 1000
-"""For a source with at least this many images, the result is cached."""
 _FEW_VALUES = 64
 _FLAT, _PERHAPS_FLAT = 0.7, 0.4
 """Shares of pixels that equal their neighbour, above which images of few values count as masks, or get a warning."""
 _VOID = 255
-_LOSSY = (".jpg", ".jpeg")
 
 
 class CodingOptions(NamedTuple):
@@ -32,8 +25,6 @@ class CodingOptions(NamedTuple):
     """Whether the images are masks. None decides from their content."""
     flag: str = "--masks all"
     """The flag that declares this data set to be masks, for messages."""
-    may_guess: bool = True
-    """Whether images that look like class numbers are taken for masks without that flag."""
     earlier: Coding = PLAIN
     """The coding of the run whose weights this run starts from."""
     deep: bool = True
@@ -43,23 +34,26 @@ class CodingOptions(NamedTuple):
 
 def find_coding(source: Source, options: CodingOptions) -> Coding:
     """Detect the source's coding. Warns if data that may be masks is treated as ordinary images."""
-    s, warnings = source.settings, list[str]()
-    whose = ("survey", source.label, source.variant(), s.array_key, s.layout, s.max_images, s.background)
-    cache = Cache.of(whose, source.version()) if len(source) >= _KEPT_FROM else Cache()
-    found = cache.values(
-        (options, s.value_range), lambda: {"coding": str(_find(source, options, warnings)), "warnings": warnings}
+    warnings = list[str]()
+    key = (options, source.settings.value_range)
+    found = probing.remembered(
+        source, key, lambda: {"coding": str(_find(source, options, warnings)), "warnings": warnings}
     )
     for warning in found["warnings"]:
         console.warn(warning)
     return parse(found["coding"])
 
 
+def is_clipped(source: Source, coding: Coding) -> bool:
+    """Whether the range is a window, which leaves out much of the data's own values."""
+    return isinstance(coding, Deep) and any(probing.each(source, probing.sample(source), coding.is_far_outside))
+
+
 def _find(source: Source, options: CodingOptions, warnings: list[str]) -> Coding:
-    indices = spread(len(source), _PROBES)
-    lossy = [name for name in map(source.name, map(int, indices)) if name.lower().endswith(_LOSSY)]
+    lossy = probing.jpegs(source, indices := probing.sample(source))
     if options.mask and lossy:
         raise UsageError(f"{lossy[0]} of {source.label} is a JPEG, which blurs a mask's classes. Save masks as PNG.")
-    if 2 * len(lossy) >= len(indices) or not (probes := list(_each(source, indices, lambda values: values))):
+    if 2 * len(lossy) >= len(indices) or not (probes := list(probing.each(source, indices, lambda values: values))):
         return PLAIN
     if options.mask or (options.mask is None and _are_masks(source, probes, options, warnings)):
         return _mask(source, options)
@@ -79,8 +73,11 @@ def _are_masks(source: Source, probes: list[Values], options: CodingOptions, war
         return False
     are_grey = all(numbers and one.palette is None for (numbers, _, _), one in zip(found, probes, strict=True))
     has_no_white = not source.settings.value_range and all(one.colours.dtype.kind in "iu" for one in probes)
-    are_numbers = are_grey and values - {0, _VOID} and all(0 <= value < _FEW_VALUES for value in values - {_VOID})
-    if (are_numbers and has_no_white and options.may_guess and flat >= _FLAT) or isinstance(options.earlier, Mask):
+    marks = [0 < value < _FEW_VALUES for value in values - {0, _VOID}]
+    are_numbers = are_grey and (1 in values or 2 * sum(marks) > len(marks))  # a viewer shows them as nearly black
+    if (((are_numbers and has_no_white) or _share_a_palette(probes)) and flat >= _FLAT) or isinstance(
+        options.earlier, Mask
+    ):
         return True
     if values not in ({0, 1}, {0, _VOID}) or (are_numbers and has_no_white):  # no warning for line art
         warnings.append(
@@ -90,13 +87,19 @@ def _are_masks(source: Source, probes: list[Values], options: CodingOptions, war
     return False
 
 
+def _share_a_palette(probes: list[Values]) -> bool:
+    """A tool that only saves space gives each image a palette of its own."""
+    are_indexed = len(probes) > 1 and all(one.palette is not None and one.alpha is None for one in probes)
+    return are_indexed and all(np.array_equal(one.palette, probes[0].palette) for one in probes)  # type: ignore[arg-type]
+
+
 def _mask(source: Source, options: CodingOptions) -> Mask:
     def classes_of(values: Values) -> set[tuple[int | None, int]]:
         numbers, colours, _ = values.classes(source.background)
         return set(itertools.zip_longest(numbers, colours))
 
     classes: set[tuple[Any, int]] = set()
-    for own in _each(source, np.arange(len(source)), classes_of):
+    for own in probing.each(source, np.arange(len(source)), classes_of):
         classes |= own
         if len({colour if colour >= 0 else number for number, colour in classes}) > MOST_CLASSES:
             raise UsageError(
@@ -137,7 +140,7 @@ def _range(source: Source, dtype: np.dtype, any_range: bool) -> tuple[float, flo
         return [own.min().item(), own.max().item(), *([2**values.bits - 1] if values.bits else [])]
 
     ends: list[float] = []
-    for own in _each(source, np.arange(len(source)), ends_of):
+    for own in probing.each(source, np.arange(len(source)), ends_of):
         ends = [min(ends + own), max(ends + own)] if own else ends
     try:
         return high_bit_depth.range_of(np.array(ends).astype(dtype), source.label, beside_8_bits=False)
@@ -155,19 +158,3 @@ def _are_8_bit(arrays: list[np.ndarray], given: tuple[float, ...]) -> bool:
         return all(np.abs(own - np.rint(own).clip(0, 255)).max() < 0.1 for own in levels)
 
     return any(are_on_levels(*ends) for ends in ([given] if given else [(0, 1), (-1, 1), (0, 255)]))
-
-
-def _each(source: Source, indices: np.ndarray, measure: Callable[[Values], T]) -> Iterator[T]:
-    """Measure each image, skipping those that cannot be used. Decoding reports them later."""
-
-    def measured(index: int) -> T | None:
-        with contextlib.suppress(Unreadable, LeftOut):
-            return measure(source.values(index))
-        return None
-
-    source.expect(indices)
-    with console.progress("surveying", len(indices), brief=True) as report:
-        for done, found in enumerate(remote.in_flight(measured, map(int, indices), source.is_remote), start=1):
-            report(done, "")
-            if found is not None:
-                yield found

@@ -44,6 +44,16 @@ class Coding:
         """Convert a file's stored values to levels. 8-bit images come through `Source.read` instead."""
         raise NotImplementedError
 
+    def is_far_outside(self, values: Values) -> bool:
+        return False
+
+    def check_range(self, values: Values, what: str) -> None:
+        if self.is_far_outside(values):
+            raise UsageError(
+                f"{what} has values from {values.colours.min():g} to {values.colours.max():g}, and the run has learnt "
+                f"{self.describe()}. Give their black and white as --value-range, or the run's own to clip them."
+            )
+
     def kept_channels(self, channels: int) -> int:
         """How many channels the levels have, for a network that takes `channels`."""
         return channels
@@ -94,6 +104,11 @@ class Deep(Coding):
                 f"it holds {dtype.name} values, and the run's are {self.dtype}. Convert it, or give --value-range"
             )
         return values.laid_on(background, self.black, self.white)
+
+    def is_far_outside(self, values: Values) -> bool:
+        """Whether more than a hundredth of them are, by more than half of the range."""
+        middle, span, own = (self.black + self.white) / 2, self.white - self.black, values.colours
+        return own.dtype.itemsize > 1 and bool(np.mean((own < middle - span) | (own > middle + span)) > 0.01)
 
     def to_native(self, levels: np.ndarray) -> np.ndarray:
         values = self.black + levels * ((self.white - self.black) / 65535)

@@ -11,7 +11,7 @@ from typing import BinaryIO
 import numpy as np
 from PIL import Image, ImageColor, ImageOps
 
-from gan_dist.data.images import jpeg, profiles
+from gan_dist.data.images import jpeg, profiles, tones
 from gan_dist.data.images.axes import choose_range, to_uint8
 from gan_dist.errors import UsageError
 
@@ -193,13 +193,14 @@ def loaded(file: BinaryIO, least_side: int | None = None) -> Iterator[Image.Imag
 
 
 def flatten(image: Image.Image, background: Colour, keep_alpha: bool = False) -> Picture:
-    """Apply what a viewer applies: orientation, depth, colour profile and transparency."""
+    """Apply what a viewer applies: orientation, depth, colour profile or gamma, and transparency."""
     plain = image.mode in ("L", "RGB") and not image.has_transparency_data
     profile = image.info.get("icc_profile")
     palette = np.array(image.getpalette() or []).reshape(-1, 3) if image.mode in ("P", "PA") else None
     grey = image.mode in GREY_MODES or (palette is not None and bool((palette == palette[:, :1]).all()))
-    turned = upright(image)
-    converted = not plain or turned is not image
+    gamma = None if profile or "srgb" in image.info or image.mode[0] in "IF" else image.info.get("gamma")
+    curve, turned = tones.of_gamma(gamma) if gamma else None, upright(image)
+    converted = not plain or turned is not image or curve is not None
     image = _from_deep_grey(turned, image.format) if turned.mode[0] in "IF" else turned
     alpha = None
     if image.has_transparency_data:
@@ -209,6 +210,8 @@ def flatten(image: Image.Image, background: Colour, keep_alpha: bool = False) ->
         image = profiles.image_to_srgb(
             image if image.mode == "CMYK" else image.convert("L" if grey else "RGB"), profile
         )
+    elif curve:
+        image = image.convert("L").point(curve) if grey else image.convert("RGB").point(3 * curve)
     if alpha is not None and alpha.getextrema()[0] != 255:
         if keep_alpha:
             image = image.convert("RGB")

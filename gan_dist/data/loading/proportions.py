@@ -1,4 +1,4 @@
-"""Warn of pairs whose sides have different proportions."""
+"""Find the pairs whose sides have different proportions."""
 
 from collections.abc import Sequence
 
@@ -11,7 +11,7 @@ _STREAMED_PROBES, _SAME_PROPORTIONS = 64, 0.02
 
 
 def note_unlike_proportions(source: Source, datasets: Sequence[Dataset]) -> None:
-    """Warn of pairs whose sides differ in aspect ratio, as their crops do not line up. A stream is only sampled."""
+    """Note the pairs whose sides differ in aspect ratio, as their crops do not line up. A stream is only sampled."""
     summary, (a, b) = datasets[0].summary, (dataset.shape for dataset in datasets)
     if source.settings.crop == "stretch" or a[0] * b[1] != a[1] * b[0]:
         return
@@ -22,7 +22,7 @@ def note_unlike_proportions(source: Source, datasets: Sequence[Dataset]) -> None
     if len(odd := np.flatnonzero(np.abs(np.log(ours / theirs)) > slack)):
         places = np.delete(np.arange(len(source)), summary.dropped)[indices]
         lines = [f"{source.name(places[at])}: {ours[at]:.2f} and {theirs[at]:.2f} times as wide as high" for at in odd]
-        summary.add_remark(
+        summary.misaligned = (
             f"In {len(odd)} of {len(indices)} {'sampled ' if summary.is_streamed else ''}pairs, the sides have "
             "different proportions, so their crops do not line up. If both show the whole scene, pass --crop stretch."
             + listing(lines)

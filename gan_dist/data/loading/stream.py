@@ -1,5 +1,6 @@
 """Streaming: images are read from their source and decoded on demand, instead of being cached."""
 
+import contextlib
 import copy
 import dataclasses
 import functools
@@ -13,13 +14,13 @@ import numpy as np
 from gan_dist import hashing
 from gan_dist.cache import Cache, key_of, share
 from gan_dist.data.dataset import Dataset, Decoded, Summary, check_usable, listing
-from gan_dist.data.identity import Identity
+from gan_dist.data.identity import Identity, probes_of
 from gan_dist.data.images import crop, decode
 from gan_dist.data.images.coding import Mask
 from gan_dist.data.loading import cutting
 from gan_dist.data.loading.cutting import Cut, Cutting
 from gan_dist.data.sources.base import Source, batches
-from gan_dist.errors import UsageError
+from gan_dist.errors import Failure, UsageError
 from gan_dist.files import write_text
 from gan_dist.remote.store import IN_FLIGHT
 
@@ -108,6 +109,18 @@ class Streamed(Dataset):
     def warnings(self) -> list[str]:
         lines = list(self._replaced)
         return [f"Others stood in for {len(lines)} images of {self.source.label}:{listing(lines)}"] if lines else []
+
+    def allow_repairs(self) -> None:
+        """Note in the identity which images are bad, so that a run can be resumed once they are repaired."""
+
+        def is_bad(index: int) -> bool:
+            with contextlib.suppress(Failure):  # the user is at work on it
+                return not isinstance(cutting.cut_out(self.source, self.cut, index), Cutting)
+            return True
+
+        if not self.summary.identity.is_flawed:
+            are_bad = self._map(is_bad, probes_of(np.arange(len(self))))
+            self.summary.identity = self.summary.identity.with_flaws(are_bad)
 
     def forgiving(self) -> "Streamed":
         twin = copy.copy(self)

@@ -30,6 +30,10 @@ class Source(abc.ABC):
     is_remote = False
     reads_in_order = False
     """Whether an image comes much faster after the one before it, as the frames of a video do."""
+    is_side = False
+    """Whether it holds a side of pairs, so that its labels do not count and its masks do."""
+    clips_values = True
+    """Whether values far outside the coding's range are clipped, and not refused."""
     coding: Coding = PLAIN
     """The code that opens the source may set another coding, before any image is read."""
 
@@ -76,6 +80,8 @@ class Source(abc.ABC):
         return self.shown(index, least_side, alpha) if self.coding == PLAIN else self.coded(self.values(index))
 
     def coded(self, values: Values) -> Picture:
+        if not self.clips_values:
+            self.coding.check_range(values, f"An image of {self.label}")
         levels = self.coding.of_values(values, self.background)
         return Picture(levels, False, zlib.crc32(values.colours.tobytes()), isinstance(self.coding, Mask))
 

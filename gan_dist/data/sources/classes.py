@@ -1,11 +1,11 @@
 """The classes of the images in a tree: from its records, from a list of labels, or else from its folders."""
 
-import contextlib
 import functools
 import json
 import posixpath
 import re
 from array import array
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -17,9 +17,9 @@ from gan_dist.data.storage.listing import Entry
 from gan_dist.data.storage.tree import Tree
 from gan_dist.errors import UsageError
 
-INDEX = "dataset.json"
-"""StyleGAN's file of labels: {"labels": [[path, number], ...] or null}."""
+INDEX = label_tables.INDEX
 _BY_STYLEGAN = re.compile(r"(^|/)\d{5}/img\d{8}\.\w+$")
+_MOST_DOTS = 3
 _ONE_HOT = re.compile(r"-r\d\d\.tfrecords$")
 Pictures = Callable[[], Iterator[Entry]]
 """Returns a new iterator over the image files at each call, since they may be too many for a list."""
@@ -27,34 +27,40 @@ Pictures = Callable[[], Iterator[Entry]]
 
 class Classes(NamedTuple):
     labels: np.ndarray | None = None
+    """-1 for an image that has none."""
     names: list[str] = []
     note: str = ""
     """Where the classes came from, or why there are none."""
     remark: str | None = None
 
 
+def are_strays(count: int, total: int) -> bool:
+    """Whether so many images without a label are a slip, and not a part of the data."""
+    return count <= max(2, total / 100) and count < total / 2
+
+
 def of_folders(paths: Callable[[], Iterable[str]]) -> Classes:
     ends: list[str] = []
     for path in paths():
         ends = [min(ends[0], path), max(ends[1], path)] if ends else [path, path]
-    wrapping = posixpath.commonpath([posixpath.dirname(path) for path in ends])
-    start, loose, count = len(wrapping) + bool(wrapping), list[str](), 0
+    above = posixpath.join(posixpath.commonpath([posixpath.dirname(path) for path in ends] or [""]), "")
+    while True:
+        counts = Counter[str | None]()
 
-    def folders() -> Iterator[str]:
-        nonlocal count
-        for path in paths():
-            folder, slash, _ = path[start:].partition("/")
-            count += bool(slash)
-            if slash:
-                yield folder
-            elif not loose:
-                loose.append(path)
+        def folders(above: str, counts: Counter[str | None]) -> Iterator[str | None]:
+            for path in paths():
+                folder, slash, _ = path[len(above) :].partition("/")
+                counts[own := folder if slash and path.startswith(above) else None] += 1
+                yield own
 
-    found = _numbered(folders(), "classes by folder")
-    if loose:
-        remark = f"{loose[0]} lies beside the subfolders, so they are not taken as classes."
-        return Classes(remark=remark if count else None)
-    return found
+        found = _numbered(folders(above, counts), "classes by folder")
+        named = [folder for folder in counts if folder]
+        if counts[None] and not are_strays(counts[None], counts.total()):
+            remark = f"{counts[None]} images lie beside the subfolders, so those are not taken as classes."
+            return Classes(remark=remark if len(named) > 1 else None)
+        if len(named) != 1:
+            return found
+        above += f"{named[0]}/"  # it only wraps the others, and a stray image lies beside it
 
 
 def of_download(tree: Tree, pictures: Pictures, split_depth: int | None) -> Classes:
@@ -100,7 +106,7 @@ def _of_records(tree: Tree, pictures: Pictures) -> Classes | None:
         return one_hot
     parse = functools.cache(lambda text: ... if text == UNKNOWN_LABEL else json.loads(text or "null"))
     names = tree.entries.about["classes"] or _names_beside(tree)
-    return _listed(tree, ((entry.name, parse(entry.label)) for entry in pictures()), origin, names)
+    return _listed((parse(entry.label) for entry in pictures()), origin, names)
 
 
 def _names_beside(tree: Tree) -> Mapping[str, str]:
@@ -137,18 +143,14 @@ def _of_one_hot_file(tree: Tree, pictures: Pictures) -> Classes | None:
 
 
 def _of_index(tree: Tree, rows: np.ndarray, pictures: Pictures) -> Classes | None:
-    labels: dict[str, Any] = {}
-    indices = []
-    for entry in tree.entries.at(rows):
-        # Another tool's dataset.json is ignored.
-        with contextlib.suppress(OSError, ValueError, LookupError, TypeError), tree.open(entry) as file:
-            index, folder = json.load(file), entry.name.removesuffix(INDEX)
-            labels |= {folder + path.replace("\\", "/"): label for path, label in index.pop("labels") or ()}
-            indices.append(index)
+    indices = list(filter(None, (label_tables.read_index(tree, entry) for entry in tree.entries.at(rows))))
     if not indices:
         return None
-    names = {str(number): name for number, name in enumerate(indices[0].get("classes", ()))}
-    return _listed(tree, ((entry.name, labels.get(entry.name)) for entry in pictures()), INDEX, names)
+    labels = {name: label for index in indices for name, label in index.labels.items()}
+    if any(isinstance(label, list) for label in labels.values()):
+        remark = f"The labels in {INDEX} of {tree.label} are lists that are not one-hot, so they are not used."
+        return Classes(note=f"no classes, by {INDEX}", remark=remark)
+    return _by_name(tree, labels, pictures, INDEX, {str(at): name for at, name in enumerate(indices[0].classes)})
 
 
 def _of_tables(tree: Tree, rows: np.ndarray, pictures: Pictures) -> Classes | None:
@@ -162,42 +164,31 @@ def _of_tables(tree: Tree, rows: np.ndarray, pictures: Pictures) -> Classes | No
         is_above = not own or any(folder.startswith(f"{own}/") for folder in folders)  # and not in another split
         if is_above and (found := label_tables.read(tree, entry)) is not None:
             labels, origin = labels | found, name
-    if not origin:
-        return None
-    remarks = []
-    if absent := sorted(labels.keys() - set(tree.entries.names())):
-        remarks.append(f"{len(absent)} rows of {origin} in {tree.label} have no image, such as {absent[0]}.")
-    if lacking := [entry.name for entry in pictures() if entry.name not in labels]:
-        remarks.append(
-            f"{len(lacking)} images of {tree.label} have no label in {origin}, such as {lacking[0]}, so there are "
-            "no classes. Label them, or remove them."
+    return _by_name(tree, labels, pictures, origin, {}) if origin else None
+
+
+def _by_name(
+    tree: Tree, labels: Mapping[str, Any], pictures: Pictures, origin: str, names: Mapping[str, str]
+) -> Classes:
+    absent = sorted(labels.keys() - tree.entries.names())
+    if absent and len(absent) == len(labels):
+        raise UsageError(f"{origin} in {tree.label} names none of its images, but such as {absent[0]}. Correct it.")
+    found = _listed((labels.get(entry.name) for entry in pictures()), origin, names)
+    if absent and not tree.view:
+        return found._replace(
+            remark=f"{len(absent)} rows of {origin} in {tree.label} have no image, such as {absent[0]}."
         )
-        return Classes(note=f"no classes, by {origin}", remark="\n".join(remarks))
-    classes = _numbered((labels[entry.name] for entry in pictures()), f"classes from {origin}")
-    return classes._replace(remark="\n".join(remarks) or None)
+    return found
 
 
-def _listed(tree: Tree, labels: Iterable[tuple[str, Any]], origin: str, names: Mapping[str, str]) -> Classes:
+def _listed(labels: Iterable[Any], origin: str, names: Mapping[str, str]) -> Classes:
     """An ellipsis stands for a label that cannot be read."""
-    lacking, has_some = list[str](), False
-
-    def values() -> Iterator[Any]:
-        nonlocal has_some
-        for name, value in labels:
-            has_some |= isinstance(value, int | str)
-            if isinstance(value, int | str) or value is ...:
-                yield value
-            elif not lacking:
-                lacking.append(name)
-
-    found = _numbered(values(), f"classes from {origin}", names)
-    if has_some and lacking:
-        raise UsageError(f"{tree.label} has labels, but none for {lacking[0]}. Add one, or remove it.")
-    return found if has_some else Classes(note=f"no classes, by {origin}")
+    found = _numbered(labels, f"classes from {origin}", names)
+    return found if found.names else Classes(note=f"no classes, by {origin}")
 
 
 def _of_sidecars(tree: Tree, rows: np.ndarray, pictures: Pictures) -> Classes | None:
-    """WebDataset's labels: N.cls holds the class of N.png. The files are matched by the hashes of their names."""
+    """WebDataset's labels: N.cls holds the class of N.png and N.left.png. Names are matched by their hashes."""
     if not len(rows):
         return None
 
@@ -214,23 +205,28 @@ def _of_sidecars(tree: Tree, rows: np.ndarray, pictures: Pictures) -> Classes | 
         codes.append(texts.setdefault(text, len(texts)))
     order = np.argsort(keys, kind="stable")
     known = np.asarray(keys)[order]
-    wanted = np.fromiter((hash(posixpath.splitext(entry.name)[0]) for entry in pictures()), np.int64)
-    places = np.searchsorted(known, wanted, "right") - 1
-    if (known[places] != wanted).any():
+    own = np.zeros(0, int)
+    for dots in range(1, _MOST_DOTS + 1):
+        wanted = np.fromiter((hash(entry.name.rsplit(".", dots)[0]) for entry in pictures()), np.int64)
+        places = np.searchsorted(known, wanted, "right") - 1
+        found = np.where(known[places] == wanted, np.asarray(codes)[order[places]], -1)
+        own = np.where(own < 0, found, own) if len(own) else found
+        if (own >= 0).all():
+            break
+    if (own < 0).all():
         return None
-    own = np.asarray(codes)[order[places]]
     values: list[Any] = list(texts)
-    if all(values[code].isdecimal() for code in np.unique(own)):
+    if all(values[code].isdecimal() for code in np.unique(own[own >= 0])):
         values = [int(text) if text.isdecimal() else text for text in values]
-    return _numbered(map(values.__getitem__, own), "classes from .cls files")
+    return _numbered(map([*values, None].__getitem__, own), "classes from .cls files")
 
 
 def _numbered(values: Iterable[Any], note: str, names: Mapping[str, str] | None = None) -> Classes:
     codes: dict[Any, int] = {}
     coded = np.fromiter((codes.setdefault(value, len(codes)) for value in values), np.int32)
-    distinct = sorted(codes.keys() - {...}, key=lambda value: (isinstance(value, str), value))
+    distinct = sorted(codes.keys() - {..., None}, key=lambda value: (isinstance(value, str), value))
     if len(distinct) < 2:
         return Classes()
-    numbers = {value: number for number, value in enumerate(distinct)}
+    numbers = {None: -1} | {value: number for number, value in enumerate(distinct)}
     shown = [(names or {}).get(str(value if isinstance(value, str) else int(value)), str(value)) for value in distinct]
     return Classes(np.array([numbers.get(value, 0) for value in codes], np.int32)[coded], shown, note)

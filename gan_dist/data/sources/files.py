@@ -22,13 +22,13 @@ from gan_dist.data.images.axes import given_range
 from gan_dist.data.images.coding import PLAIN
 from gan_dist.data.images.decode import Hint, Picture
 from gan_dist.data.images.values import Values
-from gan_dist.data.sources import classes
+from gan_dist.data.sources import classes, companions
 from gan_dist.data.sources.base import Source
 from gan_dist.data.sources.frames import Frames
 from gan_dist.data.sources.selection import Selection
 from gan_dist.data.storage.listing import Entry
 from gan_dist.data.storage.tree import MOST_BYTES, Tree, check_size
-from gan_dist.errors import Failure
+from gan_dist.errors import Failure, UsageError
 from gan_dist.settings.reading import ReadingSettings
 
 _PROBES = 64
@@ -52,6 +52,11 @@ class FileSource(Source):
         self.reads_in_order = bool(len(self._clip_rows))
         self.label, self.is_remote = self.files.label, tree.is_remote
         self.remark, self._classes = "\n".join(self.tree.remarks) or None, classes.Classes()
+        self._is_data_set, self._labelled = wanted is not None, (np.zeros(0, np.uint32), classes.Classes())
+        if tree.gaps and wanted is not None and not settings.skip_bad:
+            used = np.unique(tree.entries.column("shard")[self.files.named])
+            if gaps := [text for text, shards in tree.gaps if np.isin(shards, used).any()]:
+                raise UsageError(f"{gaps[0]} Add the others, name these with a pattern, or pass --skip-bad.")
         self._reading_pages = threading.RLock()
         self._stacks: dict[Entry, tuple[BinaryIO, list[high_bit_depth.Page]]] = {}
         self._stream_cache: Cache | None = None
@@ -97,16 +102,40 @@ class FileSource(Source):
         return statistics.median_low([min(size) for size in self._shapes] or [1])
 
     @functools.cached_property
+    def _unused(self) -> dict[str, np.ndarray]:
+        """The rows of the images that only go with others, and of those that lack a label."""
+
+        def find() -> dict[str, np.ndarray]:
+            rows = self.files.pictures
+            beside = companions.among(lambda: (entry.name for entry in self.tree.entries.at(rows)))
+            rest = np.delete(rows, beside)
+            labels = self._classes_of(rest).labels
+            return {"companions": rows[beside], "unlabelled": rest[:0] if labels is None else rest[labels < 0]}
+
+        if self.is_side or not (self._is_data_set and len(self.files.pictures)):
+            return dict.fromkeys(("companions", "unlabelled"), np.zeros(0, np.uint32))
+        found = self.tree.cache.values(("unused", self.files.key), find)
+        lacking = found["unlabelled"]
+        if len(lacking) and not (self.settings.skip_bad or classes.are_strays(len(lacking), len(self.files.pictures))):
+            raise UsageError(
+                f"{self.label} has labels, but none for {self.tree.entries[int(lacking[0])].name} and "
+                f"{len(lacking) - 1} more. Label them, or pass --skip-bad to leave them out."
+            )
+        return found
+
+    @functools.cached_property
     def _chosen(self) -> tuple[np.ndarray, np.ndarray | None]:
         """The row of each image's file in the listing, and each image's page if any file has several."""
+        unused = np.concatenate(list(self._unused.values()))
+        rows = np.setdiff1d(self.files.pictures, unused) if len(unused) else self.files.pictures
         if not (self.settings.max_images or len(self.files.stacks) or len(self._clip_rows)):
-            return self.files.pictures, None
-        key = ("chosen", self.files.key, self.settings.max_images, self.frames.step)
-        found = self.tree.cache.values(key, self._choose)
+            return rows, None
+        key = ("chosen", self.files.key, len(rows), self.settings.max_images, self.frames.step)
+        found = self.tree.cache.values(key, functools.partial(self._choose, rows))
         return found["rows"], found["pages"]
 
-    def _choose(self) -> dict[str, Any]:
-        rows = self._limited(self.files.pictures, lambda: self._classes_of(self.files.pictures).labels)
+    def _choose(self, every: np.ndarray) -> dict[str, Any]:
+        rows = self._limited(every, lambda: self._classes_of(every).labels)
         counts, is_stack = np.ones(len(rows), int), np.isin(rows, np.union1d(self.files.stacks, self._clip_rows))
         self.tree.expect(filter(self._may_have_pages, self.tree.entries.at(rows[is_stack])))
         counts[is_stack] = list(self.tree.map(self._count_pages, self.tree.entries.at(rows[is_stack])))
@@ -312,8 +341,10 @@ class FileSource(Source):
             raise Failure(f"Reading {entry.name} failed: {error.strerror}. Run the command again.") from None
 
     def _classes_of(self, rows: np.ndarray) -> classes.Classes:
-        pictures = functools.partial(self.tree.entries.at, rows)
-        return classes.of_download(self.tree, pictures, self.files.split_depth)
+        if not (self.is_side or np.array_equal(rows, self._labelled[0])):
+            pictures = functools.partial(self.tree.entries.at, rows)
+            self._labelled = rows, classes.of_download(self.tree, pictures, self.files.split_depth)
+        return self._labelled[1]
 
     def labels(self, used: np.ndarray) -> tuple[np.ndarray | None, list[str]]:
         found = self._classes_of(self._chosen[0][used])
@@ -327,15 +358,34 @@ class FileSource(Source):
         self._classes, self.remark = found, "\n".join(filter(None, remarks)) or None
         return found.labels, found.names
 
+    def left_out(self) -> list[tuple[str, str]]:
+        return [(entry.name, "it has no class") for entry in self.tree.entries.at(self._unused["unlabelled"])]
+
     def ignored(self) -> int:
-        return self.files.ignored + (len(self.tree.holder.entries) - len(self.tree.shards) if self.tree.holder else 0)
+        return (
+            self.files.ignored
+            + len(self._unused["companions"])
+            + (len(self.tree.holder.entries) - len(self.tree.shards) if self.tree.holder else 0)
+        )
 
     def notes(self) -> list[str]:
         ranges = [self.coding.describe()]
         if self.coding == PLAIN:
             ranges = [f"{kind or 'deep'} values from {low:g} to {high:g}" for kind, (low, high) in self._ranges.items()]
         pages = ["each page of a stack as an image"] if self._has_pages else []
-        return [*self.files.notes, *pages, *self.frames.notes(), *ranges, *filter(None, [self._classes.note])]
+        maps = (
+            [f"not the {count} masks or maps beside their images"] if (count := len(self._unused["companions"])) else []
+        )
+        links = ["links in a tar as their files"] if any("links" in shard.about for shard in self.tree.shards) else []
+        return [
+            *self.files.notes,
+            *maps,
+            *links,
+            *pages,
+            *self.frames.notes(),
+            *ranges,
+            *filter(None, [self._classes.note]),
+        ]
 
     @property
     def _has_pages(self) -> bool:

@@ -1,4 +1,4 @@
-"""Labels in a table beside the images, as in Hugging Face's image folders."""
+"""Labels in a file beside the images: a table as in Hugging Face's image folders, or StyleGAN's list."""
 
 import csv
 import io
@@ -7,12 +7,13 @@ import posixpath
 import re
 import unicodedata
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 from gan_dist.data.storage.listing import Entry
 from gan_dist.data.storage.tree import Tree
 from gan_dist.errors import UsageError
 
+INDEX = "dataset.json"
 NAMES = ("metadata.csv", "metadata.jsonl")
 _COLUMNS = {"filename", "label"}
 
@@ -27,17 +28,52 @@ def read(tree: Tree, entry: Entry) -> dict[str, int | str] | None:
     for line, found in _rows(tree, entry):
         row = {_letters(column): value for column, value in found.items()}
         has_columns |= row.keys() >= _COLUMNS
-        path, label = str(row.get("filename") or "").strip().replace("\\", "/"), row.get("label")
+        path, label = str(row.get("filename") or ""), row.get("label")
         if isinstance(label, list | dict):
             raise UsageError(f"Line {line} of {where} has the label {label}. Give one number or word an image.")
-        if not path or label is None or not (text := unicodedata.normalize("NFC", str(label).strip())):
-            continue
-        name = posixpath.normpath(posixpath.join(posixpath.dirname(entry.name), unicodedata.normalize("NFC", path)))
-        # pandas writes 3.0 in a column that has a gap.
-        value = int(whole) if (whole := text.removesuffix(".0")).removeprefix("-").isdecimal() else text
-        if labels.setdefault(name, value) != value:
-            raise UsageError(f"{where} gives {path} two labels, {labels[name]} and {value}. Remove one.")
+        _add(labels, path, label, entry, where)
     return labels if has_columns else None
+
+
+class Index(NamedTuple):
+    labels: dict[str, Any]
+    classes: list[str]
+
+
+def read_index(tree: Tree, entry: Entry) -> Index | None:
+    """StyleGAN's {"labels": [[path, label], ...] or null}. None for another tool's file of that name."""
+    where, labels = tree.describe(entry), dict[str, Any]()
+    with tree.stream(entry) as file:
+        content = file.read()
+    try:
+        index = json.loads(content, object_pairs_hook=tuple)  # as pairs, so that a repeated name shows
+    except (ValueError, RecursionError) as error:
+        if b"labels" not in content:
+            return None
+        raise UsageError(f"{where} is not valid JSON ({error}). Repair or remove it.") from None
+    if not isinstance(index, tuple) or "labels" not in (index := dict(index)):
+        return None
+    rows = index["labels"] or ()
+    are_pairs = isinstance(rows, list | tuple) and all(isinstance(x, list | tuple) and len(x) == 2 for x in rows)
+    if not (are_pairs and all(isinstance(path, str) and "." in path for path, _ in rows)):
+        return None
+    for path, label in rows:
+        is_one_hot = isinstance(label, list) and label.count(1) == 1 and label.count(0) == len(label) - 1 > 0
+        label = label.index(1) if is_one_hot else label[0] if isinstance(label, list) and len(label) == 1 else label
+        _add(labels, path, list(label) if isinstance(label, tuple) else label, entry, where)
+    classes = index.get("classes")
+    return Index(labels, list(map(str, classes)) if isinstance(classes, list) else [])
+
+
+def _add(labels: dict[str, Any], path: str, label: Any, entry: Entry, where: str) -> None:
+    path, text = path.strip().replace("\\", "/"), unicodedata.normalize("NFC", str(label).strip())
+    if not path or label is None or not text:
+        return
+    name = posixpath.normpath(posixpath.join(posixpath.dirname(entry.name), unicodedata.normalize("NFC", path)))
+    whole = text.removesuffix(".0")  # pandas writes 3.0 in a column that has a gap
+    value = label if isinstance(label, list) else int(whole) if whole.removeprefix("-").isdecimal() else text
+    if labels.setdefault(name, value) != value:
+        raise UsageError(f"{where} gives {path} two labels, {labels[name]} and {value}. Remove one.")
 
 
 def _letters(column: Any) -> str:

@@ -3,6 +3,7 @@
 import functools
 import itertools
 import posixpath
+import re
 from array import array
 from collections.abc import Iterator
 from typing import Any
@@ -43,14 +44,17 @@ class Matching:
     @functools.cached_property
     def _found(self) -> dict[str, Any]:
         a, b = self.sources
-        if self._are_one or not isinstance(a, FileSource):
+        if self._are_one or not (isinstance(a, FileSource) and isinstance(b, FileSource)):
             if len(a) != len(b):
                 raise UsageError(
                     f"{a.label} has {len(a)} images and {b.label} {len(b)}. Pairs need as many on each side."
                 )
-            return {"pairs": np.broadcast_to(np.arange(len(a), dtype=np.uint32)[:, None], (len(a), 2)), "note": ""}
-        theirs = b.files.key if isinstance(b, FileSource) else None
-        key = ("matching", a.files.key, theirs, b.label, b.version())
+            rows = np.arange(len(a), dtype=np.uint32)
+            if self._are_one or not (isinstance(a, FileSource) or isinstance(b, FileSource)):
+                return {"pairs": np.broadcast_to(rows[:, None], (len(a), 2)), "note": ""}
+            pairs = np.stack([_numeric_order(one) if isinstance(one, FileSource) else rows for one in (a, b)], axis=1)
+            return {"pairs": pairs, "note": "" if (pairs == rows[:, None]).all() else "files in numeric order"}
+        key = ("matching", a.files.key, b.files.key, b.label, b.version())
         return a.tree.cache.values(key, self._by_name)
 
     def _by_name(self) -> dict[str, Any]:
@@ -66,7 +70,19 @@ class Matching:
                 f"No image of {a.label} has one of its name in {b.label}, as {' and '.join(examples)} show. "
                 "Name them alike."
             )
+        if len(pairs) < len(a) == len(b):
+            self._check_numbering()
         return {"pairs": pairs, "note": note}
+
+    def _check_numbering(self) -> None:
+        """If one side counts from 0 and the other from 1, equal numbers are the wrong partners."""
+        a, b = (sorted(int(["0", *re.findall(r"\d+", stem)][-1]) for stem in _stems(one)) for one in self.sources)
+        if a[0] != b[0] and all(x - a[0] == y - b[0] for x, y in zip(a, b, strict=True)):
+            raise UsageError(
+                f"{self.sources[0].label} is numbered from {a[0]} to {a[-1]}, and {self.sources[1].label} from {b[0]} "
+                f"to {b[-1]}. Number partners alike. If they are, leave the others out with patterns in --data-a and "
+                "--data-b."
+            )
 
     def _without(self, affixes: tuple[Affixes, Affixes]) -> tuple[np.ndarray, list[str]]:
         """Match the names with these affixes removed. Returns the pairs, and one unmatched name from each side."""
@@ -79,6 +95,11 @@ class Matching:
             elif examples[entries[0].shard] == "none":
                 examples[entries[0].shard] = stem
         return np.asarray(found).reshape(-1, 2), examples
+
+
+def _numeric_order(source: Source) -> np.ndarray:
+    keys = [re.sub(r"\d+", lambda number: number[0].zfill(20), name) for name in source.names()]
+    return np.array(sorted(range(len(keys)), key=keys.__getitem__), np.uint32)
 
 
 def _stems(source: Source) -> Iterator[str]:

@@ -20,6 +20,7 @@ from gan_dist.data.storage.shard import Shard
 from gan_dist.data.storage.tree import Tree, of_files
 from gan_dist.errors import UsageError
 from gan_dist.settings.reading import ReadingSettings
+from gan_dist.settings.training import Settings
 
 _AS_PNG = "Save its images as PNG files, for instance with"
 _NOT_READ = {
@@ -76,10 +77,23 @@ def shards_of(files: Tree, settings: ReadingSettings) -> list[Shard]:
 def open_tree(location: str, settings: ReadingSettings, whole: bool | None = None) -> Tree:
     """The files, with containers replaced by their members. `whole` unpacks containers at once, not image by image."""
     tree, unpack = open_files(location), settings.max_images is None if whole is None else whole
+    if isinstance(settings, Settings) and settings.test_data:
+        tree = _without_test_data(tree, places.locate(settings.test_data))
     if zips := containers.zip_among(tree):
         tree = containers.contents(tree, zips, unpack)
     shards = shards_of(tree, settings)
     return containers.contents(tree, shards, unpack) if shards else tree
+
+
+def _without_test_data(tree: Tree, location: str) -> Tree:
+    ours, theirs = (
+        places.real(tree.root),
+        places.real(places.root_of(location) if places.is_pattern(location) else location),
+    )
+    is_near = f"{theirs}/".startswith(f"{ours}/") or (places.is_pattern(location) and ours.startswith(f"{theirs}/"))
+    if tree.is_one_file or not is_near or location == tree.label or urls.lacks_its_secret(location):
+        return tree
+    return tree.without(open_files(existing(location)), f"{tree.label} without --test-data")
 
 
 def open_source(
@@ -90,7 +104,7 @@ def open_source(
     whole: bool | None = None,
 ) -> Source:
     """`data=None` opens the bundled sample, or one class of it. `held_out` takes the test split, if there is one."""
-    wanted = Wanted.of(settings.split, held_out)
+    wanted = Wanted(settings.split, held_out)
     if data is None:
         label = "the bundled Fashion-MNIST sample" + (f" ({sample_class})" if sample_class else "")
         kept = {name: getattr(settings, name) for name in ("crop", "background", "max_images", "stream")}

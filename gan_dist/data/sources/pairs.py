@@ -8,6 +8,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from gan_dist.cache import Cache
+from gan_dist.data.guesses.side_roles import input_among
 from gan_dist.data.guesses.sides import parts_named, parts_of
 from gan_dist.data.images import decode
 from gan_dist.data.images.coding import Coding
@@ -140,19 +141,33 @@ def open_pairs(
     trees = _lettered_folders(tree) if tree and not parts else []
     if not (sources or parts or trees):
         both = open_source(data, every[0], held_out=held_out, whole=whole)
+        both.is_side = True
         if data and (parts := parts_of(both, layout.halves, held_out)):
+            first = input_among(*map(str, parts)) if layout.sides else None  # the run's own data had other names
+            parts = parts[::-1] if first == int(getattr(layout, "direction", "a2b") == "a2b") else parts
             guess = f"Side A of {both.label} is taken to be {parts[0]}, and side B {parts[1]}. --sides chooses others."
         else:
             sources, is_half = [both, both.with_settings(every[1])], bool(data)
     if tree and not sources:
         trees = trees or [tree.derived(repr(part), f"{tree.label} in {part}", part.rename) for part in parts]
-        sources = [FileSource(side, s, Wanted.of(s.split, held_out)) for side, s in zip(trees, every, strict=True)]
+        sources = [FileSource(side, s, Wanted(s.split, held_out)) for side, s in zip(trees, every, strict=True)]
+    for source in sources:
+        source.is_side = True
+    _check_splits(sources)
     matching = Matching(sources[0], sources[1], is_half or not (data or own))
-    first = Side if data or own else _Silhouette
-    sides = [first(matching, 0, settings[0], is_half, guess), Side(matching, 1, settings[1], is_half)]
+    sides = [
+        (Side if data or own else _Silhouette)(matching, 0, settings[0], is_half, guess),
+        Side(matching, 1, settings[1], is_half),
+    ]
     for side, part in zip(sides, parts, strict=False):
         side.part = str(part)
     return sides
+
+
+def _check_splits(sources: Sequence[Source]) -> None:
+    a, b = (source.files.split_kinds if isinstance(source, FileSource) else set() for source in sources)
+    if a and b and a.isdisjoint(b):
+        raise UsageError(f"{sources[0].label} and {sources[1].label} are different splits. Give one that both have.")
 
 
 def _lettered_folders(tree: Tree) -> list[Tree]:

@@ -15,6 +15,7 @@ from gan_dist.data.storage.listing import Entry
 from gan_dist.data.storage.tree import Tree, check_size
 
 _OVERVIEWS = ("grid.png", "interpolation.gif", "mixing.png", "directions.png")
+_HELD = ("val", "test")
 _STACKS = (".tif", ".tiff", ".dcm", ".dicom")
 _SIDECARS = (".cls", ".json", ".jsonl", ".txt", ".csv", ".xml", ".md")
 """Behind a URL, where reading a header costs a request, files with these suffixes are assumed not to be images."""
@@ -28,10 +29,19 @@ class Selection:
         self.tree, self.label, self.notes = tree, tree.label, list[str]()
         self._more = (*more, ".dcm", ".dicom")
         self.split_depth: int | None = None
+        self.split_kinds = set[str | None]()
         self._taken, self._overviews = set[str](), set[str]()
+        self._held_out = splits.Level(0, [])
         if wanted is not None:
             self._narrow(wanted)
-        self.key = (tree.view, self._more, sorted(self._taken), sorted(self._overviews), decode.formats())
+        self.key = (
+            tree.view,
+            self._more,
+            sorted(self._taken),
+            self._held_out,
+            sorted(self._overviews),
+            decode.formats(),
+        )
 
     @property
     def named(self) -> np.ndarray:
@@ -65,13 +75,20 @@ class Selection:
 
     def _narrow(self, wanted: splits.Wanted) -> None:
         found = self.tree.cache.values(("folders", self.tree.view, self._more), self._folders)
-        self._overviews, level = set(found["overviews"]), found["level"]
+        self._overviews, level = set(found["overviews"]), found["level"] and splits.Level(*found["level"])
         if self._overviews:
             self.notes.append("not the grid and the animation of `generate`")
-        taken = wanted.among(level[1] if level else [], self.label) if level or wanted.name else []
-        if level and len(level[1]) > 1:
-            self.split_depth, self._taken = level[0], set(taken)
-            self.notes += splits.note(taken, level[1])
+        if level and level.is_rest_training and not (wanted.held_out or splits.kind_of(wanted.name or "") in _HELD):
+            wanted.among(["train", *level.names], self.label)
+            if wanted.name != splits.ALL:
+                self._held_out = level
+                self.notes.append(f"without the held-out {', '.join(level.names)} (--split all takes that too)")
+            return
+        taken = wanted.among(level.names if level else [], self.label) if level or wanted.name else []
+        self.split_kinds = set(map(splits.kind_of, taken))
+        if level and (len(level.names) > 1 or level.is_rest_training):
+            self.split_depth, self._taken = level.depth, set(taken)
+            self.notes += splits.note(taken, level.names)
             self.label += f" ({', '.join(sorted(taken))})"
 
     def _folders(self) -> dict[str, Any]:
@@ -87,17 +104,18 @@ class Selection:
         level = splits.level_of(folders[True] or folders[False])
         return {
             "overviews": [name for name in overviews if posixpath.dirname(name) in drawn],
-            "level": level and (level[0], sorted(level[1])),
+            "level": level,
         }
 
     def _is_named(self, name: str) -> bool:
         return decode.named_like_image(name) or name.lower().endswith(self._more)
 
     def _wanted(self) -> Iterator[tuple[int, str]]:
-        depth = self.split_depth
+        depth, (held_depth, held, _) = self.split_depth, self._held_out
         for row, name in enumerate(self.tree.entries.names()):
             is_in_split = depth is None or (len(parts := name.split("/")) > depth + 1 and parts[depth] in self._taken)
-            if is_in_split and name not in self._overviews:
+            is_held_out = held and any(folder in held for folder in name.split("/")[held_depth:-1][:1])
+            if is_in_split and not is_held_out and name not in self._overviews:
                 yield row, name
 
     @functools.cached_property

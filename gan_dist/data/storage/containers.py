@@ -7,7 +7,7 @@ import math
 import posixpath
 import re
 import shutil
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -28,6 +28,7 @@ _FEW_PICTURES = 10
 """Up to this many images beside much larger shards are taken for illustrations of the data set's web page."""
 _LEVEL = re.compile(r"(.*)-r(\d\d)\.tfrecords$")
 _ONE_OF = re.compile(r"(.*)-\d+-of-(\d+)[^/]*$")
+_NUMBERED = re.compile(r"(.*?)(?<!\d)(\d{2,})(\.[a-z.]+\d?)$")
 _SMALL_ZIP = 2**28
 """A zip smaller than this has a directory that is quick to read, so its listing is not cached."""
 _REMOTE_SHARDS, _SNIFFED, _MOST_FAMILIES, _MOST_UNNAMED = 8, 3, 256, 20_000
@@ -169,15 +170,32 @@ def contents(files: Tree, shards: Sequence[Shard], unpack: bool) -> Tree:
     version = key_of(
         labels, len(files.entries), [(shard.name[24:], shard.about.get("version", shard.content)) for shard in shards]
     )
-    return Tree(files.label, files.root, entries, version, cache, shards, holder=files, remarks=_remarks(files, shards))
+    gaps = [] if files.is_one_file or files.view or places.is_pattern(files.label) else list(_gaps(shards))
+    remarks = _remarks(shards, [text for text, _ in gaps])
+    return Tree(files.label, files.root, entries, version, cache, shards, holder=files, remarks=remarks, gaps=gaps)
 
 
-def _remarks(files: Tree, shards: Sequence[Shard]) -> list[str]:
-    found = [shard.about["remark"] for shard in shards if "remark" in shard.about]
-    sets = Counter((named[1], int(named[2])) for shard in shards if (named := _ONE_OF.match(shard.label)))
-    for (stem, total), count in sets.items():
-        if count < total and not (files.is_one_file or places.is_pattern(files.label)):
-            found.append(f"Only {count} of the {total} shards of {stem} are there.")
+def _gaps(shards: Sequence[Shard]) -> Iterator[tuple[str, list[int]]]:
+    """Sets such as train-00001-of-00004, or shard-000.tar and shard-003.tar. Names may also count images by tens."""
+    sets: dict[tuple[str, int], dict[int, str]] = defaultdict(dict)
+    for at, shard in enumerate(shards):
+        if named := _ONE_OF.match(shard.label):
+            sets[named[1], int(named[2])][at] = ""
+        elif named := _NUMBERED.match(shard.label):
+            sets[f"{named[1]}*{named[3]}", 0][at] = named[2]
+    for (stem, total), own in sets.items():
+        if (
+            not total
+            and min(own.values()).startswith("0")
+            and math.gcd(*(numbers := list(map(int, own.values())))) % 10
+        ):
+            total = max(numbers) - min(numbers) + 1
+        if len(own) < total:
+            yield f"Only {len(own)} of the {total} shards of {stem} are there.", list(own)
+
+
+def _remarks(shards: Sequence[Shard], more: Sequence[str]) -> list[str]:
+    found = [*(shard.about["remark"] for shard in shards if "remark" in shard.about), *more]
     return found if len(found) <= 10 else [*found[:10], f"The like holds for {len(found) - 10} more."]
 
 

@@ -15,7 +15,7 @@ from dataclasses import dataclass
 from typing import IO, BinaryIO, TypeVar
 
 from gan_dist import remote, urls
-from gan_dist.cache import Cache, share
+from gan_dist.cache import Cache, key_of, share
 from gan_dist.data.storage import listing, places, ranges
 from gan_dist.data.storage.listing import Entry, Listing
 from gan_dist.data.storage.ranges import File
@@ -47,6 +47,8 @@ class Tree:
     """For a tree of containers' members, the tree that holds the containers themselves."""
     remarks: Sequence[str] = ()
     """Warnings about its containers."""
+    gaps: Sequence[tuple[str, list[int]]] = ()
+    """For each numbered set of containers that lacks some: a message, and the numbers of those that are there."""
     view: tuple[str, ...] = ()
     """The `derived` steps that made this tree from the tree that owns the cache."""
     listed_ns: int = dataclasses.field(default_factory=time.time_ns)
@@ -129,6 +131,17 @@ class Tree:
         views = (*self.view, view)
         entries = listing.cached(self.cache, views, lambda: (listing.in_order(renamed()), self.entries.about))
         return dataclasses.replace(self, label=label, entries=entries, view=views)
+
+    def without(self, other: "Tree", label: str) -> "Tree":
+        """This tree, less the files that `other` has too, unless that is all of them."""
+        ours, theirs = (f"{places.real(tree.root)}/" for tree in (self, other))
+        paths = (theirs + name for name in other.entries.names())
+        names = {path[len(ours) :] for path in paths if path.startswith(ours)}
+        if not 0 < sum(name in names for name in self.entries.names()) < len(self.entries):
+            return self
+        view = key_of(theirs, other.version)
+        rest = self.derived(view, label, lambda name: None if name in names else name)
+        return dataclasses.replace(rest, version=key_of(self.version, view))
 
 
 def check_size(entry: Entry) -> None:

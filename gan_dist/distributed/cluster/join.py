@@ -10,7 +10,7 @@ from gan_dist.distributed.cluster import addresses
 from gan_dist.distributed.cluster.base import Cluster
 from gan_dist.errors import UsageError
 from gan_dist.runtime import devices
-from gan_dist.runtime.launcher import Launch, detect
+from gan_dist.runtime.launcher import Launch, detect, refuse_pytorch_launchers
 from gan_dist.runtime.quiet import hushed
 from gan_dist.runtime.threads import claim_threads
 
@@ -39,7 +39,7 @@ def current() -> Cluster:
 
 
 def join(comm: str = "auto", device: str = "auto", bitwise: bool = False, tpu: str | None = None) -> Cluster:
-    launch = detect()
+    refuse_pytorch_launchers(launch := detect())
     comm = _choose("tf" if tpu and comm == "auto" else comm, launch)
     if tpu and (comm != "tf" or launch.size > 1):
         raise UsageError("--tpu runs as one process under tf.distribute. Leave out --comm and the launcher.")

@@ -105,7 +105,9 @@ def fixed_reals(job: Job) -> tuple[list[np.ndarray], bool]:
     if spec.paired:
         with contextlib.suppress(UsageError):
             forgiving = dataclasses.replace(s, skip_bad=True)
-            datasets, are_held_out = domains.held_out_pairs(spec, forgiving, count, not s.dry_run)
+            datasets, are_held_out = domains.held_out_pairs(
+                job.state.model, spec, forgiving, count, domains.VAL_FIRST, not s.dry_run
+            )
     else:
         for side, domain in enumerate(spec.domains):
             few = dataclasses.replace(domains.of_side(s, side), max_images=count, skip_bad=True)

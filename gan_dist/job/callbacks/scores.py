@@ -49,4 +49,5 @@ def _scored_data(job: Job) -> list[Dataset]:
         raise UsageError("--eval-every needs a model that generates, translates or reconstructs.")
     if min(count, *map(len, job.datasets)) < 2:
         raise UsageError("--eval-every needs two or more images, in the data and in --eval-count.")
-    return scored_pairs(model, job.settings, count) if model.paired else job.datasets
+    # These scores choose the best checkpoint, so the test split is kept for `evaluate`.
+    return scored_pairs(model, job.settings, count, ["val"]) if model.paired else job.datasets

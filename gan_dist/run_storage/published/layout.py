@@ -1,6 +1,7 @@
 """Where each tensor of an official state dict goes in our networks. One table serves reading and writing."""
 
-from collections.abc import Callable, Iterable, Mapping
+import re
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -24,6 +25,15 @@ class Weights:
     classes: int = 0
     directions: list[str] = field(default_factory=list)
     """For a CycleGAN: the directions whose generators were found, that of the opened file first."""
+
+
+def averaged_and_live(prefixes: Sequence[str]) -> tuple[str, str]:
+    """Where a file has its generator's EMA, and the generator that was trained. If it has only one, that is both."""
+    averaged = [prefix for prefix in prefixes if re.search("(?<![a-z])(ema|gs|avg)(?![a-z])", prefix.lower())]
+    live = [prefix for prefix in prefixes if prefix not in averaged]
+    if len(several := max(averaged, live, key=len)) > 1:
+        raise Unfit(f"holds several generators: {', '.join(x[:-1] for x in several):.120}. Save one of them by itself.")
+    return (averaged or live)[0], (live or averaged)[0]
 
 
 class Form(NamedTuple):
@@ -60,7 +70,7 @@ def take(state: Mapping[str, np.ndarray], slots: Iterable[Slot], prefix: str) ->
         if value.shape != slot.shape or not value.size:
             raise Unfit(f"is of an architecture that we lack: its {slot.theirs} is {value.shape}, not {slot.shape}.")
         with np.errstate(all="ignore"):
-            value = value.astype(np.float32, copy=False) if value.dtype.kind == "f" else value
+            value = value.astype(np.float32, copy=False) if value.dtype.kind not in "iub" else value
         if not np.isfinite(value).all():
             raise Unfit(f"has values in {slot.theirs} that are not finite. Take an earlier snapshot.")
         taken[f"{prefix}/{slot.ours}"] = slot.form.to_ours(value)

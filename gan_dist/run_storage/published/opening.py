@@ -12,19 +12,20 @@ from gan_dist import urls
 from gan_dist.errors import UsageError
 from gan_dist.pickles import files
 from gan_dist.pickles.reader import Forbidden, Instance
+from gan_dist.pickles.unwrapping import Unwrapped, unwrap
 from gan_dist.protocol import registry
 from gan_dist.protocol.building import completed
 from gan_dist.protocol.sizes import check_size
 from gan_dist.run_storage.backup.fetching import open_backup
-from gan_dist.run_storage.checkpoint import Checkpoint, Record
+from gan_dist.run_storage.checkpoint import Checkpoint, Record, is_foreign
 from gan_dist.run_storage.folder import open_checkpoint
-from gan_dist.run_storage.published import stylegan2, stylegan2_tf, translators
+from gan_dist.run_storage.published import stylegan2, stylegan2_rosinality, stylegan2_tf, translators
 from gan_dist.run_storage.published.layout import Unfit, Weights
 from gan_dist.run_storage.published.suffixes import has_suffix
 from gan_dist.settings.layers import Layers, merge, storable
 from gan_dist.settings.schema import check
 
-_KNOWN = "gan_dist opens the .pkl of StyleGAN2 and StyleGAN2-ADA, and the .pth of pytorch-CycleGAN-and-pix2pix."
+_KNOWN = "gan_dist opens NVIDIA's and rosinality's StyleGAN2, and pytorch-CycleGAN-and-pix2pix."
 _BY_NAME = {"tfutil.Network": "a Progressive GAN", "network.Network": "a Progressive GAN"}
 """Unsupported families, recognised by the first class that their pickles try to import."""
 
@@ -44,48 +45,57 @@ def open_weights(
     if urls.is_url(str(run)):
         return open_backup(str(run), which)
     path = Path(run).expanduser()
-    if not has_suffix(path) or path.is_dir():
+    if not (path.is_file() or has_suffix(path)) or path.is_dir():
         return open_checkpoint(run, which)
     try:
-        with path.open("rb") as file:
-            start = file.read(9)
+        container = files.container_of(path)
     except OSError as error:
         raise UsageError(f"Cannot read {run}: {error.strerror}.") from None
-    if start[5:] == b"\0\0\0{":  # the length of a safetensors header, and its start
+    if not is_foreign(path) if container == files.SAFETENSORS else not (container or has_suffix(path)):
         return open_checkpoint(run, which)
-    weights = _read(path, start, model, for_training)
+    weights = _read(path, container, model, for_training)
     record = Record(0, _settings(weights, path), classes=[str(number) for number in range(weights.classes)])
     return Published(path, record, weights.tensors, _checksum(weights), weights.directions)
 
 
-def _read(path: Path, start: bytes, model: str | None, for_training: bool) -> Weights:
+def _read(path: Path, container: str | None, model: str | None, for_training: bool) -> Weights:
+    file = None
     try:
-        return _of_its_family(files.load(path), path, model, for_training)
+        return _of_its_family(file := unwrap(path), path, model, for_training)
     except Unfit as problem:
         raise UsageError(f"{path} {problem}") from None
     except Forbidden as problem:
-        if problem.name in _BY_NAME:
-            raise UsageError(f"{path} is {_BY_NAME[problem.name]}. {_KNOWN}") from None
         raise UsageError(f"{path} is refused: {problem}. {_KNOWN}") from None
+    except files.OtherZip:
+        raise UsageError(f"{path} is a zip of other files. Unpack it, and give the file of weights.") from None
     except Exception:  # a damaged pickle can raise any exception, and none is more informative than these messages
-        if start.startswith((b"\x80", b"PK")):
+        if file:
+            raise UsageError(f"{path} is of an architecture that we lack. {_KNOWN}") from None
+        if container:
             raise UsageError(f"{path} is cut short or damaged. Download it again.") from None
-        raise UsageError(
-            f"{path} is not a file of weights: it starts with {start!r}. A download may have saved a web page."
-        ) from None
+        with path.open("rb") as opened:
+            raise UsageError(
+                f"{path} is not a file of weights: it starts with {opened.read(9)!r}. "
+                "A download may have saved a web page."
+            ) from None
 
 
-def _of_its_family(content: Any, path: Path, model: str | None, for_training: bool) -> Weights:
-    networks = content if isinstance(content, tuple | list) else [content]
+def _of_its_family(file: Unwrapped, path: Path, model: str | None, for_training: bool) -> Weights:
+    networks = file.content if isinstance(file.content, tuple | list) else [file.content]
     if len(networks) in (1, 3) and all(_is(network, files.TF_NETWORK) for network in networks):
         return stylegan2_tf.read(networks, for_training)
-    if isinstance(content, dict):
-        if any(_is(content.get(name), files.PERSISTENT_OBJECT) for name in ("G", "G_ema")):
-            return stylegan2.read(content, for_training)
-        if "g_ema" in content:
-            raise Unfit(f"is from rosinality's stylegan2-pytorch. {_KNOWN}")
-        if any(str(name).startswith(("model.", "module.", "net.")) for name in content):
-            return translators.read(content, path, model, for_training)
+    if file.prefixes(stylegan2.GENERATOR):
+        return stylegan2.read(file, for_training)
+    if file.prefixes(stylegan2_rosinality.GENERATOR):
+        return stylegan2_rosinality.read(file, for_training)
+    if translators.generators_in(file):
+        return translators.read(file, path, model, for_training)
+    if file.prefixes(r"(model|net)\.0\.weight"):
+        raise Unfit("is a discriminator. Give the generator beside it, such as latest_net_G.pth.")
+    if file.foreign and file.foreign[0] in _BY_NAME:
+        raise Unfit(f"is {_BY_NAME[file.foreign[0]]}. {_KNOWN}")
+    if file.foreign and not file.tensors:
+        raise Forbidden(file.foreign[0])
     raise Unfit(f"holds no generator that we know. {_KNOWN}")
 
 

@@ -1,4 +1,4 @@
-"""Snapshots of NVIDIA's stylegan2-ada-pytorch, and state dicts for that code."""
+"""The networks and state dicts of NVIDIA's stylegan2-ada-pytorch."""
 
 import dataclasses
 import itertools
@@ -12,11 +12,25 @@ import numpy as np
 
 from gan_dist import console
 from gan_dist.errors import UsageError
-from gan_dist.pickles.arrays import array_of, plain
-from gan_dist.run_storage.published.layout import KERNEL, Form, Slot, Tensors, Unfit, Weights, give, permuted, take
+from gan_dist.pickles.arrays import plain
+from gan_dist.pickles.unwrapping import Unwrapped
+from gan_dist.run_storage.published.layout import (
+    KERNEL,
+    Form,
+    Slot,
+    Tensors,
+    Unfit,
+    Weights,
+    averaged_and_live,
+    give,
+    permuted,
+    take,
+)
 from gan_dist.settings.schema import sides_of, size_of
 
+GENERATOR, _DISCRIMINATOR = r"synthesis\.(b4|input)\..+", r"b4\.out\.weight"
 MAPPING_RATE = 0.01
+_USUAL_CLAMP = 256.0
 _MEAN = "state/mean_style/value"
 _TAPS = np.array([1, 3, 3, 1], np.float32) / 8
 _FILTER = np.outer(_TAPS, _TAPS)
@@ -33,7 +47,7 @@ class Network:
 
     state: Tensors = field(default_factory=dict)
     clamp: float = 0.0
-    base: int = 0
+    base: int = 32768
     """`channel_base`, which cannot be inferred from the widths when all are at their maximum."""
     mapping_rate: float = MAPPING_RATE
 
@@ -50,10 +64,11 @@ class Shape:
     most_width: int
     mapping_layers: int
     classes: int
+    first_side: int = 4
 
     @property
     def sizes(self) -> list[int]:
-        return [2**level for level in range(2, min(sides_of(self.image_size)).bit_length())]
+        return [2**level for level in range(2, (min(sides_of(self.image_size)) * 4 // self.first_side).bit_length())]
 
     def width(self, size: int) -> int:
         return max(1, min(self.most_width, self.base // size))
@@ -62,14 +77,20 @@ class Shape:
         return tuple(side * size // self.sizes[-1] for side in sides_of(self.image_size))
 
 
-def read(snapshot: Mapping[str, Any], for_training: bool) -> Weights:
+def read(file: Unwrapped, for_training: bool) -> Weights:
     """Convert a snapshot. It may lack D, or have only one of G and its EMA, as some shared ones do."""
-    return converted({name: snapshot.get(name) for name in ("G", "D", "G_ema")}, _network, for_training)
+    average, live = averaged_and_live(file.prefixes(GENERATOR))
+    discriminator = next(iter(file.prefixes(_DISCRIMINATOR)), None)
+
+    def network(prefix: str) -> Network:
+        return _network(file.under(prefix, "mapping.", "b" if prefix == discriminator else "synthesis."))
+
+    return converted({"G": live, "D": discriminator, "G_ema": average}, network, for_training)
 
 
 def converted(nodes: Mapping[str, Any], network_of: Callable[[Any], Network], for_training: bool) -> Weights:
-    """Convert a snapshot's networks. `nodes` maps G, D and G_ema to a pickled one or None; `network_of` reads it."""
-    average = network_of(nodes["G_ema"] or nodes["G"])
+    """Convert a snapshot's networks. `nodes` maps G, D and G_ema to what `network_of` reads. D may be None."""
+    average = network_of(nodes["G_ema"])
     shape = _shape_of(average)
     drawing = _generator(average, shape)
     mean = drawing.pop("generator/mean")
@@ -79,13 +100,13 @@ def converted(nodes: Mapping[str, Any], network_of: Callable[[Any], Network], fo
     weights = Weights(settings | ({"class_gain": 1.0} if shape.classes else {}), tensors, shape.classes)
     if not for_training:
         return weights
-    live = _generator(network_of(nodes["G"] or nodes["G_ema"]), shape)
+    live = _generator(network_of(nodes["G"]), shape)
     # Training draws its own noise, so a run keeps only the EMA's noise maps.
     tensors |= {f"network/{name}": x if name.endswith("/fixed") else live[name] for name, x in drawing.items()}
     try:
-        if nodes["D"]:
+        if nodes["D"] is not None:
             d = network_of(nodes["D"])
-            skips, depth = "b8.skip.weight" in d.state, _depth(d.state)
+            skips, depth = "b8.skip.weight" in d.state, mapping_depth(d.state)
             tensors |= take(_at_our_rate(d), _discriminator_slots(shape, skips, depth), "network/discriminator")
             weights.settings.update(d_skips=skips, d_mapping_layers=depth if shape.classes else None)
     except Unfit as problem:
@@ -98,6 +119,8 @@ def state_dict(settings: Any, classes: int, tensors: Mapping[str, np.ndarray]) -
     s = settings
     if not isinstance(s.image_size, int):
         raise UsageError(f"The official StyleGAN2 draws only squares, and this run is {s.image_size}.")
+    if s.first_side != 4:
+        raise UsageError(f"The official StyleGAN2 begins at 4 pixels, and this run has --first-side {s.first_side}.")
     sizes = (s.latent_size, s.style_size or s.latent_size, s.base, s.most_width, s.mapping_layers)
     shape = Shape(s.image_size, s.channels, *sizes, classes if s.conditional else 0)
     mean = tensors[_MEAN][:-1] / max(tensors[_MEAN][-1], 1e-8)
@@ -115,38 +138,27 @@ def state_dict(settings: Any, classes: int, tensors: Mapping[str, np.ndarray]) -
     return state, call
 
 
-def _network(root: Any) -> Network:
-    modules = dict(_modules(root, "", set()))
-    if "synthesis.input." in modules:
+def _network(part: Unwrapped) -> Network:
+    """A state dict does not say its options, which are then the official defaults."""
+    if any(name.startswith("synthesis.input.") for name in part.tensors):
         raise Unfit("is a StyleGAN3, which gan_dist does not have. It opens StyleGAN2 and StyleGAN2-ADA.")
-    network = Network()
-    for path, module in modules.items():
-        own = {**module["_parameters"], **module["_buffers"]}
-        network.state |= {path + name: array_of(node) for name, node in own.items() if node is not None}
+    network, modules = Network(without_filters(part.tensors), 0.0 if part.modules else _USUAL_CLAMP), part.modules
+    for module in modules.values():
         if (activation := module.get("activation", "linear")) not in ("linear", "lrelu"):
             raise Unfit(f"is of an architecture that we lack: it has the activation {reprlib.repr(activation)}.")
         network.clamp = float(plain(module.get("conv_clamp")) or network.clamp)
-    for name in [name for name in network.state if name.endswith("resample_filter")]:
-        if not np.array_equal(network.state.pop(name), _FILTER):
-            raise Unfit("is of an architecture that we lack: it resamples with another filter than [1, 3, 3, 1].")
     network.mapping_rate = float(plain(modules.get("mapping.fc0.", {}).get("bias_gain", MAPPING_RATE)))
-    network.base = int(plain(modules.get("synthesis.", {}).get("_init_kwargs", {}).get("channel_base", 32768)))
+    network.base = int(plain(modules.get("synthesis.", {}).get("_init_kwargs", {}).get("channel_base", network.base)))
     return network
 
 
-def _modules(node: Any, path: str, seen: set[int]) -> Iterator[tuple[str, dict[str, Any]]]:
-    """The attributes of a module and of all its submodules, each with the prefix of its tensors' names."""
-    module = node.arguments[0]["state"]
-    if id(module) in seen:
-        raise ValueError("a module is part of itself")
-    seen.add(id(module))
-    yield path, module
-    for name, child in module["_modules"].items():
-        if child is not None:
-            yield from _modules(child, f"{path}{name}.", seen)
+def without_filters(state: Tensors) -> Tensors:
+    if not all(np.array_equal(x, _FILTER) for name, x in state.items() if name.endswith("resample_filter")):
+        raise Unfit("is of an architecture that we lack: it resamples with another filter than [1, 3, 3, 1].")
+    return {name: x for name, x in state.items() if not name.endswith("resample_filter")}
 
 
-def _depth(state: Tensors) -> int:
+def mapping_depth(state: Tensors) -> int:
     return next(index for index in itertools.count() if f"mapping.fc{index}.weight" not in state)
 
 
@@ -167,8 +179,9 @@ def _shape_of(generator: Network) -> Shape:
         style_size=state["synthesis.b4.conv1.affine.weight"].shape[1],
         base=generator.base,
         most_width=widths[4],
-        mapping_layers=_depth(state),
+        mapping_layers=mapping_depth(state),
         classes=classes,
+        first_side=min(4, *state["synthesis.b4.const"].shape[1:]),
     )
     if any(shape.width(size) != width for size, width in widths.items()):
         return dataclasses.replace(shape, base=max(size * width for size, width in widths.items()))

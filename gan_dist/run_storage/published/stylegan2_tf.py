@@ -30,7 +30,7 @@ _USUAL = dict(nonlinearity="lrelu", mapping_nonlinearity="lrelu", normalize_late
 
 def read(networks: Sequence[Any], for_training: bool) -> Weights:
     """`networks` are G, D and Gs, which is the EMA; or one generator."""
-    g, d, average = networks if len(networks) == 3 else (None, None, *networks)
+    g, d, average = networks if len(networks) == 3 else (*networks, None, *networks)
     return stylegan2.converted({"G": g, "D": d, "G_ema": average}, _network, for_training)
 
 

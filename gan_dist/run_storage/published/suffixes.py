@@ -1,7 +1,7 @@
-"""Which paths name published weights. A command asks this before it loads TensorFlow."""
+"""Which paths are named like published weights, whether or not the file is still there."""
 
 from pathlib import Path
 
 
 def has_suffix(path: Path) -> bool:
-    return path.suffix.lower() in (".pkl", ".pth", ".pt")
+    return path.name.lower().endswith((".pkl", ".pth", ".pt", ".ckpt", ".pth.tar", ".pt.tar"))

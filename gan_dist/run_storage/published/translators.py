@@ -1,8 +1,9 @@
-"""State dicts of pytorch-CycleGAN-and-pix2pix. Each file holds one network, and the run's others lie beside it."""
+"""State dicts of pytorch-CycleGAN-and-pix2pix. A generator's fellow networks lie in its file, or beside it."""
 
 import contextlib
+import functools
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -10,9 +11,8 @@ import numpy as np
 
 from gan_dist import console
 from gan_dist.errors import UsageError
-from gan_dist.pickles import files
-from gan_dist.pickles.arrays import array_of
-from gan_dist.run_storage.published.layout import Tensors, Unfit, Weights, give, take
+from gan_dist.pickles.unwrapping import Unwrapped, unwrap
+from gan_dist.run_storage.published.layout import Tensors, Unfit, Weights, averaged_and_live, give, take
 from gan_dist.run_storage.published.translator_slots import COUNT, Generator, discriminator_slots, generator_slots
 
 _STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
@@ -20,11 +20,27 @@ _DISCRIMINATORS = {"pix2pix": {"D": "discriminator"}, "cyclegan": {"D_A": "criti
 """Official names to ours. The official D_A discriminates the output of G_A, which is domain B."""
 
 
-def read(content: Mapping[str, Any], path: Path, model: str | None, for_training: bool) -> Weights:
-    """Convert a generator's state dict and the files beside it. `model` is the one the user asked for, if any."""
-    state = _state(content)
+Fellows = dict[str, tuple[str, Callable[[], Tensors]]]
+"""By their official names: where each network is, and a function that reads it."""
+
+
+def generators_in(file: Unwrapped) -> list[str]:
+    """Their prefixes. A ResNet begins with a kernel of 7x7, and a U-Net has its nested blocks between two kernels."""
+    resnets = [x for x in file.prefixes(r"model\.1\.weight") if file.tensors[f"{x}model.1.weight"].shape[2:] == (7, 7)]
+    unets = file.prefixes(r"model\.model\.1\.model\.1\.weight")
+    return resnets + [prefix for prefix in unets if f"{prefix}model.model.0.weight" in file.tensors]
+
+
+def read(file: Unwrapped, path: Path, model: str | None, for_training: bool) -> Weights:
+    """Convert a generator and its fellows. `model` is the one the user asked for, if any."""
+    inside = {_role_of(prefix): prefix for prefix in file.prefixes(r"model\.(model\.)?[01]\.weight")}
+    if {"G_A", "G_B"} <= inside.keys():
+        side: str | None = "A"
+        state, beside = _state(file, inside["G_A"]), Fellows()
+    else:
+        state, (side, beside) = _state(file, averaged_and_live(generators_in(file))[0]), _neighbours(path)
+    beside |= {role: (f"{role} in {path}", functools.partial(_state, file, x)) for role, x in inside.items() if role}
     shape = _generator_of(state)
-    side, beside = _neighbours(path)
     if shape.inputs != shape.outputs:  # the domains of our CycleGAN have the same channels
         model = "pix2pix"
     elif model not in _DISCRIMINATORS:
@@ -35,14 +51,14 @@ def read(content: Mapping[str, Any], path: Path, model: str | None, for_training
     if model == "cyclegan":
         weights.directions.append(own)
         if side and opposite in beside:
-            with _left_out_if_unfit(beside[opposite]):
-                weights.tensors.update(_generator(_state(files.load(beside[opposite])), shape, other))
+            with _left_out_if_unfit(beside[opposite][0]):
+                weights.tensors.update(_generator(beside[opposite][1](), shape, other))
                 weights.directions.append(other)
     seen = shape.outputs + (shape.inputs if model == "pix2pix" else 0)
     for theirs, ours in _DISCRIMINATORS[model].items():
         if for_training and theirs in beside:
-            with _left_out_if_unfit(beside[theirs]):
-                state = _state(files.load(beside[theirs]))
+            with _left_out_if_unfit(beside[theirs][0]):
+                state = beside[theirs][1]()
                 sizes = {name: weights.settings.get(name, size) for name, size in _discriminator_of(state).items()}
                 taken = take(state, discriminator_slots(seen, shape.norm, **sizes), f"network/{ours}")
                 weights.tensors.update({name: x for name, x in taken.items() if not name.endswith(COUNT)})
@@ -50,23 +66,33 @@ def read(content: Mapping[str, Any], path: Path, model: str | None, for_training
     return weights
 
 
-def _neighbours(path: Path) -> tuple[str | None, dict[str, Path]]:
+def _role_of(prefix: str) -> str | None:
+    match = re.search(r"(?:^|\.)(?:net_?)?([GD](?:_[AB])?)\.$", prefix)
+    return match[1] if match else None
+
+
+def _neighbours(path: Path) -> tuple[str | None, Fellows]:
     """For latest_net_G_A.pth: "A", and whichever of latest_net_G_B.pth, latest_net_D_A.pth and so on exist."""
-    if not (match := re.fullmatch(r"(.*)G(?:_([AB]))?(\.\w+)", path.name)):
+    if not (match := re.fullmatch(r"(.*)G(?:_([AB]))?(\.[\w.]+)", path.name)):
         return None, {}
     options = {name: path.with_name(match[1] + name + match[3]) for name in ("G_A", "G_B", "D", "D_A", "D_B")}
-    return match[2], {name: file for name, file in options.items() if file.is_file()}
+    return match[2], {name: (str(x), functools.partial(_alone_in, x)) for name, x in options.items() if x.is_file()}
+
+
+def _alone_in(path: Path) -> Tensors:
+    file = unwrap(path)
+    return _state(file, averaged_and_live(generators_in(file) or file.prefixes(r"(model|net)\.0\.weight"))[0])
 
 
 @contextlib.contextmanager
-def _left_out_if_unfit(path: Path) -> Iterator[None]:
+def _left_out_if_unfit(path: str) -> Iterator[None]:
     """Turn a failure to load a neighbouring file into a warning, since the requested file is still valid."""
     try:
         yield
     except Unfit as problem:
         console.warn(f"{path} is left out. It {problem}")
     except Exception:  # a damaged pickle can raise any exception
-        console.warn(f"{path} is left out. It is damaged, or holds more than a state dict.")
+        console.warn(f"{path} is left out. It is damaged, or holds no network that we know.")
 
 
 def _generator(state: Tensors, shape: Generator, network: str) -> Tensors:
@@ -99,9 +125,9 @@ def state_dict(
     return give({**counts, **tensors}, slots, prefix), call
 
 
-def _state(content: Mapping[str, Any]) -> Tensors:
+def _state(file: Unwrapped, prefix: str) -> Tensors:
     """The state dict in current PyTorch's form. Old versions kept instance-norm statistics, and no batch counts."""
-    state = {name.removeprefix("module."): array_of(node) for name, node in content.items()}
+    state = file.under(prefix, "model.").tensors
     for name in [name for name in state if name.endswith(".running_mean")]:
         state.setdefault(name.replace(".running_mean", ".num_batches_tracked"), np.array(0, np.int64))
     layers = {name: name.rpartition(".") for name in state}
@@ -127,8 +153,6 @@ def _generator_of(state: Tensors) -> Generator:
         blocks = sum(name.endswith("conv_block.1") for name in kernels)
         outputs = kernels.get(f"model.{blocks + 17}", (inputs,))[0]
         return Generator(inputs, outputs, width, norm("model.1"), 0, blocks, "model.10.conv_block.6" in kernels)
-    if "model.0" in kernels or "net.0" in kernels:
-        raise Unfit("is a discriminator. Give the generator beside it, such as latest_net_G.pth.")
     raise Unfit("holds no generator of pytorch-CycleGAN-and-pix2pix.")
 
 

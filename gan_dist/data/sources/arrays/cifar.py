@@ -19,8 +19,10 @@ _BATCH = re.compile(r"(?:^|/)(?:(?:data_batch_\d|test_batch)|cifar-100-\w+/(?:tr
 _OF_100 = {"meta": ("train", "test"), "fine_label_names.txt": ("train.bin", "test.bin")}
 """In a folder of any name, CIFAR-100's data files (the values) are recognised by the file beside them (the key)."""
 _PIXELS = 3 * 32 * 32
-_MAKERS = {**arrays.MAKERS, "_codecs.encode": lambda text, _: text.encode("latin-1")}
-"""Python 3 writes bytes as a call of that, under protocol 2."""
+
+
+def is_batch(path: str) -> bool:
+    return bool(_BATCH.search(path))
 
 
 def open_cifar(tree: Tree, wanted: splits.Wanted, with_names: bool = True) -> ArrayFile | None:
@@ -29,7 +31,7 @@ def open_cifar(tree: Tree, wanted: splits.Wanted, with_names: bool = True) -> Ar
     batches = {
         entry: "test" if "test" in posixpath.basename(entry.name) else "train"
         for entry in tree.entries
-        if _BATCH.search(entry.name) or entry.name in of_100
+        if is_batch(entry.name) or entry.name in of_100
     }
     if not batches:
         return None
@@ -78,7 +80,7 @@ def _names(tree: Tree, folder: str) -> Sequence[str]:
 
 
 def _unpickled(file: IO[bytes]) -> dict[str, Any]:
-    return {_text(key): value for key, value in reader.read(file, _MAKERS).items()}
+    return {_text(key): value for key, value in reader.read(file, arrays.MAKERS).items()}
 
 
 def _numbers(node: Any) -> Any:

@@ -38,7 +38,7 @@ def members(tree: Tree, entry: Entry) -> Members:
             own = StoredArray(stamp, array.shape, functools.partial(_load, array, label), _rows(array, place, label))
             if array.is_virtual and path and place:
                 own = _by_path(own, place, array.name, label)
-            own = own._replace(remark=_unwritten(array, label))
+            own = own._replace(fill=array.fillvalue, has_gaps=not _is_whole(array))
             return own.transposed() if is_reversed else own
 
     def visit(name: str, item: object) -> None:
@@ -132,15 +132,13 @@ def _source_stamps(array: Any, path: str | None, label: str, depth: int = 0) -> 
             yield from _source_stamps(file[source.dset_name], found.location, label, depth + 1)
 
 
-def _unwritten(array: Any, label: str) -> str | None:
+def _is_whole(array: Any) -> bool:
     if array.is_virtual:
-        is_whole = sum(source.vspace.get_select_npoints() for source in array.virtual_sources()) >= array.size
-    elif array.chunks:
+        return sum(source.vspace.get_select_npoints() for source in array.virtual_sources()) >= array.size
+    if array.chunks:
         chunks = math.prod(-(-side // chunk) for side, chunk in zip(array.shape, array.chunks, strict=True))
-        is_whole = array.id.get_num_chunks() >= chunks
-    else:
-        is_whole = array.id.get_storage_size() > 0
-    return None if is_whole else f"Part of {array.name} in {label} was never written, and reads as {array.fillvalue}."
+        return array.id.get_num_chunks() >= chunks
+    return array.id.get_storage_size() > 0
 
 
 @contextlib.contextmanager

@@ -127,7 +127,7 @@ def _npy_files(
     kinds = {splits.kind_of(name) for name in members}
     taken = (
         wanted.among(members, tree.label)
-        if kinds - {None} and (len(kinds - {None}) > 1 or wanted.name)
+        if len(kinds - {None}) > 1 or (wanted.name and (kinds - {None} or wanted.held_out))
         else list(members)
     )
     parts = [members[name]() for name in taken]

@@ -1,5 +1,6 @@
 """A `Source` whose images come from an array."""
 
+import bisect
 import functools
 import math
 import zlib
@@ -13,7 +14,7 @@ from gan_dist.data.images.coding import PLAIN
 from gan_dist.data.images.decode import Picture
 from gan_dist.data.images.values import Values
 from gan_dist.data.sources.arrays.stored import ArrayFile, Rows, fits_in_memory
-from gan_dist.data.sources.base import Source
+from gan_dist.data.sources.base import Source, spread
 from gan_dist.errors import UsageError, suggest
 from gan_dist.settings.reading import ReadingSettings
 
@@ -25,7 +26,7 @@ class ArraySource(Source):
         """If `only` names a class, only the images of that class are kept."""
         super().__init__(settings)
         self.file, self.label, self._only = file, label, only
-        self.remark, self.is_remote = file.images.remark, file.is_remote
+        self.is_remote = file.is_remote
         self._layout = axes.choose_layout(file.images.shape, settings.layout or file.layout, label)
         sides = dict(zip(self._layout, file.images.shape, strict=True))
         self._count, self._channels = sides["N"], sides.get("C", 1)
@@ -106,13 +107,34 @@ class ArraySource(Source):
     def known_grey(self) -> np.ndarray:
         return np.full(len(self), self._channels == 1)
 
+    def _row(self, row: int) -> np.ndarray:
+        rows = self._rows_in_place
+        return axes.as_nhwc(rows.read(row, row + 1), self._layout)[0] if rows else self._pixels[row]
+
+    def _is_blank(self, row: int) -> bool:
+        return bool((self._row(row) == self.file.images.fill).all())
+
+    @functools.cached_property
+    def _written(self) -> int:
+        """From this row on, a blank one was never written. Unless the file says so, only a blank end shows that."""
+        images, count = self.file.images, self._count
+        if images.has_gaps or images.fill is None or not self._is_blank(count - 1):
+            return 0 if images.has_gaps else count
+        start = bisect.bisect_left(range(count), True, key=self._is_blank)
+        is_sharp = start and all(self._is_blank(row) == (row >= start) for row in spread(count, 32).tolist())
+        return start if is_sharp and count - start >= max(2, count / 10) else count
+
+    def _number(self, index: int) -> int:
+        if (row := int(self._chosen[index])) >= self._written and self._is_blank(row):
+            raise decode.Unreadable("it was never written")
+        return row
+
     def _picture(self, index: int) -> np.ndarray:
-        row = int(self._chosen[index])
+        row = self._number(index)
         return axes.to_uint8(self._block(row, row + 1)[0], *self._range)
 
     def values(self, index: int) -> Values:
-        row, rows = int(self._chosen[index]), self._rows_in_place
-        array = axes.as_nhwc(rows.read(row, row + 1), self._layout)[0] if rows else self._pixels[row]
+        array = self._row(self._number(index))
         if array.dtype.kind not in "buif" or not np.isfinite(array).all():
             raise decode.Unreadable("it holds NaN, infinity or no numbers")
         return Values.of_array(array)
@@ -136,4 +158,5 @@ class ArraySource(Source):
     def notes(self) -> list[str]:
         values = "from {:g} to {:g}".format(*self._range) if self.coding == PLAIN else self.coding.describe()
         array = f"{self._block(0, 1).dtype.name} {list(self.file.images.shape)} as {self._layout}"
-        return [*self.file.notes, f"{array}, {values}"]
+        unwritten = ["with images that were never written"] if self._written < self._count else []
+        return [*self.file.notes, f"{array}, {values}", *unwritten]

@@ -53,7 +53,10 @@ class StoredArray(NamedTuple):
     shape: tuple[int, ...]
     load: Callable[[], np.ndarray]
     rows: Rows | None = None
-    remark: str | None = None
+    fill: Any = None
+    """What its values are before they are written, in a format that can be written bit by bit."""
+    has_gaps: bool = False
+    """Whether the file says that some were never written."""
 
     def transposed(self) -> "StoredArray":
         """The array with its axes in reverse order."""
@@ -104,9 +107,18 @@ def names_images(name: str) -> bool:
     return bool(_IMAGES.search(name.lower())) and not re.search(r"\d", name)
 
 
+def are_statistics(names: Iterable[str]) -> bool:
+    return {"mu", "sigma"} <= set(names) and not any(map(names_images, names))
+
+
 def choose(members: Members, key: str | None, wanted: Wanted, label: str) -> ArrayFile:
     """Pick the array of images among a file's arrays, with its labels."""
     lowered = {name.lower(): name for name in members}
+    if key is None and are_statistics(members):
+        raise UsageError(
+            f"{label} holds the mean and the covariance of features, as published for FID, and no images. "
+            "It serves as the --data of `gan-dist evaluate --features fid`."
+        )
 
     def optional(*names: str) -> StoredArray | None:
         return next((members[lowered[name]]() for name in names if name in lowered), None)
@@ -114,7 +126,7 @@ def choose(members: Members, key: str | None, wanted: Wanted, label: str) -> Arr
     parts = [name for name in members if kind_of(name) and (names_images(name) or len(members[name]().shape) > 2)]
     usual = [lowered[name] for name in _KEYS if name in lowered]
     has_other = any(kind_of(name) != "train" for name in parts)
-    if (wanted.held_out and has_other) or (key is None and (wanted.name or (has_other and not usual))):
+    if (wanted.held_out and (has_other or wanted.name)) or (key is None and (wanted.name or (has_other and not usual))):
         key = wanted.one_of(parts or usual[:1] or members, label)
     if key is None:
         candidates = usual[:1] or [name for name in members if len(members[name]().shape) > 2] or list(members)

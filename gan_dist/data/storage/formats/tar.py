@@ -6,6 +6,7 @@ Headers are parsed here, as `tarfile` is ten times slower and mistakes a damaged
 import contextlib
 import io
 import json
+import posixpath
 import re
 import tarfile
 import zlib
@@ -22,6 +23,8 @@ _FILES, _LINK, _SYMLINK, _GNU_SPARSE, _WITHOUT_DATA = b"0\x007", b"1", b"2", b"S
 _LONG = {b"L": b"path", b"K": b"linkpath"}
 _SPARSE = 1
 """The `stamp` of a sparse member. Its span starts at its headers, so that `tarfile` can fill its holes."""
+_DANGLING, _MOST_HOPS = 2, 8
+"""The `stamp` of a symbolic link whose file the tar lacks."""
 _LONGEST_LABEL, _LONGEST_HEADER = 256, 2**26
 
 
@@ -33,32 +36,54 @@ class Tar(Format):
         return None if _is_header(file.read(_HEADER)) else decompressed(file)
 
     def members(self, file: IO[bytes], label: str, key: str | None, about: About) -> Iterator[Entry]:
-        targets, symlinks = _Targets(), 0
+        targets, symlinks = _Targets(), dict[bytes, bytes]()
         for kind, name, link, entry in _headers(file):
             if kind == _SYMLINK:
-                symlinks += 1
-                about["remark"] = f"{label} has {symlinks} symbolic links, which are not followed. Pack with tar -h."
+                symlinks[_normal(name)] = _normal(posixpath.join(posixpath.dirname(name), link))
                 continue
             if kind == _LINK:
-                entry = targets.find(link, name)
+                if not (target := targets.find(link)):
+                    raise Damaged(f"{name.decode(errors='replace')} is a link to a file that it lacks")
+                entry = target
             elif not entry.stamp:
                 head = file.read(min(entry.size, decode.HEAD))
                 is_label = name.endswith(b".cls") and entry.size <= _LONGEST_LABEL
                 text = json.dumps(head.decode("utf-8-sig", "replace").strip()) if is_label else ""
                 entry = Entry("", "", text, -1, entry.offset, entry.size, entry.size, 0, decode.hint_of(head))
             targets.add(name, entry)
-            yield Entry(name.decode(errors="backslashreplace").replace("\\x", "%"), *entry[1:])
+            yield _named(name, entry)
+        for name, link in symlinks.items():
+            for _ in range(_MOST_HOPS):
+                link = symlinks.get(link, link)
+            entry = _named(name, targets.find(link) or Entry("", stamp=_DANGLING))
+            if entry.stamp != _DANGLING or decode.named_like_image(entry.name):
+                about["links"] = True
+                yield entry
+            else:
+                about["remark"] = (
+                    f"{label} has links such as {entry.name} that lead to no file in it. Pack with tar -h."
+                )
 
     def open(self, span: IO[bytes], entry: Entry, about: About) -> IO[bytes]:
         if self.is_verbatim(entry):
             return span
+        if entry.stamp == _DANGLING:
+            raise OSError("it is a link to a file outside the tar. Pack with tar -h")
         with contextlib.suppress(tarfile.TarError), tarfile.open(fileobj=span, mode="r:") as archive:
             if (member := archive.next()) and (content := archive.extractfile(member)):
                 return io.BytesIO(content.read())
         raise OSError("its holes cannot be filled")
 
     def is_verbatim(self, entry: Entry) -> bool:
-        return entry.stamp != _SPARSE
+        return not entry.stamp
+
+
+def _named(name: bytes, entry: Entry) -> Entry:
+    return Entry(name.decode(errors="backslashreplace").replace("\\x", "%"), *entry[1:])
+
+
+def _normal(name: bytes) -> bytes:
+    return posixpath.normpath(name) if b"./" in name or b"//" in name else name
 
 
 def _headers(file: IO[bytes]) -> Iterator[tuple[bytes, bytes, bytes, Entry]]:
@@ -154,7 +179,7 @@ def _pax(data: bytes) -> dict[bytes, bytes]:
 
 
 class _Targets:
-    """The members seen so far, which a hard link may point to. Until one does, they take only a few bytes each."""
+    """The members seen so far, which a link may point to. Until one does, they take only a few bytes each."""
 
     def __init__(self) -> None:
         self._numbers, self._labels = array("q"), dict[str, int]()
@@ -162,12 +187,12 @@ class _Targets:
 
     def add(self, name: bytes, entry: Entry) -> None:
         label = self._labels.setdefault(entry.label, len(self._labels))
-        self._numbers.extend((hash(name.removeprefix(b"./")), label, *entry[4:]))
+        self._numbers.extend((hash(_normal(name)), label, *entry[4:]))
 
-    def find(self, name: bytes, link: bytes) -> Entry:
+    def find(self, name: bytes) -> Entry | None:
         self._rows |= {self._numbers[at]: at for at in range(self._known, len(self._numbers), 7)}
         self._known = len(self._numbers)
-        if (at := self._rows.get(hash(name.removeprefix(b"./")))) is None:
-            raise Damaged(f"{link.decode(errors='replace')} is a link to a file that it lacks")
+        if (at := self._rows.get(hash(_normal(name)))) is None:
+            return None
         label = next(text for text, number in self._labels.items() if number == self._numbers[at + 1])
         return Entry("", "", label, -1, *self._numbers[at + 2 : at + 7])

@@ -7,6 +7,7 @@ import math
 import re
 import struct
 import zlib
+from collections import Counter
 from collections.abc import Iterator
 from typing import IO, Any
 
@@ -22,11 +23,7 @@ _HEADER, _FOOTER = struct.Struct("<QI"), 4
 _PICTURES = ("image", "image/encoded", "image_raw", "img", "img_raw", "data", "encoded", "jpg", "png")
 _LABELS = ("label", "image/class/label", "fine_label", "class", "target", "labels")
 _NAMES = ("image/class/synset", "image/class/text")
-_SIDES = (
-    ("height", "width", "depth"),
-    ("height", "width", "channels"),
-    ("image/height", "image/width", "image/channels"),
-)
+_SIDES = (("height", "width"), ("image/height", "image/width"), ("rows", "cols"), ("img_height", "img_width"))
 _LARGEST = 2**31
 Features = Any
 
@@ -48,7 +45,7 @@ class TFRecord(Format):
         return None if _length(file.read(_HEADER.size)) is not None else decompressed(file)
 
     def members(self, file: IO[bytes], label: str, key: str | None, about: About) -> Iterator[Entry]:
-        position, number, alike = 0, 0, None
+        position, number, alike, unknown = 0, 0, None, Counter[int]()
         about |= {"classes": {}, "from": "its features"}
         while header := file.read(_HEADER.size):
             if (length := _length(header)) is None or length > _LARGEST:
@@ -63,8 +60,14 @@ class TFRecord(Format):
                 alike = entry if about.get("is_raw") and entry.label == "null" else None
             if not is_whole:
                 raise Damaged("it is cut short")
+            unknown.update([entry.size] if entry.size and entry.hint == decode.Hint.FOREIGN else [])
             yield entry
             position, number = position + entry.length, number + 1
+        if len(unknown) == 1 and unknown.total() > max(1, number / 2):
+            raise UsageError(
+                f"The records of {label} seem to hold raw pixels, {min(unknown):,} bytes each, of a size or a type "
+                "that they do not state. Write PNG or JPEG files into them, or uint8 pixels beside height and width."
+            )
         if not number:
             about["remark"] = f"{label} holds no records."
 
@@ -116,16 +119,22 @@ def _picture_key(features: Features, key: str | None, label: str) -> str:
 def _picture(features: Features, key: str) -> tuple[bytes, bool]:
     """The bytes of an image file, and whether the record held raw pixels. StyleGAN stores those channels first."""
     content = next(iter(features[key].bytes_list.value), b"")
-    shapes = [list(features["shape"].int64_list.value)] if "shape" in features else []
+    shapes: list[list[Any]] = [list(features["shape"].int64_list.value)] if "shape" in features else []
     shapes += [[_single(features[name]) for name in names] for names in _SIDES if all(n in features for n in names)]
+    shapes = [[*shape, *more] for shape in shapes for more in ([(1,), (3,)] if len(shape) == 2 else [()])]
     for shape in shapes:
         if len(shape) == 3 and all(isinstance(n, int) and n > 0 for n in shape) and math.prod(shape) == len(content):
             pixels = np.frombuffer(content, np.uint8).reshape(shape)
             pixels = pixels.transpose(1, 2, 0) if shape[0] in (1, 3) and shape[2] not in (1, 3) else pixels
-            if pixels.shape[2] in (1, 3) and not content.startswith((b"\xff\xd8\xff\xe0\0\x10JF", b"\x89PNG\r\n")):
+            if pixels.shape[2] in (1, 3) and not _is_encoded(content):
                 height, width, channels = pixels.shape
                 return b"P%d %d %d 255\n" % (5 + channels // 3, width, height) + pixels.tobytes(), True
     return content, False
+
+
+def _is_encoded(content: bytes) -> bool:
+    """A file's length may equal the number of its pixels by chance."""
+    return content.startswith(b"\x89PNG\r\n") or (content.startswith(b"\xff\xd8\xff") and content.endswith(b"\xff\xd9"))
 
 
 def _single(feature: Any) -> int | str | None:
