@@ -48,7 +48,9 @@ class Pickler(pickle._Pickler):
         if isinstance(item, Stored):
             key = str(len(self.stored))
             self.stored[key] = item.array
-            kind = {"float16": "Half", "float32": "Float", "int64": "Long"}[item.array.dtype.name]
+            kind = {"bfloat16": "BFloat16", "float16": "Half", "float32": "Float", "int64": "Long"}[
+                item.array.dtype.name
+            ]
             return "storage", Global(f"torch.{kind}Storage"), key, "cpu", item.array.size, None
 
 

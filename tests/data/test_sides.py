@@ -43,8 +43,9 @@ def are_partners(found, count=12):
 )
 def test_two_folders_or_two_kinds_of_names_are_the_sides(tmp_path, a, b):
     save(save(tmp_path / "data", a, A), b, B)
-    assert are_partners(sides(data=tmp_path / "data"))
-    assert are_partners(sides(data=shutil.make_archive(tmp_path / "set", "zip", tmp_path / "data"), stream=True))
+    assert are_partners(sides(data=tmp_path / "data", direction="a2b"))
+    packed = shutil.make_archive(tmp_path / "set", "zip", tmp_path / "data")
+    assert are_partners(sides(data=packed, stream=True, direction="a2b"))
 
 
 def test_cityscapes(tmp_path, command, refused):
@@ -54,16 +55,18 @@ def test_cityscapes(tmp_path, command, refused):
         save(data, f"gtFine/{name}_gtFine_labelIds.png", [mask(i, 64, 32) for i in range(count)])
         save(data, f"leftImg8bit/{name}_leftImg8bit.png", [photo(i, 64, 32) for i in range(count)])
     own = dict(data_a=data / "gtFine", data_b=data / "leftImg8bit")
-    for settings in (own, dict(data=data)):
+    for settings in (own, dict(data=data, direction="a2b")):
         job = job_for(**PIX, **settings)
         masks, photos = job.datasets
         np.testing.assert_array_equal(
             masks.coding.to_native(masks.pixels)[..., 0], [mask(i % 3, 64, 32) for i in range(6)]
         )
         np.testing.assert_array_equal(photos.pixels, [photo(i % 3, 64, 32) for i in range(6)])
-        held_out, is_held_out = domains.held_out_pairs(job.state.model.data_spec, job.settings, 9)
+        held_out, is_held_out = domains.held_out_pairs(
+            job.state.model, job.state.model.data_spec, job.settings, 9, ["val"]
+        )
         assert is_held_out and len(held_out[0]) == 2
-    assert "is taken to be gtFine, and side B leftImg8bit" in plan(command, tmp_path, data=data)
+    assert "leftImg8bit to gtFine" in plan(command, tmp_path, data=data)
     for path in list(data.rglob("*labelIds.png")):
         shutil.copy(path, str(path).replace("labelIds", "color"))
     text = refused("train", *flags(**PIX, **own, out=tmp_path / "run"))
@@ -72,7 +75,7 @@ def test_cityscapes(tmp_path, command, refused):
 
 
 def test_odd_names_are_left_out_by_name_and_shift_nothing(tmp_path, command):
-    data = save(save(tmp_path / "data", "photos/{}.png", A), "seg/{}_mask.png", B)
+    data = save(save(tmp_path / "data", "images/{}.png", A), "seg/{}_mask.png", B)
     (data / "seg/3_mask.png").rename(data / "seg/legend.png")
     assert are_partners(sides(data=data), 11)
     text = plan(command, tmp_path, data=data)
@@ -127,13 +130,14 @@ def test_a_seam_shows_pairs_whatever_their_shape_and_folders(tmp_path):
 
 
 @pytest.mark.parametrize("stream", [False, True])
-def test_a_pair_of_unlike_proportions_is_named_or_stretched(tmp_path, command, stream):
+def test_a_pair_of_unlike_proportions_is_refused_or_stretched(tmp_path, command, refused, stream):
     scene = np.zeros((48, 96), np.uint8)
     scene[:, 24:36] = 255
     data = save(tmp_path / "data", "B/{}.png", [scene] * 8)
     save(data, "A/{}.png", [scene[::2, ::2]] * 5 + [scene[:, ::2]] + [scene[::2, ::2]] * 2)
     settings = dict(data=data, image_size=32) | ({"stream": True} if stream else {})
-    text = plan(command, tmp_path, **settings)
+    text = refused("train", *flags(**PIX, **settings, out=tmp_path / "run"))
+    assert "In 1 of 8" in plan(command, tmp_path, **settings, crop="center")
     assert "In 1 of 8" in text and "5.png: 1.00 and 2.00" in text and "--crop stretch" in text
     assert "proportions" not in plan(command, tmp_path, **settings, crop="stretch")
     for side in sides(**settings, crop="stretch"):

@@ -102,7 +102,7 @@ def test_other_families_are_refused_by_name(tmp_path):
     assert "classes" in old({"mapping/LabelConcat/weight": one})
     assert "resample_kernel" in old({}, resample_kernel=[1, 2, 1])
     assert "Progressive GAN" in message(path, dumps((Global("tfutil.Network")(),) * 3))
-    assert "rosinality" in message(path, torch_save({"g_ema": {}}))
+    assert "no generator" in message(path, torch_save({"g_ema": {}}))
     assert "no generator" in message(path, pickle.dumps([1, 2]))
     assert "is a discriminator" in message(TRANSLATORS / "cycle/latest_net_D_A.pth")
 

@@ -29,14 +29,14 @@ def reference(path):
     return EXPECTED[str(path.relative_to(TRANSLATORS).with_suffix("")).replace("/", ":")]
 
 
-def error(run, path, **options):
+def error(run, path):
     if path.parent == OFFICIAL:
         expected = np.load(path.with_suffix(".npz"))
-        image, output = expected["input"], expected["output_own_statistics" if options else "output"]
+        image, output = expected["input"], expected["output"]
     else:
         image, output = EXPECTED["input"][..., : 1 if path == COLOURISE else 3], (reference(path) + 1) * 127.5
     assert output.std() > 10
-    return np.abs(run.translate(image, **options) - 1.0 * output).max()
+    return np.abs(run.translate(image, own_statistics=False) - 1.0 * output).max()
 
 
 @pytest.mark.parametrize("path", FILES, ids=lambda path: path.stem)
@@ -44,10 +44,10 @@ def test_a_generator_gives_the_official_output(path):
     assert error(gan_dist.load(path), path) <= 1
 
 
-def test_batch_norm_can_use_the_pictures_own_statistics(tmp_path, command):
+def test_batch_norm_uses_the_images_own_statistics_as_the_official_test_does(tmp_path, command):
     path, expected = OFFICIAL / "unet_256.pth", np.load(OFFICIAL / "unet_256.npz")
     Image.fromarray(expected["input"]).save(tmp_path / "a.png")
-    for words, key in (([], "output"), (["--own-statistics"], "output_own_statistics")):
+    for words, key in ((["--no-own-statistics"], "output"), ([], "output_own_statistics")):
         assert command("translate", path, tmp_path / "a.png", "--out", tmp_path / "out", *words)[0] == 0
         assert np.abs(np.array(Image.open(tmp_path / "out/a.png"), int) - expected[key]).max() <= 1
 
