@@ -32,7 +32,7 @@ class Options(RunOptions):
     latents: tuple[str, ...] = ()
     """Draw the z or w in these .npy, .npz or .pt files, or in folders of them, as latent-NAME.png."""
     space: Literal["z", "w"] | None = None
-    """What the latents are, in files that do not name them. Default: by their shape and their values."""
+    """What the latents are. Default: by their key, their shape and their values."""
     edit: tuple[str, ...] = ()
     """Move along principal directions by N standard deviations, as in 3:+2.0,0:-1. `directions` shows them."""
     label: str | None = declare(None, aliases=("--class",))

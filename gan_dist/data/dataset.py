@@ -53,7 +53,9 @@ class Summary:
         """What the source itself knows of the images in use, and their labels."""
         labels, classes = source.labels(used)
         identity = Identity(outline=outline_of(source, used, labels))
-        summary = cls(source.label, identity, classes, source.reading(), source.remark, list(source.value_range))
+        summary = cls(
+            source.label, identity, classes, source.reading(), source.remark, value_range=list(source.value_range)
+        )
         summary.coding, summary.typical_shape = str(source.coding), list(source.typical_shape())
         summary.used, summary.ignored, summary.left_out = len(used), source.ignored(), source.left_out()
         return summary, labels

@@ -91,6 +91,8 @@ def _open(model: HasDomains, settings: Settings, held_out: bool) -> list[Source]
             folders = " and ".join(split + name.upper() for name in domains)
             flags = "" if held_out else f", or give {own_flags}"
             raise UsageError(f"{data} has no folder {split}{name.upper()}. Put the images in {folders}{flags}.")
+    for source in sources:
+        source.needs_labels = len(sources) == 1
     return _coded(sources, settings, paired=False)
 
 

@@ -1,7 +1,7 @@
 """Recognise the names of a data set's splits (train, val, test), and choose the wanted one."""
 
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Collection
 from typing import NamedTuple
 
@@ -66,13 +66,20 @@ class Level(NamedTuple):
     """The folders are only the held-out ones, and the training images have none of their own."""
 
 
-def level_of(paths: Collection[str]) -> Level | None:
-    """A class may be called train too, so that takes a second split beside it, or nothing else at all."""
+def are_strays(count: int, total: int) -> bool:
+    """Whether so few images outside the folders or the labels are a slip, and not a part of the data."""
+    return count <= max(2, total / 100) and count < total / 2
+
+
+def level_of(paths: Counter[str]) -> Level | None:
+    """`paths` counts each folder's images. A class may be called train, so one split counts only if alone."""
     folders = [path.split("/") if path else [] for path in paths]
     levels = [sorted({parts[depth] for parts in folders if len(parts) > depth}) for depth in range(_DEEPEST)]
     for depth, names in enumerate(levels):
         held = [name for name in names if "".join(set(_words_of(name)) - _FILLERS) in _HELD_OUT]
-        has_rest = any(len(parts) <= depth or not kind_of(parts[depth]) for parts in folders)
+        others = {name for name in names if not kind_of(name)} if held else set()
+        loose = sum(count for parts, count in zip(folders, paths.values(), strict=True) if len(parts) <= depth)
+        has_rest = others or not are_strays(loose, paths.total())
         are_splits = _are_splits(names)
         if held and has_rest and not (are_splits and "train" in map(kind_of, names)):
             return Level(depth, held, is_rest_training=True)

@@ -51,7 +51,9 @@ def of_arrays(
     if not keys or (len(keys) > 1 and keys[0] not in _STYLE_KEYS):
         raise UsageError(f"{origin} holds {', '.join(named) or 'no latents'}. Save them under the key z or w.")
     key = "z" if "z" in keys and not run.style_shape else keys[0]
-    vectors = _vectors(run, _numbers(named[key], origin), key if key in (*_STYLE_KEYS, "z") else space or key, origin)
+    array = _numbers(named[key], origin)
+    is_one_image = space == "w" and array.shape == run.style_shape
+    vectors = _vectors(run, array[None] if is_one_image else array, space or key, origin)
     if vectors.ndim == 3:
         if label is not None or truncation != 1:
             console.warn_once("--class and --truncation apply to seeds and to z. A w is drawn as it is.")
@@ -80,8 +82,6 @@ def _vectors(run: Trained, array: np.ndarray, key: str, origin: str) -> np.ndarr
     fits_z = key not in _STYLE_KEYS and rows.shape[1:] == (length,)
     fits_w = key != "z" and bool(layers) and rows.shape[1:] in ((width,), (1, width), (layers, width))
     if fits_w and rows.shape == (layers, width) and not (fits_z and _are_like_z(rows)):
-        if key == "w":
-            return rows[None]
         raise UsageError(
             f"{origin} has the shape {list(rows.shape)}, which may be {layers} latents or one w for each layer. Save "
             f"it as [{layers}, 1, {width}] for many w. Or give --space w for one image, or --space z."

@@ -92,6 +92,10 @@ class ScoreOptions(ReadingSettings):
     data: str | None = None
     """The real images, or an .npz of their statistics for FID. Default, for a run: its training data, and for one
     that translates its held-out data."""
+    data_a: str | None = None
+    """For a run that translates: side A, in place of --data."""
+    data_b: str | None = None
+    """Side B."""
     features: str = "builtin"
     """builtin, dinov2, fid, inception, or your own .onnx or .keras file."""
     feature_weights: str | None = None

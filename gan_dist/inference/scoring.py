@@ -100,6 +100,10 @@ def _of_run(run: Trained, options: ScoreOptions, given: Mapping[str, Any]) -> Si
             return Sides(drawn(run.compiled, options.count, options.seed, None), statistics, [])
         return _of_run(run, dataclasses.replace(options, data=None), given)._replace(real=statistics)
     changes = {name: given[name] for name in annotations(ReadingSettings) if name in given}
+    sides = {name: path for name in ("data_a", "data_b") if (path := getattr(options, name))}
+    if not all(hasattr(run.settings, name) for name in sides):
+        raise UsageError("This run has one set of images. Give --data in place of --data-a and --data-b.")
+    is_given = options.data or sides
     if (
         options.data
         and urls.lacks_its_secret(stored := run.settings.data or "")
@@ -107,13 +111,13 @@ def _of_run(run: Trained, options: ScoreOptions, given: Mapping[str, Any]) -> Si
     ):
         is_lost = urls.lacks_its_secret(run.settings.test_data or "")
         changes |= {"data": options.data} | ({"test_data": None} if is_lost else {})
-    elif options.data:  # new data: keep the run's cropping, but not its other settings for reading the training files
+    elif is_given:  # new data: keep the run's cropping, but not its other settings for reading the training files
         fresh = {
             name: getattr(options, name)
             for name in annotations(ReadingSettings).keys() - annotations(CuttingSettings).keys()
         }
         own_folders = {f"data_{name}": None for name in run.model.domains if hasattr(run.settings, f"data_{name}")}
-        changes = fresh | own_folders | changes | {"data": options.data, "test_data": None}
+        changes = fresh | own_folders | sides | changes | {"data": options.data, "test_data": None}
         changes |= {"value_range_a": (), "value_range_b": ()}  # sides above 8 bits keep their ranges in `pixel_types`
     elif not run.checkpoint.record.data_fingerprint:
         raise UsageError("These weights were imported, so their data is unknown. Give --data.")
@@ -129,7 +133,7 @@ def _of_run(run: Trained, options: ScoreOptions, given: Mapping[str, Any]) -> Si
     direction = run.direction(options.direction)
     settings = dataclasses.replace(run.settings, **changes)
     is_held_out = len(run.model.domains) > 1 and "generate" not in run.model.abilities and "split" not in given
-    if not (options.data or (is_held_out and settings.test_data)):
+    if not (is_given or (is_held_out and settings.test_data)):
         _check_unchanged(run, changes)
     if is_held_out and run.model.paired:
         datasets = scored_pairs(run.model, settings, options.count, domains.TEST_FIRST)
@@ -137,18 +141,23 @@ def _of_run(run: Trained, options: ScoreOptions, given: Mapping[str, Any]) -> Si
         datasets = domains.decode_all(sources, run.model.data_spec)
     else:
         datasets = run.training_data(**changes)
-    sides = generated_and_real(run.compiled, datasets, options.count, options.seed, direction, options.most_real)
-    return Sides(*sides, datasets, run.model.paired, run.own_statistics and "translate" in run.model.abilities)
+    images = generated_and_real(run.compiled, datasets, options.count, options.seed, direction, options.most_real)
+    return Sides(*images, datasets, run.model.paired, run.own_statistics and "translate" in run.model.abilities)
 
 
 def _check_unchanged(run: Trained, changes: Mapping[str, Any]) -> None:
     record = run.checkpoint.record
     datasets = run.training_data(**{name: changes[name] for name in changes.keys() & {"skip_bad"}})
     is_same = record.data.matches(identity_of(datasets), migration.unmarked_repairs(record.settings))
-    if not (is_same or migration.may_have_misread(record.settings, readings_of(datasets))):
+    if not (
+        is_same
+        or migration.may_have_misread(
+            record.settings, readings_of(datasets), record.classes != datasets[0].summary.classes
+        )
+    ):
         raise UsageError(
             f"{datasets[0].summary.label} has changed since this run was trained on it. To score against it as it is "
-            "now, give it as --data."
+            "now, give it as --data, or as --data-a and --data-b."
         )
 
 

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from gan_dist.data.guesses import pair_detection
 from gan_dist.data.guesses.side_roles import input_among
 from gan_dist.data.sources.base import Source, spread
+from gan_dist.data.sources.matching import Misnumbered
 from gan_dist.data.sources.opening import is_named, open_source, open_subfolder
 from gan_dist.data.sources.pairs import open_pairs
 from gan_dist.errors import UsageError
@@ -60,10 +61,14 @@ def choose(given: dict[str, Any], accelerated: bool) -> Choice:
 
 def _pairs(s: PairedSettings, own: Sequence[str]) -> list[Source]:
     if own or (s.data and not is_named(s.data)):
-        with contextlib.suppress(UsageError):  # any error in the data is reported when it is opened as unpaired
+        try:
             a, b = open_pairs(s.data, own, [s, s], False, s)
             if len(a) and (s.halves or s.sides or pair_detection.are_pairs(a, b)):
                 return [b, a] if a.guess and input_among(a.part, b.part) else [a, b]
+        except Misnumbered:
+            raise
+        except UsageError:  # any other error in the data is reported when it is opened as unpaired
+            pass
     return []
 
 

@@ -49,7 +49,9 @@ def open_data(
     if keeps_sides and isinstance(sources[0], Side):
         draft = dataclasses.replace(draft, halves=sources[0].is_half)
     if is_new := not (record and record.data_fingerprint):
-        if changes := cluster.on_chief(lambda: settling.settle(draft, sources, given)):
+        if changes := cluster.on_chief(
+            lambda: settling.settle(draft, sources, given, source.record if source else None)
+        ):
             draft = dataclasses.replace(draft, **changes)
             sources = cluster.together(lambda: domains.open_domains(model_class, draft))
         draft = dataclasses.replace(
@@ -121,7 +123,9 @@ def check_resumed_data(
     paths = without_secrets(data_paths(settings)).items()
     is_same_place = all(without_secrets(record.settings).get(name) == path for name, path in paths)
     is_read_alike = is_same_place and streams == record.data.is_streamed
-    if is_read_alike and migration.may_have_misread(record.settings, readings_of(datasets)):
+    if is_read_alike and migration.may_have_misread(
+        record.settings, readings_of(datasets), record.classes != datasets[0].summary.classes
+    ):
         _adopt_todays_reading(record, datasets, folder)
         return
     was = record.settings.get("data") or record.settings.get("data_a") or "the bundled sample"

@@ -11,28 +11,30 @@ from gan_dist.data.images.coding import sides_of_domains
 from gan_dist.data.sources.base import Source
 from gan_dist.data.sources.pairs import Side
 from gan_dist.errors import UsageError
+from gan_dist.run_storage.checkpoint import Record
 from gan_dist.settings.layers import data_paths
 from gan_dist.settings.training import PairedSettings, Settings
 
 _WIDE = 1.5
 
 
-def settle(draft: Settings, sources: Sequence[Source], given: Collection[str]) -> dict[str, Any]:
+def settle(draft: Settings, sources: Sequence[Source], given: Collection[str], start: Record | None) -> dict[str, Any]:
     """The changes to `draft`, with which the sources have to be opened again. `given` names the user's settings."""
-    changes = _sides(draft, sources, given)
+    changes = _sides(draft, sources, given, start)
     is_open = data_paths(draft) and "background" not in given and draft.background == Settings.background
     if is_open and draft.channels != 4 and (colour := background_for(sources)) != draft.background:
         changes["background"] = colour
     return changes
 
 
-def _sides(draft: Settings, sources: Sequence[Source], given: Collection[str]) -> dict[str, Any]:
+def _sides(draft: Settings, sources: Sequence[Source], given: Collection[str], start: Record | None) -> dict[str, Any]:
     """Sides A and B are in alphabetical order, which flags such as --direction and --masks rely on."""
     sides = [source for source in sources if isinstance(source, Side)]
     if draft.sides or not any(side.guess for side in sides):
         return {}
     a, b = (sides[at].part for at in sides_of_domains(draft, True, 2))
-    if "direction" in given:
+    theirs = start.settings if start and start.data_fingerprint else {}  # of --init-from
+    if "direction" in given or ("direction" in theirs and tuple(theirs.get("sides", (a, b))) == (a, b)):
         return {"sides": (a, b)}
     if (first := input_among(a, b)) is None:
         raise UsageError(

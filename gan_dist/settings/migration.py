@@ -34,9 +34,9 @@ def _dropout_layers(stored: Values) -> int:
 
 
 def _clips_values(stored: Values) -> bool:
-    """Values used to be clipped always. That was meant where the user chose a window, and found ranges begin at 0."""
-    sides = (stored.get(f"value_range_{side}") or (0,) for side in "ab")
-    return any(ends[0] not in (0, -1) for ends in (stored.get("value_range") or (0,), *sides))
+    """Values used to be clipped always. That was meant where the range is a window, and no whole number of bits."""
+    ranges = (stored.get(f"value_range{side}") or (0, 1) for side in ("", "_a", "_b"))
+    return any(black not in (0, -1) or white not in (1, 255, 1023, 4095, 16383, 65535) for black, white in ranges)
 
 
 _ADDED: dict[str, dict[str, Any]] = {
@@ -93,9 +93,9 @@ def has_older_reading(stored: Values) -> bool:
     return "clip_values" not in stored
 
 
-def may_have_misread(stored: Values, readings: Iterable[str]) -> bool:
+def may_have_misread(stored: Values, readings: Iterable[str], has_other_classes: bool) -> bool:
     """`readings` say how its data is read today. Each phrase of `_MENDED` shows a rule that the run lacked."""
-    is_mended = any(phrase in reading for reading in readings for phrase in _MENDED)
+    is_mended = has_other_classes or any(phrase in reading for reading in readings for phrase in _MENDED)
     return had_another_reader(stored) or (has_older_reading(stored) and is_mended)
 
 

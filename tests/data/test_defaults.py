@@ -159,6 +159,18 @@ def test_an_array_meets_files_in_numeric_order(order, tmp_path):
     np.testing.assert_array_equal(sides(data_a=a, data_b=b), [PHOTOS, PHOTOS])
 
 
+def test_an_array_meets_the_pages_of_a_stack_in_their_order(tmp_path):
+    np.save(tmp_path / "rows.npy", PHOTOS)
+    save(tmp_path, "stack.tif", [PHOTOS], photometric="rgb")
+    np.testing.assert_array_equal(sides(data_a=tmp_path / "rows.npy", data_b=tmp_path / "stack.tif"), [PHOTOS, PHOTOS])
+
+
+def test_fine_tuning_on_the_same_sides_keeps_the_direction(tmp_path):
+    data = save(save(tmp_path / "data", "images/{}.png", PHOTOS), "masks/{}.png", PHOTOS)
+    source = gan_dist.fit(**PIX, data=data, direction="b2a", steps=0, out=tmp_path / "run")
+    assert job_for(**PIX, data=data, init_from=source).settings.direction == "b2a"
+
+
 def test_sides_that_count_from_0_and_from_1(tmp_path):
     save(save(tmp_path, "in_{}.png", PHOTOS), "out_{}.png", [PHOTOS[0], *PHOTOS])
     (tmp_path / "out_0.png").unlink()

@@ -28,7 +28,7 @@ def jpegs(source: Source, indices: np.ndarray) -> list[str]:
 def remembered(source: Source, key: object, find: Callable[[], dict[str, Any]]) -> dict[str, Any]:
     """What `find` gives. For a large source it is cached."""
     s = source.settings
-    whose = ("survey", source.label, source.variant(), s.array_key, s.layout, s.max_images, s.background)
+    whose = ("survey", source.label, source.variant(), s.split, s.array_key, s.layout, s.max_images, s.background)
     return (Cache.of(whose, source.version()) if len(source) >= _KEPT_FROM else Cache()).values(key, find)
 
 

@@ -32,6 +32,8 @@ class Source(abc.ABC):
     """Whether an image comes much faster after the one before it, as the frames of a video do."""
     is_side = False
     """Whether it holds a side of pairs, so that its labels do not count and its masks do."""
+    needs_labels = True
+    """Whether an image without a label is left out, so that the others keep theirs."""
     clips_values = True
     """Whether values far outside the coding's range are clipped, and not refused."""
     coding: Coding = PLAIN

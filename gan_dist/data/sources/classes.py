@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gan_dist.data.sources import label_tables
+from gan_dist.data.splits import are_strays
 from gan_dist.data.storage.formats.base import UNKNOWN_LABEL
 from gan_dist.data.storage.listing import Entry
 from gan_dist.data.storage.tree import Tree
@@ -32,11 +33,6 @@ class Classes(NamedTuple):
     note: str = ""
     """Where the classes came from, or why there are none."""
     remark: str | None = None
-
-
-def are_strays(count: int, total: int) -> bool:
-    """Whether so many images without a label are a slip, and not a part of the data."""
-    return count <= max(2, total / 100) and count < total / 2
 
 
 def of_folders(paths: Callable[[], Iterable[str]]) -> Classes:
@@ -148,7 +144,9 @@ def _of_index(tree: Tree, rows: np.ndarray, pictures: Pictures) -> Classes | Non
         return None
     labels = {name: label for index in indices for name, label in index.labels.items()}
     if any(isinstance(label, list) for label in labels.values()):
-        remark = f"The labels in {INDEX} of {tree.label} are lists that are not one-hot, so they are not used."
+        remark = (
+            f"The labels in {INDEX} of {tree.label} are fractions, or lists that are not one-hot, so they are not used."
+        )
         return Classes(note=f"no classes, by {INDEX}", remark=remark)
     return _by_name(tree, labels, pictures, INDEX, {str(at): name for at, name in enumerate(indices[0].classes)})
 

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable
 import numpy as np
 
 _ROLE = re.compile(r"[._-](mask|seg|segmentation|label|labels|depth|normal|alpha|matte)\.\w+$", re.IGNORECASE)
-_LAST_WORD = re.compile(r"[._-][A-Za-z]+$")
+_LAST_WORD = re.compile(r"[._-](img|image|rgb|photo|color)$", re.IGNORECASE)
 
 
 def among(names: Callable[[], Iterable[str]]) -> list[int]:

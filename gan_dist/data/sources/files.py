@@ -109,14 +109,14 @@ class FileSource(Source):
             rows = self.files.pictures
             beside = companions.among(lambda: (entry.name for entry in self.tree.entries.at(rows)))
             rest = np.delete(rows, beside)
-            labels = self._classes_of(rest).labels
+            labels = self._some_labelled(rest).labels if self.needs_labels else None
             return {"companions": rows[beside], "unlabelled": rest[:0] if labels is None else rest[labels < 0]}
 
         if self.is_side or not (self._is_data_set and len(self.files.pictures)):
             return dict.fromkeys(("companions", "unlabelled"), np.zeros(0, np.uint32))
-        found = self.tree.cache.values(("unused", self.files.key), find)
+        found = self.tree.cache.values(("unused", self.files.key, self.needs_labels), find)
         lacking = found["unlabelled"]
-        if len(lacking) and not (self.settings.skip_bad or classes.are_strays(len(lacking), len(self.files.pictures))):
+        if len(lacking) and not (self.settings.skip_bad or splits.are_strays(len(lacking), len(self.files.pictures))):
             raise UsageError(
                 f"{self.label} has labels, but none for {self.tree.entries[int(lacking[0])].name} and "
                 f"{len(lacking) - 1} more. Label them, or pass --skip-bad to leave them out."
@@ -253,6 +253,10 @@ class FileSource(Source):
         entries = self.tree.entries.at(rows)
         return (entry.name for entry in entries) if pages is None else map(self._name_of, entries, pages)
 
+    def file_names(self) -> Iterator[str]:
+        """For each image, the name of its file."""
+        return (entry.name for entry in self.tree.entries.at(self._chosen[0]))
+
     def _name_of(self, entry: Entry, page: int) -> str:
         stem, suffix = posixpath.splitext(entry.name)
         if page >= 0 and self.frames.is_clip(entry):
@@ -341,6 +345,10 @@ class FileSource(Source):
             raise Failure(f"Reading {entry.name} failed: {error.strerror}. Run the command again.") from None
 
     def _classes_of(self, rows: np.ndarray) -> classes.Classes:
+        found = self._some_labelled(rows)
+        return found if found.labels is None or (found.labels >= 0).all() else classes.Classes()
+
+    def _some_labelled(self, rows: np.ndarray) -> classes.Classes:
         if not (self.is_side or np.array_equal(rows, self._labelled[0])):
             pictures = functools.partial(self.tree.entries.at, rows)
             self._labelled = rows, classes.of_download(self.tree, pictures, self.files.split_depth)

@@ -60,7 +60,8 @@ def read_index(tree: Tree, entry: Entry) -> Index | None:
     for path, label in rows:
         is_one_hot = isinstance(label, list) and label.count(1) == 1 and label.count(0) == len(label) - 1 > 0
         label = label.index(1) if is_one_hot else label[0] if isinstance(label, list) and len(label) == 1 else label
-        _add(labels, path, list(label) if isinstance(label, tuple) else label, entry, where)
+        is_no_class = isinstance(label, tuple) or (isinstance(label, float) and not label.is_integer())
+        _add(labels, path, [label] if is_no_class else label, entry, where)
     classes = index.get("classes")
     return Index(labels, list(map(str, classes)) if isinstance(classes, list) else [])
 

@@ -19,6 +19,10 @@ from gan_dist.data.storage.listing import Entry
 from gan_dist.errors import UsageError
 
 
+class Misnumbered(UsageError):
+    """The images are pairs, whose numbers do not agree."""
+
+
 class Matching:
     """The index of each pair in both sources, and the files that have no partner."""
 
@@ -78,7 +82,7 @@ class Matching:
         """If one side counts from 0 and the other from 1, equal numbers are the wrong partners."""
         a, b = (sorted(int(["0", *re.findall(r"\d+", stem)][-1]) for stem in _stems(one)) for one in self.sources)
         if a[0] != b[0] and all(x - a[0] == y - b[0] for x, y in zip(a, b, strict=True)):
-            raise UsageError(
+            raise Misnumbered(
                 f"{self.sources[0].label} is numbered from {a[0]} to {a[-1]}, and {self.sources[1].label} from {b[0]} "
                 f"to {b[-1]}. Number partners alike. If they are, leave the others out with patterns in --data-a and "
                 "--data-b."
@@ -97,8 +101,9 @@ class Matching:
         return np.asarray(found).reshape(-1, 2), examples
 
 
-def _numeric_order(source: Source) -> np.ndarray:
-    keys = [re.sub(r"\d+", lambda number: number[0].zfill(20), name) for name in source.names()]
+def _numeric_order(source: FileSource) -> np.ndarray:
+    """The pages of one file stay in their order."""
+    keys = [re.sub(r"\d+", lambda number: number[0].zfill(20), name) for name in source.file_names()]
     return np.array(sorted(range(len(keys)), key=keys.__getitem__), np.uint32)
 
 

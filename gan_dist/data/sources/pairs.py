@@ -143,8 +143,10 @@ def open_pairs(
         both = open_source(data, every[0], held_out=held_out, whole=whole)
         both.is_side = True
         if data and (parts := parts_of(both, layout.halves, held_out)):
-            first = input_among(*map(str, parts)) if layout.sides else None  # the run's own data had other names
-            parts = parts[::-1] if first == int(getattr(layout, "direction", "a2b") == "a2b") else parts
+            if layout.sides and (first := input_among(*map(str, parts))) is not None:  # the run's have other names
+                own = input_among(*layout.sides)
+                own = int(getattr(layout, "direction", "a2b") == "b2a") if own is None else own
+                parts = parts if first == own else parts[::-1]
             guess = f"Side A of {both.label} is taken to be {parts[0]}, and side B {parts[1]}. --sides chooses others."
         else:
             sources, is_half = [both, both.with_settings(every[1])], bool(data)

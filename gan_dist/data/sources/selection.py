@@ -4,6 +4,7 @@ import contextlib
 import functools
 import posixpath
 from array import array
+from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
@@ -92,7 +93,7 @@ class Selection:
             self.label += f" ({', '.join(sorted(taken))})"
 
     def _folders(self) -> dict[str, Any]:
-        folders: dict[bool, set[str]] = {True: set(), False: set()}
+        folders: dict[bool, Counter[str]] = {True: Counter(), False: Counter()}
         drawn, overviews = set(), []
         for name in self.tree.entries.names():
             folder, _, base = name.rpartition("/")
@@ -100,7 +101,7 @@ class Selection:
                 drawn.add(folder)
             elif base in _OVERVIEWS:
                 overviews.append(name)
-            folders[self._is_named(name)].add(folder)
+            folders[self._is_named(name)][folder] += 1
         level = splits.level_of(folders[True] or folders[False])
         return {
             "overviews": [name for name in overviews if posixpath.dirname(name) in drawn],

@@ -28,7 +28,7 @@ _FEW_PICTURES = 10
 """Up to this many images beside much larger shards are taken for illustrations of the data set's web page."""
 _LEVEL = re.compile(r"(.*)-r(\d\d)\.tfrecords$")
 _ONE_OF = re.compile(r"(.*)-\d+-of-(\d+)[^/]*$")
-_NUMBERED = re.compile(r"(.*?)(?<!\d)(\d{2,})(\.[a-z.]+\d?)$")
+_NUMBERED = re.compile(r"(.*[-_./])(\d{2,})(\.[a-z.]+\d?)$")
 _SMALL_ZIP = 2**28
 """A zip smaller than this has a directory that is quick to read, so its listing is not cached."""
 _REMOTE_SHARDS, _SNIFFED, _MOST_FAMILIES, _MOST_UNNAMED = 8, 3, 256, 20_000
@@ -170,18 +170,19 @@ def contents(files: Tree, shards: Sequence[Shard], unpack: bool) -> Tree:
     version = key_of(
         labels, len(files.entries), [(shard.name[24:], shard.about.get("version", shard.content)) for shard in shards]
     )
-    gaps = [] if files.is_one_file or files.view or places.is_pattern(files.label) else list(_gaps(shards))
+    paths = [*(shard.label for shard in shards), *(posixpath.join(files.label, name) for name in files.left_out)]
+    gaps = [] if files.is_one_file or places.is_pattern(files.label) else list(_gaps(paths))
     remarks = _remarks(shards, [text for text, _ in gaps])
     return Tree(files.label, files.root, entries, version, cache, shards, holder=files, remarks=remarks, gaps=gaps)
 
 
-def _gaps(shards: Sequence[Shard]) -> Iterator[tuple[str, list[int]]]:
+def _gaps(paths: Sequence[str]) -> Iterator[tuple[str, list[int]]]:
     """Sets such as train-00001-of-00004, or shard-000.tar and shard-003.tar. Names may also count images by tens."""
     sets: dict[tuple[str, int], dict[int, str]] = defaultdict(dict)
-    for at, shard in enumerate(shards):
-        if named := _ONE_OF.match(shard.label):
+    for at, path in enumerate(paths):
+        if named := _ONE_OF.match(path):
             sets[named[1], int(named[2])][at] = ""
-        elif named := _NUMBERED.match(shard.label):
+        elif named := _NUMBERED.match(path):
             sets[f"{named[1]}*{named[3]}", 0][at] = named[2]
     for (stem, total), own in sets.items():
         if (

@@ -10,7 +10,7 @@ import time
 import zipfile
 import zlib
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import IO, BinaryIO, TypeVar
 
@@ -49,6 +49,8 @@ class Tree:
     """Warnings about its containers."""
     gaps: Sequence[tuple[str, list[int]]] = ()
     """For each numbered set of containers that lacks some: a message, and the numbers of those that are there."""
+    left_out: Collection[str] = ()
+    """The names that `without` has removed."""
     view: tuple[str, ...] = ()
     """The `derived` steps that made this tree from the tree that owns the cache."""
     listed_ns: int = dataclasses.field(default_factory=time.time_ns)
@@ -141,7 +143,7 @@ class Tree:
             return self
         view = key_of(theirs, other.version)
         rest = self.derived(view, label, lambda name: None if name in names else name)
-        return dataclasses.replace(rest, version=key_of(self.version, view))
+        return dataclasses.replace(rest, version=key_of(self.version, view), left_out=names)
 
 
 def check_size(entry: Entry) -> None:

@@ -10,7 +10,7 @@ import numpy as np
 
 from gan_dist.cache import Cache
 from gan_dist.data.images import axes, decode
-from gan_dist.data.images.coding import PLAIN
+from gan_dist.data.images.coding import PLAIN, Mask
 from gan_dist.data.images.decode import Picture
 from gan_dist.data.images.values import Values
 from gan_dist.data.sources.arrays.stored import ArrayFile, Rows, fits_in_memory
@@ -114,12 +114,16 @@ class ArraySource(Source):
     def _is_blank(self, row: int) -> bool:
         return bool((self._row(row) == self.file.images.fill).all())
 
-    @functools.cached_property
+    @property
     def _written(self) -> int:
-        """From this row on, a blank one was never written. Unless the file says so, only a blank end shows that."""
-        images, count = self.file.images, self._count
-        if images.has_gaps or images.fill is None or not self._is_blank(count - 1):
-            return 0 if images.has_gaps else count
+        """From this row on, a blank one was never written. Masks are often blank, so for them the file must say so."""
+        return 0 if self.file.images.has_gaps else self._count if isinstance(self.coding, Mask) else self._blank_end
+
+    @functools.cached_property
+    def _blank_end(self) -> int:
+        count = self._count
+        if self.file.images.fill is None or not self._is_blank(count - 1):
+            return count
         start = bisect.bisect_left(range(count), True, key=self._is_blank)
         is_sharp = start and all(self._is_blank(row) == (row >= start) for row in spread(count, 32).tolist())
         return start if is_sharp and count - start >= max(2, count / 10) else count
