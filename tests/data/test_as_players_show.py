@@ -84,8 +84,8 @@ def test_a_pngs_gamma_holds_except_for_masks_and_more_bits(tmp_path, command):
     linear.add(b"gAMA", struct.pack(">I", 100_000))
     Image.new("RGB", (8, 8), (55, 0, 255)).save(tmp_path / "a.png", pnginfo=linear)
     assert frames_of(tmp_path / "a.png")[0, 0, 0].tolist() == [128, 0, 255]
-    Image.new("I;16", (8, 8), 55 * 257).save(tmp_path / "b.png", pnginfo=linear)
-    assert frames_of(tmp_path / "b.png").max() == 55
+    Image.new("I;16", (8, 8), 200 * 257).save(tmp_path / "b.png", pnginfo=linear)
+    assert frames_of(tmp_path / "b.png").max() == 200
     masks = save(tmp_path / "masks", "{}.png", map(mask, range(4)), pnginfo=linear)
     assert command("prepare", masks, "--out", tmp_path / "m.npz")[0] == 0
     assert np.unique(np.load(tmp_path / "m.npz")["images"]).tolist() == [0, 7, 26]

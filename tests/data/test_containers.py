@@ -123,8 +123,8 @@ def test_tars_members_are_those_that_tarfile_finds(tmp_path, format):
         for entry in Tar().members(io.BytesIO(data), "a.tar", None, about)
     }
     with tarfile.open(tmp_path / "a.tar") as archive:
-        assert ours == {one.name: archive.extractfile(one).read() for one in archive if one.isfile() or one.islnk()}
-    assert len(ours) == len(names) + 1 and "1 symbolic links" in about["remark"]
+        assert ours == {one.name: archive.extractfile(one).read() for one in archive if not one.isdir()}
+    assert len(ours) == len(names) + 2 and "remark" not in about
 
 
 @pytest.mark.parametrize("suffix", ["tar", "tar.gz", "tar.bz2"])
@@ -198,7 +198,7 @@ def test_hdf5_gives_no_zeros_for_what_lies_elsewhere_or_nowhere(tmp_path, refusa
     assert "is a link to 0.h5" in refusal(path)
     with h5py.File(path, "w") as file:
         file.create_dataset("images", COLOUR.shape, np.uint8, chunks=(1, 8, 8, 3))[:4] = COLOUR[:4]
-    assert "was never written" in load(path).summary.warnings()[0]
+    assert "image 4: it was never written" in refusal(path)
 
 
 def write_matlab_73(path, **arrays):

@@ -92,7 +92,7 @@ def test_a_cyclegan_is_scored_on_its_test_folders_and_not_on_changed_data(tmp_pa
 @pytest.mark.parametrize("stray", ["set/z.png", "z.png"])
 def test_a_stray_image_is_named_and_the_classes_stay(stray, tmp_path):
     summary = check(save(spread(tmp_path, "set/cat", "set/dog"), stray, PHOTOS[:1]), PHOTOS, [0] * 6 + [1] * 6)
-    assert summary.left_out == [(stray, "it has no class")]
+    assert summary.left_out == [[stray, "it has no class"]]
 
 
 @pytest.mark.parametrize("kind", ["csv", "rows", "mapping", "one-hot"])
@@ -106,7 +106,7 @@ def test_labels_as_people_type_them_with_one_missing(kind, tmp_path, refusal):
 
     save(tmp_path, "{:02}.png", PHOTOS)
     write(rows := [(f"./{i:02}.png", i % 2) for i in range(11)])
-    assert check(tmp_path, PHOTOS[:11], [0, 1] * 5 + [0]).left_out == [("11.png", "it has no class")]
+    assert check(tmp_path, PHOTOS[:11], [0, 1] * 5 + [0]).left_out == [["11.png", "it has no class"]]
     write(rows[:6])
     assert "none for 06.png and 5 more" in refusal(tmp_path)
     check(tmp_path, PHOTOS[:6], [0, 1] * 3, skip_bad=True)

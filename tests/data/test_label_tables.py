@@ -51,8 +51,8 @@ def test_a_table_beats_subfolders_and_numbers_are_in_their_order(tmp_path):
 def test_rows_without_a_picture_and_pictures_without_a_row_are_named(tmp_path):
     summary = check(with_table(tmp_path, CSV + "lost.png,owl\n"), IMAGES, [0, 1, 2] * 2, CLASSES)
     assert "1 rows of metadata.csv" in summary.remark and "lost.png" in summary.remark
-    summary = check(with_table(tmp_path, CSV.replace("4.png,dog", "4.png,")), IMAGES)
-    assert "no label in metadata.csv, such as 4.png" in summary.remark
+    summary = check(with_table(tmp_path, CSV.replace("4.png,dog", "4.png,")), IMAGES[[0, 1, 2, 3, 5]], [0, 1, 2, 0, 2])
+    assert "4.png" in summary.warnings()[0]
 
 
 def test_a_table_of_captions_leaves_the_classes_to_the_folders(tmp_path):

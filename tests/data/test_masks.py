@@ -45,18 +45,22 @@ def test_class_numbers_are_not_blended(tmp_path, command, kind, stream):
 @pytest.mark.parametrize(
     ("images", "expected"),
     [
-        ([in_palette(one) for one in MASKS], SMALL),
         ([in_palette(one, CLASSES[:: (-1) ** i]) for i, one in enumerate(MASKS)], PALETTE[SMALL[..., 0]]),
         ([PALETTE[one] for one in MASKS], PALETTE[SMALL[..., 0]]),
         ([np.uint16(one) * 100 for one in MASKS], np.uint16(SMALL) * 100),
     ],
-    ids=["palette", "reordered palettes", "colours", "large numbers"],
+    ids=["reordered palettes", "colours", "large numbers"],
 )
 def test_what_may_be_a_picture_gets_a_warning_that_names_the_flag(tmp_path, command, images, expected):
     data = save(tmp_path / "data", "{}.png", images)
     assert "pass --masks all" in prepared(command, tmp_path, data)[1]
     found, text = prepared(command, tmp_path, data, "--masks", "all")
     assert np.array_equal(found, expected) and "warning" not in text
+
+
+def test_files_that_share_a_palette_are_masks(tmp_path, command):
+    found, text = prepared(command, tmp_path, save(tmp_path / "data", "{}.png", map(in_palette, MASKS)))
+    assert np.array_equal(found, SMALL) and "warning" not in text
 
 
 def test_masks_with_fine_detail_are_found_or_pointed_out(tmp_path, command):

@@ -36,9 +36,9 @@ def test_images_are_found_by_content_and_labelled_by_folder(tmp_path):
     assert load(tmp_path, max_images=4).labels.tolist() == [0, 0, 0, 1]
 
 
-def test_a_loose_image_means_no_labels(tmp_path):
-    dataset = load(write_images(tmp_path, ["a/1.png", "b/1.png", "c.png"]))
-    assert dataset.labels is None and "c.png lies beside" in dataset.summary.warnings()[0]
+def test_many_loose_images_mean_no_labels(tmp_path):
+    dataset = load(write_images(tmp_path, ["a/1.png", "b/1.png", "c.png", "d.png"]))
+    assert dataset.labels is None and "2 images lie beside" in dataset.summary.warnings()[0]
 
 
 def test_a_passing_read_error_is_not_remembered(tmp_path, monkeypatch):

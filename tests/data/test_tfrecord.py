@@ -43,7 +43,8 @@ def test_imagenets_converter_counts_from_one(tmp_path):
     write_records(tmp_path / "train-00000-of-01024", rows)
     write_records(tmp_path / "validation-00000-of-00128", rows[:1])
     write_tar(tmp_path / "devkit.tar.gz", {"readme.txt": b"hello"})
-    assert "Only 1 of the 1024 shards" in check(tmp_path, COLOUR, LABELS, ["n00", "n01", "n02"]).warnings()[0]
+    summary = check(tmp_path, COLOUR, LABELS, ["n00", "n01", "n02"], skip_bad=True)
+    assert "Only 1 of the 1024 shards" in summary.warnings()[0]
 
 
 @pytest.mark.parametrize(("key", "classes"), [("class", [4, 5, 6]), ("target", [b"cat", b"dog", b"elk"])])
@@ -76,7 +77,7 @@ def test_records_in_doubt_say_what_to_pass(tmp_path, refusal):
     assert "left, right. Name the images with --array-key" in refusal(path)
     assert "Did you mean left?" in refusal(path, "--array-key", "lft")
     assert "hold no image, only text" in refusal(write_records(path, [{"text": b"hello"}]))
-    assert "none for" in refusal(write_records(path, [*examples(), {"image": FILES[0]}]))
+    assert "none for" in refusal(write_records(path, [*examples(), *[{"image": FILES[0]}] * 3]))
 
 
 @pytest.mark.parametrize("compression", [None, "GZIP"])

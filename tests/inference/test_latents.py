@@ -104,7 +104,7 @@ def test_files_that_hold_no_latents_are_refused(plain, refused, tmp_path):
     np.save(tmp_path / "nan.npy", np.full(8, np.nan))
     np.savez(tmp_path / "w.npz", w=np.zeros((1, 4, 8)))
     np.savez(tmp_path / "two.npz", a=np.zeros(8), b=np.zeros(8))
-    assert "pickles are not read" in why("pickled.npy") and "pickles are not read" in why("objects.npz")
+    assert "holds no latents" in why("pickled.npy") and "file of numbers" in why("objects.npz")
     assert "[count, 8]" in why("long.npy") and "finite" in why("nan.npy")
     assert "it has no w" in why("w.npz") and "under the key z or w" in why("two.npz")
 

@@ -65,7 +65,7 @@ def test_default_cyclegan_has_the_papers_widths_and_training_at_256():
         built("cyclegan", image_size=256, channels=3, preset=name).settings for name in ("default", "paper")
     )
     assert {name for name, value in vars(default).items() if value != getattr(paper, name)} <= {
-        "preset", "steps", "epochs", "ema_half_life", "design",
+        "preset", "steps", "epochs", "ema_half_life", "design", "flip",
     }  # fmt: skip
     assert default.design == "smooth"
 

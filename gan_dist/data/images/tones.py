@@ -30,7 +30,7 @@ def of_video(signal: np.ndarray, curve: int, primaries: int) -> np.ndarray:
         light = 10_000 / _WHITE_NITS * ((root - 107 / 128).clip(0) / (2413 / 128 - 2392 / 128 * root)) ** (8192 / 1305)
     elif curve == _HLG:  # on its reference display of 1,000 nits
         scene = np.where(signal <= 0.5, signal**2 / 3, (np.exp((signal - 0.55991073) / 0.17883277) + 0.28466892) / 12)
-        light = 1000 / _WHITE_NITS * scene * (scene @ np.float32([[0.2627], [0.6780], [0.0593]])) ** 0.2
+        light = 1000 / _WHITE_NITS * scene * (scene @ np.array([[0.2627], [0.6780], [0.0593]], "f4")) ** 0.2
     else:
         light = np.where(signal <= 0.04045, signal / 12.92, ((signal + 0.055) / 1.055) ** 2.4)
     if primaries in _TO_BT709:

@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterable
 
 import numpy as np
 
-_ROLE = re.compile(r"[._-](mask|seg|segmentation|label|labels|depth|normal|alpha|matte)\.\w+$", re.IGNORECASE)
-_LAST_WORD = re.compile(r"[._-](img|image|rgb|photo|color)$", re.IGNORECASE)
+_ROLE = re.compile(r"[._-](mask|seg|segmentation|label|labels|depth|matte)\.\w+$", re.IGNORECASE)
+_LAST_WORD = re.compile(r"(\.\w+|[_-](img|image|rgb|photo|color))$", re.IGNORECASE)
 
 
 def among(names: Callable[[], Iterable[str]]) -> list[int]:

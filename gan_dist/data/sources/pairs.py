@@ -144,9 +144,9 @@ def open_pairs(
         both.is_side = True
         if data and (parts := parts_of(both, layout.halves, held_out)):
             if layout.sides and (first := input_among(*map(str, parts))) is not None:  # the run's have other names
-                own = input_among(*layout.sides)
-                own = int(getattr(layout, "direction", "a2b") == "b2a") if own is None else own
-                parts = parts if first == own else parts[::-1]
+                if (usual := input_among(*layout.sides)) is None:
+                    usual = int(getattr(layout, "direction", "a2b") == "b2a")
+                parts = parts if first == usual else parts[::-1]
             guess = f"Side A of {both.label} is taken to be {parts[0]}, and side B {parts[1]}. --sides chooses others."
         else:
             sources, is_half = [both, both.with_settings(every[1])], bool(data)
