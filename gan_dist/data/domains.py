@@ -20,7 +20,7 @@ from gan_dist.data.sources.base import Source
 from gan_dist.data.sources.opening import existing, is_named, open_files, open_source, open_subfolder, shards_of
 from gan_dist.data.sources.pairs import Side, open_pairs
 from gan_dist.data.spec import DataSpec, Domain
-from gan_dist.data.splits import ALL, kind_of
+from gan_dist.data.splits import ALL, NoSuchSplit, kind_of
 from gan_dist.data.storage import places, sharing
 from gan_dist.errors import UsageError
 from gan_dist.runtime.launcher import detect
@@ -41,6 +41,8 @@ class HasDomains(Protocol):
     @property
     def paired(self) -> bool: ...
 
+    def may_use_labels(self, settings: Settings) -> bool: ...
+
 
 def open_domains(model: HasDomains, settings: Settings, held_out: bool = False) -> list[Source]:
     """Open a source for each of the model's domains, with the coding that the settings record.
@@ -49,9 +51,22 @@ def open_domains(model: HasDomains, settings: Settings, held_out: bool = False) 
     """
     if not held_out:
         return _open(model, settings, False)
+    sides = sides_to_recognise(model, settings)
     own: dict[str, Any] = {f"data_{name}": None for name in model.domains if hasattr(settings, f"data_{name}")}
-    settings = dataclasses.replace(settings, data=settings.test_data, split=None, **own)
+    settings = dataclasses.replace(settings, data=settings.test_data, split=None, sides=sides, **own)
     return _first_split(model, settings, TEST_FIRST if len(model.domains) > 1 else ()) or _open(model, settings, True)
+
+
+def sides_to_recognise(model: HasDomains, settings: Settings) -> tuple[str, ...]:
+    """Names for a run's sides A and B, by whose meaning those of other data are told apart."""
+    if settings.sides or not model.paired:
+        return settings.sides
+    order = sides_of_domains(settings, True, 2)
+    with contextlib.suppress(UsageError):  # the training data may be gone
+        found = [source.part for source in _open(model, settings, False) if isinstance(source, Side) and source.part]
+        if found:
+            return tuple(found[at] for at in order)
+    return tuple(("input", "target")[at] for at in order)
 
 
 def open_held_out(model: HasDomains, settings: Settings, kinds: Sequence[str]) -> list[Source]:
@@ -67,7 +82,7 @@ def open_held_out(model: HasDomains, settings: Settings, kinds: Sequence[str]) -
 
 def _first_split(model: HasDomains, settings: Settings, kinds: Sequence[str]) -> list[Source]:
     for kind in kinds:
-        with contextlib.suppress(UsageError):  # a test split may have no targets
+        with contextlib.suppress(NoSuchSplit):  # on one side or on both
             if all(map(len, sources := _open(model, dataclasses.replace(settings, split=kind), True))):
                 return sources
     return []
@@ -90,9 +105,9 @@ def _open(model: HasDomains, settings: Settings, held_out: bool) -> list[Source]
         else:
             folders = " and ".join(split + name.upper() for name in domains)
             flags = "" if held_out else f", or give {own_flags}"
-            raise UsageError(f"{data} has no folder {split}{name.upper()}. Put the images in {folders}{flags}.")
+            raise NoSuchSplit(f"{data} has no folder {split}{name.upper()}. Put the images in {folders}{flags}.")
     for source in sources:
-        source.needs_labels = len(sources) == 1
+        source.needs_labels, source.may_lack_labels = len(sources) == 1, not model.may_use_labels(settings)
     return _coded(sources, settings, paired=False)
 
 

@@ -15,6 +15,10 @@ _FILLERS = {"set", "data", "dataset", "split", "image", "images", "img", "imgs",
 _DEEPEST = 3
 
 
+class NoSuchSplit(UsageError):
+    pass
+
+
 def _words_of(name: str) -> list[str]:
     return re.findall("[a-z]+", re.sub("h[eo]ld[-_ ]?out", "holdout", name.lower().replace("t10k", "test")))
 
@@ -45,8 +49,8 @@ class Wanted(NamedTuple):
         if is_free or (kind_of(self.name or "") == "train" and not any(kinds.values())):
             return list(names)
         if not any(kinds.values()):
-            raise UsageError(f"{label} has no splits, so leave out --split {self.name}.")
-        raise UsageError(
+            raise NoSuchSplit(f"{label} has no splits, so leave out --split {self.name}.")
+        raise NoSuchSplit(
             f"{label} has no split {self.name or 'train'}. Give --split: {', '.join(sorted(names))} or {ALL}."
         )
 

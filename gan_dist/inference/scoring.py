@@ -118,6 +118,7 @@ def _of_run(run: Trained, options: ScoreOptions, given: Mapping[str, Any]) -> Si
         }
         own_folders = {f"data_{name}": None for name in run.model.domains if hasattr(run.settings, f"data_{name}")}
         changes = fresh | own_folders | sides | changes | {"data": options.data, "test_data": None}
+        changes["sides"] = domains.sides_to_recognise(run.model, run.settings)
         changes |= {"value_range_a": (), "value_range_b": ()}  # sides above 8 bits keep their ranges in `pixel_types`
     elif not run.checkpoint.record.data_fingerprint:
         raise UsageError("These weights were imported, so their data is unknown. Give --data.")
@@ -173,6 +174,7 @@ def _of_folder(options: Any, given: Mapping[str, Any]) -> Sides:
         dataset = cache_or_stream.load(subject, cut, threads_in_use())
         return Sides(Images.of(dataset, options.count, (*dataset.shape, dataset.channels)), statistics, [dataset])
     real = open_source(options.data, options)
+    subject.needs_labels = real.needs_labels = False
     if "background" not in given and (colour := background_for([real])) != options.background:
         return _of_folder(dataclasses.replace(options, background=colour), {"background": colour})
     (height, width), (real_height, real_width) = subject.typical_shape(), real.typical_shape()

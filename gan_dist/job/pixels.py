@@ -35,7 +35,7 @@ def survey(draft: Settings, sources: Sequence[Source], paired: bool, start: Chec
     for at, side in enumerate(sides_of_domains(draft, paired, count)):
         name = "ab"[side] if count == 2 else "all"
         is_mask = None if draft.masks == "auto" else draft.masks in ("all", name)
-        options = CodingOptions(is_mask, f"--masks {name}", earlier[at], deep=not has_alpha, any_range=count > 1)
+        options = CodingOptions(is_mask, f"--masks {name}", earlier[at], not has_alpha, paired, any_range=count > 1)
         is_wanted = is_open or (is_mask and not isinstance(given[at], Mask))
         found[side] = find_coding(sources[at], options) if is_wanted else given[at]
     if draft.clip_values is None:

@@ -210,6 +210,11 @@ class Model:
         """Whether the model is class-conditional, so that `generate` uses its labels."""
         return False
 
+    @classmethod
+    def may_use_labels(cls, settings: Settings) -> bool:
+        """Whether a set in which many images have no label is refused. If not, it is read without classes."""
+        return cls.conditional is not Model.conditional and getattr(settings, "conditional", None) is not False
+
     @property
     def latent_size(self) -> int:
         """The length of z, or 0 for a model that has no latent."""

@@ -78,6 +78,33 @@ def test_val_chooses_the_best_and_test_is_reported(b, tested, tmp_path):
     assert a.whole.files.split_kinds == b.whole.files.split_kinds and len(a) == tested
 
 
+def test_a_fault_in_the_test_split_is_not_taken_for_its_absence(tmp_path):
+    data = pairs(tmp_path / "data", *[("train", "val", "test")] * 2)
+    run = gan_dist.load(gan_dist.fit(**PIX, data=data, steps=0, out=tmp_path / "run"))
+    for name, path in zip(("one.png", "two.png"), (data / "B/test").iterdir(), strict=True):
+        path.rename(path.with_name(name))
+    with pytest.raises(gan_dist.UsageError, match="Name them alike"):
+        run.evaluate()
+
+
+@pytest.mark.parametrize("direction", ["a2b", "b2a"])
+def test_other_data_is_scored_by_the_meaning_of_its_sides(direction, tmp_path, command):
+    data = pairs(tmp_path / "data", ["train"], ["train"])
+    other = save(save(tmp_path / "other", "input/{}.png", PHOTOS), "gt/{}.png", 255 - PHOTOS)
+    job = job_for(**PIX, data=data, direction=direction, test_data=other)
+    assert [side.part for side in domains.open_domains(job.state.model, job.settings, True)] == ["input", "gt"]
+    run = gan_dist.load(gan_dist.fit(**PIX, data=data, direction=direction, steps=0, out=tmp_path / "run"))
+    expected = np.abs(np.array(list(map(run.translate, PHOTOS))) / 255 - (255 - PHOTOS) / 255).mean()
+    a, b = [other / "input", other / "gt"][:: 1 if direction == "a2b" else -1]
+    for score in (run.evaluate(other), run.evaluate(data_a=a, data_b=b)):
+        assert score["l1"] == pytest.approx(expected, rel=1e-3)
+
+
+def test_a_stray_image_beside_the_splits_changes_nothing(tmp_path):
+    data = save(spread(tmp_path, "train", "train", "test"), "cover.png", 255 - PHOTOS[:1])
+    np.testing.assert_array_equal(trained_on(data=data), PHOTOS[:8])
+
+
 def test_a_cyclegan_is_scored_on_its_test_folders_and_not_on_changed_data(tmp_path):
     data = spread(tmp_path / "data", "trainA", "trainB", "trainA", "trainB", "testA", "testB")
     run = gan_dist.load(gan_dist.fit(**MODELS["cyclegan"], data=data, steps=0, out=tmp_path / "run"))
@@ -113,6 +140,14 @@ def test_labels_as_people_type_them_with_one_missing(kind, tmp_path, refusal):
     if kind != "mapping":
         write([*rows, ("00.png", 1)])
         assert "two labels" in refusal(tmp_path)
+
+
+def test_only_a_model_that_uses_labels_needs_them_all(tmp_path):
+    (save(tmp_path, "{:02}.png", PHOTOS) / "metadata.csv").write_text("file_name,label\n00.png,a\n01.png,b\n")
+    np.testing.assert_array_equal(trained_on(data=tmp_path), PHOTOS)
+    assert len(job_for(**MODELS["biggan"], data=tmp_path, conditional=False).datasets[0]) == 12
+    with pytest.raises(gan_dist.UsageError, match=r"none for 02\.png and 9 more"):
+        job_for(**MODELS["biggan"], data=tmp_path)
 
 
 def test_a_list_of_labels_that_is_no_json(tmp_path, refusal):

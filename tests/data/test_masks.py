@@ -5,7 +5,7 @@ import json
 import keras
 import numpy as np
 import pytest
-from helpers import TINY, flags, job_for, take_steps
+from helpers import TINY, job_for, take_steps
 from PIL import Image
 from scenes import CLASSES, PIX, mask, photo, save
 
@@ -63,6 +63,13 @@ def test_files_that_share_a_palette_are_masks(tmp_path, command):
     assert np.array_equal(found, SMALL) and "warning" not in text
 
 
+@pytest.mark.parametrize("form", [lambda i: PALETTE[MASKS[i]], lambda i: in_palette(MASKS[i], CLASSES[:: (-1) ** i])])
+def test_flat_colours_that_are_a_side_of_pairs_are_masks(form, tmp_path):
+    data = save(save(tmp_path, "A/{}.png", map(form, range(8))), "B/{}.png", PHOTOS)
+    masks = job_for(**PIX, data=data, image_size=32).datasets[0]
+    np.testing.assert_array_equal(masks.coding.to_native(masks.pixels), PALETTE[SMALL[..., 0]])
+
+
 def test_masks_with_fine_detail_are_found_or_pointed_out(tmp_path, command):
     stripes = np.tile(np.uint8([0, 0, 7, 7, 26, 26]), (96, 16))
     found, text = prepared(command, tmp_path, save(tmp_path / "one", "{}.png", [*MASKS[1:], stripes]))
@@ -110,8 +117,7 @@ def data(tmp_path_factory):
 @pytest.mark.slow
 @pytest.mark.usefixtures("reloaded_here")
 def test_a_run_from_masks_reads_them_in_every_form(data, tmp_path, command, capfd):
-    assert "pass --masks a" in command("train", *flags(**PIX, data=data, dry_run=True, out=tmp_path / "run"))[1]
-    settings = PIX | dict(data=data, masks="a", image_size=32, out=tmp_path / "run")
+    settings = PIX | dict(data=data, image_size=32, out=tmp_path / "run")
     gan_dist.fit(**settings, steps=1)
     run = gan_dist.load(gan_dist.fit(**settings, steps=2))
     forms = [in_palette(MASKS[0]), in_palette(MASKS[0], CLASSES[::-1]), MASKS[0], PALETTE[MASKS[0]], MASKS[0] + 1]
@@ -141,7 +147,7 @@ def test_a_run_to_masks_writes_their_classes_and_their_palette(data, tmp_path, c
     run = gan_dist.fit(
         **PIX, data=data, masks="a", direction="b2a", image_size=32, steps=2, lr=0.1, out=tmp_path / "run"
     )
-    assert command("translate", run, data / "B", "--out", tmp_path / "out")[0] == 0
+    assert command("translate", run, data / "B", "--no-resize", "--out", tmp_path / "out")[0] == 0
     result = Image.open(tmp_path / "out/0.png")
     assert result.mode == "P" and result.getpalette() == PALETTE.ravel().tolist()
     assert len(np.unique(result)) > 1 and set(np.unique(result)) <= set(CLASSES)

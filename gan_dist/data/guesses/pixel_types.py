@@ -1,5 +1,6 @@
 """Find out whether a set holds 8-bit images, values of more bits, or masks of classes."""
 
+import contextlib
 import itertools
 from typing import Any, NamedTuple
 
@@ -28,6 +29,8 @@ class CodingOptions(NamedTuple):
     earlier: Coding = PLAIN
     """The coding of the run whose weights this run starts from."""
     deep: bool = True
+    is_paired: bool = False
+    """Flat areas of a few colours are then a map of labels, and no drawing."""
     any_range: bool = False
     """Whether the minimum and maximum may serve as black and white, since outputs are converted back to that unit."""
 
@@ -56,7 +59,9 @@ def _find(source: Source, options: CodingOptions, warnings: list[str]) -> Coding
     if 2 * len(lossy) >= len(indices) or not (probes := list(probing.each(source, indices, lambda values: values))):
         return PLAIN
     if options.mask or (options.mask is None and _are_masks(source, probes, options, warnings)):
-        return _mask(source, options)
+        is_guess = not (options.mask or isinstance(options.earlier, Mask))
+        with contextlib.suppress(UsageError) if is_guess else contextlib.nullcontext():
+            return _mask(source, options)
     return _deep(source, probes, options.any_range) if options.deep else PLAIN
 
 
@@ -75,11 +80,13 @@ def _are_masks(source: Source, probes: list[Values], options: CodingOptions, war
     has_no_white = not source.settings.value_range and all(one.colours.dtype.kind in "iu" for one in probes)
     marks = [0 < value < _FEW_VALUES for value in values - {0, _VOID}]
     are_numbers = are_grey and (1 in values or 2 * sum(marks) > len(marks))  # a viewer shows them as nearly black
-    if (((are_numbers and has_no_white) or _share_a_palette(probes)) and flat >= _FLAT) or isinstance(
-        options.earlier, Mask
-    ):
+    is_line_art = values in ({0, 1}, {0, _VOID}, {0, 0xFFFFFF}) and not (are_numbers and has_no_white)
+    do_recur = sum(map(len, keys)) >= 3 * len(values)
+    are_labels = options.is_paired and has_no_white and not (are_grey or is_line_art) and do_recur
+    is_clear = (are_numbers and has_no_white) or _share_a_palette(probes) or are_labels
+    if (is_clear and flat >= _FLAT) or isinstance(options.earlier, Mask):
         return True
-    if values not in ({0, 1}, {0, _VOID}) or (are_numbers and has_no_white):  # no warning for line art
+    if not is_line_art:
         warnings.append(
             f"The images of {source.label} have only {len(values)} values. If they are masks of classes, pass "
             f"{options.flag}, or resizing will blend the classes. --masks none ends this warning."

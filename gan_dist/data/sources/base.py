@@ -34,6 +34,8 @@ class Source(abc.ABC):
     """Whether it holds a side of pairs, so that its labels do not count and its masks do."""
     needs_labels = True
     """Whether an image without a label is left out, so that the others keep theirs."""
+    may_lack_labels = False
+    """Whether a set in which many images have no label is read without classes, and not refused."""
     clips_values = True
     """Whether values far outside the coding's range are clipped, and not refused."""
     coding: Coding = PLAIN

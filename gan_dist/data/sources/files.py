@@ -116,11 +116,14 @@ class FileSource(Source):
             return dict.fromkeys(("companions", "unlabelled"), np.zeros(0, np.uint32))
         found = self.tree.cache.values(("unused", self.files.key, self.needs_labels), find)
         lacking = found["unlabelled"]
-        if len(lacking) and not (self.settings.skip_bad or splits.are_strays(len(lacking), len(self.files.pictures))):
-            raise UsageError(
-                f"{self.label} has labels, but none for {self.tree.entries[int(lacking[0])].name} and "
-                f"{len(lacking) - 1} more. Label them, or pass --skip-bad to leave them out."
-            )
+        if len(lacking) and not splits.are_strays(len(lacking), len(self.files.pictures)):
+            if self.may_lack_labels:
+                return found | {"unlabelled": lacking[:0]}
+            if not self.settings.skip_bad:
+                raise UsageError(
+                    f"{self.label} has labels, but none for {self.tree.entries[int(lacking[0])].name} and "
+                    f"{len(lacking) - 1} more. Label them, or pass --skip-bad to leave them out."
+                )
         return found
 
     @functools.cached_property

@@ -17,7 +17,7 @@ from gan_dist.data.sources.base import Source
 from gan_dist.data.sources.files import FileSource
 from gan_dist.data.sources.matching import Matching
 from gan_dist.data.sources.opening import existing, is_named, open_source, open_tree
-from gan_dist.data.splits import Wanted
+from gan_dist.data.splits import NoSuchSplit, Wanted
 from gan_dist.data.storage.tree import Tree
 from gan_dist.errors import UsageError
 from gan_dist.settings.reading import ReadingSettings, SideSettings
@@ -169,7 +169,7 @@ def open_pairs(
 def _check_splits(sources: Sequence[Source]) -> None:
     a, b = (source.files.split_kinds if isinstance(source, FileSource) else set() for source in sources)
     if a and b and a.isdisjoint(b):
-        raise UsageError(f"{sources[0].label} and {sources[1].label} are different splits. Give one that both have.")
+        raise NoSuchSplit(f"{sources[0].label} and {sources[1].label} are different splits. Give one that both have.")
 
 
 def _lettered_folders(tree: Tree) -> list[Tree]:

@@ -36,10 +36,10 @@ class Tar(Format):
         return None if _is_header(file.read(_HEADER)) else decompressed(file)
 
     def members(self, file: IO[bytes], label: str, key: str | None, about: About) -> Iterator[Entry]:
-        targets, symlinks = _Targets(), dict[bytes, bytes]()
+        targets, symlinks = _Targets(), dict[bytes, tuple[bytes, bytes]]()
         for kind, name, link, entry in _headers(file):
             if kind == _SYMLINK:
-                symlinks[_normal(name)] = _normal(posixpath.join(posixpath.dirname(name), link))
+                symlinks[_normal(name)] = name, _normal(posixpath.join(posixpath.dirname(name), link))
                 continue
             if kind == _LINK:
                 if not (target := targets.find(link)):
@@ -52,9 +52,9 @@ class Tar(Format):
                 entry = Entry("", "", text, -1, entry.offset, entry.size, entry.size, 0, decode.hint_of(head))
             targets.add(name, entry)
             yield _named(name, entry)
-        for name, link in symlinks.items():
+        for name, link in symlinks.values():
             for _ in range(_MOST_HOPS):
-                link = symlinks.get(link, link)
+                link = symlinks.get(link, (name, link))[1]
             entry = _named(name, targets.find(link) or Entry("", stamp=_DANGLING))
             if entry.stamp != _DANGLING or decode.named_like_image(entry.name):
                 about["links"] = True
