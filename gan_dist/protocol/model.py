@@ -211,7 +211,7 @@ class Model:
         return False
 
     @classmethod
-    def may_use_labels(cls, settings: Settings) -> bool:
+    def may_use_labels(cls, settings: Any) -> bool:
         """Whether a set in which many images have no label is refused. If not, it is read without classes."""
         return cls.conditional is not Model.conditional and getattr(settings, "conditional", None) is not False
 

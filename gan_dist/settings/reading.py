@@ -54,7 +54,8 @@ class SideSettings:
     _section = "reading images"
 
     masks: Literal["auto", "none", "a", "b", "all"] = "auto"
-    """Which sides are segmentation masks, whose values are never blended. auto: palettes, or small numbers."""
+    """Which sides are segmentation masks, whose values are never blended. auto: palettes, small numbers, and in
+    pairs a few flat colours."""
     value_range_a: ValueRange = ()
     """--value-range for side A alone."""
     value_range_b: ValueRange = ()

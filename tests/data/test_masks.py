@@ -78,6 +78,11 @@ def test_masks_with_fine_detail_are_found_or_pointed_out(tmp_path, command):
     assert "--masks all" in prepared(command, tmp_path / "again", save(tmp_path / "all", "{}.png", [stripes] * 4))[1]
 
 
+def test_flat_images_whose_greys_do_not_recur_are_no_masks(tmp_path, command):
+    blocks = (np.arange(48, dtype=np.uint8) * 5 + 1).reshape(3, 4, 4).repeat(8, 1).repeat(8, 2)
+    assert "masks of 48" not in prepared(command, tmp_path, save(tmp_path / "data", "{}.png", blocks))[1]
+
+
 def test_what_is_no_mask_is_refused_or_left_alone(tmp_path, command, refusal):
     assert "more than 256 values" in refusal(save(tmp_path / "photos", "{}.png", PHOTOS), "--masks", "all")
     assert "JPEG" in refusal(save(tmp_path / "lossy", "{}.jpg", MASKS), "--masks", "all")

@@ -79,9 +79,9 @@ def _are_masks(source: Source, probes: list[Values], options: CodingOptions, war
     are_grey = all(numbers and one.palette is None for (numbers, _, _), one in zip(found, probes, strict=True))
     has_no_white = not source.settings.value_range and all(one.colours.dtype.kind in "iu" for one in probes)
     marks = [0 < value < _FEW_VALUES for value in values - {0, _VOID}]
-    are_numbers = are_grey and (1 in values or 2 * sum(marks) > len(marks))  # a viewer shows them as nearly black
-    is_line_art = values in ({0, 1}, {0, _VOID}, {0, 0xFFFFFF}) and not (are_numbers and has_no_white)
     do_recur = sum(map(len, keys)) >= 3 * len(values)
+    are_numbers = are_grey and ((1 in values and do_recur) or 2 * sum(marks) > len(marks))  # they look nearly black
+    is_line_art = values in ({0, 1}, {0, _VOID}, {0, 0xFFFFFF}) and not (are_numbers and has_no_white)
     are_labels = options.is_paired and has_no_white and not (are_grey or is_line_art) and do_recur
     is_clear = (are_numbers and has_no_white) or _share_a_palette(probes) or are_labels
     if (is_clear and flat >= _FLAT) or isinstance(options.earlier, Mask):
