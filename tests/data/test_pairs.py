@@ -89,7 +89,7 @@ def test_the_measures_are_those_of_scikit_image():
 @pytest.fixture(scope="module")
 def boxes(tmp_path_factory):
     root = tmp_path_factory.mktemp("boxes")
-    short = dict(width=12, steps=400, lr=3e-3, eval_every=400, sample_every=0, precision="float32")
+    short = dict(width=12, steps=400, lr=3e-3, eval_every=400, sample_every=0, precision="float32", masks="none")
     data = write_boxes(root / "data", 100)
     return gan_dist.fit("pix2pix", data=data, test_data=data, **short, out=root / "run"), data
 

@@ -45,13 +45,14 @@ def test_a_stored_run_takes_the_whole_picture_as_it_did_and_warns(tmp_path, comm
 @pytest.mark.parametrize(
     ("crop", "size"), [("center", (64, 32)), ("random", (64, 32)), ("pad", (32, 16)), ("stretch", (32, 32))]
 )
-def test_a_picture_of_another_scale_is_resized_or_else_gets_a_warning(tmp_path, command, crop, size):
+def test_a_picture_of_another_scale_is_resized_unless_asked(tmp_path, command, crop, size):
     large = [photo(i, 96, 96) for i in range(4)]
     data = save(save(tmp_path / "data", "A/{}.png", large), "B/{}.png", large)
     settings = dict(data=data, image_size=32, crop=crop)
     run = gan_dist.fit(**PIX, **settings, steps=1, out=tmp_path / "run")
-    text = command("translate", run, data / "A/0.png", "--no-resize", "--out", tmp_path / "out")[1]
-    assert "3 times the scale of training" in text and Image.open(tmp_path / "out/0.png").size == (96, 96)
+    for words, side in (([], 32), (["--no-resize"], 96)):
+        assert command("translate", run, data / "A/0.png", *words, "--out", tmp_path / "out")[0] == 0
+        assert Image.open(tmp_path / "out/0.png").size == (side, side)
     given = save(tmp_path / "given", "{}.png", [large[0], photo(0, 192, 96)])
     assert "warning" not in command("translate", run, given, "--resize", "--out", tmp_path / "out")[1]
     np.testing.assert_array_equal(
