@@ -29,6 +29,11 @@ def is_url(text: str) -> bool:
     return bool(re.match(_SCHEME, text))
 
 
+def is_hub(text: str) -> bool:
+    """Whether it names a model's repository on Hugging Face, or a file in one."""
+    return bool(re.match(r"hf://(?!(datasets|spaces|buckets)/)", text))
+
+
 def public(url: str) -> str:
     """The form that is stored and shown. Text that is no URL stays as it is."""
     scheme, secret, rest = _split(url)

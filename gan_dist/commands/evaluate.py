@@ -19,7 +19,7 @@ class Options(TrustOptions, ScoreOptions):
     _section = "flags"
 
     subject: str
-    """A run, a checkpoint file, a published .pkl or .pth, or anything that --data takes."""
+    """A run, a checkpoint file, a published .pkl or .pth, hf://OWNER/NAME, or anything that --data takes."""
     checkpoint: str = "last"
     """last, best or a step."""
     image_size: Size | None = None

@@ -1,5 +1,6 @@
-"""Write a run's generator so that it runs without gan_dist, with a card that says how to call it."""
+"""Write a run's generator so that it runs without gan_dist, or a small run to share, with a card for either."""
 
+import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,14 +9,16 @@ from typing import Literal
 from gan_dist import cli, console
 from gan_dist.inference.options import RunOptions
 from gan_dist.settings.flags import parse
+from gan_dist.settings.schema import flag
 
 
 @dataclass(frozen=True, kw_only=True)
 class Options(RunOptions):
-    format: Literal["keras", "savedmodel", "onnx", "tensorlayer", "torch"] = "keras"
-    """torch: safetensors for the official StyleGAN2, CycleGAN or pix2pix. tensorlayer: a CycleGAN of that preset."""
+    format: Literal["keras", "savedmodel", "onnx", "tensorlayer", "torch", "run"] = "keras"
+    """run: a small run folder to share, which every command opens and --init-from takes.
+    torch: safetensors for the official StyleGAN2, CycleGAN or pix2pix. tensorlayer: a CycleGAN of that preset."""
     out: str
-    """A file for keras, onnx and torch, a folder for savedmodel and tensorlayer."""
+    """A file for keras, onnx and torch, a folder for the others."""
     direction: Literal["a2b", "b2a"] | None = None
     """Which of a CycleGAN's generators. Default: a2b."""
 
@@ -23,7 +26,14 @@ class Options(RunOptions):
 def main(argv: Sequence[str]) -> None:
     options = parse(Options, "export", argv, ["run"])
     run, out = options.load(), Path(options.out).expanduser()
-    if options.format == "tensorlayer":
+    if options.format == "run":
+        from gan_dist.inference.sharing import export_run
+
+        run.check_outside_data(out)
+        withheld = ", ".join(map(flag, export_run(run, out)))
+        console.say(f"Wrote step {run.step} to {out}" + f", without the paths of {withheld}" * bool(withheld) + ".")
+        console.say(f"Read its README.md, and then share it: hf upload OWNER/NAME {shlex.quote(str(out))} .")
+    elif options.format == "tensorlayer":
         from gan_dist.inference.tensorlayer import export_weights
 
         console.say(f"Wrote {', '.join(export_weights(run, out))} of step {run.step} to {out}")

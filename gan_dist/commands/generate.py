@@ -9,8 +9,9 @@ from gan_dist import cli, console, ownership
 from gan_dist.errors import UsageError
 from gan_dist.files import check_writable
 from gan_dist.inference.options import RunOptions, files_of, parse_seeds
+from gan_dist.runtime.quiet import import_tensorflow
 from gan_dist.settings.flags import parse
-from gan_dist.settings.schema import Bounds, Samples, Seed, Truncation, declare
+from gan_dist.settings.schema import Bounds, Samples, Seed, Truncation, declare, flag
 
 if TYPE_CHECKING:
     from gan_dist.inference.trained import Latent, Trained
@@ -37,6 +38,9 @@ class Options(RunOptions):
     """Move along principal directions by N standard deviations, as in 3:+2.0,0:-1. `directions` shows them."""
     label: str | None = declare(None, aliases=("--class",))
     """For a conditional run: a class, by name or number. Default: each in turn."""
+    per_class: Samples | None = None
+    """For a conditional run: write a labelled set, with this many images in a folder for each class, and
+    metadata.csv. Under a launcher the ranks share the work, and a rerun finishes it."""
     truncation: Truncation = 1.0
     """The truncation trick: below 1, images are more typical and less varied."""
     save_latents: bool = False
@@ -63,6 +67,9 @@ def main(argv: Sequence[str]) -> None:
 
     out, clip = Path(options.out).expanduser(), Path(options.video).expanduser() if options.video else None
     check_writable(out, options.out)
+    if options.per_class:
+        _write_labelled_set(options, out, options.per_class)
+        return
     if clip:
         video.check_target(clip, "generate")
     seeds, files = _seeds(options), files_of(options.latents)
@@ -100,6 +107,24 @@ def main(argv: Sequence[str]) -> None:
     if clip:
         console.say(f"Wrote {video.save_video(clip, frames, options.fps, mark)} frames to {clip}")
     console.say(f"Wrote {len(set(names))} images of step {run.step} to {out}")
+
+
+def _write_labelled_set(options: Options, out: Path, per_class: int) -> None:
+    for name in ("count", "seeds", "latents", "edit", "label", "save_latents", "grid", "mix", "interpolate", "video"):
+        if getattr(options, name) != getattr(Options, name):
+            raise UsageError(
+                f"--per-class cannot go with {'--class' if name == 'label' else flag(name)}. Leave one out."
+            )
+    import_tensorflow(lean=True)
+    from gan_dist.distributed.cluster import join
+    from gan_dist.inference.labelled_set import LabelledSet
+
+    def prepared() -> LabelledSet:
+        (run := options.open()).check_outside_data(out)
+        return LabelledSet(run, out, per_class, options.seed or 0, options.truncation, options.native)
+
+    cluster = join.join(device=options.device)
+    cluster.together(prepared).write(cluster)
 
 
 def _check_pixels(run: "Trained", pictures: int) -> None:

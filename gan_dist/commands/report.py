@@ -16,13 +16,13 @@ from gan_dist.urls import is_url
 @dataclass(frozen=True, kw_only=True)
 class Options(TrustOptions):
     runs: tuple[str, ...]
-    """Run folders, or the URLs of backups."""
+    """Run folders, the URLs of backups, or hf://OWNER/NAME."""
     out: str | None = None
     """The page. Default: report.html, in the run if it is one folder, and otherwise here."""
     table: str | None = None
     """Also write the table of results to this .csv or .json file, with a row for runs that differ only in --seed."""
     nearest: bool = False
-    """Add training images: those nearest to some samples, and those in the sample grids of a translator."""
+    """Add training images: the closest to generated ones, and those in the sample grids of a translator."""
 
 
 def main(argv: Sequence[str]) -> None:

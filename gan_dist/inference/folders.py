@@ -111,7 +111,7 @@ class Results:
         if reading := source.reading():
             console.say(f"Read {reading}")
             recipe += f" {source.value_range or source.settings.value_range}"
-        self._recipe = _digest(recipe + ("" if written == PLAIN else f" as {written}"), source.background)
+        self._recipe = digest(recipe + ("" if written == PLAIN else f" as {written}"), source.background)
 
     @property
     def done(self) -> int:
@@ -122,8 +122,8 @@ class Results:
         for (index, name), path in zip(self._names.items(), self._targets, strict=True):
             task, frames = None, self._clips.get(name)
             with self.trying(index):
-                recipe = _digest(self._recipe, len(frames)) if frames else self._recipe
-                note = _Note(_digest(self._source.label, name), str(self._source.checksum(index)), recipe)
+                recipe = digest(self._recipe, len(frames)) if frames else self._recipe
+                note = _Note(digest(self._source.label, name), str(self._source.checksum(index)), recipe)
                 if _is_finished(path, note) and is_whole(path):
                     self._counts["skipped"] += 1
                 else:
@@ -193,7 +193,7 @@ def fitted(source: FileSource, domain: Domain, index: int) -> np.ndarray:
     return found.pixels
 
 
-def _digest(*parts: object) -> str:
+def digest(*parts: object) -> str:
     return hashlib.sha256(ascii(parts).encode()).hexdigest()[:16]
 
 

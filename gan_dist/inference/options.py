@@ -31,7 +31,7 @@ class TrustOptions:
 @dataclass(frozen=True, kw_only=True)
 class RunOptions(TrustOptions):
     run: str
-    """A run folder, a backup's URL, one checkpoint file, or a published .pkl or .pth."""
+    """A run folder, a backup's URL, one checkpoint file, a published .pkl or .pth, or hf://OWNER/NAME."""
     checkpoint: str = "last"
     """last, best or a step."""
     device: Literal["auto", "cpu", "gpu"] = "auto"
@@ -39,10 +39,15 @@ class RunOptions(TrustOptions):
 
     def load(self) -> "Trained":
         import_tensorflow(lean=True)
-        from gan_dist.inference.trained import open_trained
         from gan_dist.runtime import devices
 
         devices.claim_gpus(self.device, detect(), every=False)
+        return self.open()
+
+    def open(self) -> "Trained":
+        """For a process that has claimed its devices."""
+        from gan_dist.inference.trained import open_trained
+
         return open_trained(self.run, self.checkpoint, device=self.device, trust_code=self.trust_code)
 
 
@@ -96,8 +101,9 @@ class ScoreOptions(ReadingSettings):
     """For a run that translates: side A, in place of --data."""
     data_b: str | None = None
     """Side B."""
-    features: str = "builtin"
-    """builtin, dinov2, fid, inception, or your own .onnx or .keras file."""
+    features: str = "auto"
+    """auto, builtin, dinov2, dinov2-SIDE, fid, inception, or your own .onnx or .keras file. auto is DINOv2 at a small
+    side for photos, and builtin for small images."""
     feature_weights: str | None = None
     """For fid: the .pth file of pytorch-fid."""
     count: Samples = 10_000
@@ -110,6 +116,8 @@ class ScoreOptions(ReadingSettings):
     """For a CycleGAN: which translation is scored. Default: a2b."""
     halves: bool | None = None
     """For a run on pairs: each image of --data is a pair, side by side."""
+    copying: bool = True
+    """Search the whole training set for the generated images. --no-copying spares that pass over the data."""
 
     @property
     def most_real(self) -> int:

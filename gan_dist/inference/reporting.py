@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import sys
 from collections.abc import Sequence
 
 import numpy as np
@@ -9,13 +10,15 @@ import numpy as np
 from gan_dist import console, urls
 from gan_dist.data import domains
 from gan_dist.data.dataset import Dataset, identity_of
+from gan_dist.distributed.cluster.base import Cluster
 from gan_dist.errors import Failure, UsageError
+from gan_dist.hub import local_path
 from gan_dist.inference.compiled import CompiledModel
 from gan_dist.inference.health import diagnose
 from gan_dist.inference.samples import generated_and_real
 from gan_dist.inference.trained import open_trained
 from gan_dist.metrics import fidelity
-from gan_dist.metrics.neighbours import nearest
+from gan_dist.metrics.copying import Search
 from gan_dist.metrics.scorer import Images
 from gan_dist.output import pictures
 from gan_dist.output.comparison import RunView
@@ -28,19 +31,20 @@ from gan_dist.settings.files import read_config
 from gan_dist.settings.layers import without_secrets
 from gan_dist.urls import is_url
 
-_NEIGHBOURS, _MOST_SEARCHED, _MOST_PAIRS = 4, 50_000, 200
-_MOST_STREAMED = 2_000
+_TESTED_FOR_COPYING, _MOST_PAIRS = 500, 200
 
 
 def view(path: str, with_nearest: bool = False, trust_code: bool = False) -> RunView:
     """Load a run for the report. Curves and samples need only the folder, and the rest a checkpoint and the data."""
-    folder = fetch_logs(path) if is_url(path) else RunFolder(path)
+    folder = fetch_logs(path) if is_url(path) and not urls.is_hub(path) else RunFolder(local_path(path))
     if not (folder.metrics.exists() or folder.checkpoints()):
         raise UsageError(f"{path} is not a run. Give the folder that `train --out` wrote, such as runs/dcgan.")
     compiled = None
     try:
         run = open_trained(path, trust_code=trust_code)
         compiled = run.compiled
+        if not run.knows_its_data:
+            raise UsageError("Its weights were imported or exported.")
         datasets = run.training_data()
         if not run.checkpoint.record.data.matches(identity_of(datasets)):
             raise UsageError("The data is not what this run was trained on.")
@@ -77,21 +81,26 @@ def describe(
         view.warnings = diagnose(compiled, datasets, view.metrics)
         if model.paired:
             view.neighbours, view.caption = _pairs(compiled, with_nearest)
-        if model.paired or not with_nearest:
-            return view
-        fake = generated_and_real(compiled, datasets, grid_columns(model), seed=0)[0]
-        most = _MOST_STREAMED if datasets[-1].summary.is_streamed else _MOST_SEARCHED
-        real = Images.of(datasets[-1], most, model.data_spec.shape)
-        queries = fake.read(range(fake.count))
-        found = [
-            [real.read(range(index, index + 1))[0] for index in row] for row in nearest(queries, real, _NEIGHBOURS)
-        ]
-        view.neighbours = pictures.grid([queries, *np.swapaxes(np.array(found), 0, 1)], pictures.MOST_SAMPLE_PIXELS)
-        view.caption = (
-            f"Top row: generated. Below each: its nearest among {real.count:,} training images, by pixel distance. "
-            "Near copies mean that the generator has memorised."
-        )
+        elif with_nearest:
+            view.neighbours, view.caption = _closest(compiled, datasets)
     return view
+
+
+def _closest(compiled: CompiledModel, datasets: Sequence[Dataset]) -> tuple[np.ndarray, str]:
+    shape = compiled.model.data_spec.shape
+    fake, real = generated_and_real(compiled, datasets, _TESTED_FOR_COPYING, seed=0, most_real=sys.maxsize)
+    copies = Search(fake, Cluster()).among(datasets[-1], shape)
+    order = np.argsort(copies.ratios, kind="stable")
+    firsts = np.sort(np.unique(copies.nearest[order], return_index=True)[1])  # each training image once
+    shown = order[firsts[: grid_columns(compiled.model)]]
+    rows = [
+        np.concatenate([side.read(range(index, index + 1)) for index in indices])
+        for side, indices in ((fake, shown), (real, copies.nearest[shown]))
+    ]
+    return pictures.grid(rows, pictures.MOST_SAMPLE_PIXELS), (
+        f"Top row: the closest of {fake.count:,} generated images. Below each: its nearest among {real.count:,} "
+        f"training images. Near copies, also when mirrored or shifted: {copies.share:.1%} of the generated images."
+    )
 
 
 def _pairs(compiled: CompiledModel, with_training_pairs: bool) -> tuple[np.ndarray | None, str]:

@@ -1,8 +1,10 @@
 """Find the two image sets that a score compares: those of a run or a folder, and the real images."""
 
+import contextlib
 import dataclasses
+import functools
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from gan_dist import console, urls
@@ -23,7 +25,8 @@ from gan_dist.errors import UsageError
 from gan_dist.inference.options import ScoreOptions
 from gan_dist.inference.samples import drawn, generated_and_real, scored_pairs
 from gan_dist.inference.trained import Trained, open_trained
-from gan_dist.metrics.extractors import Extractor, load_extractor
+from gan_dist.metrics.copying import Search
+from gan_dist.metrics.extractors import Extractor, features_for, load_extractor
 from gan_dist.metrics.scorer import Images, Score, Scorer
 from gan_dist.metrics.statistics import Statistics, read_statistics
 from gan_dist.nn.norms import shared_moments
@@ -39,44 +42,63 @@ from gan_dist.settings.schema import annotations, check, sides_of
 
 
 class Sides(NamedTuple):
+    shape: tuple[int, int, int]
     generated: Images
     real: Images | Statistics
     datasets: list[Dataset]
     """The data behind them."""
     are_pairs: bool = False
     own_statistics: bool = False
+    training: Dataset | None = None
+    """The images in which copies are sought."""
 
 
 def evaluate(options: Any, given: Mapping[str, Any]) -> Score:
     """Score a run or a folder. `options` are the `evaluate` command's, and `given` is those that the user set."""
     cluster = join.join(device=options.device)
     devices.use_whole_float32()
-    extractor = cluster.together(lambda: load_extractor(options.features, options.feature_weights))
-    folder = RunFolder(options.subject)
-    is_file = folder.path.suffix == ".safetensors" or (has_suffix(folder.path) and not folder.path.is_dir())
-    is_file |= holds_weights(folder.path) and not cifar.is_batch(folder.path.name)
-    is_run = is_file or folder.checkpoints() or folder.metrics.exists() or is_backup(options.subject)
+    load = functools.cache(lambda name: cluster.together(lambda: load_extractor(name, options.feature_weights)))
+    if options.features != "auto":  # a mistake in it need not wait for the data
+        load(options.features)
     sides = cluster.together(
-        lambda: _of_run(_opened(options), options, given) if is_run else _of_folder(options, given)
+        lambda: _of_run(_opened(options), options, given) if _is_run(options.subject) else _of_folder(options, given)
     )
-    return _score(sides, extractor, cluster)
+    return _score(sides, load(features_for(options.features, sides.shape)), cluster)
 
 
 def evaluate_run(run: Trained, given: Mapping[str, Any]) -> Score:
     """Score a run in this process alone. `given` holds values for `ScoreOptions`, not yet validated."""
     given = check(ScoreOptions, given)
     options = ScoreOptions(**given)
-    return _score(_of_run(run, options, given), load_extractor(options.features, options.feature_weights), Cluster())
+    sides = _of_run(run, options, given)
+    return _score(
+        sides, load_extractor(features_for(options.features, sides.shape), options.feature_weights), Cluster()
+    )
+
+
+def _is_run(subject: str) -> bool:
+    folder = RunFolder(subject)
+    is_file = folder.path.suffix == ".safetensors" or (has_suffix(folder.path) and not folder.path.is_dir())
+    is_file |= holds_weights(folder.path) and not cifar.is_batch(folder.path.name)
+    return bool(
+        is_file or folder.checkpoints() or folder.metrics.exists() or urls.is_hub(subject) or is_backup(subject)
+    )
 
 
 def _score(sides: Sides, extractor: Extractor, cluster: Cluster) -> Score:
-    fake, real, datasets, paired, own_statistics = sides
-    check_same_data(cluster, datasets)
+    shape, fake, real, datasets, paired, own_statistics, training = sides
+    check_same_data(cluster, [*datasets, training] if training else datasets)
     for warning in (warning for dataset in datasets for warning in dataset.summary.warnings()):
         console.warn(warning)
-    scorer = Scorer(extractor, cluster)
+    scorer, search = Scorer(extractor, cluster), training and Search(fake, cluster)
+    fake = search.watching if search else fake
     with shared_moments(None, own_statistics):
         score = scorer.distance_to(fake, real) if isinstance(real, Statistics) else scorer.score(fake, real, paired)
+        if search and training:
+            copies = search.among(training.forgiving(), shape)
+            score = dataclasses.replace(
+                score, values=score.values | {"copying": copies.share}, copying_protocol=copies.protocol
+            )
     for warning in (warning for dataset in datasets for warning in dataset.warnings()):
         console.warn(warning)
     return score
@@ -97,7 +119,8 @@ def _statistics(options: ScoreOptions) -> Statistics | None:
 def _of_run(run: Trained, options: ScoreOptions, given: Mapping[str, Any]) -> Sides:
     if statistics := _statistics(options):
         if "generate" in run.model.abilities:
-            return Sides(drawn(run.compiled, options.count, options.seed, None), statistics, [])
+            generated = drawn(run.compiled, options.count, options.seed, None)
+            return Sides(run.model.data_spec.shape, generated, statistics, [], training=_searched(run, options, [], -1))
         return _of_run(run, dataclasses.replace(options, data=None), given)._replace(real=statistics)
     changes = {name: given[name] for name in annotations(ReadingSettings) if name in given}
     sides = {name: path for name in ("data_a", "data_b") if (path := getattr(options, name))}
@@ -120,8 +143,8 @@ def _of_run(run: Trained, options: ScoreOptions, given: Mapping[str, Any]) -> Si
         changes = fresh | own_folders | sides | changes | {"data": options.data, "test_data": None}
         changes["sides"] = domains.sides_to_recognise(run.model, run.settings)
         changes |= {"value_range_a": (), "value_range_b": ()}  # sides above 8 bits keep their ranges in `pixel_types`
-    elif not run.checkpoint.record.data_fingerprint:
-        raise UsageError("These weights were imported, so their data is unknown. Give --data.")
+    elif not run.knows_its_data:
+        raise UsageError("These weights were imported or exported, so their data is unknown. Give --data.")
     if options.value_range:
         types = ("uint8" if isinstance(parse(text), Deep) else text for text in run.settings.pixel_types)
         changes |= {"pixel_types": tuple(types), "value_range_a": (), "value_range_b": ()}
@@ -135,7 +158,7 @@ def _of_run(run: Trained, options: ScoreOptions, given: Mapping[str, Any]) -> Si
     settings = dataclasses.replace(run.settings, **changes)
     is_held_out = len(run.model.domains) > 1 and "generate" not in run.model.abilities and "split" not in given
     if not (is_given or (is_held_out and settings.test_data)):
-        _check_unchanged(run, changes)
+        _unchanged(run, changes)
     if is_held_out and run.model.paired:
         datasets = scored_pairs(run.model, settings, options.count, domains.TEST_FIRST)
     elif is_held_out and (sources := domains.open_held_out(run.model, settings, domains.TEST_FIRST)):
@@ -143,10 +166,29 @@ def _of_run(run: Trained, options: ScoreOptions, given: Mapping[str, Any]) -> Si
     else:
         datasets = run.training_data(**changes)
     images = generated_and_real(run.compiled, datasets, options.count, options.seed, direction, options.most_real)
-    return Sides(*images, datasets, run.model.paired, run.own_statistics and "translate" in run.model.abilities)
+    made, own_statistics = -1 if direction == "a2b" else 0, run.own_statistics and "translate" in run.model.abilities
+    training = _searched(run, options, datasets, 0 if "generate" in run.model.abilities else made)
+    shape = run.model.data_spec.domains[made].shape
+    return Sides(shape, *images, datasets, run.model.paired, own_statistics, training)
 
 
-def _check_unchanged(run: Trained, changes: Mapping[str, Any]) -> None:
+def _searched(run: Trained, options: ScoreOptions, scored: Sequence[Dataset], domain: int) -> Dataset | None:
+    """The run's training images, whatever it is scored against. Where they are not to be had, the scored ones."""
+    if not options.copying or not {"generate", "translate"} & set(run.model.abilities):
+        return None
+    if scored and run.checkpoint.record.data.matches(identity_of(scored)):
+        return scored[domain]
+    with contextlib.suppress(UsageError):
+        if run.knows_its_data:
+            return _unchanged(run, {"skip_bad": True} if options.skip_bad else {})[domain]
+    if scored:
+        label = scored[domain].summary.label
+        console.say(f"This run's training images are unknown, gone or changed, so copies are sought in {label}.")
+    return scored[domain] if scored else None
+
+
+def _unchanged(run: Trained, changes: Mapping[str, Any]) -> list[Dataset]:
+    """The training data, unless it has changed."""
     record = run.checkpoint.record
     datasets = run.training_data(**{name: changes[name] for name in changes.keys() & {"skip_bad"}})
     is_same = record.data.matches(identity_of(datasets), migration.unmarked_repairs(record.settings))
@@ -160,6 +202,7 @@ def _check_unchanged(run: Trained, changes: Mapping[str, Any]) -> None:
             f"{datasets[0].summary.label} has changed since this run was trained on it. To score against it as it is "
             "now, give it as --data, or as --data-a and --data-b."
         )
+    return datasets
 
 
 def _of_folder(options: Any, given: Mapping[str, Any]) -> Sides:
@@ -172,7 +215,8 @@ def _of_folder(options: Any, given: Mapping[str, Any]) -> Sides:
     if statistics := _statistics(options):
         cut = Cut(*(sides_of(options.image_size) if options.image_size else subject.typical_shape()))
         dataset = cache_or_stream.load(subject, cut, threads_in_use())
-        return Sides(Images.of(dataset, options.count, (*dataset.shape, dataset.channels)), statistics, [dataset])
+        own = (*dataset.shape, dataset.channels)
+        return Sides(own, Images.of(dataset, options.count, own), statistics, [dataset])
     real = open_source(options.data, options)
     subject.needs_labels = real.needs_labels = False
     if "background" not in given and (colour := background_for([real])) != options.background:
@@ -193,4 +237,4 @@ def _of_folder(options: Any, given: Mapping[str, Any]) -> Sides:
         Images.of(dataset, most, (*shape, channels))
         for dataset, most in zip(datasets, (options.count, options.most_real), strict=True)
     )
-    return Sides(generated, reals, datasets)
+    return Sides((*shape, channels), generated, reals, datasets, training=datasets[1] if options.copying else None)

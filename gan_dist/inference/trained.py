@@ -61,7 +61,7 @@ class Trained:
         self.step, self.classes = record.step, record.classes
         schema = model_class.Settings
         self.settings = cast(Resolved, schema(**migration.of_checkpoint(schema, record.settings, origin)))
-        self._device = devices.for_inference(device)
+        self.device, self._device = device, devices.for_inference(device)
         with self.placed():
             self.model = model = build_model(model_class, self.settings, len(record.classes))
         model.progress = record.progress
@@ -106,9 +106,13 @@ class Trained:
         return self.settled(self.of_seed(0)).vector.shape if "style" in self.model.abilities else None
 
     def of_seed(self, seed: int, label: int | str | None = None, truncation: float = 1.0) -> Latent:
+        return self.of_seeds([seed], label, truncation)[0]
+
+    def of_seeds(self, seeds: Sequence[int], label: int | str | None = None, truncation: float = 1.0) -> list[Latent]:
         self.require("generate")
         with self.placed():
-            return Latent(np.array(self.model.seeded_latents([seed]))[0], self.class_of(seed, label), truncation)
+            vectors = np.array(self.model.seeded_latents(seeds))
+        return [Latent(z, self.class_of(seed, label), truncation) for seed, z in zip(seeds, vectors, strict=True)]
 
     def settled(self, latent: Latent) -> Latent:
         return next(self.settle([latent]))
@@ -121,7 +125,7 @@ class Trained:
                 continue
             with self.placed():
                 styles = self.compiled.to_styles(*_stacked(some), some[0].truncation)
-            yield from map(Latent, styles.astype(np.float32))
+            yield from (Latent(own, z.label) for z, own in zip(some, styles.astype(np.float32), strict=True))
 
     def typical(self, count: int, label: int | str | None = None) -> Cloud:
         """The latents of seeds 0 to `count` - 1."""
@@ -193,6 +197,11 @@ class Trained:
             raise UsageError(f"This run reconstructs images of {width}x{height}, not {image.shape[:2]}.")
         with self.placed():
             return self.coding.of_floats(self.compiled.reconstruct(self.coding.to_floats(image[None], channels)))[0]
+
+    @property
+    def knows_its_data(self) -> bool:
+        record = self.checkpoint.record
+        return bool(record.data_fingerprint) and not {"data", "data_a", "data_b"} & set(record.withheld or ())
 
     def check_outside_data(self, out: Path) -> None:
         domains.check_outside(self.model, self.settings, out)

@@ -12,13 +12,12 @@ from gan_dist.data.sources.matching import Misnumbered
 from gan_dist.data.sources.opening import is_named, open_source, open_subfolder
 from gan_dist.data.sources.pairs import open_pairs
 from gan_dist.errors import UsageError
+from gan_dist.hub import suits_pretrained_networks
 from gan_dist.protocol import registry
 from gan_dist.protocol.sizes import nearest
 from gan_dist.settings.schema import Size, sides_of
 from gan_dist.settings.training import PairedSettings
 
-_LEAST_PHOTO, _LEAST_GREY_PHOTO = 32, 64
-"""The smallest image side, in pixels, at which a pretrained feature network is useful."""
 _PLENTY = 20_000
 _LABELS_SEEN = 4096
 _LARGEST_ON_CPUS = {"pix2pix": 128}
@@ -95,7 +94,7 @@ def _generator(source: Source, s: PairedSettings, accelerated: bool) -> tuple[st
 
 def _are_photos(source: Source, s: PairedSettings) -> bool:
     side = min(sides_of(s.image_size)) if s.image_size else source.natural_size()
-    return side >= (_LEAST_GREY_PHOTO if source.seems_grey() else _LEAST_PHOTO)
+    return suits_pretrained_networks(side, source.seems_grey())
 
 
 def _size(model: str, sources: Sequence[Source], largest: int) -> tuple[Size, bool]:

@@ -74,7 +74,7 @@ def estimate(job: Job, step: Footprint, samples: int) -> list[Estimate]:
     stepping = ranks * (activations + trained * bool(step.peak))
 
     # Rank 0 draws while the steps go on. A score stops them, so its activations take the place of theirs.
-    network, features = _FEATURES.get(s.features, _OTHER_FEATURES) if s.eval_every else (0, 0)
+    network, features = _FEATURES.get(s.features.partition("-")[0], _OTHER_FEATURES) if s.eval_every else (0, 0)
     copies = (ranks if s.eval_every else has_chief) * weights * (1 + needs_measuring(model))
     drawing = copies + has_chief * scaling / samples / 4 + ranks * network
     pixels = min(MOST_SAMPLE_PIXELS, 64 * math.prod(model.data_spec.shape[:2])) * model.data_spec.shape[2]

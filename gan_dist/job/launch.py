@@ -61,13 +61,16 @@ def _train(
     cluster, state, settings = job.cluster, job.state, job.settings
     backup = Backup(job, job.restoration) if job.restoration else None
     callbacks = Callbacks(standard_callbacks(job, user_callbacks, backup))
-    show_plan(job, memory)
+    show_plan(job, memory, callbacks.plan())
     if settings.dry_run:
         console.say("The settings and the data are valid. Nothing was written.")
         return Vote.NONE
-    timetable = Timetable(settings, state.step, stop, user_callbacks.wants_stop, keeps_time=cluster.is_chief)
-    if job.resumed and state.step >= timetable.end:
+    timetable = Timetable(
+        settings, job.standing, state.step, stop, user_callbacks.wants_stop, keeps_time=cluster.is_chief
+    )
+    if job.resumed and (state.step >= timetable.end or job.standing.is_out_of_patience):
         limit = "--steps" if state.step >= settings.steps else "--stop-at"
+        limit = limit if state.step >= timetable.end else "--patience"
         console.say(f"{job.folder.path} is already at step {state.step}. Raise {limit} to go on.")
         cluster.on_chief(lambda: _catch_up(job, backup))
         return Vote.NONE
@@ -157,10 +160,14 @@ def _retreating(job: Job, callbacks: Callbacks) -> Iterator[None]:
 
 def _say_how_it_ended(job: Job, reason: Vote) -> None:
     step = job.state.step
-    finished = step >= job.settings.steps
+    finished = step >= job.settings.steps or job.standing.is_out_of_patience
     outcome = "Finished" if finished else "Stopped by a signal" if Vote.STOP in reason else "Paused"
     sample = job.folder.sample_path(step)
     console.say(f"{outcome} at step {step}." + (f" Samples: {sample}" if sample.exists() else ""))
+    if job.standing.is_out_of_patience:
+        console.say(f"No new best in {job.standing.scores_since_best} scores. Raise --patience to go on.")
+    if job.cluster.is_chief and job.settings.eval_every and (best := job.folder.best()) is not None:
+        console.say(f"The best by {job.settings.best_by} is step {best}. Use it with --checkpoint best.")
     if not finished:
         console.say(
             "It is saved, and the same command resumes it." if reason else "It is saved. Raise --stop-at to go on."

@@ -15,7 +15,7 @@ from gan_dist.step import replicas
 
 
 def run(job: Job, callbacks: Callbacks, timetable: Timetable, watchdog: Watchdog) -> Vote:
-    """Train to the end, or until the ranks agree to stop early. Returns the votes that stopped them, if any."""
+    """Train to the end, or until patience runs out or the ranks vote to stop. Returns those votes, if any."""
     state = job.state
     with contextlib.closing(stepping_for(job, watchdog, timetable.end)) as stepping:
         stream_errors = StreamErrors(job, stepping)
@@ -24,7 +24,9 @@ def run(job: Job, callbacks: Callbacks, timetable: Timetable, watchdog: Watchdog
             if job.resumed:  # save, so that the checkpoint accepts the data once its bad images are repaired
                 record(job, callbacks, Due(log=False, sample=False, score=False, save=True), is_last=True)
             raise fault
-        while True:
+        if job.resumed and job.standing.has_missed(job.resumed):
+            record(job, callbacks, Due(log=False, sample=False, score=True, save=True))
+        while not job.standing.is_out_of_patience:
             meeting = timetable.next_meeting(state.step)
             votes = stepping.advance(timetable.vote(state.step) | stepping.foresee() | callbacks.vote(), meeting)
             due, is_last = timetable.due(state.step, votes, meeting), timetable.is_last(state.step, votes)
@@ -37,6 +39,7 @@ def run(job: Job, callbacks: Callbacks, timetable: Timetable, watchdog: Watchdog
                 raise fault
             if is_last:
                 return votes if state.step < job.settings.steps else Vote.NONE
+    return Vote.NONE
 
 
 def record(
@@ -55,6 +58,8 @@ def record(
     if due.log and (scheme.lockstep or cluster.is_chief) and (distance := scheme.distance()) is not None:
         moment.values["replica_distance"] = distance
     callbacks.on_share(moment)
+    if job.standing.is_out_of_patience:
+        moment.due, is_last = moment.due._replace(sample=True, save=True), True
     if due.needs_state or scheme.lockstep:
         cluster.on_chief(lambda: callbacks.record(moment))
     else:  # under async-sgd the other ranks are at other steps, and do not wait for a log line

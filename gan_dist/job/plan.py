@@ -2,6 +2,7 @@
 
 import socket
 from collections import Counter
+from collections.abc import Sequence
 
 from gan_dist import console
 from gan_dist.data.dataset import Decoded
@@ -19,7 +20,7 @@ from gan_dist.settings.training import Settings
 _SMALL_SET = 10_000
 
 
-def show_plan(job: Job, memory: MemoryPlan) -> None:
+def show_plan(job: Job, memory: MemoryPlan, of_callbacks: Sequence[tuple[str, str]]) -> None:
     """All ranks call this together."""
     s, cluster, state = job.settings, job.cluster, job.state
     hidden = devices.hidden_gpus() if s.device == "auto" and not s.tpu else None
@@ -69,6 +70,7 @@ def show_plan(job: Job, memory: MemoryPlan) -> None:
     lines += [("", remark) for remark in memory.remarks]
     lines += [("memory", str(estimate)) for estimate in memory.estimates]
     lines.append(("steps", f"{s.steps}, resuming at {state.step}" if state.step else str(s.steps)))
+    lines += of_callbacks
     lines.append(("run folder", str(job.folder.path)))
     if s.backup:
         lines.append(("backup", s.backup))

@@ -21,6 +21,7 @@ from gan_dist.inference.compiled import CompiledModel
 from gan_dist.job import backup_checks
 from gan_dist.job.request import Request
 from gan_dist.job.resolve import Resolution, check_model, resolve
+from gan_dist.job.standing import Standing
 from gan_dist.protocol import registry
 from gan_dist.protocol.invariance import find_faults, spare_copy
 from gan_dist.protocol.model import batches_of, draws_of
@@ -28,7 +29,7 @@ from gan_dist.run_storage.backup.index import check_url
 from gan_dist.run_storage.backup.restoring import Restoration
 from gan_dist.run_storage.checkpoint import Checkpoint, Record
 from gan_dist.run_storage.folder import RunFolder
-from gan_dist.run_storage.published.opening import open_weights
+from gan_dist.run_storage.published.opening import local_path, open_weights
 from gan_dist.run_storage.published.suffixes import has_suffix
 from gan_dist.runtime import devices
 from gan_dist.runtime.launcher import detect
@@ -51,6 +52,7 @@ class Job(Resolution):
     """The record of the checkpoint that the run resumes from."""
     restoration: Restoration | None
     """Set only with --backup, and only on rank 0."""
+    standing: Standing
     id: str = field(default_factory=lambda: secrets.token_hex(6))
 
 
@@ -88,6 +90,8 @@ def prepare(request: Request, folder: RunFolder, cluster: Cluster, is_repeated: 
         elif folder.run_id.exists():
             console.warn(f"{folder.path} has had a backup, which falls behind without --backup.")
         if checkpoint := restoration.to_resume() if restoration else folder.inspect():
+            if checkpoint.record.withheld is not None:
+                raise UsageError(f"{folder.path} is an export. Give it as --init-from, with a new --out.")
             found.append(checkpoint)
             url_if_fetched = restoration.url if restoration and restoration.is_fetched else None
             with _named_after(url_if_fetched, folder, restoration):
@@ -121,6 +125,7 @@ def prepare(request: Request, folder: RunFolder, cluster: Cluster, is_repeated: 
         folder=folder,
         resumed=record,
         restoration=restoration,
+        standing=Standing.of(s, record),
     )
 
 
@@ -139,7 +144,7 @@ def _named_after(url: str | None, folder: RunFolder, restoration: Restoration | 
 
 def _family(request: Request, folder: RunFolder) -> str | None:
     """The built-in model to read a published weights file for: the requested model, or the one it subclasses."""
-    if not ((name := request.model) and Path(request.given()["init_from"]).expanduser().is_file()):
+    if not ((name := request.model) and local_path(request.given()["init_from"]).is_file()):
         return None
     return registry.family(request.model_class or registry.find(request.named_model(name, folder)))
 

@@ -19,6 +19,7 @@ from gan_dist.job.inherited_settings import inherited_settings
 from gan_dist.job.inputs import check_resumed_data, open_data
 from gan_dist.job.memory import planned_ranks
 from gan_dist.job.request import Request
+from gan_dist.metrics.extractors import features_for
 from gan_dist.protocol import registry, trust, user_code
 from gan_dist.protocol.building import build_model, completed
 from gan_dist.protocol.model import Model, draws_of
@@ -179,6 +180,11 @@ def _completed(model_class: type[Model], draft: Settings, datasets: Sequence[Dat
     """The settings with the model's own defaults filled in, and --epochs converted to steps."""
     classes = len(datasets[0].summary.classes)
     draft = completed(model_class, draft, classes, accelerated)
+    if draft.eval_every:
+        draft = draft.with_defaults(best_by=model_class.best_by or ("l1" if model_class.paired else "fd"))
+        draft = dataclasses.replace(
+            draft, features=features_for(draft.features, (*draft.height_and_width, draft.channels))
+        )
     steps = DEFAULT_STEPS if draft.steps is None else draft.steps
     if draft.steps is None and draft.epochs is not None:
         images = draws_of(build_model(model_class, draft, classes)) * draft.batch_size

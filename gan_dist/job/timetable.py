@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from gan_dist.distributed.agreement import Vote
+from gan_dist.job.standing import Standing
 from gan_dist.settings.training import Resolved
 
 _FIRST_GLIMPSE, _GLIMPSES_APART, _SOON = 10.0, 3, 50
@@ -26,10 +27,16 @@ class Due(NamedTuple):
 
 class Timetable:
     def __init__(
-        self, settings: Resolved, step: int, stop: threading.Event, wants_pause: Callable[[], bool], keeps_time: bool
+        self,
+        settings: Resolved,
+        standing: Standing,
+        step: int,
+        stop: threading.Event,
+        wants_pause: Callable[[], bool],
+        keeps_time: bool,
     ) -> None:
         """Clocks differ, so only the rank with `keeps_time` reads its clock and the callbacks, and votes for all."""
-        self._wants_pause = wants_pause
+        self._standing, self._wants_pause = standing, wants_pause
         self._settings, self._stop, self._keeps_time = settings, stop, keeps_time
         self.end = settings.steps if settings.stop_at is None else min(settings.steps, settings.stop_at)
         self._began = self._saved = time.monotonic()
@@ -53,7 +60,7 @@ class Timetable:
     def next_meeting(self, step: int) -> int:
         """The next step at which all ranks have to synchronise, to sample, score, save or end."""
         s = self._settings
-        intervals = (s.sample_every, s.eval_every, s.checkpoint_every)
+        intervals = (s.sample_every, self._standing.interval, s.checkpoint_every)
         return min([self.end, *((step // every + 1) * every for every in intervals if every)])
 
     def is_last(self, step: int, votes: Vote) -> bool:
@@ -65,7 +72,7 @@ class Timetable:
         def hits(every: int) -> bool:
             return step == meeting and every > 0 and step % every == 0
 
-        score = Vote.STOP not in votes and (hits(s.eval_every) or (s.eval_every > 0 and step >= s.steps))
+        score = Vote.STOP not in votes and (hits(self._standing.interval) or bool(s.eval_every and step >= s.steps))
         # Under async-sgd, rank 0 sees only some of the step numbers, so it may skip over a multiple of log_every.
         passed = s.log_every > 0 and step // s.log_every > self._logged // s.log_every
         log = step > self._logged and (last or score or passed)

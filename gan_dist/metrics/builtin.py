@@ -1,4 +1,4 @@
-"""The default features: a small convolutional network with fixed random weights, so there is nothing to download.
+"""The features for small images: a convolutional network with fixed random weights, so there is nothing to download.
 
 Spatial means of the early layers measure texture and sharpness, and a coarse feature map of the last measures layout.
 docs/evaluation.md has the evidence. Any change here needs a new VERSION, since scores would change.

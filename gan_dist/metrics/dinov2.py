@@ -11,7 +11,7 @@ from gan_dist.hub import fetch_weights, read_weights
 REPOSITORY = "facebook/dinov2-small"
 REVISION = "ed25f3a31f01632728cabb09d1542f84ab7b0056"
 SIZE = 224
-_PATCH, _WIDTH, _HEADS, _DEPTH = 14, 384, 6, 12
+PATCH, _WIDTH, _HEADS, _DEPTH = 14, 384, 6, 12
 _MEAN, _DEVIATION = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 
 
@@ -19,9 +19,9 @@ def download() -> Path:
     return fetch_weights(REPOSITORY, REVISION, "copy Hugging Face's cache here, or use --features builtin")
 
 
-def network(path: Path) -> Callable[[tf.Tensor], tf.Tensor]:
+def network(path: Path, size: int = SIZE) -> Callable[[tf.Tensor], tf.Tensor]:
     stored = read_weights(path)
-    side = SIZE // _PATCH
+    side = size // PATCH
     positions = stored["embeddings.position_embeddings"][0]
     grid = positions[1:].reshape(round((len(positions) - 1) ** 0.5), -1, _WIDTH)
     resize = _bicubic(len(grid), side)
@@ -49,7 +49,7 @@ def network(path: Path) -> Callable[[tf.Tensor], tf.Tensor]:
     def features(images: tf.Tensor) -> tf.Tensor:
         projection = "embeddings.patch_embeddings.projection"
         x = ((images + 1) / 2 - _MEAN) / _DEVIATION
-        x = tf.nn.conv2d(x, tf.transpose(weights[f"{projection}.weight"], [2, 3, 1, 0]), _PATCH, "VALID")
+        x = tf.nn.conv2d(x, tf.transpose(weights[f"{projection}.weight"], [2, 3, 1, 0]), PATCH, "VALID")
         x = tf.reshape(x, [-1, side**2, _WIDTH]) + weights[f"{projection}.bias"] + weights["positions"]
         x = tf.reshape(tf.concat([tf.repeat(weights["first"], images.shape[0], axis=0), x], axis=1), [-1, _WIDTH])
         for block in (f"encoder.layer.{index}" for index in range(_DEPTH)):

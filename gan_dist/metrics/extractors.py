@@ -4,6 +4,8 @@ import contextlib
 import hashlib
 import io
 import os
+import re
+import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,16 +15,18 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from gan_dist import console
+from gan_dist import console, hub
 from gan_dist.data.images.coding import from_pixels
 from gan_dist.data.images.decode import with_channels
 from gan_dist.errors import UsageError, suggest
 from gan_dist.metrics import builtin, dinov2, fid
 from gan_dist.pickles.files import read_state_dict
-from gan_dist.runtime.chunked import Chunked
+from gan_dist.runtime.chunked import MOST_PICTURES, Chunked, block_of
 
 _INCEPTION_FILE = "inception_v3_weights_tf_dim_ordering_tf_kernels_notop.h5"
 _PRETRAINED_CHUNK = 8
+_FOR_PHOTOS = "dinov2-84"
+"""No built-in model is trained against DINOv2. docs/evaluation.md has the measurement behind this side."""
 
 
 @dataclass(frozen=True)
@@ -51,21 +55,33 @@ class Extractor:
         images = tf.concat([images] * (self.channels // images.shape[-1]), axis=-1)
         return np.asarray(self.network(images), np.float32).reshape(len(pixels), -1)
 
+    def seconds_an_image(self, shape: tuple[int, int, int]) -> float:
+        blank = np.zeros((min(MOST_PICTURES, block_of(shape[0] * shape[1])), *shape), np.uint8)
+        self(blank[:1])  # the first call traces
+        began = time.perf_counter()
+        self(blank)
+        return (time.perf_counter() - began) / len(blank)
+
+
+def features_for(name: str, shape: tuple[int, int, int]) -> str:
+    """What `name` stands for on images of this height, width and channels."""
+    if name != "auto":
+        return name
+    return _FOR_PHOTOS if hub.suits_pretrained_networks(min(shape[:2]), shape[2] == 1) else "builtin"
+
 
 def load_extractor(name: str, weights: str | None = None) -> Extractor:
     if name == "fid":
         return _fid(weights)
     if name == "builtin":
         return Extractor(name, builtin.VERSION, Chunked(builtin.network()), (builtin.SIZE, builtin.SIZE))
-    if name == "dinov2":
-        path = dinov2.download()
-        network = Chunked(dinov2.network(path), most=_PRETRAINED_CHUNK)
-        return Extractor(name, f"{dinov2.REPOSITORY} {_digest(path)}", network, (dinov2.SIZE, dinov2.SIZE))
+    if match := re.fullmatch(r"dinov2(?:-([0-9]{1,9}))?", name):
+        return _dinov2(name, int(match[1] or dinov2.SIZE))
     if name == "inception":
         return Extractor(name, "Keras's ImageNet InceptionV3, not the FID weights", _inception(), (299, 299))
-    path = Path(name).expanduser()
+    path = hub.local_path(name)
     if path.suffix not in (".onnx", ".keras"):
-        known = ("builtin", "dinov2", "fid", "inception")
+        known = ("auto", "builtin", "dinov2", "fid", "inception")
         raise UsageError(f"There are no features {name!r}. {suggest(name, known)} A file must end in .onnx or .keras.")
     if not path.is_file():
         raise UsageError(f"The feature network {name} does not exist.")
@@ -83,9 +99,18 @@ def load_extractor(name: str, weights: str | None = None) -> Extractor:
     return extractor
 
 
+def _dinov2(name: str, side: int) -> Extractor:
+    if side % dinov2.PATCH or not 2 * dinov2.PATCH <= side <= dinov2.SIZE:
+        raise UsageError(f"The side in --features {name} must be a multiple of {dinov2.PATCH}, from 28 to 224.")
+    path = dinov2.download()
+    most = min(MOST_PICTURES, _PRETRAINED_CHUNK * (dinov2.SIZE // side) ** 2)
+    network = Chunked(dinov2.network(path, side), most=most)
+    return Extractor(name, f"{dinov2.REPOSITORY} {_digest(path)}", network, (side, side))
+
+
 def _fid(weights: str | None) -> Extractor:
     """pytorch-fid's Inception. Scores are called FID only if the weights are the standard ones."""
-    if not weights or not (path := Path(weights).expanduser()).is_file():
+    if not weights or not (path := hub.local_path(weights)).is_file():
         missing = f"{weights} does not exist. " if weights else ""
         raise UsageError(
             f"{missing}--features fid needs --feature-weights {fid.STANDARD_FILE}, the file of pytorch-fid."

@@ -13,7 +13,7 @@ from gan_dist import console
 from gan_dist.cache import key_of, save_array
 from gan_dist.data.dataset import Dataset
 from gan_dist.distributed.cluster.base import Cluster
-from gan_dist.distributed.cluster.sharing import share_out
+from gan_dist.distributed.cluster.sharing import everywhere, share_out
 from gan_dist.errors import Failure, UsageError
 from gan_dist.files import cache_folder
 from gan_dist.metrics import distances, fid, fidelity
@@ -39,6 +39,12 @@ class Images:
         """How many images to read at once."""
         return block_of(self.pixels)
 
+    def part(self, first: int, most: int) -> "Images":
+        def read(rows: range) -> np.ndarray:
+            return self.read(range(first + rows.start, first + rows.stop))
+
+        return Images(min(most, self.count - first), read, self.origin, self.pixels)
+
     @classmethod
     def of(cls, dataset: Dataset, most: int, shape: tuple[int, int, int]) -> "Images":
         chosen = dataset.spread(most)
@@ -55,10 +61,11 @@ class Score:
     name: str
     values: dict[str, float]
     protocol: dict[str, Any]
+    copying_protocol: dict[str, Any] | None = None
 
     def named(self) -> dict[str, float]:
         """The values, with the feature network in each name that depends on it, such as fd-builtin."""
-        names = {key: key for key in fidelity.NAMES} | ({"fd": "FID"} if self._is_fid else {})
+        names = {key: key for key in (*fidelity.NAMES, "copying")} | ({"fd": "FID"} if self._is_fid else {})
         return {names.get(key, f"{key}-{self.name}"): value for key, value in self.values.items()}
 
     @property
@@ -66,7 +73,8 @@ class Score:
         return self.protocol["weights"] == fid.STANDARD_DIGEST
 
     def as_json(self) -> dict[str, Any]:
-        return {**self.values, **({"fid": self.values["fd"]} if self._is_fid else {}), "protocol": self.protocol}
+        found = {**self.values, **({"fid": self.values["fd"]} if self._is_fid else {}), "protocol": self.protocol}
+        return found | ({"copying_protocol": self.copying_protocol} if self.copying_protocol else {})
 
 
 class Scorer:
@@ -81,8 +89,7 @@ class Scorer:
             raise UsageError(
                 f"A score needs two or more images a side; there are {fake.count} and {real.count}."
             ).agreed()
-        reference = self.extractor.protocol | {"real": real.origin | {"count": real.count}}
-        real_features, fake_features = self._reference(real, reference), self._features(fake, "generated images")
+        real_features, fake_features = self._reference(real), self._features(fake, "generated images")
         self._warn("real", real_features)
         self._warn("generated", fake_features)
         values = distances.pairwise(real_features, fake_features, self._map)
@@ -92,7 +99,10 @@ class Scorer:
             )
             values |= fidelity.means(np.concatenate(measured))
         values = {"fd": distances.frechet(real_features, fake_features)} | values
-        protocol = reference | {"generated": fake.origin | {"count": fake.count}, "neighbour": distances.NEIGHBOUR}
+        protocol = self._protocol_of(real) | {
+            "generated": fake.origin | {"count": fake.count},
+            "neighbour": distances.NEIGHBOUR,
+        }
         return Score(self.extractor.name, values, protocol)
 
     def distance_to(self, fake: Images, real: Statistics) -> Score:
@@ -106,8 +116,16 @@ class Scorer:
         values = {"fd": distances.frechet_from(real.mean, real.covariance, features)}
         return Score(self.extractor.name, values, self.extractor.protocol | sides)
 
-    def _reference(self, real: Images, protocol: dict[str, Any]) -> np.ndarray:
-        path = cache_folder("features") / f"{key_of(json.dumps(protocol, sort_keys=True))}.npy"
+    def warm_up(self, fake: Images, real: Images) -> None:
+        """Do what only a first score has to: trace the networks, and find the real images' features."""
+        self._reference(real)
+        everywhere(self.cluster, lambda: self.extractor(fake.read(range(1))))
+
+    def _protocol_of(self, real: Images) -> dict[str, Any]:
+        return self.extractor.protocol | {"real": real.origin | {"count": real.count}}
+
+    def _reference(self, real: Images) -> np.ndarray:
+        path = cache_folder("features") / f"{key_of(json.dumps(self._protocol_of(real), sort_keys=True))}.npy"
         features = None
         with contextlib.suppress(OSError, ValueError, EOFError):
             features = np.load(path)

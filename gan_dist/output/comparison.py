@@ -14,14 +14,17 @@ import numpy as np
 from PIL import Image
 
 from gan_dist import ownership
+from gan_dist.data.sources.label_tables import FORMULA_STARTS
 from gan_dist.errors import UsageError
 from gan_dist.files import check_writable, write_text
 from gan_dist.run_storage.logs import describe_protocol
+from gan_dist.run_storage.ranking import cost, metric_of
 
 Line = dict[str, Any]
 AXES = ("step", "images", "seconds")
+_INCIDENTAL = ("seed", "eval_every")
+"""Repeats of one command differ in these, since the interval may be chosen by a timing."""
 _FIRST_COLUMNS = ("runs", "count", "seeds")
-_FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 
 
 @dataclass
@@ -53,11 +56,11 @@ class Comparison:
     def __init__(self, runs: Sequence[RunView]) -> None:
         groups = defaultdict(list)
         for index, run in enumerate(runs):
-            others = {name: value for name, value in run.settings.items() if name != "seed"}
+            others = {name: value for name, value in run.settings.items() if name not in _INCIDENTAL}
             groups[json.dumps(others or index, sort_keys=True, default=str)].append(run)
         self.groups: list[list[RunView]] = list(groups.values())
         firsts = [group[0].settings for group in self.groups]
-        names = dict.fromkeys(name for settings in firsts for name in settings if name != "seed")
+        names = dict.fromkeys(name for settings in firsts for name in settings if name not in _INCIDENTAL)
         self.varied = [name for name in names if any(own.get(name) != firsts[0].get(name) for own in firsts)]
         """The settings in which the groups differ."""
         self.protocols: list[str] = []
@@ -85,14 +88,15 @@ class Comparison:
         """The last logged value of every metric, and the best score under each protocol."""
         last = {name: value for line in run.metrics for name, value in line.items()}
         found = {"step": last["step"], "minutes": last.get("seconds", 0) / 60} if last else {}
+        metric = metric_of(run.settings)
         for protocol in range(len(self.protocols)):
             suffix, lines = f", protocol {protocol + 1}" if len(self.protocols) > 1 else "", self.scored(run, protocol)
             scores = [
                 {key.rpartition("/")[2]: x for key, x in line.items() if key.startswith("eval/")} for line in lines
             ]
-            if ranked := sorted((own["fd"], index) for index, own in enumerate(scores) if "fd" in own):
-                score, best = ranked[0][0], lines[ranked[0][1]]
-                found[f"best fd{suffix}"] = score
+            if ranked := sorted((cost(own, metric), index) for index, own in enumerate(scores) if metric in own):
+                best = lines[ranked[0][1]]
+                found[f"best {metric}{suffix}"] = scores[ranked[0][1]][metric]
                 found[f"minutes to best{suffix}"] = best.get("seconds", 0) / 60
                 found[f"images to best{suffix}"] = best.get("images", 0)
             found |= {f"last {name}{suffix}": x for name, x in (scores[-1] if scores else {}).items()}
@@ -139,4 +143,4 @@ def _as_csv(rows: Sequence[dict[str, Any]]) -> str:
 def _cell(value: Any) -> Any:
     """A CSV cell. Text that a spreadsheet would run as a formula is escaped."""
     value = " ".join(map(str, value)) if isinstance(value, list | tuple) else value
-    return f"'{value}" if isinstance(value, str) and value.startswith(_FORMULA_STARTS) else value
+    return f"'{value}" if isinstance(value, str) and value.startswith(FORMULA_STARTS) else value

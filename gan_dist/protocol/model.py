@@ -97,6 +97,8 @@ class Model:
     """The square sizes that the networks support. The default size is the one nearest to the data's, up to 256."""
     averaged: ClassVar[Sequence[str]] = ("generator",)
     """The names of the networks that keep an EMA of their weights. Samples are generated with the EMA."""
+    best_by: ClassVar[str | None] = None
+    """The default of --best-by. None is fd, and for a paired model l1."""
     latent_limit: ClassVar[float | None] = None
     """Draw z from a normal distribution truncated at this many standard deviations. None does not truncate."""
 

@@ -48,6 +48,10 @@ class Record:
     """For each domain, the height and width of a typical image before it was resized."""
     lineage: dict[str, int] = field(default_factory=dict)
     """The ID of each job that led here, with the step that it resumed from. The first job has -1."""
+    scores_since_best: int = 0
+    """What --patience counts."""
+    withheld: list[str] | None = None
+    """Only in an export, which cannot be resumed: the settings that held paths, and now have their defaults."""
 
     @property
     def data(self) -> Identity:

@@ -16,7 +16,7 @@ from gan_dist.files import check_writable, locked, remove_scratch, write_text, w
 from gan_dist.run_storage import checkpoint
 from gan_dist.run_storage.checkpoint import Checkpoint, Damaged, Record
 from gan_dist.run_storage.lineage import Identity, identity
-from gan_dist.run_storage.ranking import best_among, best_of_each_protocol
+from gan_dist.run_storage.ranking import beats, best_among, best_of_each_protocol
 from gan_dist.settings.files import format_config, is_run_config
 
 _DIVERGED = ".diverged"
@@ -76,9 +76,8 @@ class RunFolder:
     def best(self) -> int | None:
         return best_among(self._own_records())
 
-    def would_be_best(self, score: Mapping[str, Any]) -> bool:
-        rivals = [record.score for record in self._own_records().values() if record.score]
-        return all(score["fd"] < rival["fd"] for rival in rivals if rival["protocol"] == score["protocol"])
+    def would_be_best(self, score: Mapping[str, Any], metric: str) -> bool:
+        return beats(score, metric, self._own_records())
 
     def _records(self) -> dict[int, Record]:
         """The metadata of each readable checkpoint, by the step in its file name."""

@@ -44,6 +44,7 @@ def merge(schema: type[S], presets: Mapping[str, Values], layers: Layers, worker
     base = (preset, layers.source) if name == "default" else (layers.source, preset)
     for layer in (*base, layers.chosen, inherited, layers.file, layers.flags):
         _lay(values, layer, declared)
+        _switch_scores(values, layer, is_flags=layer is layers.flags)
     asked = schema(**values)
     batch_size, group_size = asked.batch_size, asked.group_size
     if group_size is None or (batch_size % group_size and "group_size" not in layers.given):
@@ -80,6 +81,17 @@ def _lay(values: dict[str, Any], layer: Values, declared: Mapping[str, Declarati
     for name, choices in allowed.items():
         if values.get("bitwise") and values[name] not in choices:
             raise UsageError(f"--bitwise cannot go with {flag(name)} {values[name]}. Drop that, or pass --no-bitwise.")
+
+
+def _switch_scores(values: dict[str, Any], layer: Values, is_flags: bool) -> None:
+    """The settings that need scores turn them on, and --eval-every 0 turns those settings off."""
+    needing, is_off = [name for name in ("patience", "best_by") if layer.get(name)], layer.get("eval_every") == 0
+    if needing and is_off and is_flags:
+        raise UsageError(f"{flag(needing[0])} needs scores. Leave out --eval-every 0.")
+    if needing:
+        values["eval_every"] = values.get("eval_every") or "auto"
+    elif is_off:
+        values.update(patience=0, best_by=None)
 
 
 def _check_combination(s: Settings, batch_size: int, group_size: int) -> None:

@@ -39,10 +39,16 @@ def _clips_values(stored: Values) -> bool:
     return any(black not in (0, -1) or white not in (1, 255, 1023, 4095, 16383, 65535) for black, white in ranges)
 
 
+def best_by(stored: Values) -> str | None:
+    """The metric that ranks a run's checkpoints, if it is scored. That used to be fd for every model."""
+    return stored.get("best_by") or ("fd" if stored.get("eval_every") and "patience" not in stored else None)
+
+
 _ADDED: dict[str, dict[str, Any]] = {
     "gan_dist.settings.training": dict(
         clip_values=_clips_values, init_state=False, freeze_d=0, feature_weights=None, track=()
     )
+    | dict(best_by=best_by, patience=0)
     | dict(augment=(), ada_target=0.6, ada_images=100_000, ada_p=None, ada_color=1.0, ada_cutout=False),
     "gan_dist.models.cyclegan": dict(norm="instance", dropout=0.0, depth=None, dropout_layers=None, backbone=None),
     "gan_dist.models.dcgan": dict(upsampling="transposed"),

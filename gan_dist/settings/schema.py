@@ -161,7 +161,7 @@ def check(schema: type, values: Mapping[str, Any], origin: str | None = None, bo
         if name not in kinds:
             valid = kinds if origin else map(flag, kinds)
             raise UsageError(f"Unknown setting {label}. {suggest(name if origin else flag(name), valid)}")
-        if name in _ON_A_DISK and isinstance(value, str) and urls.is_url(value):
+        if name in _ON_A_DISK and isinstance(value, str) and urls.is_url(value) and not _is_on_hub(name, value):
             raise UsageError(
                 f"{label} takes a path, not a URL." + " For a copy of a run, see --backup." * (name == "out")
             )
@@ -169,6 +169,10 @@ def check(schema: type, values: Mapping[str, Any], origin: str | None = None, bo
         if bounded and (bounds := declared[name].bounds):
             bounds.check(checked[name], label)
     return checked
+
+
+def _is_on_hub(name: str, url: str) -> bool:
+    return name in ("features", "feature_weights") and urls.is_hub(url)
 
 
 def plain(value: Any) -> Any:

@@ -41,7 +41,8 @@ class RunSettings:
     backup: str | None = declare(None, UNSTORED)
     """Keep a copy of the run at this URL, such as s3://bucket/runs/a. On an empty disk, resume from there."""
     init_from: str | None = declare(None, FREE, common=True)
-    """Fine-tune from this run, backup, checkpoint, .pkl or .pth, by default with its model and image size."""
+    """Fine-tune from this run, backup, checkpoint, .pkl, .pth or hf://OWNER/NAME, by default with its model and
+    image size."""
     trust_code: bool = declare(False, UNSTORED)
     """Execute the model's Python code in a run that you have not trained on this machine. Only as a flag."""
     init_state: bool = True
@@ -134,12 +135,18 @@ class OutputSettings:
     """Also save when the last checkpoint is this old; 0 is never."""
     keep_checkpoints: Count = declare(3, FREE)
     """How many of the newest checkpoints stay, besides the best."""
-    eval_every: Natural = declare(0, FREE)
-    """Steps between evaluations of the EMA generator; 0 is never."""
+    eval_every: Natural | Literal["auto"] = declare(0, FREE)
+    """Steps between scores of the EMA generator; 0 is never. auto, which --patience and --best-by imply, finds the
+    interval at which scores take a tenth of the time."""
+    best_by: Literal["fd", "kid", "precision", "recall", "l1", "psnr", "ssim"] | None = declare(None, FREE)
+    """The metric that picks the best checkpoint. Default: fd, and for a model that learns from pairs l1."""
+    patience: Natural = declare(0, FREE)
+    """Early stopping: end the run after this many scores without a new best; 0 is never."""
     eval_count: Samples = declare(2000, FREE)
     """The number of real images, and of generated ones, in each evaluation."""
-    features: str = declare("builtin", FREE)
-    """The feature network for evaluation: builtin, dinov2, fid, inception, or an .onnx or .keras file."""
+    features: str = declare("auto", FREE)
+    """The feature network for scores: auto, builtin, dinov2, dinov2-SIDE, fid, inception, or an .onnx or .keras file.
+    auto is DINOv2 at a small side for photos, and builtin for small images."""
     feature_weights: str | None = declare(None, FREE)
     """For --features fid: the .pth file of pytorch-fid."""
     test_data: str | None = declare(None, FREE, names_data=True)

@@ -10,6 +10,7 @@ from scenes import photo, save
 import gan_dist
 from gan_dist.distributed.agreement import Vote
 from gan_dist.job import choice, timetable
+from gan_dist.job.standing import Standing
 
 
 def scene(seed, side):
@@ -96,7 +97,9 @@ def test_all_ranks_make_one_choice(tmp_path):
 def test_a_slow_run_shows_samples_long_before_the_first_are_due(seconds_a_step, given, expected, monkeypatch):
     now, sampled = [0.0], []
     monkeypatch.setattr(timetable.time, "monotonic", lambda: now[0])
-    table = timetable.Timetable(settings_of("dcgan", **given), 0, threading.Event(), lambda: False, keeps_time=True)
+    table = timetable.Timetable(
+        settings_of("dcgan", **given), Standing(), 0, threading.Event(), lambda: False, keeps_time=True
+    )
     for step in range(table.end - 1):
         now[0] = step * seconds_a_step
         if Vote.SAMPLE in (vote := table.vote(step)):

@@ -15,11 +15,23 @@ from gan_dist.errors import UsageError
 
 INDEX = "dataset.json"
 NAMES = ("metadata.csv", "metadata.jsonl")
+FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
+"""A spreadsheet runs a cell that begins with one of these, unless an apostrophe stands before it."""
 _COLUMNS = {"filename", "label"}
 
 
 def is_table(name: str) -> bool:
     return name.lower().endswith(NAMES) and posixpath.basename(name).lower() in NAMES
+
+
+def as_cell(label: str) -> str:
+    """The label as a table may hold it. A number, or a sign by itself, is no formula."""
+    label = label.encode(errors="backslashreplace").decode()
+    return f"'{label}" if _is_formula(label) else label
+
+
+def _is_formula(text: str) -> bool:
+    return len(text) > 1 and text.lstrip("'").startswith(FORMULA_STARTS) and not re.fullmatch(r"[-+][0-9.]+", text)
 
 
 def read(tree: Tree, entry: Entry) -> dict[str, int | str] | None:
@@ -31,7 +43,8 @@ def read(tree: Tree, entry: Entry) -> dict[str, int | str] | None:
         path, label = str(row.get("filename") or ""), row.get("label")
         if isinstance(label, list | dict):
             raise UsageError(f"Line {line} of {where} has the label {label}. Give one number or word an image.")
-        _add(labels, path, label, entry, where)
+        is_escaped = isinstance(label, str) and label.startswith("'") and _is_formula(label[1:])
+        _add(labels, path, str(label)[1:] if is_escaped else label, entry, where)
     return labels if has_columns else None
 
 
@@ -73,6 +86,8 @@ def _add(labels: dict[str, Any], path: str, label: Any, entry: Entry, where: str
     name = posixpath.normpath(posixpath.join(posixpath.dirname(entry.name), unicodedata.normalize("NFC", path)))
     whole = text.removesuffix(".0")  # pandas writes 3.0 in a column that has a gap
     value = label if isinstance(label, list) else int(whole) if whole.removeprefix("-").isdecimal() else text
+    if path.startswith(f"{text}/seed-") and str(value) != text:  # a class of `generate --per-class`, such as 007
+        value = text
     if labels.setdefault(name, value) != value:
         raise UsageError(f"{where} gives {path} two labels, {labels[name]} and {value}. Remove one.")
 

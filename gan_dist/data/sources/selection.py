@@ -12,6 +12,7 @@ import numpy as np
 
 from gan_dist.data import splits
 from gan_dist.data.images import clips, decode, high_bit_depth
+from gan_dist.data.sources import label_tables
 from gan_dist.data.storage.listing import Entry
 from gan_dist.data.storage.tree import Tree, check_size
 
@@ -94,15 +95,19 @@ class Selection:
 
     def _folders(self) -> dict[str, Any]:
         folders: dict[bool, Counter[str]] = {True: Counter(), False: Counter()}
-        drawn, overviews = set(), []
+        drawn, overviews, tables = set(), [], set()
         for name in self.tree.entries.names():
             folder, _, base = name.rpartition("/")
             if base.startswith(("seed-", "latent-")):
                 drawn.add(folder)
             elif base in _OVERVIEWS:
                 overviews.append(name)
+            elif base in label_tables.NAMES:
+                tables.add(name.count("/"))
             folders[self._is_named(name)][folder] += 1
         level = splits.level_of(folders[True] or folders[False])
+        if level and level.depth in tables and drawn.issuperset(folders[True]):  # classes of `generate --per-class`
+            level = None
         return {
             "overviews": [name for name in overviews if posixpath.dirname(name) in drawn],
             "level": level,

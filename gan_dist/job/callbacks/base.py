@@ -27,6 +27,7 @@ class StepContext:
     values: dict[str, float] = field(default_factory=dict)
     """The values for this step's line of the log."""
     score: Score | None = None
+    is_best: bool = False
     average: Average = field(init=False)
     """The EMA networks, set where `tensors` are: on rank 0, and for a score on all ranks."""
     saving: Future[None] | None = None
@@ -41,6 +42,10 @@ class LoopCallback:
 
     dispensable = ""
     """Names the callback's task if the run can do without it. After `on_start`, its errors are then only warnings."""
+
+    def plan(self) -> Sequence[tuple[str, str]]:
+        """Lines for the plan, each with its title."""
+        return ()
 
     def on_start(self) -> None:
         pass
@@ -86,6 +91,9 @@ class Callbacks:
         self._all, self._told = callbacks, set[str]()
         self._stepping = [callback for callback in callbacks if type(callback).on_step is not LoopCallback.on_step]
         self._voting = [callback for callback in callbacks if type(callback).vote is not LoopCallback.vote]
+
+    def plan(self) -> list[tuple[str, str]]:
+        return [line for callback in self._all for line in callback.plan()]
 
     def on_start(self) -> None:
         for callback in self._all:

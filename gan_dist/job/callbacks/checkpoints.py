@@ -23,7 +23,6 @@ from gan_dist.job.callbacks.meter import Meter
 from gan_dist.job.prepare import Job
 from gan_dist.run_storage import lineage
 from gan_dist.run_storage.checkpoint import Record
-from gan_dist.settings.layers import storable
 from gan_dist.step.results import StepReport
 
 _PROOF = 5
@@ -70,7 +69,7 @@ class Checkpoints(LoopCallback):
 
     def on_state(self, moment: StepContext) -> None:
         self._is_logged.set()
-        if moment.score and (moment.due.save or self._job.folder.would_be_best(moment.score.as_json())):
+        if moment.score and (moment.due.save or moment.is_best):
             self._tasks.wait()
             self._save(moment)
 
@@ -121,7 +120,7 @@ def record_of(job: Job, step: int) -> Record:
     data = identity_of(job.datasets)
     return Record(
         step=step,
-        settings=storable(job.settings),
+        settings=job.standing.stored(job.settings),
         data_fingerprint=data.fingerprint,
         data_origin=data.origin,
         data_outline=data.outline,
@@ -131,6 +130,7 @@ def record_of(job: Job, step: int) -> Record:
         progress=job.state.progress_of_weights,
         frozen=job.state.frozen_hash,
         lineage=lineage.continued(job.resumed, job.id, step),
+        scores_since_best=job.standing.scores_since_best,
     )
 
 

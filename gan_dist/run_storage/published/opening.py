@@ -1,4 +1,4 @@
-"""Open any source of weights: a run folder, its backup, a checkpoint, or a file of published weights."""
+"""Open any source of weights: a run folder, its backup, a checkpoint, a file of published weights, or the hub."""
 
 import hashlib
 import json
@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from gan_dist import urls
+from gan_dist import hub, urls
 from gan_dist.errors import UsageError
 from gan_dist.pickles import files
 from gan_dist.pickles.reader import Forbidden, Instance
@@ -42,7 +42,9 @@ def open_weights(
     run: str | Path, which: str | int = "last", *, model: str | None = None, for_training: bool = False
 ) -> Checkpoint:
     """`model` chooses for a published file that suits several models. Only `for_training` loads more than its EMA."""
-    if urls.is_url(str(run)):
+    if urls.is_hub(str(run)):
+        run = local_path(run)
+    elif urls.is_url(str(run)):
         return open_backup(str(run), which)
     path = Path(run).expanduser()
     if not (path.is_file() or has_suffix(path)) or path.is_dir():
@@ -56,6 +58,10 @@ def open_weights(
     weights = _read(path, container, model, for_training)
     record = Record(0, _settings(weights, path), classes=[str(number) for number in range(weights.classes)])
     return Published(path, record, weights.tensors, _checksum(weights), weights.directions)
+
+
+def local_path(run: str | Path) -> Path:
+    return hub.local_path(run, lambda name: translators.names_beside(name)[1].values())
 
 
 def _read(path: Path, container: str | None, model: str | None, for_training: bool) -> Weights:

@@ -73,10 +73,16 @@ def _role_of(prefix: str) -> str | None:
 
 def _neighbours(path: Path) -> tuple[str | None, Fellows]:
     """For latest_net_G_A.pth: "A", and whichever of latest_net_G_B.pth, latest_net_D_A.pth and so on exist."""
-    if not (match := re.fullmatch(r"(.*)G(?:_([AB]))?(\.[\w.]+)", path.name)):
+    side, names = names_beside(path.name)
+    options = {network: path.with_name(name) for network, name in names.items()}
+    return side, {name: (str(x), functools.partial(_alone_in, x)) for name, x in options.items() if x.is_file()}
+
+
+def names_beside(name: str) -> tuple[str | None, dict[str, str]]:
+    """The side in a generator's file name, and the name that the file of each other network would have."""
+    if not (match := re.fullmatch(r"(.*)G(?:_([AB]))?(\.[\w.]+)", name)):
         return None, {}
-    options = {name: path.with_name(match[1] + name + match[3]) for name in ("G_A", "G_B", "D", "D_A", "D_B")}
-    return match[2], {name: (str(x), functools.partial(_alone_in, x)) for name, x in options.items() if x.is_file()}
+    return match[2], {network: match[1] + network + match[3] for network in ("G_A", "G_B", "D", "D_A", "D_B")}
 
 
 def _alone_in(path: Path) -> Tensors:
