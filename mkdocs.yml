@@ -40,6 +40,7 @@ nav:
       - generating.md
       - translating.md
       - evaluation.md
+      - sharing.md
       - gallery.md
   - Many workers:
       - clusters.md

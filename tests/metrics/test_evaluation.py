@@ -17,8 +17,7 @@ from gan_dist.data.sources.arrays.named import SAMPLE
 from gan_dist.distributed.cluster.base import Cluster
 from gan_dist.metrics import distances
 from gan_dist.metrics.extractors import load_extractor
-from gan_dist.metrics.neighbours import nearest
-from gan_dist.metrics.scorer import Images, Scorer
+from gan_dist.metrics.scorer import Scorer
 from gan_dist.output.comparison import RunView
 from gan_dist.output.page import write_report
 
@@ -95,7 +94,10 @@ def test_twenty_images_give_finite_numbers_and_a_warning(tmp_path, command, dist
 def test_a_score_carries_its_protocol_and_the_reference_is_cached(run, command, monkeypatch):
     first = answer(command("evaluate", run, "--count", 50, "--seed", 3, "--json")[1])
     protocol = first["protocol"]
-    assert set(first) == {*METRICS, "protocol"} and (protocol["features"], protocol["generated"]) == (
+    assert set(first) == {*METRICS, "protocol", "copying", "copying_protocol"} and (
+        protocol["features"],
+        protocol["generated"],
+    ) == (
         "builtin",
         {"seed": 3, "count": 50},
     )
@@ -118,6 +120,7 @@ def test_two_ranks_agree_with_one(run, tmp_path, command):
     alone = answer(command("evaluate", *words)[1])
     os.environ["GAN_DIST_CACHE"] = before
     assert [shared[name] for name in METRICS] == pytest.approx([alone[name] for name in METRICS], rel=1e-6)
+    assert [shared[name] for name in ("copying", "copying_protocol")] == [alone["copying"], alone["copying_protocol"]]
 
 
 @pytest.mark.slow
@@ -173,14 +176,6 @@ def test_a_translator_is_scored_against_the_other_domain(tmp_path, command):
         answer(command("evaluate", run, "--direction", way, "--json")[1])["protocol"] for way in ("a2b", "b2a")
     )
     assert there["real"]["fingerprint"] == back["generated"]["translated"] != back["real"]["fingerprint"]
-
-
-def test_neighbours_are_the_nearest():
-    images = noise(0, 600, 8, 8, 1)
-    found = nearest(images[[5, 400]] ^ 1, Images(600, lambda rows: images[rows.start : rows.stop], {}), 3)
-    np.testing.assert_array_equal(
-        found, np.argsort(cdist((images[[5, 400]] ^ 1).reshape(2, -1), images.reshape(600, -1)))[:, :3]
-    )
 
 
 PROBE = """<script>addEventListener("load", () => {
