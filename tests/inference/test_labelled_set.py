@@ -5,7 +5,7 @@ import dataclasses
 
 import numpy as np
 import pytest
-from helpers import TINY, finish, noise, on_ranks
+from helpers import MODELS, finish, noise, on_ranks
 from PIL import Image
 
 import gan_dist
@@ -24,7 +24,7 @@ def run(tmp_path_factory, no_report):
     folder, names = tmp_path_factory.mktemp("labelled"), PLAIN + AWKWARD
     np.savez(folder / "data.npz", images=noise(0, len(names), 16, 16, 1), labels=np.arange(len(names)))
     saved = open_checkpoint(
-        gan_dist.fit(**TINY, conditional=True, data=folder / "data.npz", steps=1, out=folder / "run")
+        gan_dist.fit(**MODELS["stylegan2"] | dict(image_size=16), data=folder / "data.npz", steps=1, out=folder / "run")
     )
     checkpoint.save(saved.path, dataclasses.replace(saved.record, classes=names), saved.tensors)
     return folder / "run"

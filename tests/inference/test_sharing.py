@@ -5,10 +5,10 @@ import functools
 import shutil
 import sys
 
-import huggingface_hub
+import huggingface_hub.constants
 import numpy as np
 import pytest
-from helpers import MODELS, ROOT, TINY, differing, noise, tensors, write_images
+from helpers import MODELS, ROOT, differing, noise, tensors, write_images
 from hub import serving
 from official import OFFICIAL, TRANSLATORS
 
@@ -26,9 +26,7 @@ def hub(tmp_path, monkeypatch):
 
         def publish(**revisions):
             api = huggingface_hub.HfApi(stack.enter_context(serving(revisions)), token=False)
-            download = functools.partial(
-                huggingface_hub._snapshot_download.snapshot_download, endpoint=api.endpoint, token=False
-            )
+            download = functools.partial(huggingface_hub.snapshot_download, endpoint=api.endpoint, token=False)
             monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
             monkeypatch.setattr(huggingface_hub, "list_repo_files", api.list_repo_files)
 
@@ -39,7 +37,9 @@ def hub(tmp_path, monkeypatch):
 def original(tmp_path_factory, no_report):
     folder = tmp_path_factory.mktemp(SECRET)
     data = write_images(folder / "data", [f"{name}/{index}.png" for name in ("cat", "```<b>") for index in range(4)])
-    return gan_dist.fit(**TINY, conditional=True, data=data, steps=2, eval_every=1, eval_count=8, out=folder / "run")
+    return gan_dist.fit(
+        **MODELS["stylegan2"] | dict(image_size=16), data=data, steps=2, eval_every=1, eval_count=8, out=folder / "run"
+    )
 
 
 def export(command, run, out, *more):
@@ -55,7 +55,7 @@ def test_an_export_draws_the_same_without_the_original_and_holds_nothing_private
     np.testing.assert_array_equal(
         gan_dist.load(shared, checkpoint="best").generate(4), gan_dist.load(original).generate(4)
     )
-    assert {name.split("/")[0] for name in tensors(shared)} == {"network", "ema"}
+    assert {name.split("/")[0] for name in tensors(shared)} == {"network", "ema", "state"}
     assert not any(SECRET.encode() in path.read_bytes() for path in shared.rglob("*") if path.is_file())
     card = huggingface_hub.ModelCard.load(shared / "README.md")
     assert card.data.library_name == "gan_dist" and '````json\n["```<b>", "cat"]\n````' in card.text
