@@ -46,13 +46,14 @@ def local_path(place: str | Path, beside: Callable[[str], Iterable[str]] = lambd
     def download(name: str) -> Path:
         own = [glob.escape(str(each)) for each in (name, *map(Path(name).with_name, beside(Path(name).name))) if name]
         patterns = own + [str(Path(glob.escape(name), pattern)) for pattern in _OF_A_RUN]
+        patterns.append(".gitattributes")  # every repository has it, and the client warns if nothing matches
         return Path(huggingface_hub.snapshot_download(repository, revision=revision, allow_patterns=patterns), name)
 
     try:
         if (path := download(inner)).is_file() or (path / "checkpoints").is_dir():
             return path
         names = huggingface_hub.list_repo_files(repository, revision=revision)
-        if len(weights := [name for name in names if name.endswith(_WEIGHTS)]) == 1 and not inner:
+        if len(weights := sorted(name for name in names if name.endswith(_WEIGHTS))) == 1 and not inner:
             return download(weights[0])
     except Exception as error:  # from huggingface_hub, its HTTP client or the disk
         raise UsageError(

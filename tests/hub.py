@@ -24,6 +24,7 @@ def serving(revisions):
                 return self.answer(404, b"", {"X-Error-Code": "RepoNotFound"})
             folder = commits[commit]
             files = {str(one.relative_to(folder)): one.read_bytes() for one in folder.rglob("*") if one.is_file()}
+            files[".gitattributes"] = b"*.safetensors filter=lfs"
             tags = {name: hashlib.sha1(content).hexdigest() for name, content in files.items()}
             if kind == "resolve":
                 return self.answer(200, files[name], {"X-Repo-Commit": commit, "ETag": f'"{tags[name]}"'})
