@@ -5,7 +5,6 @@ FEATURES is a list such as builtin,dinov2-84. Each compares all the training ima
 
 import sys
 import time
-from collections import Counter
 
 import numpy as np
 from scipy.stats import spearmanr
@@ -26,7 +25,7 @@ from gan_dist.runtime.threads import claim_threads  # noqa: E402
 REFERENCE, CHECKPOINTS = "dinov2", 8
 claim_threads(detect(), False)
 extractors = {name: load_extractor(name) for name in (REFERENCE, *sys.argv[1].split(","))}
-seconds: Counter[str] = Counter()
+seconds = dict.fromkeys(extractors, 0.0)
 
 
 def features(images: Images) -> dict[str, np.ndarray]:

@@ -21,7 +21,8 @@ REVISIONS = {
 _FILE = "model.safetensors"
 _LEAST_PHOTO, _LEAST_GREY_PHOTO = 32, 64
 _URL = re.compile(r"hf://([\w.-]+/[\w.-]+)(?:@(refs/pr/\d+|[^/]+))?((?:/(?!\.\.?(?:/|$))[^/?]+)*)/?")
-_OF_A_RUN = ("checkpoints/step-*.safetensors", "config.toml", "*.jsonl", "samples/*.png", "model.py", "modules/*")
+_CODE = ("model.py", "modules/*")
+_OF_A_RUN = ("checkpoints/step-*.safetensors", "config.toml", "*.jsonl", "samples/*.png", *_CODE)
 _WEIGHTS = (".pkl", ".pth", ".pt", ".ckpt", ".safetensors", ".bin")
 
 
@@ -46,6 +47,8 @@ def local_path(place: str | Path, beside: Callable[[str], Iterable[str]] = lambd
     def download(name: str) -> Path:
         own = [glob.escape(str(each)) for each in (name, *map(Path(name).with_name, beside(Path(name).name))) if name]
         patterns = own + [str(Path(glob.escape(name), pattern)) for pattern in _OF_A_RUN]
+        if Path(name).parent.name == "checkpoints":
+            patterns += [str(Path(glob.escape(name)).parent.parent / pattern) for pattern in _CODE]
         patterns.append(".gitattributes")  # every repository has it, and the client warns if nothing matches
         return Path(huggingface_hub.snapshot_download(repository, revision=revision, allow_patterns=patterns), name)
 

@@ -177,7 +177,7 @@ def _searched(run: Trained, options: ScoreOptions, scored: Sequence[Dataset], do
     if not options.copying or not {"generate", "translate"} & set(run.model.abilities):
         return None
     if scored and run.checkpoint.record.data.matches(identity_of(scored)):
-        return scored[domain]
+        return None if run.model.paired else scored[domain]  # those pairs' targets are what it is meant to give
     with contextlib.suppress(UsageError):
         if run.knows_its_data:
             return _unchanged(run, {"skip_bad": True} if options.skip_bad else {})[domain]

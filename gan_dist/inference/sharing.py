@@ -9,10 +9,8 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from PIL import Image
 
 from gan_dist import hub
-from gan_dist.data.images.decode import to_array, to_image
 from gan_dist.errors import UsageError
 from gan_dist.files import check_writable, write_text, writing
 from gan_dist.inference.trained import Trained
@@ -25,9 +23,10 @@ from gan_dist.run_storage.checkpoint import Record
 from gan_dist.run_storage.folder import RunFolder
 from gan_dist.run_storage.published.opening import Published, open_weights
 from gan_dist.settings.layers import storable
+from gan_dist.settings.schema import declarations
 from gan_dist.settings.sharing import is_path
 
-_CARD, _PROBES = "README.md", 2
+_CARD, _PROBES, _ROWS = "README.md", 2, 4
 
 
 def export_run(run: Trained, out: Path) -> list[str]:
@@ -75,7 +74,10 @@ def _record(run: Trained) -> Record:
     defaults = {field.name: field.default for field in dataclasses.fields(run.settings)}
     private = [name for name, value in settings.items() if name != "model" and _is_private(name, value)]
     withheld = [name for name in private if settings[name] != defaults[name]]
-    settings |= {name: defaults[name] for name in withheld} | {"model": Path(settings["model"]).name}
+    for name in withheld:  # where the networks depend on a file, its default would fine-tune others in silence
+        is_needed = declarations(type(run.settings))[name].inherit != "never" and isinstance(settings[name], str)
+        settings[name] = f"the-original-{name}" if is_needed else defaults[name]
+    settings["model"] = Path(settings["model"]).name
     withheld = sorted({*withheld, *(record.withheld or ())})
     return dataclasses.replace(record, settings=settings, lineage={}, scores_since_best=0, withheld=withheld)
 
@@ -99,8 +101,9 @@ def _write(run: Trained, record: Record, folder: RunFolder) -> None:
         for path in _files(origin.modules):
             (copy := folder.modules / path.relative_to(origin.modules)).parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(path, copy)
-    _check(run, folder.checkpoint_path(record.step))
-    sample = _write_samples(run, origin, folder)
+    if record.withheld:
+        _check(run, folder.checkpoint_path(record.step))
+    sample = _write_samples(run, folder) if "generate" in run.model.abilities else None
     card = model_card.text(record, run.model.abilities, run.model.conditional, has_code, sample)
     write_text(folder.path / _CARD, card)
     write_text(folder.path / _CARD, card + _seal(folder.path))
@@ -129,17 +132,10 @@ def _probe(run: Trained) -> np.ndarray:
         return run.compiled.convert(images.astype(np.float32), run.direction(None)) if model.abilities else images
 
 
-def _write_samples(run: Trained, origin: RunFolder, folder: RunFolder) -> str | None:
-    """Returns their path in the folder. A translator's are the run's own, where those show no training image."""
-    step, sheet = run.step, None
-    if "generate" in run.model.abilities:
-        latents = run.of_seeds(range(4 * grid_columns(run.model)))
-        images = np.array([run.shown(levels) for levels in run.draw_all(latents)])
-        sheet = to_image(pictures.grid(np.split(images, 4), pictures.MOST_SAMPLE_PIXELS))
-    elif earlier := [own for own in origin.samples() if own <= run.step]:
-        with Image.open(origin.samples()[step := earlier[-1]]) as whole:
-            sheet = pictures.shareable_part(whole, without_note=0)
-    if sheet is None:
-        return None
-    pictures.save_png(folder.sample_path(step), to_array(sheet), None, **{pictures.SHAREABLE: "1"})
-    return folder.sample_path(step).relative_to(folder.path).as_posix()
+def _write_samples(run: Trained, folder: RunFolder) -> str:
+    """Returns their path in the folder. A translator gets none, since they would show the user's own images."""
+    latents = run.of_seeds(range(_ROWS * grid_columns(run.model)))
+    images = np.array([run.shown(levels) for levels in run.draw_all(latents)])
+    sheet, path = pictures.grid(np.split(images, _ROWS), pictures.MOST_SAMPLE_PIXELS), folder.sample_path(run.step)
+    pictures.save_png(path, sheet, None, **{pictures.SHAREABLE: "1"})
+    return path.relative_to(folder.path).as_posix()

@@ -23,7 +23,7 @@ from gan_dist.protocol.model import Model
 from gan_dist.protocol.variables import assign, averaged_networks, check_fit, shared_state, variables_of
 from gan_dist.run_storage.checkpoint import Checkpoint
 from gan_dist.run_storage.folder import RunFolder
-from gan_dist.run_storage.published.opening import Published, open_weights
+from gan_dist.run_storage.published.opening import open_weights
 from gan_dist.runtime import devices
 from gan_dist.runtime.chunked import block_of
 from gan_dist.runtime.keras_config import stock_keras
@@ -68,12 +68,12 @@ class Trained:
         self.networks = averaged_networks(model)
         self._directions = model.directions
         """The directions that the run can translate in. The first is the default."""
-        self._is_published = isinstance(checkpoint, Published)
+        self._is_published = record.published_directions is not None
         self.own_statistics = self._is_published
         """Whether batch norm takes each image's own statistics by default, as in the official test.py."""
-        if isinstance(checkpoint, Published) and checkpoint.directions:
-            self._directions = checkpoint.directions
-            self.networks = {name: self.networks[name] for name in checkpoint.directions}
+        if record.published_directions:
+            self._directions = record.published_directions
+            self.networks = {name: self.networks[name] for name in record.published_directions}
         state = {k: v for k, v in shared_state(model).items() if k in checkpoint.tensors or not self._is_published}
         variables = variables_of(self.networks, "ema") | state
         check_fit(variables, checkpoint.tensors, origin)

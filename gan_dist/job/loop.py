@@ -25,7 +25,7 @@ def run(job: Job, callbacks: Callbacks, timetable: Timetable, watchdog: Watchdog
                 record(job, callbacks, Due(log=False, sample=False, score=False, save=True), is_last=True)
             raise fault
         if job.resumed and job.standing.has_missed(job.resumed):
-            record(job, callbacks, Due(log=False, sample=False, score=True, save=True))
+            record(job, callbacks, Due(log=True, sample=False, score=True, save=True))
         while not job.standing.is_out_of_patience:
             meeting = timetable.next_meeting(state.step)
             votes = stepping.advance(timetable.vote(state.step) | stepping.foresee() | callbacks.vote(), meeting)

@@ -125,7 +125,7 @@ def prepare(request: Request, folder: RunFolder, cluster: Cluster, is_repeated: 
         folder=folder,
         resumed=record,
         restoration=restoration,
-        standing=Standing.of(s, record),
+        standing=Standing.of(state, record),
     )
 
 

@@ -29,6 +29,7 @@ from gan_dist.run_storage.published.suffixes import has_suffix
 from gan_dist.runtime import devices
 from gan_dist.settings import batching, migration
 from gan_dist.settings.layers import Layers, check_resume, merge
+from gan_dist.settings.schema import check
 from gan_dist.settings.training import PairedSettings, Resolved, Settings
 
 DEFAULT_STEPS = 10_000
@@ -181,7 +182,8 @@ def _completed(model_class: type[Model], draft: Settings, datasets: Sequence[Dat
     classes = len(datasets[0].summary.classes)
     draft = completed(model_class, draft, classes, accelerated)
     if draft.eval_every:
-        draft = draft.with_defaults(best_by=model_class.best_by or ("l1" if model_class.paired else "fd"))
+        own = {"best_by": model_class.best_by or ("l1" if model_class.paired else "fd")}
+        draft = draft.with_defaults(**check(Settings, own, f"the model {model_class.__name__}"))
         draft = dataclasses.replace(
             draft, features=features_for(draft.features, (*draft.height_and_width, draft.channels))
         )

@@ -1,11 +1,13 @@
 """How often a run is scored, and how long it has gone without a new best. All ranks hold the same."""
 
+import bisect
 from dataclasses import dataclass
 from typing import Any, Literal
 
 from gan_dist.run_storage.checkpoint import Record
 from gan_dist.settings.layers import storable
 from gan_dist.settings.training import Settings
+from gan_dist.step.state import TrainState
 
 _TIMED_STEPS = 32
 _SHARE = 0.1
@@ -16,19 +18,28 @@ _DEFINE_BEST = ("best_by", "features", "eval_count")
 class Standing:
     eval_every: int | Literal["auto"] = 0
     patience: int = 0
+    grown: int = 0
+    """The step at which the last stage begins. Until then a model may stall, and its steps are quicker."""
     scores_since_best: int = 0
 
     @classmethod
-    def of(cls, settings: Settings, resumed: Record | None) -> "Standing":
-        standing, now = cls(settings.eval_every, settings.patience), storable(settings)
+    def of(cls, state: TrainState, resumed: Record | None) -> "Standing":
+        s, stage, now = state.settings, state.model.stage, storable(state.settings)
+        grown = bisect.bisect(
+            range(s.steps), False, key=lambda step: stage(state.schedule.progress(step)) == stage(1.0)
+        )
+        standing = cls(s.eval_every, s.patience, grown)
         if resumed and all(resumed.settings.get(name) == now[name] for name in _DEFINE_BEST):
             standing.scores_since_best = resumed.scores_since_best
         return standing
 
-    @property
-    def interval(self) -> int:
-        """Until the interval is chosen, a score comes soon, to be timed."""
-        return _TIMED_STEPS if self.eval_every == "auto" else self.eval_every
+    def interval(self, step: int) -> int:
+        """At this step, where 0 is never. Until it is chosen, a score comes soon, to be timed."""
+        return _TIMED_STEPS * (step > self.grown) if self.eval_every == "auto" else self.eval_every
+
+    def next_score(self, step: int) -> int | None:
+        after = max(step, self.grown) if self.eval_every == "auto" else step
+        return (after // every + 1) * every if (every := self.interval(after + 1)) else None
 
     @property
     def is_out_of_patience(self) -> bool:
@@ -42,7 +53,7 @@ class Standing:
         """Scores outside the interval, which are the timed one and a run's last, do not use up patience."""
         if is_best:
             self.scores_since_best = 0
-        elif self.eval_every != "auto" and step % self.eval_every == 0:
+        elif self.eval_every != "auto" and step % self.eval_every == 0 and step > self.grown:
             self.scores_since_best += 1
 
     def has_missed(self, resumed: Record) -> bool:

@@ -60,8 +60,8 @@ class Timetable:
     def next_meeting(self, step: int) -> int:
         """The next step at which all ranks have to synchronise, to sample, score, save or end."""
         s = self._settings
-        intervals = (s.sample_every, self._standing.interval, s.checkpoint_every)
-        return min([self.end, *((step // every + 1) * every for every in intervals if every)])
+        others = [(step // every + 1) * every for every in (s.sample_every, s.checkpoint_every) if every]
+        return min(self.end, self._standing.next_score(step) or self.end, *others)
 
     def is_last(self, step: int, votes: Vote) -> bool:
         return step >= self.end or Vote.PAUSE in votes or Vote.STOP in votes
@@ -72,7 +72,9 @@ class Timetable:
         def hits(every: int) -> bool:
             return step == meeting and every > 0 and step % every == 0
 
-        score = Vote.STOP not in votes and (hits(self._standing.interval) or bool(s.eval_every and step >= s.steps))
+        score = Vote.STOP not in votes and (
+            hits(self._standing.interval(step)) or bool(s.eval_every and step >= s.steps)
+        )
         # Under async-sgd, rank 0 sees only some of the step numbers, so it may skip over a multiple of log_every.
         passed = s.log_every > 0 and step // s.log_every > self._logged // s.log_every
         log = step > self._logged and (last or score or passed)

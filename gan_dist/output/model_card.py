@@ -28,7 +28,7 @@ def text(record: Record, abilities: Collection[str], is_conditional: bool, has_c
         f"pipeline_tag: {'unconditional-image-generation' if generates else 'image-to-image'}\ntags:\n- gan\n---",
         f"# {'An image generator' if generates else 'An image-to-image model'} for gan_dist",
         f"These are the weights of step {record.step:,}, exported by gan_dist {__version__}.",
-        f"![Samples]({sample})" if sample else "There are no samples, since they might show training images.",
+        f"![Samples]({sample})" if sample else "There are no samples, since they would show the inputs.",
         "## Use it",
         "`RUN` is this folder, or `hf://OWNER/NAME` once it is on Hugging Face."
         + " The model is Python code, so read `model.py` and `modules` before you give `--trust-code`." * has_code,
@@ -58,7 +58,7 @@ def _scores(record: Record) -> list[str]:
 
 def _withheld(record: Record) -> list[str]:
     flags = ", ".join(f"`{flag(name)}`" for name in record.withheld or () if name.isidentifier())
-    return [f"Paths are left out, so these have their defaults here: {flags}."] if flags else []
+    return [f"These held paths, which are left out: {flags}."] if flags else []
 
 
 def _json(value: object) -> str:

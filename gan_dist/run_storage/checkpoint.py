@@ -51,7 +51,9 @@ class Record:
     scores_since_best: int = 0
     """What --patience counts."""
     withheld: list[str] | None = None
-    """Only in an export, which cannot be resumed: the settings that held paths, and now have their defaults."""
+    """Only in an export, which cannot be resumed: the settings that held paths, and no longer do."""
+    published_directions: list[str] | None = None
+    """Only for published weights, and their export. For a CycleGAN: the generators that it has, the default first."""
 
     @property
     def data(self) -> Identity:

@@ -45,6 +45,8 @@ def merge(schema: type[S], presets: Mapping[str, Values], layers: Layers, worker
     for layer in (*base, layers.chosen, inherited, layers.file, layers.flags):
         _lay(values, layer, declared)
         _switch_scores(values, layer, is_flags=layer is layers.flags)
+    if values.get("eval_every") == "auto":  # it is chosen once
+        values["eval_every"] = layers.stored.get("eval_every") or "auto"
     asked = schema(**values)
     batch_size, group_size = asked.batch_size, asked.group_size
     if group_size is None or (batch_size % group_size and "group_size" not in layers.given):

@@ -16,7 +16,20 @@ from gan_dist.run_storage.folder import open_checkpoint
 from gan_dist.settings.reading import ReadingSettings
 
 PLAIN = ["cat", "dog", "test", "train", "007", "7", "T-shirt, 'long'", "кошка"]
-AWKWARD = ["../up", "a/b", "=1+1", "-1", "+", ".hidden", "CAT", "metadata.csv", 'say "hi"\nthere', "x" * 300]
+AWKWARD = [
+    "../up",
+    "a/b",
+    "=1+1",
+    "-1",
+    "-01",
+    " x",
+    "+",
+    ".hidden",
+    "CAT",
+    "metadata.csv",
+    'say "hi"\nthere',
+    "x" * 300,
+]
 
 
 @pytest.fixture(scope="module")
@@ -62,7 +75,7 @@ def test_a_set_is_finished_or_enlarged_and_never_mixed(run, tmp_path, command, r
     next(out.glob("dog/*")).unlink()
     next(out.glob("cat/*")).write_bytes(b"")
     (out / "cat" / f".{'0' * 32}.partial").touch()
-    assert "Wrote 20 images" in command(*words, 3)[1] and contents(out) == contents(tmp_path / "whole")
+    assert "Wrote 22 images" in command(*words, 3)[1] and contents(out) == contents(tmp_path / "whole")
     for more in ([2], [3, "--truncation", 0.5], [3, "--seed", 1]):
         assert "not part of this set" in refused(*words, *more)
     with (out / "metadata.csv").open("a") as file:

@@ -8,7 +8,7 @@ import sys
 import huggingface_hub.constants
 import numpy as np
 import pytest
-from helpers import MODELS, ROOT, differing, noise, tensors, write_images
+from helpers import MODELS, ROOT, differing, flags, noise, tensors, write_images, write_resnet
 from hub import serving
 from official import OFFICIAL, TRANSLATORS
 
@@ -95,6 +95,24 @@ def test_a_translators_export_has_no_pool_and_no_training_image(tmp_path, comman
     np.testing.assert_array_equal(*(gan_dist.load(one).translate(image, "b2a") for one in (run, shared)))
 
 
+@pytest.mark.parametrize("name", ["plain.pth", "colourise/latest_net_G.pth", "cycle/latest_net_G_B.pth"])
+def test_a_published_translators_export_translates_as_the_file_does(name, tmp_path, command):
+    runs = map(gan_dist.load, (TRANSLATORS / name, export(command, TRANSLATORS / name, tmp_path)))
+    np.testing.assert_array_equal(*(run.translate(noise(0, 32, 32, 3)) for run in runs))
+
+
+@pytest.mark.slow
+def test_a_backbone_of_ones_own_is_asked_for_again(tmp_path, command, refused):
+    backbone = write_resnet(tmp_path / f"{SECRET}.safetensors")
+    given = dict(image_size=32, max_images=8, steps=0, sample_every=0)
+    shared = export(
+        command, gan_dist.fit("projected", **given, backbone=backbone, out=tmp_path / "run"), tmp_path / "export"
+    )
+    words = ["train", *flags(**given, init_from=shared, out=tmp_path / "tuned"), "--dry-run"]
+    assert "the-original-backbone" in refused(*words) and SECRET not in (shared / "README.md").read_text()
+    assert "0 tensors fresh" in command(*words, "--backbone", backbone)[1]
+
+
 def test_a_run_on_the_hub_stands_wherever_a_run_does(original, tmp_path, command, refused, hub):
     hub(
         main=export(command, original, tmp_path / "new"),
@@ -146,5 +164,8 @@ def test_code_from_the_hub_runs_only_if_trusted(tmp_path, command, refused, hub,
     for words in (["generate"], ["report"], ["train", "--init-from"]):
         assert "--trust-code" in refused(*words, "hf://owner/name", "--out", tmp_path / "out")
     assert not sign.exists()
-    np.testing.assert_array_equal(gan_dist.load("hf://owner/name", trust_code=True).generate(2), expected)
+    shutil.rmtree(tmp_path / "hub-cache")
+    np.testing.assert_array_equal(
+        gan_dist.load("hf://owner/name/checkpoints/step-00000000.safetensors", trust_code=True).generate(2), expected
+    )
     assert sign.exists()

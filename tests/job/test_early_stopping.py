@@ -6,7 +6,7 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from helpers import MODELS, TINY, differing, fit_on_ranks, flags, noise, skip_if_offline, tensors
+from helpers import MODELS, TINY, differing, fit_on_ranks, flags, job_for, metrics, noise, skip_if_offline, tensors
 
 import gan_dist
 from gan_dist.job.callbacks import scores
@@ -54,6 +54,7 @@ def test_a_score_that_a_kill_has_prevented_is_taken_on_resuming(tmp_path, script
     saved = open_checkpoint(run)
     checkpoint.save(saved.path, dataclasses.replace(saved.record, score=None, scores_since_best=1), saved.tensors)
     assert ends(gan_dist.fit(out=run)) == (12, 8) and scripted == [2, 4, 6, 8, 8, 10, 12]
+    assert [line["step"] for line in metrics(run) if "eval/builtin/fd" in line] == scripted
 
 
 def test_another_metric_picks_another_best_and_the_earlier_one_is_kept(tmp_path, scripted):
@@ -75,8 +76,19 @@ def test_the_interval_gives_scores_a_tenth_of_the_time_and_is_stored(tmp_path, s
     monkeypatch.setattr(scores.Scores, "on_step", taking(2, on_step))
     run = gan_dist.fit(**QUICK, steps=100, patience=5, stop_at=40, out=tmp_path)
     assert read_config(run / "config.toml")["eval_every"] == open_checkpoint(run).record.settings["eval_every"] == 45
-    gan_dist.fit(out=run, patience=5)
+    gan_dist.fit(out=run, patience=5, eval_every="auto")
     assert scripted == [32, 45, 90, 100]
+
+
+def test_a_growing_model_is_timed_and_uses_up_patience_only_in_its_last_stage():
+    job = job_for(**MODELS["style-alae"], steps=200, patience=1)
+    standing = job.standing
+    assert (standing.grown, standing.next_score(0), standing.interval(96), standing.interval(128)) == (100, 128, 0, 32)
+    standing.eval_every = 50
+    for step in (50, 100, 150):
+        assert not standing.is_out_of_patience
+        standing.count(step, is_best=False)
+    assert standing.is_out_of_patience
 
 
 def test_scores_stay_off_unless_asked_for_and_mistakes_are_named(tmp_path, command, refused):

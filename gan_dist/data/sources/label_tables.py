@@ -6,6 +6,7 @@ import json
 import posixpath
 import re
 import unicodedata
+import urllib.parse
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -86,8 +87,9 @@ def _add(labels: dict[str, Any], path: str, label: Any, entry: Entry, where: str
     name = posixpath.normpath(posixpath.join(posixpath.dirname(entry.name), unicodedata.normalize("NFC", path)))
     whole = text.removesuffix(".0")  # pandas writes 3.0 in a column that has a gap
     value = label if isinstance(label, list) else int(whole) if whole.removeprefix("-").isdecimal() else text
-    if path.startswith(f"{text}/seed-") and str(value) != text:  # a class of `generate --per-class`, such as 007
-        value = text
+    own = urllib.parse.unquote(path.partition("/seed-")[0])
+    if own.strip() == text and str(value) != own:  # a class of `generate --per-class` keeps its spelling, as in 007
+        value = own
     if labels.setdefault(name, value) != value:
         raise UsageError(f"{where} gives {path} two labels, {labels[name]} and {value}. Remove one.")
 

@@ -14,7 +14,6 @@ from gan_dist.inference.samples import generated_and_real, scored_pairs
 from gan_dist.job.callbacks.base import LoopCallback, StepContext
 from gan_dist.job.callbacks.ema import EMA
 from gan_dist.job.prepare import Job
-from gan_dist.job.standing import Standing
 from gan_dist.metrics import fidelity
 from gan_dist.metrics.extractors import load_extractor
 from gan_dist.metrics.scorer import Images, Score, Scorer
@@ -35,7 +34,7 @@ class Scores(LoopCallback):
         self._datasets = cluster.together(lambda: _scored_data(job))
         check_same_data(cluster, self._datasets)
         self._scorer = Scorer(self.extractor, cluster)
-        self._clock: list[tuple[int, float]] = []
+        self._clock, self._news = list[tuple[int, float]](), ""
 
     def plan(self) -> list[tuple[str, str]]:
         job, s = self._job, self._job.settings
@@ -53,7 +52,7 @@ class Scores(LoopCallback):
         ]
 
     def on_step(self, step: int, reports: Sequence[StepReport]) -> None:
-        if self._job.standing.eval_every == "auto":
+        if self._job.standing.eval_every == "auto" and step > self._job.standing.grown:
             self._clock.append((step, time.perf_counter()))
 
     def on_share(self, moment: StepContext) -> None:
@@ -75,25 +74,28 @@ class Scores(LoopCallback):
         score = self._scorer.score(fake, real, model.paired)
         self._latest, seconds = {moment.step: score}, time.perf_counter() - began
 
-        def judge() -> tuple[Standing, bool]:
-            is_best = job.folder.would_be_best(score.as_json(), str(job.settings.best_by))
-            if job.state.stage == model.stage(1.0):  # a network that has yet to grow may stall until it does
-                standing.count(moment.step, is_best)
-            if standing.eval_every == "auto":
-                self._choose_interval(seconds)
-            return standing, is_best
+        def judge() -> tuple[bool, float | None]:
+            return job.folder.would_be_best(score.as_json(), str(job.settings.best_by)), self._seconds_a_step()
 
-        agreed, moment.is_best = job.cluster.on_chief(judge)
-        vars(standing).update(vars(agreed))
+        moment.is_best, pace = job.cluster.on_chief(judge)
+        standing.count(moment.step, moment.is_best)
+        if standing.eval_every == "auto" and pace:
+            standing.choose_interval(seconds := job.cluster.broadcast(seconds), pace)
+            self._news = f"A score takes {seconds:,.1f} s, so --eval-every is {standing.eval_every}."
+            if (job.settings.steps - moment.step) // standing.interval(job.settings.steps) < standing.patience:
+                self._news += " Within --steps, that leaves fewer scores than --patience."
 
-    def _choose_interval(self, score_seconds: float) -> None:
+    def on_state(self, moment: StepContext) -> None:
+        if news := self._news:
+            self._news = ""
+            console.say(news)
+            self._job.folder.write_config(self._job.standing.stored(self._job.settings))
+
+    def _seconds_a_step(self) -> float | None:
         """The median leaves out the steps that were compiled, or that drew or saved."""
-        job, spans = self._job, itertools.pairwise(self._clock)
+        spans = itertools.pairwise(self._clock)
         paces = [(then - now) / (later - step) for (step, now), (later, then) in spans if later > step]
-        if len(paces) >= _LEAST_TIMED:
-            job.standing.choose_interval(score_seconds, statistics.median(paces))
-            job.folder.write_config(job.standing.stored(job.settings))
-            console.say(f"A score takes {score_seconds:,.1f} s, so --eval-every is {job.standing.eval_every}.")
+        return statistics.median(paces) if len(paces) >= _LEAST_TIMED else None
 
     def _sides(self, moment: StepContext) -> tuple[Images, Images]:
         self._ema.painter.wait()

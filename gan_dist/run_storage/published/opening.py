@@ -34,8 +34,9 @@ _BY_NAME = {"tfutil.Network": "a Progressive GAN", "network.Network": "a Progres
 class Published(Checkpoint):
     """Published weights as a checkpoint: at step 0, without optimizer state, and perhaps without some networks."""
 
-    directions: list[str]
-    """For a CycleGAN: the generators that it has, the default first."""
+    @property
+    def directions(self) -> list[str]:
+        return self.record.published_directions or []
 
 
 def open_weights(
@@ -56,8 +57,9 @@ def open_weights(
     if not is_foreign(path) if container == files.SAFETENSORS else not (container or has_suffix(path)):
         return open_checkpoint(run, which)
     weights = _read(path, container, model, for_training)
-    record = Record(0, _settings(weights, path), classes=[str(number) for number in range(weights.classes)])
-    return Published(path, record, weights.tensors, _checksum(weights), weights.directions)
+    classes = [str(number) for number in range(weights.classes)]
+    record = Record(0, _settings(weights, path), classes=classes, published_directions=weights.directions)
+    return Published(path, record, weights.tensors, _checksum(weights))
 
 
 def local_path(run: str | Path) -> Path:
