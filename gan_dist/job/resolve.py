@@ -33,6 +33,7 @@ from gan_dist.settings.schema import check
 from gan_dist.settings.training import PairedSettings, Resolved, Settings
 
 DEFAULT_STEPS = 10_000
+_LEAST_SCORED, _MOST_SCORED = 500, 2000
 
 
 @dataclass(frozen=True)
@@ -181,6 +182,7 @@ def _completed(model_class: type[Model], draft: Settings, datasets: Sequence[Dat
     """The settings with the model's own defaults filled in, and --epochs converted to steps."""
     classes = len(datasets[0].summary.classes)
     draft = completed(model_class, draft, classes, accelerated)
+    draft = draft.with_defaults(eval_count=min(max(_LEAST_SCORED, *map(len, datasets)), _MOST_SCORED))
     if draft.eval_every:
         own = {"best_by": model_class.best_by or ("l1" if model_class.paired else "fd")}
         draft = draft.with_defaults(**check(Settings, own, f"the model {model_class.__name__}"))

@@ -142,8 +142,8 @@ class OutputSettings:
     """The metric that picks the best checkpoint. Default: fd, and for a model that learns from pairs l1."""
     patience: Natural = declare(0, FREE)
     """Early stopping: end the run after this many scores without a new best; 0 is never."""
-    eval_count: Samples = declare(2000, FREE)
-    """The number of real images, and of generated ones, in each evaluation."""
+    eval_count: Samples = declare(None, FREE)
+    """The number of real images, and of generated ones, in each score. Default: the data's, from 500 to 2,000."""
     features: str = declare("auto", FREE)
     """The feature network for scores: auto, builtin, dinov2, dinov2-SIDE, fid, inception, or an .onnx or .keras file.
     auto is DINOv2 at a small side for photos, and builtin for small images."""

@@ -96,6 +96,8 @@ def test_scores_stay_off_unless_asked_for_and_mistakes_are_named(tmp_path, comma
     assert "\nscores" not in command(*words)[1]
     text = command(*words, "--best-by", "kid")[1]
     assert "a tenth of the time; best by kid" in text and "builtin features, which take about" in text
+    for images, count in ((40, 500), (700, 700), (3000, 2000)):
+        assert job_for(**TINY | dict(max_images=images)).settings.eval_count == count
     assert "needs scores" in refused(*words, "--patience", 2, "--eval-every", 0)
     assert "learns from pairs" in refused(*words, "--best-by", "psnr")
     assert "multiple of 14" in refused(*words, "--patience", 2, "--features", "dinov2-100")
