@@ -25,7 +25,7 @@ from gan_dist.runtime.chunked import MOST_PICTURES, Chunked, block_of
 
 _INCEPTION_FILE = "inception_v3_weights_tf_dim_ordering_tf_kernels_notop.h5"
 _PRETRAINED_CHUNK = 8
-_FOR_PHOTOS = "dinov2-84"
+_FOR_PHOTOS = "dinov2-98"
 """No built-in model is trained against DINOv2. docs/evaluation.md has the measurement behind this side."""
 
 
