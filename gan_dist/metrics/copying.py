@@ -28,7 +28,7 @@ _SIDE, _MOST_SHIFT = 32, 4
 _FINE, _COARSE = 0.55, 1.25
 """Between blurs of these widths lies what compression and lighting leave alone."""
 _CANDIDATES, _CALIBRATION, _FALSE_ALARMS = 16, 1000, 0.01
-_LEAST_THRESHOLD, _MOST_THRESHOLD = 0.2, 0.6
+_LEAST_THRESHOLD, _MOST_THRESHOLD = 0.2, 0.75
 _SLAB, _BLOCK = 8192, 128
 """So many training images are in memory at once, and are compared with so many others."""
 _TINY = 1e-3
