@@ -108,7 +108,13 @@ def test_the_commands_of_a_first_page_run_one_after_the_other(page, tmp_path, co
     for number, (name, rest) in enumerate(found, start=1):
         words = shlex.split(rest)
         short = {
-            "train": ["--stop-at", min(number, 3), "--eager"],
+            "train": [
+                "--stop-at",
+                min(number, 3),
+                "--eager",
+                *["--eval-every", 1, "--eval-count", 4] * ("--patience" in words),
+            ],
+            "evaluate": ["--count", 4],
             "project": ["--steps", 2],
             "generate": ["--frames", 2],
         }
