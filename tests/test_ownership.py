@@ -123,7 +123,8 @@ def test_the_best_checkpoint_of_each_protocol_stays(tmp_path):
         folder.save(checkpoint.Record(step, {}, score=score), {"x": np.zeros(1)})
         folder.prune(keep=1, before=step)
     assert (list(folder.checkpoints()), folder.best()) == ([1, 4, 5], 4)
-    assert [folder.would_be_best({"fd": 4, "protocol": {"count": count}}) for count in (10, 20)] == [False, True]
+    scores = [{"fd": 4, "protocol": {"count": count}} for count in (10, 20)]
+    assert [folder.would_be_best(score, "fd") for score in scores] == [False, True]
 
 
 def test_odd_checkpoints_are_set_aside_and_the_run_goes_on(run, command):
