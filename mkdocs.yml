@@ -31,6 +31,7 @@ nav:
       - models.md
       - data.md
       - pairs.md
+      - upscaling.md
       - large-data.md
       - memory.md
       - published.md

@@ -27,12 +27,15 @@ class Case(NamedTuple):
     side: int
     """That of the images in its data."""
     classes: int = 0
+    sides: str = "a"
+    """Its sets of images."""
     translates: bool = False
 
 
 def _preset(model: str, preset: str, side: int, more: str = "", classes: int = 0) -> tuple[str, Case]:
     flags = f"--model {model} --preset {preset} {more}"
-    return f"{model}/{preset}", Case(flags, side, classes, translates=model in ("cyclegan", "pix2pix"))
+    has_two = model in ("cyclegan", "pix2pix")
+    return f"{model}/{preset}", Case(flags, side, classes, "ab" if has_two else "a", has_two or model == "upscaler")
 
 
 CASES = dict(
@@ -54,6 +57,8 @@ CASES = dict(
         _preset("r3gan", "ffhq256", 256),
         _preset("biggan", "small-batch", 128, "--image-size 128", classes=1000),
         _preset("biggan", "paper", 128, "--image-size 128", classes=1000),
+        _preset("upscaler", "esrgan", 512, "--pixel-steps 1"),
+        _preset("upscaler", "real-esrgan", 512, "--pixel-steps 1"),
         ("stylegan2/ffhq.pkl", Case("--init-from {snapshot}", 1024)),
     ]
 )
@@ -62,13 +67,13 @@ CASES = dict(
 def write_data(case: Case, folder: Path) -> list[object]:
     """Blurred noise. Returns the flags that name it."""
     random = np.random.default_rng(0)
-    for side in "ab" if case.translates else "a":
+    for side in case.sides:
         for number in range(max(16, case.classes)):
             path = folder / side / (f"{number % case.classes:04d}" if case.classes else "") / f"{number}.png"
             path.parent.mkdir(parents=True, exist_ok=True)
             coarse = Image.fromarray(random.integers(0, 256, (4, 4, 3), np.uint8))
             coarse.resize((case.side, case.side), Image.Resampling.BICUBIC).save(path)
-    return ["--data-a", folder / "a", "--data-b", folder / "b"] if case.translates else ["--data", folder / "a"]
+    return ["--data-a", folder / "a", "--data-b", folder / "b"] if "b" in case.sides else ["--data", folder / "a"]
 
 
 def rehearse(case: Case, folder: Path, cap: float) -> list[str]:

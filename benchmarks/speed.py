@@ -13,6 +13,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
 from common import HERE, TRAIN, call, horovodrun
 from turns import Ended, Launch, started, take_turn
 
@@ -27,6 +28,7 @@ class Case(NamedTuple):
 
 
 _STYLE = "--model stylegan2 --channels 3 --no-conditional --base 2048 --most-width 128 --batch-size 32"
+_UPSCALER = "--model upscaler --data {photos} --gan-weight 0 --perceptual-weight 0"
 _TINY = "--image-size 16 --width 1 --depth 1 --latent-size 2 --batch-size 2"
 CASES = {
     "mnist": Case("--preset mnist --batch-size 128", 6, 2),
@@ -34,6 +36,8 @@ CASES = {
     "cyclegan": Case("--model cyclegan --preset paper --image-size 128 --batch-size 2 --max-images 100", 1, 1),
     "stylegan2": Case(f"{_STYLE} --augment none --r1 0 --lazy-every 1 --path-weight 0", 1, 5),
     "stylegan2-ada": Case(f"{_STYLE} --path-every 4", 4, 4),
+    "compact": Case(f"{_UPSCALER} --width 64 --blocks 16 --image-size 192 --batch-size 8", 4, 2),
+    "rrdb": Case(f"{_UPSCALER} --design rrdb --image-size 128 --batch-size 4", 1, 2),
     "default-dcgan": Case("", 40, 1, has_peer=False),
     "default-stylegan2": Case("--model stylegan2", 16, 2, has_peer=False),
     "default-projected": Case("--model projected", 16, 1, has_peer=False),
@@ -56,10 +60,18 @@ RATIOS = [
 Contenders = dict[str, Sequence[Launch]]
 
 
-def ours(name: str, code: Path) -> Contenders:
+def photos(work: Path) -> Path:
+    """Noise, which takes as long to cut and to reduce as photos do."""
+    if not (path := work / "photos.npy").exists():
+        np.save(path, np.random.default_rng(0).integers(0, 256, (16, 512, 512, 3), np.uint8))
+    return path
+
+
+def ours(name: str, code: Path, work: Path) -> Contenders:
     """The real `train` command, from the source in this folder."""
     case = CASES[name]
-    flags = f"{case.flags} --device cpu --steps 1000000 --log-every {case.every} --sample-every 0 --checkpoint-every 0"
+    flags = case.flags.format(photos=photos(work))
+    flags += f" --device cpu --steps 1000000 --log-every {case.every} --sample-every 0 --checkpoint-every 0"
 
     def launch(launcher: Sequence[object], more: str = "") -> Launch:
         return Launch([*launcher, *TRAIN, *f"{flags} --timeout 0 {more}".split(), "--out"], code)
@@ -114,9 +126,9 @@ def checked_out(commit: str, folder: Path) -> Path:
 
 def speeds(name: str, commits: dict[str, Path], rounds: int, work: Path) -> dict[str, list[float]]:
     """Images a second in each round. Every other round goes backwards, so that a drift favours nobody."""
-    contenders, intervals, jobs = ours(name, HERE.parent) | peers(name), CASES[name].intervals, {}
+    contenders, intervals, jobs = ours(name, HERE.parent, work) | peers(name), CASES[name].intervals, {}
     for commit, code in commits.items():
-        contenders |= {f"{title} at {commit}": launches for title, launches in ours(name, code).items()}
+        contenders |= {f"{title} at {commit}": launches for title, launches in ours(name, code, work).items()}
     rates = defaultdict(list)
     with contextlib.ExitStack() as stack:
         for number, (title, launches) in enumerate(sorted(contenders.items())):

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from gan_dist.protocol.adversary import Adversary
     from gan_dist.protocol.augmentation import Augmentation
     from gan_dist.protocol.model import Batch, Model, Optimizer, Phase
+    from gan_dist.settings.restoration import RestorationSettings
     from gan_dist.settings.schema import setting
     from gan_dist.settings.training import AdversarialSettings, AugmentSettings, PairedSettings, Settings
 
@@ -34,6 +35,7 @@ __all__ = [
     "Optimizer",
     "PairedSettings",
     "Phase",
+    "RestorationSettings",
     "Run",
     "Settings",
     "UsageError",
@@ -48,6 +50,7 @@ _HOMES = (
     "errors",
     "settings.schema",
     "settings.training",
+    "settings.restoration",
     "protocol.model",
     "protocol.augmentation",
     "protocol.adversarial",

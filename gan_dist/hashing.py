@@ -28,6 +28,8 @@ class Purpose(enum.IntEnum):
     REPLACEMENT = 10
     SEARCH = 11
     NOISE = 12
+    PATCH = 13
+    DEGRADATION = 14
 
 
 def key(*numbers: int) -> int:
@@ -43,7 +45,11 @@ def key(*numbers: int) -> int:
 
 def words(stream: int, count: int) -> np.ndarray:
     """The first `count` 64-bit words of the stream with this key."""
-    state = np.uint64(stream) + np.arange(1, count + 1, dtype=np.uint64) * np.uint64(GOLDEN)
+    return _words_at(stream, np.arange(count, dtype=np.uint64))
+
+
+def _words_at(stream: int, places: np.ndarray) -> np.ndarray:
+    state = np.uint64(stream) + (places.astype(np.uint64, copy=False) + np.uint64(1)) * np.uint64(GOLDEN)
     for shift, factor in ROUNDS:
         state = (state ^ state >> np.uint64(shift)) * np.uint64(factor)
     return state ^ state >> np.uint64(LAST_SHIFT)
@@ -51,7 +57,11 @@ def words(stream: int, count: int) -> np.ndarray:
 
 def uniform(stream: int, count: int) -> np.ndarray:
     """Values strictly between 0 and 1."""
-    return ((words(stream, count) >> np.uint64(12)) + 0.5) / 2.0**52
+    return uniform_at(stream, np.arange(count, dtype=np.uint64))
+
+
+def uniform_at(stream: int, places: np.ndarray) -> np.ndarray:
+    return ((_words_at(stream, places) >> np.uint64(12)) + 0.5) / 2.0**52
 
 
 def permutation(stream: int, count: int) -> np.ndarray:

@@ -7,16 +7,19 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 
 import numpy as np
-import safetensors.numpy
+import safetensors
 
 from gan_dist import urls
 from gan_dist.errors import UsageError
+from gan_dist.pickles import files
+from gan_dist.pickles.unwrapping import unwrap
+from gan_dist.settings.restoration import VGG16
 
 BACKBONE = "timm/resnet18.a1_in1k"
 REVISIONS = {
     BACKBONE: "491b427b45c94c7fb0e78b5474cc919aff584bbf",
     "timm/resnet50.a1_in1k": "767268603ca0cb0bfe326fa87277f19c419566ef",
-    "timm/vgg16.tv_in1k": "b8d8aa2dd860af9233c8c67385a8097fd6c35d3f",
+    VGG16: "b8d8aa2dd860af9233c8c67385a8097fd6c35d3f",
 }
 _FILE = "model.safetensors"
 _LEAST_PHOTO, _LEAST_GREY_PHOTO = 32, 64
@@ -45,7 +48,8 @@ def local_path(place: str | Path, beside: Callable[[str], Iterable[str]] = lambd
     repository, revision, inner = match[1], match[2] and urllib.parse.unquote(match[2]), match[3].lstrip("/")
 
     def download(name: str) -> Path:
-        own = [glob.escape(str(each)) for each in (name, *map(Path(name).with_name, beside(Path(name).name))) if name]
+        fellows = [name, *map(Path(name).with_name, beside(Path(name).name))] if name else []
+        own = [glob.escape(str(each)) for each in fellows]
         patterns = own + [str(Path(glob.escape(name), pattern)) for pattern in _OF_A_RUN]
         if Path(name).parent.name == "checkpoints":
             patterns += [str(Path(glob.escape(name)).parent.parent / pattern) for pattern in _CODE]
@@ -72,7 +76,7 @@ def _first_line(error: Exception) -> str:
 
 
 def pretrained_weights(source: str) -> dict[str, np.ndarray]:
-    """The tensors of a .safetensors file, or of a model on Hugging Face, whose name may end in @REVISION."""
+    """The tensors of a .safetensors or .pth file, or of a model on Hugging Face, whose name may end in @REVISION."""
     return read_weights(locate(source))
 
 
@@ -104,12 +108,19 @@ def fetch_weights(repository: str, revision: str | None, otherwise: str) -> Path
         ) from None
 
 
-def read_weights(path: Path) -> dict[str, np.ndarray]:
-    """Load and check the weights: safetensors has no checksum, and an interrupted download may be padded with zeros."""
+def read_weights(path: Path, prefix: str = "") -> dict[str, np.ndarray]:
+    """Load and check the weights: safetensors has no checksum, and an interrupted download may be padded with zeros.
+
+    Only those whose names start with `prefix` are read.
+    """
     try:
-        stored = safetensors.numpy.load_file(path)
-    except (safetensors.SafetensorError, TypeError, OSError) as error:
-        raise UsageError(f"{path} is not a whole .safetensors file of NumPy's types ({error}).") from None
+        if files.container_of(path) in (files.ZIP, files.PICKLE):
+            stored = {name: x.copy() for name, x in unwrap(path).tensors.items() if name.startswith(prefix)}
+        else:
+            with safetensors.safe_open(path, "numpy") as file:
+                stored = {name: file.get_tensor(name) for name in file.keys() if name.startswith(prefix)}  # noqa: SIM118
+    except Exception as error:  # a damaged pickle can raise any exception
+        raise UsageError(f"{path} is not a whole .safetensors or .pth file of NumPy's types ({error}).") from None
     for name, values in stored.items():
         is_kernel = values.squeeze().ndim > 1  # a bias or a single token may well be zero
         is_blank = (is_kernel or name.endswith("running_var")) and not values.any()

@@ -30,7 +30,9 @@ MODELS = {
     "stylegan2": TINY | dict(model="stylegan2", image_size=8, most_width=4, lazy_every=4, path_every=2),
     "r3gan": TINY | dict(model="r3gan", image_size=8, most_width=16, base=64, ramp_images=40),
     "pix2pix": dict(model="pix2pix", image_size=32, width=2, max_images=20, precision="float32"),
+    "upscaler": dict(model="upscaler", image_size=16, width=4, blocks=1, d_width=2, batch_size=4, max_images=20),
 }
+MODELS["upscaler"] |= dict(perceptual_weight=0, pixel_steps=1, precision="float32")
 MODELS["cyclegan"] |= dict(identity_weight=0, precision="float32")
 del MODELS["stylegan2"]["width"], MODELS["r3gan"]["width"]
 LAUNCHERS = {"horovodrun": ["horovodrun"], "gloo": ["horovodrun", "--gloo"], "mpirun": ["mpirun", "--oversubscribe"]}
@@ -213,6 +215,15 @@ def in_pass(size, group_size=1, first=0, key=1, **options):
     from gan_dist.nn import context
 
     return context.training(context.Pass(tf.constant(key, tf.uint64), np.int64(first), size, group_size, **options))
+
+
+def write_vgg(path, widths=(2, 2, 0, 2, 2, 0, 2, 2, 2, 0, 2, 2, 2, 0, 2, 2, 2)):
+    """By default a narrow VGG16. Returns the path."""
+    import seeded
+    from safetensors.numpy import save_file
+
+    save_file(seeded.vgg(widths), path)
+    return path
 
 
 def write_resnet(path, bottleneck=False, seed=0):

@@ -10,8 +10,10 @@ from pathlib import Path
 
 import pytest
 import reference
+import seeded
 import yaml
-from helpers import ROOT, skip_if_offline, write_images
+from helpers import ROOT, skip_if_offline, write_images, write_vgg
+from pickling import write_state_dict
 from scenes import mask, save
 
 import gan_dist
@@ -59,6 +61,10 @@ def data(tmp_path_factory):
     return write_images(tmp_path_factory.mktemp("data"), names, (32, 32))
 
 
+def _without_downloads(folder):
+    return ["--backbone", write_vgg(folder / "vgg.safetensors"), "--lpips", "none"]
+
+
 def test_the_commands_are_found():
     ranks = [command.values[2] for command in commands() if command.values[0] == "train"]
     assert len(ranks) > 15 and {1, 2, 4, 8} <= set(ranks)
@@ -86,6 +92,10 @@ def test_a_command_of_the_manual(name, words, ranks, data, tmp_path, command, mo
         stand_ins["--data-a"] = save(tmp_path / "masks", "{}.png", [mask(0), mask(1)])
     source = next((_PUBLISHED[w[-4:]] for w in map(str, words) if w[-4:] in _PUBLISHED), "release-1/biggan/run")
     stand_ins["--init-from"] = ROOT / "tests/fixtures" / source
+    if "upscaler" in words or "--degrade" in words:
+        stand_ins["--init-from"] = write_state_dict(tmp_path / "x4.pth", seeded.compact(scale=4))
+        stand_ins["--test-data"] = write_images(tmp_path / "held-out", ["a.png"], (32, 32))
+        words = [*words, *_without_downloads(tmp_path)]
     words = [stand_ins.get(before, word) for before, word in zip([None, *words], words, strict=False)]
     status, text = command("train", "--workers", ranks, *words, "--dry-run")
     skip_if_offline(text)
@@ -113,6 +123,7 @@ def test_the_commands_of_a_first_page_run_one_after_the_other(page, tmp_path, co
                 min(number, 3),
                 "--eager",
                 *["--eval-every", 1, "--eval-count", 4] * ("--patience" in words),
+                *_without_downloads(tmp_path) * ("upscaler" in words),
             ],
             "evaluate": ["--count", 4],
             "project": ["--steps", 2],
@@ -136,6 +147,7 @@ def test_the_reference_is_current():
 def test_the_flags_that_the_pages_for_newcomers_name_exist():
     known = set(re.findall(r"`(--[\w-]+)`", (ROOT / "docs/reference/commands.md").read_text()))
     rows = [row.split("|") for row in (ROOT / "docs/migrating.md").read_text().splitlines() if row.startswith("|")]
+    rows += [row.split("|") for row in (ROOT / "docs/upscaling.md").read_text().splitlines() if row.startswith("|")]
     texts = [row[2] for row in rows] + [(ROOT / f"docs/{n}.md").read_text() for n in ("troubleshooting", "glossary")]
     named = {flag.replace("--no-", "--") for flag in re.findall(r"(?<![\w-])--[a-z][\w-]*", " ".join(texts))}
     assert len(named) > 50 and named <= known

@@ -1,6 +1,6 @@
 """The same networks in PyTorch: Gloo, channels-last, fused Adam, and one flat all-reduce a step.
 
-pytorch.py mnist|radford|cyclegan|stylegan2|stylegan2-ada float32|bfloat16 cpu|cuda STEPS [OUT],
+pytorch.py mnist|radford|cyclegan|stylegan2|stylegan2-ada|compact|rrdb float32|bfloat16 cpu|cuda STEPS [OUT],
 alone or under torchrun
 """
 
@@ -13,6 +13,7 @@ from collections.abc import Callable
 import torch
 import torch.distributed as dist
 from pytorch_stylegan2 import LAST, Penalty, stylegan2
+from pytorch_upscalers import upscaler
 from timing import BATCHES, SHAPES, report
 from torch import Tensor, nn
 from torch.nn.functional import l1_loss, softplus
@@ -119,12 +120,15 @@ def main(case: str, precision: str, device: str, steps: int, out: str | None = N
     torch.backends.cudnn.benchmark = True
     torch.set_num_threads(max(1, len(os.sched_getaffinity(0)) // ranks))
     penalties: list[Penalty] = []
+    losses: Callable[[Tensor], tuple[Tensor, ...]]
     if case.startswith("stylegan2"):
-        generator, discriminator, losses, penalties = stylegan2(ada=case.endswith("ada"))
+        *networks, losses, penalties = stylegan2(ada=case.endswith("ada"))
+    elif case in ("compact", "rrdb"):
+        *networks, losses = upscaler(case)
     else:
-        generator, discriminator, losses = cyclegan() if case == "cyclegan" else dcgan(case)
-    sides = [list(network.to(device, memory_format=LAST).parameters()) for network in (generator, discriminator)]
-    parameters = sides[0] + sides[1]
+        *networks, losses = cyclegan() if case == "cyclegan" else dcgan(case)
+    sides = [list(network.to(device, memory_format=LAST).parameters()) for network in networks]
+    parameters = list(itertools.chain(*sides))
     optimizers = [torch.optim.Adam(side, 2e-4, (0.5, 0.999), fused=True) for side in sides]
     # DistributedDataParallel cannot take two backward passes through one forward pass, so this is its bucket by hand.
     flat = torch.zeros(sum(p.numel() for p in parameters), device=device)

@@ -50,7 +50,12 @@ def _train() -> Iterator[str]:
             yield f"### {str(group.title).capitalize()}"
             yield _table(actions)
     models = {name: registry.find(name) for name in registry.built_in()}
-    for base in (gan_dist.PairedSettings, gan_dist.AugmentSettings, gan_dist.AdversarialSettings):
+    for base in (
+        gan_dist.PairedSettings,
+        gan_dist.RestorationSettings,
+        gan_dist.AugmentSettings,
+        gan_dist.AdversarialSettings,
+    ):
         users = [name for name, model in models.items() if issubclass(model.Settings, base)]
         own = {name: action for name, action in _flags(base).items() if name not in shared}
         shared |= own

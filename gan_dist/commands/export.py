@@ -16,7 +16,8 @@ from gan_dist.settings.schema import flag
 class Options(RunOptions):
     format: Literal["keras", "savedmodel", "onnx", "tensorlayer", "torch", "run"] = "keras"
     """run: a small run folder to share, which every command opens and --init-from takes.
-    torch: safetensors for the official StyleGAN2, CycleGAN or pix2pix. tensorlayer: a CycleGAN of that preset."""
+    torch: safetensors for the official StyleGAN2, CycleGAN or pix2pix, and of an upscaler that or a .pth, for spandrel.
+    tensorlayer: a CycleGAN of that preset."""
     out: str
     """A file for keras, onnx and torch, a folder for the others."""
     direction: Literal["a2b", "b2a"] | None = None

@@ -1,4 +1,7 @@
-"""Read images as training does. Writes them as one .npz with a contact sheet beside it, and counts the files."""
+"""Read images as training does. Writes them as one .npz with a contact sheet beside it, and counts the files.
+
+With --degrade, the file holds an upscaler's inputs, and the sheet shows each beside its target.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -11,7 +14,8 @@ from gan_dist.files import check_writable
 from gan_dist.runtime.cores import cores_of
 from gan_dist.settings.flags import Parser
 from gan_dist.settings.reading import ReadingSettings
-from gan_dist.settings.schema import Size, check, sides_of
+from gan_dist.settings.restoration import DegradationSettings
+from gan_dist.settings.schema import Size, annotations, check, flag, sides_of
 
 if TYPE_CHECKING:
     import numpy as np
@@ -22,7 +26,7 @@ _SHEET_PIXELS = 2**27
 
 
 @dataclass(frozen=True, kw_only=True)
-class Options(ReadingSettings):
+class Options(DegradationSettings, ReadingSettings):
     _section = "flags"
 
     path: str
@@ -41,7 +45,13 @@ class Options(ReadingSettings):
 
 def main(argv: Sequence[str]) -> None:
     given = check(Options, Parser("prepare", __doc__, Options, ["path"]).given(argv))
+    degrades = given.get("degrade", "none") != "none"
+    if not degrades and (unused := given.keys() & annotations(DegradationSettings).keys() - {"degrade"}):
+        raise UsageError(f"{flag(min(unused))} needs --degrade bicubic or real.")
     options = Options(**given)
+    if degrades:
+        options = replace(options, crop=given.get("crop", "patch"), masks=given.get("masks", "none"))
+        options.check_used(options.kind)
     from gan_dist.data.guesses.background import background_for
     from gan_dist.data.guesses.pixel_types import CodingOptions, find_coding
     from gan_dist.data.loading import cache_or_stream
@@ -69,11 +79,15 @@ def main(argv: Sequence[str]) -> None:
         source = open_source(options.path, replace(source.settings, background=colour))
     is_mask, has_alpha = {"auto": None, "all": True, "none": False}[options.masks], options.channels == 4
     source.coding = find_coding(source, CodingOptions(is_mask, deep=options.native and not has_alpha, any_range=True))
-    cut = Cut(*sides_of(options.image_size or source.natural_size()), alpha=has_alpha)
+    scale = options.factor if degrades else 1
+    cut = Cut(*sides_of(options.image_size or max(1, source.natural_size() // scale) * scale), alpha=has_alpha)
+    if degrades and (cut.height % scale or cut.width % scale or has_alpha):
+        raise UsageError(f"--degrade needs grey or colour, and an --image-size that is a multiple of --scale {scale}.")
     dataset = cache_or_stream.load(source, cut, len(cores_of()))
     channels, summary = options.channels or dataset.channels, dataset.summary
-    dataset.save(out, channels, ownership.mark("prepare"))
-    pictures.save_png(sheet, _sheet(dataset, channels), Software=ownership.mark("prepare"))
+    sides = [_inputs(dataset, options, channels), dataset] if degrades else [dataset]
+    sides[0].save(out, channels, ownership.mark("prepare"))
+    pictures.save_png(sheet, _sheet(sides, channels), Software=ownership.mark("prepare"))
     for warning in [*summary.warnings(), *dataset.warnings()]:
         console.warn(warning)
     if summary.reading:
@@ -82,11 +96,21 @@ def main(argv: Sequence[str]) -> None:
     console.say(f"Wrote {out} and {sheet}")
 
 
-def _sheet(dataset: "Dataset", channels: int) -> "np.ndarray":
+def _inputs(targets: "Dataset", options: Options, channels: int) -> "Dataset":
+    from gan_dist.data.loading.degraded import Degraded
+    from gan_dist.data.spec import Domain
+    from gan_dist.nn.degradation import degradation_of
+
+    height, width = (side // options.factor for side in targets.shape)
+    return Degraded(targets, degradation_of(options), Domain("", height, width, channels))
+
+
+def _sheet(sides: Sequence["Dataset"], channels: int) -> "np.ndarray":
     from gan_dist.output import pictures
 
-    count = max(1, min(100, _SHEET_PIXELS // max(dataset.shape) ** 2))
-    return pictures.square_grid(dataset.coding.to_picture(dataset.take(dataset.spread(count), channels)))
+    chosen = sides[-1].spread(max(1, min(100, _SHEET_PIXELS // max(sides[-1].shape) ** 2) // len(sides) ** 2))
+    shown = [side.coding.to_picture(side.take(chosen, channels)) for side in sides]
+    return pictures.square_grid([image for both in zip(*shown, strict=True) for image in both], together=len(sides))
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 """Translate images and clips: a result for each, in the same tree. A rerun skips what is done."""
 
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -25,7 +26,7 @@ class Options(PictureOptions):
     """First bring each image to the scale that training would give it. Nothing is cropped. Default: if
     training resized its files in the same way."""
     clips: bool = True
-    """A video or an animation gives one of its kind, without sound. --no-clips writes an image for each frame."""
+    """A video or an animation gives one of its kind, with its sound. --no-clips writes an image for each frame."""
 
 
 def main(argv: Sequence[str]) -> int:
@@ -33,6 +34,7 @@ def main(argv: Sequence[str]) -> int:
     run = options.load()
     from gan_dist.inference.folders import convert_all, written_as
     from gan_dist.inference.inputs import Inputs
+    from gan_dist.inference.restoring import Tagged, restored_file
 
     run.require("translate")
     direction = run.direction(options.direction)
@@ -50,8 +52,14 @@ def main(argv: Sequence[str]) -> int:
     if options.halves is not None or inputs.may_resize:
         recipe += f" halves {options.halves} resize {options.resize}"
 
-    def translate(index: int) -> "np.ndarray":
-        return run.translate(inputs.read(index), options.direction, options.own_statistics)
+    apply = functools.partial(run.translate, direction=options.direction, own_statistics=options.own_statistics)
+    is_whole = run.keeps_kind and not (
+        options.resize or options.halves or (run.settings.halves and options.halves is None)
+    )
+    recipe += " in 8 bits" * (is_whole and not options.native)
+
+    def translate(index: int) -> "np.ndarray | Tagged":
+        return restored_file(apply, source, index, options.native) if is_whole else apply(inputs.read(index))
 
     status = convert_all(source, Path(options.out).expanduser(), recipe, translate, written, options.clips)
     inputs.tell()

@@ -123,19 +123,19 @@ def listing(lines: list[str]) -> str:
 
 
 class UncroppedImages:
-    """The images that --crop random draws from. Their shapes differ, so they are joined as one [pixels, channels]."""
+    """The images that random crops come from. Their shapes differ, so they are joined as one [pixels, channels]."""
 
     def __init__(self, rows: np.ndarray, shapes: np.ndarray) -> None:
         self.rows, self.shapes, self._ends = rows, shapes, np.cumsum(shapes.prod(axis=1))
 
-    def windows(self, indices: np.ndarray, places: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
-        """A crop of each image. `places` gives each crop's vertical and horizontal position, from 0 to 1."""
+    def windows(self, indices: np.ndarray, corners: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
+        """A crop of each image. `corners` gives each crop's top and left."""
         found = []
-        for index, (top, left) in zip(
-            indices, np.rint(places * (self.shapes[indices] - shape[:2])).astype(int), strict=True
+        for end, (height, width, top, left) in zip(
+            self._ends[indices].tolist(), np.hstack([self.shapes[indices], corners]).tolist(), strict=True
         ):
-            whole = self.rows[self._ends[index] - self.shapes[index].prod() : self._ends[index]]
-            found.append(whole.reshape(*self.shapes[index], -1)[top : top + shape[0], left : left + shape[1]])
+            whole = self.rows[end - height * width : end].reshape(height, width, -1)
+            found.append(whole[top : top + shape[0], left : left + shape[1]])
         return with_channels(np.array(found), shape[2])
 
 

@@ -1,22 +1,25 @@
 """The real images of a run: a source for each domain, decoded."""
 
 import contextlib
+import copy
 import dataclasses
 import functools
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar
 
 from gan_dist import urls
-from gan_dist.data.dataset import Dataset
+from gan_dist.data.dataset import Dataset, Decoded
+from gan_dist.data.guesses.sides import holds_inputs_and_targets
 from gan_dist.data.images.coding import codings_of, sides_of_domains
 from gan_dist.data.loading import cache, cache_or_stream
 from gan_dist.data.loading.cache_or_stream import LoadMode
 from gan_dist.data.loading.cutting import Cut
-from gan_dist.data.loading.proportions import note_unlike_proportions
+from gan_dist.data.loading.degraded import Degraded
+from gan_dist.data.loading.proportions import check_sizes, note_unlike_proportions
 from gan_dist.data.loading.stream import Streamed
-from gan_dist.data.sources.base import Source
+from gan_dist.data.sources.base import Degradation, Source
 from gan_dist.data.sources.opening import existing, is_named, open_files, open_source, open_subfolder, shards_of
 from gan_dist.data.sources.pairs import Side, open_pairs
 from gan_dist.data.spec import DataSpec, Domain
@@ -26,9 +29,12 @@ from gan_dist.errors import UsageError
 from gan_dist.runtime.launcher import detect
 from gan_dist.runtime.threads import thread_share, threads_in_use
 from gan_dist.settings.layers import data_paths
+from gan_dist.settings.restoration import RestorationSettings
 from gan_dist.settings.training import Settings
 
-TEST_FIRST, VAL_FIRST = ("test", "val"), ("val", "test")
+S = TypeVar("S", bound=Settings)
+TEST_FIRST: Sequence[str] = ("test", "val")
+VAL_FIRST: Sequence[str] = ("val", "test")
 
 
 class HasDomains(Protocol):
@@ -43,6 +49,8 @@ class HasDomains(Protocol):
 
     def may_use_labels(self, settings: Settings) -> bool: ...
 
+    def degradation(self, settings: RestorationSettings) -> Degradation: ...
+
 
 def open_domains(model: HasDomains, settings: Settings, held_out: bool = False) -> list[Source]:
     """Open a source for each of the model's domains, with the coding that the settings record.
@@ -54,7 +62,14 @@ def open_domains(model: HasDomains, settings: Settings, held_out: bool = False) 
     sides = sides_to_recognise(model, settings)
     own: dict[str, Any] = {f"data_{name}": None for name in model.domains if hasattr(settings, f"data_{name}")}
     settings = dataclasses.replace(settings, data=settings.test_data, split=None, sides=sides, **own)
+    settings = for_other_data(settings)
     return _first_split(model, settings, TEST_FIRST if len(model.domains) > 1 else ()) or _open(model, settings, True)
+
+
+def for_other_data(settings: S) -> S:
+    """A run that has restored pairs can be tested on images that are none."""
+    is_of_pairs = isinstance(settings, RestorationSettings) and settings.degrade == "none"
+    return dataclasses.replace(settings, degrade=None) if is_of_pairs else settings  # type: ignore[call-arg]
 
 
 def sides_to_recognise(model: HasDomains, settings: Settings) -> tuple[str, ...]:
@@ -95,7 +110,10 @@ def _open(model: HasDomains, settings: Settings, held_out: bool) -> list[Source]
     if any(own.values()) and not all(own.values()):
         raise UsageError(f"Give all of {own_flags}, or one --data that holds them.")
     if model.paired:
-        return _open_pairs(settings, data, [path for path in own.values() if path], held_out)
+        paths = [path for path in own.values() if path]
+        return ([] if paths else _open_degraded(model, settings, held_out)) or _open_pairs(
+            settings, data, paths, held_out
+        )
     sources = []
     for side, (name, sample_class) in enumerate(domains.items()):
         if own[name] or not name or data is None:
@@ -157,19 +175,44 @@ def _open_pairs(settings: Settings, data: str | None, own: Sequence[str], held_o
     return _coded([sides[side] for side in sides_of_domains(settings, True, 2)], settings, paired=True)
 
 
-def held_out_pairs(
-    model: HasDomains, spec: DataSpec, settings: Settings, most: int, kinds: Sequence[str], keep: bool = True
-) -> tuple[list[Dataset], bool]:
+def _open_degraded(model: HasDomains, settings: Settings, held_out: bool) -> list[Source]:
+    """The images of --data, once for the inputs that are made of them and once as targets. Nothing if it has pairs."""
+    if not isinstance(settings, RestorationSettings) or settings.degrade == "none" or settings.halves:
+        return []
+    targets = open_source(settings.data, every := of_side(settings, 1), held_out=held_out)
+    targets.needs_labels = False
+    if holds_inputs_and_targets(
+        open_source(settings.data, dataclasses.replace(every, max_images=None), None, held_out, False), settings.sides
+    ):
+        return []
+    inputs = copy.copy(targets)
+    inputs.degradation = model.degradation(settings)
+    return _coded([inputs, targets], settings, paired=True)
+
+
+def pairs_to_score(model: HasDomains, settings: Settings, most: int, kinds: Sequence[str]) -> tuple[list[Source], bool]:
     """The pairs that `open_held_out` finds, with True. Or else the training pairs, with False."""
     settings = dataclasses.replace(
         settings, max_images=most, crop="center" if settings.crop == "random" else settings.crop
     )
-    sources = (found := open_held_out(model, settings, kinds)) or _open(model, settings, False)
+    return (found := open_held_out(model, settings, kinds)) or _open(model, settings, False), bool(found)
+
+
+def held_out_pairs(
+    model: HasDomains, spec: DataSpec, settings: Settings, most: int, kinds: Sequence[str], keep: bool = True
+) -> tuple[list[Dataset], bool]:
+    """Those of `pairs_to_score`, at the model's size."""
+    sources, is_held_out = pairs_to_score(model, settings, most, kinds)
     whole = tuple(dataclasses.replace(domain, margin=0) for domain in spec.domains)
-    return decode_all(sources, dataclasses.replace(spec, domains=whole), keep), bool(found)
+    return decode_all(sources, dataclasses.replace(spec, domains=whole), keep), is_held_out
 
 
-def cuts_of(sources: Sequence[Source], domains: Sequence[Domain]) -> list[Cut]:
+def load_mode(sources: Sequence[Source], spec: DataSpec) -> LoadMode:
+    stored = slice(bool(sources[0].degradation), None)
+    return cache_or_stream.choose(sources[stored], _cuts_of(sources, spec.domains)[stored])
+
+
+def _cuts_of(sources: Sequence[Source], domains: Sequence[Domain]) -> list[Cut]:
     cuts = [Cut(*domain.stored_shape[:2], domain.margin, domain.has_alpha) for domain in domains]
     return [cut._replace(slack=1.0) if isinstance(sources[0], Side) else cut for cut in cuts]
 
@@ -183,15 +226,21 @@ def decode_all(
     sources: Sequence[Source], spec: DataSpec, keep: bool = True, mode: LoadMode | None = None
 ) -> list[Dataset]:
     """With `keep` false, nothing new is left in the cache."""
+    if degradation := sources[0].degradation:
+        (targets,) = _decode_all(sources[1:], DataSpec(spec.domains[1:]), keep, mode)
+        return [Degraded(targets, degradation, spec.domains[0]), targets]
     datasets = _decode_all(sources, spec, keep, mode)
     if spec.paired and isinstance(sources[0], Side) and not sources[0].is_half:
         note_unlike_proportions(sources[0], datasets)
+    cached = [dataset for dataset in datasets if isinstance(dataset, Decoded)]
+    if spec.paired and cached and sources[0].settings.crop == "patch":
+        check_sizes(sources[0], cached)
     return datasets
 
 
 def _decode_all(sources: Sequence[Source], spec: DataSpec, keep: bool, mode: LoadMode | None) -> list[Dataset]:
-    cuts = cuts_of(sources, spec.domains)
-    if (mode or cache_or_stream.choose(sources, cuts)).streams:
+    cuts = _cuts_of(sources, spec.domains)
+    if (mode or load_mode(sources, spec)).streams:
         threads = max(2, thread_share(detect().local_size))
         streams = [Streamed(source, cut, threads) for source, cut in zip(sources, cuts, strict=True)]
         for stream in streams:

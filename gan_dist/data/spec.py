@@ -30,6 +30,11 @@ class Domain:
     def stored_shape(self) -> tuple[int, int, int]:
         return self.height + self.margin, self.width + self.margin, self.channels
 
+    @property
+    def levels_shape(self) -> tuple[int, int, int]:
+        """That of an image as a step gets it, where a mask is still one channel."""
+        return *self.stored_shape[:2], self.coding.kept_channels(self.channels)
+
 
 @dataclass(frozen=True)
 class DataSpec:

@@ -22,8 +22,9 @@ from gan_dist.data.sources.opening import existing, open_files, open_tree
 from gan_dist.data.spec import Domain
 from gan_dist.errors import UsageError
 from gan_dist.files import check_writable
+from gan_dist.inference.restoring import Tagged
 from gan_dist.output import video
-from gan_dist.output.pictures import native_suffix, notes_of, save_native
+from gan_dist.output.pictures import native_suffix, notes_of, save_native, save_tagged
 from gan_dist.settings.reading import ReadingSettings
 
 _NOTE = "gan_dist"
@@ -140,15 +141,20 @@ class Results:
             console.warn(f"{self._names[index]}: {problem}")
             self._counts["failed"] += 1
 
-    def save(self, task: Task, levels: np.ndarray) -> None:
-        levels = to_8_bits(levels) if self._written == PLAIN else levels
-        save_native(task.path, levels, self._written, **{_NOTE: " ".join(task.note)})
+    def save(self, task: Task, made: np.ndarray | Tagged) -> None:
+        notes = {_NOTE: " ".join(task.note)}
+        if isinstance(made, Tagged):
+            save_tagged(task.path, made.pixels, made.chunks, **notes)
+        else:
+            save_native(task.path, to_8_bits(made) if self._written == PLAIN else made, self._written, **notes)
         self._counts["written"] += 1
 
-    def save_clip(self, task: Task, frames: Iterable[np.ndarray]) -> None:
+    def save_clip(self, task: Task, frames: Iterable[np.ndarray | Tagged]) -> None:
         assert task.frames
-        shown = (to_8_bits(self._written.to_picture(levels)) for levels in frames)
-        video.save_clip(task.path, shown, self._source.seconds(task.frames), " ".join([_NOTE, *task.note]))
+        shown = (to_8_bits(x.pixels if isinstance(x, Tagged) else self._written.to_picture(x)) for x in frames)
+        seconds, comment = self._source.seconds(task.frames), " ".join([_NOTE, *task.note])
+        with self._source.file_of(task.number) as file:
+            video.save_clip(task.path, shown, seconds, comment, file if is_video(self._names[task.number]) else None)
         console.say(f"Wrote {len(task.frames)} frames to {task.path}")
         self._counts["written"] += 1
 
@@ -163,7 +169,7 @@ def convert_all(
     source: FileSource,
     out: Path,
     recipe: str,
-    convert: Callable[[int], np.ndarray],
+    convert: Callable[[int], np.ndarray | Tagged],
     written: Coding,
     as_clips: bool = False,
 ) -> int:
@@ -171,7 +177,7 @@ def convert_all(
     results = Results(source, out, recipe, written, as_clips)
     with console.progress("images", len(source)) as report:
 
-        def converted(index: int) -> np.ndarray:
+        def converted(index: int) -> np.ndarray | Tagged:
             levels = convert(index)
             report(index + 1, "")
             return levels

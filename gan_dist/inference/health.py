@@ -18,6 +18,8 @@ _LEAST_VARIETY = 0.15
 """G has collapsed if the `_variety` of its samples is below this fraction of that of the real images."""
 _WON_BELOW, _WON_FOR = 0.02, 200
 """D has won if its mean loss over `_WON_FOR` steps is below `_WON_BELOW`. Nonnegative losses are >= 0.5 at chance."""
+_FLAT_FOR = 200
+"""A new network that maps images to images may give little but its biases for this many steps."""
 
 
 def diagnose(compiled: CompiledModel, datasets: Sequence[Dataset], log: Sequence[Mapping[str, Any]]) -> list[str]:
@@ -27,9 +29,10 @@ def diagnose(compiled: CompiledModel, datasets: Sequence[Dataset], log: Sequence
     found = []
     if (pair := _samples(compiled, datasets)) is not None:
         fake, real = pair
+        is_young = "generate" not in model.abilities and (not log or log[-1]["step"] < _FLAT_FOR)
         if not np.isfinite(fake).all():
             found.append(f"The samples are not finite. Start again with a lower {rate}, or --precision float32.")
-        elif _variety(fake) < _LEAST_VARIETY * _variety(real):
+        elif _variety(fake) < _LEAST_VARIETY * _variety(real) and not is_young:
             found.append(
                 "The samples are nearly all the same: the generator has collapsed. If that lasts, go back to an "
                 f"earlier checkpoint, or start again with a lower {rate} or a larger --batch-size."

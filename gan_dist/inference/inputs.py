@@ -29,7 +29,8 @@ class Inputs:
         self._stored = shapes[domain] if shapes else self._domain.shape[:2]
         """The height and width of the training files, or the model's if the run did not record them."""
         self._counts = Counter[str]()
-        self._trained_scale = min(self._stored) / min(self._domain.shape[:2]) if data_paths(run.settings) else 1
+        was_resized = data_paths(run.settings) and run.settings.crop != "patch"
+        self._trained_scale = min(self._stored) / min(self._domain.shape[:2]) if was_resized else 1
         self.may_resize = not _is_near_one(self._trained_scale) if resize is None else resize
 
     def read(self, index: int) -> np.ndarray:

@@ -12,6 +12,7 @@ from gan_dist.errors import UsageError
 from gan_dist.runtime.launcher import detect
 from gan_dist.runtime.quiet import import_tensorflow
 from gan_dist.settings.reading import ReadingSettings, ValueRange
+from gan_dist.settings.restoration import VGG16
 from gan_dist.settings.schema import Count, Natural, Samples, Seed
 
 if TYPE_CHECKING:
@@ -118,6 +119,8 @@ class ScoreOptions(ReadingSettings):
     """For a run on pairs: each image of --data is a pair, side by side."""
     copying: bool = True
     """Search the whole training set for the generated images. --no-copying spares that pass over the data."""
+    lpips: str = VGG16
+    """For an upscaler: the VGG16 for the score lpips, as a name on Hugging Face or a file. none leaves it out."""
 
     @property
     def most_real(self) -> int:

@@ -31,7 +31,7 @@ from gan_dist.settings.files import read_config
 from gan_dist.settings.layers import without_secrets
 from gan_dist.urls import is_url
 
-_TESTED_FOR_COPYING, _MOST_PAIRS = 500, 200
+_TESTED_FOR_COPYING, _MOST_PAIRS, _MOST_UNRESIZED = 500, 200, 32
 
 
 def view(path: str, with_nearest: bool = False, trust_code: bool = False) -> RunView:
@@ -105,15 +105,16 @@ def _closest(compiled: CompiledModel, datasets: Sequence[Dataset]) -> tuple[np.n
 
 def _pairs(compiled: CompiledModel, with_training_pairs: bool) -> tuple[np.ndarray | None, str]:
     model, shown = compiled.model, grid_columns(compiled.model)
-    datasets, is_held_out = domains.held_out_pairs(
-        model, model.data_spec, model.settings, _MOST_PAIRS, domains.VAL_FIRST
+    most, what = (
+        (_MOST_UNRESIZED, "pairs, a patch of each") if model.settings.crop == "patch" else (_MOST_PAIRS, "pairs")
     )
-    inputs = Images.of(datasets[0], _MOST_PAIRS, model.data_spec.domains[0].shape)
-    fake, real = generated_and_real(compiled, datasets, _MOST_PAIRS, seed=0)
+    datasets, is_held_out = domains.held_out_pairs(model, model.data_spec, model.settings, most, domains.VAL_FIRST)
+    inputs = Images.of(datasets[0], most, model.data_spec.domains[0].shape)
+    fake, real = generated_and_real(compiled, datasets, most, seed=0)
     blocks = [range(start, min(start + shown, fake.count)) for start in range(0, fake.count, shown)]
     found = fidelity.means(np.concatenate([fidelity.measure(fake.read(rows), real.read(rows)) for rows in blocks]))
     figures = (
-        f"On {fake.count} {'held-out' if is_held_out else 'training'} pairs: "
+        f"On {fake.count} {'held-out' if is_held_out else 'training'} {what}: "
         f"L1 {found['l1']:.4f}, PSNR {found['psnr']:.2f} dB, SSIM {found['ssim']:.3f}."
     )
     if not (is_held_out or with_training_pairs):

@@ -134,9 +134,16 @@ class Run:
 
         `direction` is "a2b" or "b2a". It defaults to a2b, or to the direction learnt from pairs or held in a .pth file.
         With `own_statistics`, batch norm uses the image's statistics in place of the running ones. That is the
-        default for published weights.
+        default for published weights. An upscaler also takes uint16 and grey with alpha, and returns what it was given.
         """
         self._trained.require("translate")
+        if self._trained.keeps_kind:
+            image = np.atleast_3d(image)
+            if image.dtype not in (np.uint8, np.uint16) or image.ndim != 3 or image.shape[2] > 4 or not image.size:
+                raise UsageError(
+                    f"An image is uint8 or uint16 [height, width, 1 to 4], not {image.dtype} {list(image.shape)}."
+                )
+            return self._trained.translate(image, direction, own_statistics)
         given, made = self._trained.model.data_spec.sides(self._trained.direction(direction))
         levels = self._trained.translate(self._levels(image, given), direction, own_statistics)
         return _returned(levels, made.coding, native)

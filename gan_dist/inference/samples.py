@@ -19,11 +19,15 @@ def scored_pairs(model: Model, settings: Settings, count: int, kinds: Sequence[s
         model, model.data_spec, settings, count, kinds, keep=not settings.dry_run
     )
     if not is_held_out:
-        console.warn(
-            f"The data has no {' or '.join(kinds)} split, so the pairs that are trained on are scored. "
-            "--test-data names others."
-        )
+        warn_of_training_pairs(kinds)
     return datasets
+
+
+def warn_of_training_pairs(kinds: Sequence[str]) -> None:
+    console.warn(
+        f"The data has no {' or '.join(kinds)} split, so the pairs that are trained on are scored. "
+        "--test-data names others."
+    )
 
 
 def generated_and_real(

@@ -5,7 +5,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from gan_dist import console, urls
 from gan_dist.data import domains
@@ -23,8 +23,9 @@ from gan_dist.distributed.cluster import join
 from gan_dist.distributed.cluster.base import Cluster
 from gan_dist.errors import UsageError
 from gan_dist.inference.options import ScoreOptions
-from gan_dist.inference.samples import drawn, generated_and_real, scored_pairs
+from gan_dist.inference.samples import drawn, generated_and_real, scored_pairs, warn_of_training_pairs
 from gan_dist.inference.trained import Trained, open_trained
+from gan_dist.inference.whole_pairs import WholePairs
 from gan_dist.metrics.copying import Search
 from gan_dist.metrics.extractors import Extractor, features_for, load_extractor
 from gan_dist.metrics.scorer import Images, Score, Scorer
@@ -53,6 +54,15 @@ class Sides(NamedTuple):
     """The images in which copies are sought."""
 
 
+class Restored(NamedTuple):
+    run: Trained
+    pairs: WholePairs
+
+    def score(self, cluster: Cluster) -> Score:
+        self.pairs.check_same(cluster)
+        return self.pairs.score(self.run.model, cluster)
+
+
 def evaluate(options: Any, given: Mapping[str, Any]) -> Score:
     """Score a run or a folder. `options` are the `evaluate` command's, and `given` is those that the user set."""
     cluster = join.join(device=options.device)
@@ -63,6 +73,8 @@ def evaluate(options: Any, given: Mapping[str, Any]) -> Score:
     sides = cluster.together(
         lambda: _of_run(_opened(options), options, given) if _is_run(options.subject) else _of_folder(options, given)
     )
+    if isinstance(sides, Restored):
+        return sides.score(cluster)
     return _score(sides, load(features_for(options.features, sides.shape)), cluster)
 
 
@@ -70,7 +82,8 @@ def evaluate_run(run: Trained, given: Mapping[str, Any]) -> Score:
     """Score a run in this process alone. `given` holds values for `ScoreOptions`, not yet validated."""
     given = check(ScoreOptions, given)
     options = ScoreOptions(**given)
-    sides = _of_run(run, options, given)
+    if isinstance(sides := _of_run(run, options, given), Restored):
+        return sides.score(Cluster())
     return _score(
         sides, load_extractor(features_for(options.features, sides.shape), options.feature_weights), Cluster()
     )
@@ -116,12 +129,14 @@ def _statistics(options: ScoreOptions) -> Statistics | None:
     return read_statistics(options.data) if options.data and options.features == "fid" else None
 
 
-def _of_run(run: Trained, options: ScoreOptions, given: Mapping[str, Any]) -> Sides:
+def _of_run(run: Trained, options: ScoreOptions, given: Mapping[str, Any]) -> Sides | Restored:
+    if run.restores and "features" in given:
+        raise UsageError("This run is scored pair by pair. For a distance, `translate` a folder and evaluate that.")
     if statistics := _statistics(options):
         if "generate" in run.model.abilities:
             generated = drawn(run.compiled, options.count, options.seed, None)
             return Sides(run.model.data_spec.shape, generated, statistics, [], training=_searched(run, options, [], -1))
-        return _of_run(run, dataclasses.replace(options, data=None), given)._replace(real=statistics)
+        return cast(Sides, _of_run(run, dataclasses.replace(options, data=None), given))._replace(real=statistics)
     changes = {name: given[name] for name in annotations(ReadingSettings) if name in given}
     sides = {name: path for name in ("data_a", "data_b") if (path := getattr(options, name))}
     if not all(hasattr(run.settings, name) for name in sides):
@@ -159,6 +174,14 @@ def _of_run(run: Trained, options: ScoreOptions, given: Mapping[str, Any]) -> Si
     is_held_out = len(run.model.domains) > 1 and "generate" not in run.model.abilities and "split" not in given
     if not (is_given or (is_held_out and settings.test_data)):
         _unchanged(run, changes)
+    if run.restores:
+        settings, kinds = domains.for_other_data(settings) if is_given else settings, domains.TEST_FIRST
+        if not is_held_out:
+            settings, kinds = dataclasses.replace(settings, test_data=None), ()
+        sources, are_unseen = domains.pairs_to_score(run.model, settings, options.count, kinds)
+        if kinds and not (are_unseen or is_given):
+            warn_of_training_pairs(kinds)
+        return Restored(run, WholePairs(run.model, sources, options.lpips))
     if is_held_out and run.model.paired:
         datasets = scored_pairs(run.model, settings, options.count, domains.TEST_FIRST)
     elif is_held_out and (sources := domains.open_held_out(run.model, settings, domains.TEST_FIRST)):

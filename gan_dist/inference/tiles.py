@@ -7,10 +7,13 @@ receptive field, and tiles that overlap by that field's radius join without a se
 
 import itertools
 import math
+from collections.abc import Iterator
 
 import numpy as np
 import tensorflow as tf
 
+from gan_dist.data.images.coding import to_pixels
+from gan_dist.data.images.decode import with_channels
 from gan_dist.nn.norms import Moments, shared_moments
 from gan_dist.protocol.model import Model
 from gan_dist.runtime.chunked import Chunked, check_elements, memory
@@ -23,10 +26,21 @@ _SURELY_FITS = 512**2
 
 class Translator:
     def __init__(
-        self, model: Model, direction: str, tile: int = 768, patch: int = 256, own_statistics: bool = False
+        self,
+        model: Model,
+        direction: str,
+        tile: int = 768,
+        patch: int = 256,
+        own_statistics: bool = False,
+        keeps_kind: bool = False,
     ) -> None:
+        """With `keeps_kind`, a result has the type and the channels of its input, not those of the training data."""
         self._given, self._made = model.data_spec.sides(direction)
         self._multiple, reach = model.tiling
+        self._keeps_kind = keeps_kind
+        if (enlargement := self._made.height / self._given.height) > 2:  # bound the result's tile too
+            tile, patch = (math.ceil(2 * side / enlargement) for side in (tile, patch))
+        self._surely_fits = _SURELY_FITS / max(1, enlargement) ** 2
         self._tile, self._patch, self._margin = map(self._rounded, (tile, patch, reach))
         self._budget = (self._tile + 2 * self._margin) ** 2
         """The most pixels that pass through the network at once."""
@@ -44,11 +58,12 @@ class Translator:
         height, width = image.shape[:2]
         extra = [(0, self._rounded(max(side, _LEAST_SIDE)) - side) for side in (height, width)]
         image = np.pad(image, [*extra, (0, 0)], "symmetric")
-        if image.shape[0] * image.shape[1] > _SURELY_FITS and not self._is_fitted:
+        if image.shape[0] * image.shape[1] > self._surely_fits and not self._is_fitted:
             self._fit()
         if image.shape[0] * image.shape[1] <= self._budget:
             return self._part(self._apply(image[None], {})[0], image, 0, 0, height, width)
-        moments = self._apply(self._patches(image), {})[1]
+        has_norms = self._function.structure_of(tf.TensorSpec([None, None, None, self._given.channels]), {})[1]
+        moments = self._apply(self._patches(image), {})[1] if has_norms else {}
 
         def tile(top: int, left: int) -> np.ndarray:
             y, x = max(0, top - self._margin), max(0, left - self._margin)
@@ -59,7 +74,7 @@ class Translator:
             )
 
         tops, lefts = (range(0, side, self._tile) for side in (height, width))
-        return np.vstack([np.hstack([tile(top, left) for left in lefts]) for top in tops])
+        return _stacked((np.hstack([tile(top, left) for left in lefts]) for top in tops), len(tops))
 
     def _fit(self) -> None:
         """Halve the tiles of a network so wide that one would not fit in memory, or in a tensor."""
@@ -99,6 +114,17 @@ class Translator:
         """The part of `translated` that corresponds to this rectangle of `source`, at the model's output scale."""
         down, across = (new / old for new, old in zip(translated.shape[1:3], source.shape[:2], strict=True))
         rows = slice(round(top * down), math.ceil((top + height) * down))
-        return self._made.coding.of_floats(translated)[
-            0, rows, round(left * across) : math.ceil((left + width) * across)
-        ]
+        part = translated[0, rows, round(left * across) : math.ceil((left + width) * across)]
+        if self._keeps_kind:
+            return with_channels(to_pixels(part, source.dtype.type), source.shape[2])
+        return self._made.coding.of_floats(part)
+
+
+def _stacked(bands: Iterator[np.ndarray], count: int) -> np.ndarray:
+    """`np.vstack` without a second copy of the whole. No band is more than a pixel higher than the first."""
+    first, filled = next(bands), 0
+    whole = np.empty((count * (len(first) + 1), *first.shape[1:]), first.dtype)
+    for band in itertools.chain([first], bands):
+        whole[filled : filled + len(band)] = band
+        filled += len(band)
+    return whole[:filled]

@@ -13,9 +13,11 @@ import tensorflow as tf
 
 from gan_dist.data import domains
 from gan_dist.data.dataset import Dataset
+from gan_dist.data.images.coding import PLAIN
 from gan_dist.data.images.decode import to_8_bits
 from gan_dist.errors import UsageError, suggest
 from gan_dist.inference.compiled import CompiledModel
+from gan_dist.inference.restoring import restored
 from gan_dist.inference.tiles import Translator
 from gan_dist.protocol import registry, trust
 from gan_dist.protocol.building import build_model
@@ -28,6 +30,7 @@ from gan_dist.runtime import devices
 from gan_dist.runtime.chunked import block_of
 from gan_dist.runtime.keras_config import stock_keras
 from gan_dist.settings import migration
+from gan_dist.settings.restoration import RestorationSettings
 from gan_dist.settings.training import Resolved
 
 _ABILITIES = {"generate": "draws from z", "translate": "translates", "reconstruct": "has an encoder"}
@@ -80,6 +83,9 @@ class Trained:
         assign(variables, checkpoint.tensors)
         self.coding = model.data_spec.domains[-1].coding
         """The pixel coding of the generated images."""
+        self.restores = isinstance(self.settings, RestorationSettings)
+        self.keeps_kind = self.restores and {domain.coding for domain in model.data_spec.domains} == {PLAIN}
+        """Whether `translate` takes grey, alpha and 16 bits, and gives them back."""
         self.compiled = CompiledModel(model)
         self._translator = functools.cache(functools.partial(Translator, model))
 
@@ -170,7 +176,10 @@ class Trained:
         self.require("translate")
         own_statistics = self.own_statistics if own_statistics is None else own_statistics
         with self.placed():
-            return self._translator(self.direction(direction), own_statistics=own_statistics)(image)
+            translator = self._translator(
+                self.direction(direction), own_statistics=own_statistics, keeps_kind=self.keeps_kind
+            )
+            return restored(translator, self.settings.channels, image) if self.keeps_kind else translator(image)
 
     def direction(self, given: str | None) -> str:
         """The direction to pass to the model. A paired model always translates from its first domain to its second."""

@@ -17,6 +17,8 @@ from gan_dist.step.state import Kind
 
 _PROCESS, _LIBRARIES = 0.4 * 2**30, 0.4 * 2**30
 """Python's and TensorFlow's own memory, with the traced graphs; and their code, which a host's ranks share."""
+_USUAL_TENSORS, _GRAPH_OF_A_TENSOR = 200, 6 * 2**20
+"""Each further trained tensor lengthens the graphs, of which TensorFlow keeps many copies. Measured on RRDB's 702."""
 _CUDA = 2 * 2**30
 """What CUDA's libraries add to a process."""
 _ON_CPUS, _UNDER_XLA = 1.25, 1.0
@@ -80,9 +82,10 @@ def estimate(job: Job, step: Footprint, samples: int) -> list[Estimate]:
     pixels = min(MOST_SAMPLE_PIXELS, 64 * math.prod(model.data_spec.shape[:2])) * model.data_spec.shape[2]
     arrays = has_chief * 16 * pixels + ranks * 4 * s.eval_count * bool(features) * (3 * features + 1536)
 
+    graphs = _GRAPH_OF_A_TENSOR * max(0, len(state.variables(Kind.TRAINED)) - _USUAL_TENSORS)
     computing = {"state": held, "steps": stepping, "samples and scores": drawing}
     host = {
-        "processes": _LIBRARIES + ranks * (_PROCESS + _CUDA * devices.on_gpu()),
+        "processes": _LIBRARIES + ranks * (_PROCESS + graphs + _CUDA * devices.on_gpu()),
         "batches": ranks * memory.batch_bytes(model, cluster),
         **(dict.fromkeys(computing, 0.0) if on_device else computing),
         # Only a CPU rank can compare its state with the others' without a copy. An upload reads the whole file.

@@ -8,10 +8,11 @@ from gan_dist.protocol import registry
 from gan_dist.protocol.model import Model
 from gan_dist.run_storage.checkpoint import Checkpoint
 from gan_dist.settings import migration
+from gan_dist.settings.restoration import RestorationSettings
 from gan_dist.settings.schema import Declaration, Resume, Size, annotations, check, declarations
 from gan_dist.settings.training import AdversarialSettings, AugmentSettings, PairedSettings, Settings
 
-_GENERAL = (Settings, AdversarialSettings, AugmentSettings, PairedSettings)
+_GENERAL = (Settings, AdversarialSettings, AugmentSettings, PairedSettings, RestorationSettings)
 
 
 def inherited_settings(

@@ -9,7 +9,7 @@ from gan_dist import console
 from gan_dist.data import domains
 from gan_dist.data.dataset import Dataset, identity_of, readings_of
 from gan_dist.data.images.coding import codings_of
-from gan_dist.data.loading import cache_or_stream
+from gan_dist.data.loading import patches
 from gan_dist.data.loading.cache_or_stream import LoadMode
 from gan_dist.data.sources.base import Source
 from gan_dist.data.sources.opening import is_named
@@ -25,6 +25,7 @@ from gan_dist.run_storage.checkpoint import Checkpoint, Record
 from gan_dist.run_storage.folder import RunFolder
 from gan_dist.settings import migration
 from gan_dist.settings.layers import data_paths, without_secrets
+from gan_dist.settings.restoration import RestorationSettings
 from gan_dist.settings.training import PairedSettings, Settings
 
 
@@ -59,15 +60,12 @@ def open_data(
         )
         for each, coding in zip(sources, codings_of(draft, model_class.paired, len(sources)), strict=True):
             each.coding = coding
-    sized = cluster.together(lambda: _sized(model_class, draft, sources, source, cluster))
+    accelerated = all(cluster.gather(cluster.accelerated))
+    sized = cluster.together(lambda: _sized(model_class, draft, sources, source, cluster, accelerated))
     if is_new:
         cluster.on_chief(lambda: settling.check_seams(sized, sources, given))
     spec = data_spec_of(model_class, sized)
-    mode = max(
-        cluster.gather(
-            cluster.together(lambda: cache_or_stream.choose(sources, domains.cuts_of(sources, spec.domains)))
-        )
-    )
+    mode = max(cluster.gather(cluster.together(lambda: domains.load_mode(sources, spec))))
     datasets = cluster.together(lambda: domains.decode_all(sources, spec, not draft.dry_run, mode))
     if is_new:
         cluster.on_chief(lambda: settling.check_alignment(sized, datasets, given))
@@ -75,17 +73,35 @@ def open_data(
 
 
 def _sized(
-    model_class: type[Model], draft: Settings, sources: Sequence[Source], source: Checkpoint | None, cluster: Cluster
+    model_class: type[Model],
+    draft: Settings,
+    sources: Sequence[Source],
+    source: Checkpoint | None,
+    cluster: Cluster,
+    accelerated: bool,
 ) -> Settings:
     paths = {name: locate(path) for name, path in data_paths(draft).items() if not is_named(path)}
-    if (size := draft.image_size) is None and model_class.paired:
+    device, is_patch = "gpu" if accelerated else "cpu", draft.crop == "patch"
+    size = draft.image_size or model_class.default_size(
+        dataclasses.replace(draft, device=device),  # type: ignore[arg-type]
+        sources[-1].typical_side(),
+    )
+    if size is None and model_class.paired and not is_patch:
         size = next(nearest(model_class, *sources[-1].natural_shape()))
     elif size is None:
-        natural = min(each.natural_size() for each in sources)
-        size = min(model_class.image_sizes, key=lambda size: abs(math.log(size / natural)))
+        natural = min(each.natural_size() for each in sources[-1 if model_class.paired else 0 :])
+        shortest = min(each.typical_side() for each in sources[-1 if model_class.paired else 0 :])
+        options = (dataclasses.replace(draft, image_size=size) for size in model_class.image_sizes)
+        fitting = [s.image_size for s in options if model_class.stored_size(s) <= shortest] if is_patch else []
+        size = min(fitting or model_class.image_sizes, key=lambda size: abs(math.log(size / natural)))
     check_size(model_class, size)
     draft = dataclasses.replace(draft, image_size=size, **paths)  # type: ignore[arg-type]
     draft = draft.with_defaults(channels=4) if source and source.record.settings["channels"] == 4 else draft
+    if draft.patches_per_image and not is_patch:
+        raise UsageError("--patches-per-image needs --crop patch.")
+    if is_patch and not draft.patches_per_image:
+        each = patches.per_image(sources[-1].typical_shape(), data_spec_of(model_class, draft).domains[-1])
+        draft = dataclasses.replace(draft, patches_per_image=each)
     check_memory(model_class, draft, cluster)
     return draft
 
@@ -99,6 +115,10 @@ def _fitted(
         # Record which way was used, because the cache leaves out bad images and a stream replaces them.
         draft = dataclasses.replace(draft, stream=datasets[0].summary.is_streamed)
     theirs = source.record.settings if source else {}  # colour data stays colour, even with a grey --init-from source
+    if isinstance(draft, RestorationSettings):
+        least = theirs.get("channels", 1)
+        both = draft.channels or draft.input_channels or max(least, *(dataset.channels for dataset in datasets))
+        return draft.with_defaults(channels=both, input_channels=both)
     if isinstance(draft, PairedSettings):
         if draft.input_channels is None:
             least = min(theirs.get("input_channels") or 1, 3)

@@ -11,6 +11,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from gan_dist.data.loading.patches import VISITS_HELD
 from gan_dist.distributed.cluster.base import Cluster
 from gan_dist.errors import UsageError
 from gan_dist.protocol.building import build_model, completed
@@ -43,7 +44,9 @@ def share_of(settings: Settings, cluster: Cluster) -> int:
 def batch_bytes(model: Model, cluster: Cluster) -> int:
     """What a worker holds of real images."""
     sample = sum(math.prod(d.stored_shape) * np.dtype(d.coding.level_type).itemsize for d in model.data_spec.domains)
-    return _BATCHES_HELD * batches_of(model) * share_of(model.settings, cluster) * sample
+    s = model.settings
+    patches = VISITS_HELD * (s.patches_per_image or 0) if s.stream else 0
+    return (_BATCHES_HELD * batches_of(model) + patches) * share_of(s, cluster) * sample
 
 
 def most_samples(model: Model) -> float:
@@ -64,7 +67,7 @@ def check_memory(model_class: type[Model], draft: Settings, cluster: Cluster) ->
     assert draft.group_size
     share = share_of(draft, cluster)
     check_passes(share, draft.group_size if draft.bitwise else draft.micro_batch or share)
-    grey = dict(channels=1, input_channels=1) if isinstance(draft, PairedSettings) else dict(channels=1)
+    grey = dict(channels=1) | (dict(input_channels=draft.channels or 1) if isinstance(draft, PairedSettings) else {})
     try:
         # In a graph, variables have shapes but allocate no values.
         with tf.Graph().as_default(), tf.variable_creator_scope(_without_initialiser):

@@ -51,6 +51,8 @@ def show_plan(job: Job, memory: MemoryPlan, of_callbacks: Sequence[tuple[str, st
         lines.append(("direction", " to ".join(s.sides[side] for side in sides_of_domains(s, True, 2))))
     if s.background != Settings.background:
         lines.append(("background", f"{s.background}, under transparent pixels"))
+    if s.patches_per_image:
+        lines.append(("patches", f"{s.patches_per_image} from an image each time that it is read"))
     if s.flip:
         lines.append(("flips", "images are mirrored at random; --no-flip if left and right matter"))
     lines.append(("loading", _loading(job)))
@@ -70,6 +72,10 @@ def show_plan(job: Job, memory: MemoryPlan, of_callbacks: Sequence[tuple[str, st
     lines += [("", remark) for remark in memory.remarks]
     lines += [("memory", str(estimate)) for estimate in memory.estimates]
     lines.append(("steps", f"{s.steps}, resuming at {state.step}" if state.step else str(s.steps)))
+    phases = state.model.phases(state.stage)
+    for start in sorted({phase.start for phase in phases if phase.trains and 0 < phase.start < s.steps}):
+        losses = [name for phase in phases if phase.start == start for name in phase.trains]
+        lines.append(("", f"the losses {' and '.join(losses)} begin after step {start}"))
     lines += of_callbacks
     lines.append(("run folder", str(job.folder.path)))
     if s.backup:

@@ -29,12 +29,13 @@ from gan_dist.run_storage.backup.index import check_url
 from gan_dist.run_storage.backup.restoring import Restoration
 from gan_dist.run_storage.checkpoint import Checkpoint, Record
 from gan_dist.run_storage.folder import RunFolder
-from gan_dist.run_storage.published.opening import local_path, open_weights
+from gan_dist.run_storage.published.opening import local_path, open_weights, with_discriminator
 from gan_dist.run_storage.published.suffixes import has_suffix
 from gan_dist.runtime import devices
 from gan_dist.runtime.launcher import detect
 from gan_dist.settings import migration
 from gan_dist.settings.files import read_config
+from gan_dist.settings.restoration import DiscriminatorFile
 from gan_dist.step import replicas
 from gan_dist.step.state import TrainState
 from gan_dist.step.trainer import Trainer
@@ -98,8 +99,12 @@ def prepare(request: Request, folder: RunFolder, cluster: Cluster, is_repeated: 
                 check_model(request.model, checkpoint.record, restoration.code if restoration else folder)
             _check_beginning(request, checkpoint.record, folder, url_if_fetched)
             return checkpoint.record, None, url_if_fetched
+        init_d = request.given_in(DiscriminatorFile).get("init_d")
+        if init_d and not given.get("init_from"):
+            raise UsageError("--init-d goes with the generator that it was trained against. Give --init-from as well.")
         if given.get("init_from"):
-            found.append(open_weights(given["init_from"], model=_family(request, folder), for_training=True))
+            source = open_weights(given["init_from"], model=_family(request, folder), for_training=True)
+            found.append(with_discriminator(source, init_d) if init_d else source)
             return None, dataclasses.replace(found[0], tensors={}), None
         return None, None, None
 
@@ -115,7 +120,8 @@ def prepare(request: Request, folder: RunFolder, cluster: Cluster, is_repeated: 
         console.say(beginning)
     replicas.broadcast(state, cluster)
     trainer = Trainer(state, SCHEMES[s.sync].of(cluster, s))
-    feed = Feed(state.model.data_spec, run.datasets, s.seed, s.batch_size, trainer.shares.rows, trainer.batches)
+    spec, rows = state.model.data_spec, trainer.shares.rows
+    feed = Feed(spec, run.datasets, s.seed, s.batch_size, rows, trainer.batches, s.patches_per_image)
     return Job(
         **vars(run),
         cluster=cluster,

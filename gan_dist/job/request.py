@@ -41,7 +41,10 @@ class Request:
 
     def given(self) -> dict[str, Any]:
         """The given settings that every model has."""
-        file, flags = self.layers(Settings, strict=False)
+        return self.given_in(Settings)
+
+    def given_in(self, schema: type) -> dict[str, Any]:
+        file, flags = self.layers(schema, strict=False)
         return file | flags
 
     @property

@@ -181,16 +181,14 @@ def _precision(settings: Settings, cluster: Cluster) -> str:
 def _completed(model_class: type[Model], draft: Settings, datasets: Sequence[Dataset], accelerated: bool) -> Resolved:
     """The settings with the model's own defaults filled in, and --epochs converted to steps."""
     classes = len(datasets[0].summary.classes)
-    draft = completed(model_class, draft, classes, accelerated)
-    draft = draft.with_defaults(eval_count=min(max(_LEAST_SCORED, *map(len, datasets)), _MOST_SCORED))
-    if draft.eval_every:
+    s = completed(model_class, draft, classes, accelerated)
+    if s.steps is None and s.epochs is not None:
+        images = draws_of(build_model(model_class, s, classes)) * s.batch_size
+        steps = math.ceil(round(s.epochs * (max(map(len, datasets)) * (s.patches_per_image or 1) / images), 6))
+        s = completed(model_class, dataclasses.replace(draft, steps=steps), classes, accelerated)  # it may need them
+    s = s.with_defaults(steps=DEFAULT_STEPS, eval_count=min(max(_LEAST_SCORED, *map(len, datasets)), _MOST_SCORED))
+    if s.eval_every:
         own = {"best_by": model_class.best_by or ("l1" if model_class.paired else "fd")}
-        draft = draft.with_defaults(**check(Settings, own, f"the model {model_class.__name__}"))
-        draft = dataclasses.replace(
-            draft, features=features_for(draft.features, (*draft.height_and_width, draft.channels))
-        )
-    steps = DEFAULT_STEPS if draft.steps is None else draft.steps
-    if draft.steps is None and draft.epochs is not None:
-        images = draws_of(build_model(model_class, draft, classes)) * draft.batch_size
-        steps = math.ceil(round(draft.epochs * (max(map(len, datasets)) / images), 6))
-    return cast(Resolved, dataclasses.replace(draft, steps=steps, epochs=None))
+        s = s.with_defaults(**check(Settings, own, f"the model {model_class.__name__}"))
+        s = dataclasses.replace(s, features=features_for(s.features, (*s.height_and_width, s.channels)))
+    return cast(Resolved, dataclasses.replace(s, epochs=None))

@@ -21,6 +21,8 @@ class Standing:
     grown: int = 0
     """The step at which the last stage begins. Until then a model may stall, and its steps are quicker."""
     scores_since_best: int = 0
+    joined: int = 0
+    """The step at which the last phase begins. A stall before it uses up no patience either."""
 
     @classmethod
     def of(cls, state: TrainState, resumed: Record | None) -> "Standing":
@@ -28,7 +30,10 @@ class Standing:
         grown = bisect.bisect(
             range(s.steps), False, key=lambda step: stage(state.schedule.progress(step)) == stage(1.0)
         )
-        standing = cls(s.eval_every, s.patience, grown)
+        starts = (
+            [phase.start for phase in state.model.phases(stage(1.0)) if phase.start < s.steps] if s.patience else []
+        )
+        standing = cls(s.eval_every, s.patience, grown, joined=max(starts, default=0))
         if resumed and all(resumed.settings.get(name) == now[name] for name in _DEFINE_BEST):
             standing.scores_since_best = resumed.scores_since_best
         return standing
@@ -53,7 +58,7 @@ class Standing:
         """Scores outside the interval, which are the timed one and a run's last, do not use up patience."""
         if is_best:
             self.scores_since_best = 0
-        elif self.eval_every != "auto" and step % self.eval_every == 0 and step > self.grown:
+        elif self.eval_every != "auto" and step % self.eval_every == 0 and step > max(self.grown, self.joined):
             self.scores_since_best += 1
 
     def has_missed(self, resumed: Record) -> bool:

@@ -70,7 +70,7 @@ class Score:
 
     @property
     def _is_fid(self) -> bool:
-        return self.protocol["weights"] == fid.STANDARD_DIGEST
+        return self.protocol.get("weights") == fid.STANDARD_DIGEST
 
     def as_json(self) -> dict[str, Any]:
         found = {**self.values, **({"fid": self.values["fd"]} if self._is_fid else {}), "protocol": self.protocol}

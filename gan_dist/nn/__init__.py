@@ -7,20 +7,27 @@ import_tensorflow()
 
 from gan_dist.hub import pretrained_weights
 from gan_dist.nn.ada import AdaptiveAugment
-from gan_dist.nn.augment import diff_augment, random_crop, random_flip
+from gan_dist.nn.augment import diff_augment, random_crop, random_flip, random_rotation
+from gan_dist.nn.degradation import BicubicDegradation, RealDegradation, sharpen
 from gan_dist.nn.kernels import Conv, ConvTranspose, Dense, UpConv
 from gan_dist.nn.layers import Constant, Dropout, Gain, Noise, Upsample, modulate, one_hot
 from gan_dist.nn.losses import ForwardPass, Loss, Metric, gradient_squared, group_mean, summed
+from gan_dist.nn.muon import Muon
 from gan_dist.nn.norms import BatchNorm, InstanceNorm, MinibatchDeviation
+from gan_dist.nn.perceptual import LPIPS, PerceptualLoss
 from gan_dist.nn.pool import GroupState, ImagePool
 from gan_dist.nn.pretrained import ProjectedFeatures, ResNetFeatures, VGGFeatures
 from gan_dist.nn.random import integers, normal, uniform
 from gan_dist.nn.shared import GradientNorm, SharedState
 from gan_dist.nn.styled import BlurConv, BlurDownsample, BlurUpsample, ModulatedConv
+from gan_dist.nn.upscaling import BilinearUpsample, PixelShuffle, PixelUnshuffle, PReLU
 
 __all__ = [
+    "LPIPS",
     "AdaptiveAugment",
     "BatchNorm",
+    "BicubicDegradation",
+    "BilinearUpsample",
     "BlurConv",
     "BlurDownsample",
     "BlurUpsample",
@@ -39,8 +46,14 @@ __all__ = [
     "Metric",
     "MinibatchDeviation",
     "ModulatedConv",
+    "Muon",
     "Noise",
+    "PReLU",
+    "PerceptualLoss",
+    "PixelShuffle",
+    "PixelUnshuffle",
     "ProjectedFeatures",
+    "RealDegradation",
     "ResNetFeatures",
     "SharedState",
     "UpConv",
@@ -56,6 +69,8 @@ __all__ = [
     "pretrained_weights",
     "random_crop",
     "random_flip",
+    "random_rotation",
+    "sharpen",
     "summed",
     "uniform",
 ]

@@ -5,6 +5,7 @@
 
 from collections.abc import Callable, Sequence
 
+import numpy as np
 import tensorflow as tf
 
 from gan_dist.nn import random
@@ -16,8 +17,21 @@ def random_flip(images: tf.Tensor) -> tf.Tensor:
 
 
 def flip_together(domains: Sequence[tf.Tensor]) -> list[tf.Tensor]:
-    mirrored = random.uniform([1, 1, 1]) < 0.5
-    return [tf.where(mirrored, tf.reverse(images, [2]), images) for images in domains]
+    mirrored = random.uniform() < 0.5  # `Select` copies whole images, where `tf.where` would test each value
+    return [tf.raw_ops.Select(condition=mirrored, x=tf.reverse(images, [2]), y=images) for images in domains]
+
+
+def random_rotation(domains: Sequence[tf.Tensor]) -> list[tf.Tensor]:
+    """Inside a phase: turn square images by a random multiple of 90 degrees, a sample's alike in all domains."""
+    turns = random.integers([], 4)
+
+    def turned(images: tf.Tensor) -> tf.Tensor:
+        count, side, _, channels = images.shape
+        pixels = np.arange(side**2, dtype=np.int32).reshape(side, side)
+        places = tf.gather(np.stack([np.rot90(pixels, turn) for turn in range(4)]), turns)
+        return tf.gather(tf.reshape(images, [count, -1, channels]), places, batch_dims=1)
+
+    return list(map(turned, domains))
 
 
 def random_crop(images: tf.Tensor, size: int | tuple[int, int]) -> tf.Tensor:

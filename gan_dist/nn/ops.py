@@ -6,6 +6,7 @@ import tensorflow as tf
 
 from gan_dist.nn import context
 from gan_dist.nn.cpu import fourier, norm
+from gan_dist.nn.cpu import prelu as cpu_prelu
 from gan_dist.nn.cpu.convolution import Convolution, conv2d
 from gan_dist.runtime.devices import on_gpu
 from gan_dist.runtime.hardware import cpu_precisions, uses_onednn
@@ -60,6 +61,11 @@ def conv_transpose(x: tf.Tensor, kernel: tf.Tensor, stride: int, padding: str) -
     y = tf.nn.conv2d_transpose(x, kernel, shape, stride, padding)
     y.set_shape([known[0], *(length and length * stride + extra for length in known[1:]), filters])
     return y
+
+
+def prelu(x: tf.Tensor, slopes: tf.Tensor) -> tf.Tensor:
+    """`slopes` are float32 [channels]."""
+    return (cpu_prelu.fused if _on_cpu() else cpu_prelu.plain)(x, slopes)
 
 
 def gather(flat: tf.Tensor, indices: tf.Tensor) -> tf.Tensor:

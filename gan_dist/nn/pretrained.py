@@ -10,10 +10,11 @@ import tensorflow as tf
 
 from gan_dist import hashing
 from gan_dist.errors import UsageError
-from gan_dist.hub import BACKBONE, pretrained_weights
+from gan_dist.hub import BACKBONE, locate, read_weights
 from gan_dist.nn import context, ops, resnet
 from gan_dist.nn.base import Layer
 from gan_dist.nn.cpu.convolution import frozen_conv
+from gan_dist.settings.restoration import VGG16
 
 _MEAN, _DEVIATION = np.array([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]], np.float32)
 
@@ -49,16 +50,25 @@ class _Frozen(Layer):
         return apply
 
 
+def _vgg_weights(source: str) -> dict[str, np.ndarray]:
+    stored = read_weights(locate(source), "features.")
+    if "features.0.weight" not in stored or "features.1.weight" in stored:
+        raise UsageError(f"{source} is not a VGG without batch norm, with timm's or torchvision's names.")
+    return stored
+
+
+def vgg_blocks(source: str) -> list[int]:
+    """The number of the last convolution before each pooling."""
+    convolutions = {int(name.split(".")[1]) for name in _vgg_weights(source)}
+    return sorted(index for index in convolutions if index + 2 not in convolutions)
+
+
 class VGGFeatures(_Frozen):
     """The outputs of a VGG's `layers`, as torchvision numbers them. By default, those that LPIPS compares."""
 
-    def __init__(
-        self, source: str = "timm/vgg16.tv_in1k", layers: Sequence[int] = (3, 8, 15, 22, 29), **kwargs: Any
-    ) -> None:
+    def __init__(self, source: str = VGG16, layers: Sequence[int] = (3, 8, 15, 22, 29), **kwargs: Any) -> None:
         super().__init__(**kwargs)
-        stored, self._taps, self._steps = pretrained_weights(source), tuple(layers), []
-        if "features.0.weight" not in stored or "features.1.weight" in stored:
-            raise UsageError(f"{source} is not a VGG without batch norm, with timm's or torchvision's names.")
+        stored, self._taps, self._steps = _vgg_weights(source), tuple(layers), []
         last = 2 + max(int(name.split(".")[1]) for name in stored if name.startswith("features."))
         if not all(0 <= index <= last for index in layers):
             raise UsageError(f"The layers of {source} are 0 to {last}, not {', '.join(map(str, layers))}.")

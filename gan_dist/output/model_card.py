@@ -47,7 +47,9 @@ def _scores(record: Record) -> list[str]:
     if not record.score:
         return ["This checkpoint was not scored in training. `gan-dist evaluate RUN --data IMAGES` scores it."]
     rows = "".join(
-        f"\n| {name} | {value:.4g} |" for name, value in record.score.items() if name != "protocol" and name.isalnum()
+        f"\n| {name} | {value:.4g} |"
+        for name, value in record.score.items()
+        if name != "protocol" and name.isidentifier()
     )
     return [
         f"| metric | value |\n| --- | --- |{rows}",

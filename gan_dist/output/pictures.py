@@ -3,7 +3,7 @@
 import contextlib
 import math
 import struct
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -24,12 +24,12 @@ _PNG_HEADER = 33
 _MOST_FRAMES, _WIDEST_FRAME = 60, 640
 
 
-def grid(rows: Sequence[np.ndarray], most_pixels: float = math.inf) -> np.ndarray:
+def grid(rows: Sequence[np.ndarray | Sequence[np.ndarray]], most_pixels: float = math.inf) -> np.ndarray:
     """Join rows of images into one 8-bit image. Small images are enlarged by a whole factor, to keep pixels sharp.
 
     Large ones are shrunk by a whole factor, until together they have at most `most_pixels`.
     """
-    height, width, channels = np.max([row.shape[1:] for row in rows], axis=0)
+    height, width, channels = np.max([image.shape for row in rows for image in row], axis=0)
     zoom = math.ceil(_LEAST_CELL / max(height, width))
     shrink = math.ceil(math.sqrt(len(rows) * max(map(len, rows)) * height * width / most_pixels)) or 1
     height, width = (max(1, side * zoom // shrink) for side in (height, width))
@@ -43,30 +43,46 @@ def grid(rows: Sequence[np.ndarray], most_pixels: float = math.inf) -> np.ndarra
     return sheet
 
 
-def square_grid(images: np.ndarray, most_pixels: float = math.inf) -> np.ndarray:
-    columns = math.ceil(math.sqrt(len(images)))
+def square_grid(
+    images: np.ndarray | Sequence[np.ndarray], most_pixels: float = math.inf, together: int = 1
+) -> np.ndarray:
+    """Each run of `together` images stays in one row."""
+    columns = together * math.ceil(math.sqrt(len(images)) / together)
     return grid([images[start : start + columns] for start in range(0, len(images), columns)], most_pixels)
 
 
 def save_png(path: Path, pixels: np.ndarray, palette: np.ndarray | None = None, **notes: str) -> None:
     """Save uint8 or uint16 pixels, with `notes` as text chunks."""
-    text = PngImagePlugin.PngInfo()
-    for name, note in notes.items():
-        text.add_text(name, note)
+    if pixels.dtype == np.uint16:  # Pillow cannot write 16-bit colour
+        save_tagged(path, pixels, {}, **notes)
+        return
     with replacing(path) as scratch, scratch.open("wb") as file:
-        if pixels.dtype == np.uint16:  # Pillow cannot write 16-bit colour
-            import imagecodecs
-
-            encoded = bytes(imagecodecs.png_encode(np.ascontiguousarray(pixels)))
-            file.write(encoded[:_PNG_HEADER])
-            for kind, content, _ in text.chunks:
-                PngImagePlugin.putchunk(file, kind, content)
-            file.write(encoded[_PNG_HEADER:])
-            return
         image = to_image(pixels)
         if palette is not None:
             image.putpalette(palette.tobytes())
-        image.save(file, "PNG", pnginfo=text)
+        image.save(file, "PNG", pnginfo=_text(notes))
+
+
+def save_tagged(path: Path, pixels: np.ndarray, chunks: Mapping[bytes, bytes], **notes: str) -> None:
+    """Save a PNG of 1 to 4 channels, with these chunks. Unlike Pillow, this makes no copy of a large image."""
+    import imagecodecs
+
+    # On enlarged photos this takes a ninth of the default's time, and gives a smaller file.
+    options = dict(level=1, strategy=imagecodecs.PNG.STRATEGY.RLE, filter=imagecodecs.PNG.FILTER.PAETH)
+    pixels = np.ascontiguousarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels)
+    encoded = memoryview(imagecodecs.png_encode(pixels, **options))
+    with replacing(path) as scratch, scratch.open("wb") as file:
+        file.write(encoded[:_PNG_HEADER])
+        for kind, content in [*chunks.items(), *(chunk[:2] for chunk in _text(notes).chunks)]:
+            PngImagePlugin.putchunk(file, kind, content)
+        file.write(encoded[_PNG_HEADER:])
+
+
+def _text(notes: Mapping[str, str]) -> PngImagePlugin.PngInfo:
+    text = PngImagePlugin.PngInfo()
+    for name, note in notes.items():
+        text.add_text(name, note)
+    return text
 
 
 def native_suffix(coding: Coding) -> str:
@@ -92,9 +108,9 @@ def notes_of(path: Path) -> dict[str, Any]:
     """The notes that an image file was saved with. Empty for a file that cannot be read."""
     import tifffile
 
-    with contextlib.suppress(OSError, ValueError, struct.error, Image.DecompressionBombError):
+    with contextlib.suppress(OSError, ValueError, struct.error, SyntaxError):
         if path.suffix == ".png":
-            with Image.open(path, formats=["PNG"]) as image:
+            with PngImagePlugin.PngImageFile(path) as image:  # `Image.open` would refuse a very large one
                 return {str(name): note for name, note in image.info.items()}
         with tifffile.TiffFile(path) as tiff:
             return (tiff.shaped_metadata or [{}])[0]

@@ -1,10 +1,12 @@
 """Save frames as a clip: a video, encoded as the frames arrive, or an animated GIF or WebP."""
 
+import contextlib
 import itertools
+import math
 from collections.abc import Iterable, Sequence
 from fractions import Fraction
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 
@@ -14,6 +16,7 @@ from gan_dist.data.images.decode import to_image, with_channels
 from gan_dist.errors import Failure, UsageError
 from gan_dist.files import check_writable, replacing
 from gan_dist.output.pictures import save_gif
+from gan_dist.output.sound import Sound
 
 _H264, _VP9 = ("libx264", {"crf": "16"}), ("libvpx-vp9", {"crf": "20", "b": "0", "lag-in-frames": "0"})
 _VIDEOS = {".mp4": ("mp4", *_H264), ".mov": ("mov", *_H264), ".mkv": ("matroska", *_H264), ".webm": ("webm", *_VP9)}
@@ -32,11 +35,15 @@ def check_target(path: Path, command: str) -> None:
     ownership.claim([path], command)
 
 
-def save_clip(path: Path, frames: Iterable[np.ndarray], seconds: Sequence[float], comment: str) -> None:
+def save_clip(
+    path: Path, frames: Iterable[np.ndarray], seconds: Sequence[float], comment: str, sound: BinaryIO | None = None
+) -> None:
     """Save frames that last `seconds` each, in a video, a GIF or a WebP. `path` has one of the `SUFFIXES`."""
     if path.suffix.lower() in _VIDEOS:
         is_even = max(seconds[:-1], default=0) - min(seconds[:-1], default=0) < 1e-6
-        save_video(path, frames, 1 / float(np.median(seconds[:-1] or seconds)), comment, None if is_even else seconds)
+        save_video(
+            path, frames, 1 / float(np.median(seconds[:-1] or seconds)), comment, None if is_even else seconds, sound
+        )
         return
     images, milliseconds = list(map(to_image, frames)), [round(1000 * one) for one in seconds]
     if path.suffix.lower() == ".gif":
@@ -48,11 +55,16 @@ def save_clip(path: Path, frames: Iterable[np.ndarray], seconds: Sequence[float]
 
 
 def save_video(
-    path: Path, frames: Iterable[np.ndarray], rate: float, comment: str, seconds: Sequence[float] | None = None
+    path: Path,
+    frames: Iterable[np.ndarray],
+    rate: float,
+    comment: str,
+    seconds: Sequence[float] | None = None,
+    sound: BinaryIO | None = None,
 ) -> int:
     """Save uint8 frames as YUV 4:2:0 with even sides, which every player supports. Returns the number of frames.
 
-    With `seconds`, each frame lasts its own time.
+    With `seconds`, each frame lasts its own time. `sound` is a video whose audio tracks are taken over.
     """
     av, (container, codec, options), frames = import_av(), _VIDEOS[path.suffix.lower()], iter(frames)
     first, starts = next(frames), np.rint(np.cumsum([0, *(seconds or [])]) / float(_TICK)).astype(int).tolist()
@@ -66,7 +78,7 @@ def save_video(
 
     with replacing(path) as scratch, scratch.open("wb") as file:
         try:
-            with av.open(file, "w", container) as video:
+            with av.open(file, "w", container) as video, contextlib.ExitStack() as stack:
                 video.metadata["comment"] = comment
                 stream = video.add_stream(
                     codec, Fraction(rate).limit_denominator(1001), options | ({"bf": "0"} if seconds else {})
@@ -76,6 +88,7 @@ def save_video(
                 context.colorspace = context.color_primaries = context.color_trc = context.color_range = _BT709
                 if seconds:
                     stream.time_base = context.time_base = _TICK
+                tracks = sound and Sound(stack, sound, video, container)
                 for count, picture in enumerate(itertools.chain([first], frames), start=1):
                     frame = av.VideoFrame.from_ndarray(_even(picture), "rgb24")
                     size = (stream.width, stream.height, "yuv420p")
@@ -83,12 +96,17 @@ def save_video(
                     if seconds:
                         frame.pts, frame.time_base = starts[count - 1], _TICK
                     video.mux(timed(stream.encode(frame)))
+                    if tracks:
+                        tracks.write_until(starts[count] * float(_TICK) if seconds else count / rate)
                 video.mux(timed(stream.encode()))
+                if tracks:
+                    tracks.write_until(math.inf)
         except av.FFmpegError as error:
             raise Failure(f"Cannot write {path}: {error.strerror}.") from None
     return count
 
 
 def _even(picture: np.ndarray) -> np.ndarray:
-    height, width, _ = picture.shape
+    height, width, channels = picture.shape
+    picture = picture[..., [0, 0, 0, 1]] if channels == 2 else picture
     return np.pad(with_channels(picture, 3), [(0, height % 2), (0, width % 2), (0, 0)], "edge")

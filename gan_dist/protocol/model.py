@@ -13,8 +13,11 @@ import tensorflow as tf
 from gan_dist import hashing, nn
 from gan_dist.data.images.coding import Mask, codings_of, from_pixels
 from gan_dist.data.spec import DataSpec, Domain
+from gan_dist.errors import UsageError
+from gan_dist.nn.degradation import degradation_of
 from gan_dist.nn.random import to_normal
 from gan_dist.protocol.schedules import Schedules
+from gan_dist.settings.restoration import RestorationSettings
 from gan_dist.settings.schema import sides_of
 from gan_dist.settings.training import Settings
 
@@ -152,6 +155,19 @@ class Model:
         return settings
 
     @classmethod
+    def default_size(cls, settings: Any, side: int) -> int | None:
+        """The default of --image-size, for images whose shorter side is typically `side`. None follows that side."""
+        return None
+
+    @classmethod
+    def degradation(cls, settings: Any) -> Callable[[np.ndarray, Sequence[int]], np.ndarray]:
+        """For a model with `RestorationSettings`: what makes its inputs from --data alone. By default, --degrade's.
+
+        It maps uint8 or uint16 targets [count, height, width, channels], and a seed for each, to inputs of that type.
+        """
+        return degradation_of(settings)
+
+    @classmethod
     def stored_size(cls, settings: Any) -> int:
         """The shorter side at which real images are loaded. Return more than `image_size` to crop them yourself.
 
@@ -171,7 +187,11 @@ class Model:
         channels = getattr(settings, "input_channels", None) if is_input else None
         if is_input and cls.one_hot_input and isinstance(mask := codings_of(settings, True, 2)[0], Mask):
             channels = len(mask)
-        return *sides_of(settings.image_size), channels or settings.channels
+        height, width = sides_of(settings.image_size)
+        scale = settings.factor if is_input and isinstance(settings, RestorationSettings) else 1
+        if height % scale or width % scale:
+            raise UsageError(f"--image-size {settings.image_size} is no multiple of --scale {scale}.")
+        return height // scale, width // scale, channels or settings.channels
 
     def build(self) -> None:
         """Set `self.networks` and `self.optimizers`. Every variable must exist when this returns."""

@@ -164,7 +164,7 @@ def _record(path: Path, metadata: dict[str, str]) -> Record:
             if name in metadata
         }
         record = Record(**values)
-        if not isinstance(record.step, int) or (record.score and not {"fd", "protocol"} <= set(record.score)):
+        if not isinstance(record.step, int) or (record.score and not {"protocol"} < set(record.score)):
             raise ValueError("its step or its score is missing")
         return record
     except (KeyError, TypeError, ValueError) as error:

@@ -100,6 +100,10 @@ def read_protocols(path: Path) -> dict[int, dict[str, Any]]:
 
 def describe_protocol(protocol: Mapping[str, Any]) -> str:
     real = protocol["real"]
+    if "pairs" in protocol:
+        return (
+            f"{real['count']:,} whole pairs, data {real['fingerprint'][:8]}; inputs: {protocol.get('inputs', 'given')}"
+        )
     return (
         f"{protocol['features']} features; {protocol['generated']['count']:,} against {real['count']:,} images of "
         f"{real['image_size']} pixels, data {real['fingerprint'][:8]}; resized: {protocol['resize']}"

@@ -6,7 +6,7 @@ from typing import Any
 from gan_dist.run_storage.checkpoint import Record
 from gan_dist.settings import migration
 
-_HIGHER_IS_BETTER = ("precision", "recall", "psnr", "ssim")
+_HIGHER_IS_BETTER = ("precision", "recall", "psnr", "ssim", "psnr_y", "ssim_y")
 
 
 def metric_of(settings: Mapping[str, Any]) -> str:

@@ -84,6 +84,10 @@ class Chunked:
             self._traces[key] = self._traced(0, *specs)
         return self._traces[key].run(images, *shared)
 
+    def structure_of(self, *specs: Any) -> Any:
+        """The result's nest, without running anything."""
+        return self._function.get_concrete_function(*specs).structured_outputs
+
     def footprint_of(self, *specs: Any) -> Footprint:
         return self._traced(0, *specs).footprint
 

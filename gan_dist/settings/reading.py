@@ -15,9 +15,9 @@ class CuttingSettings:
     _section = "reading images"
 
     crop: str = "center"
-    """center: the largest centre crop. random: a new random crop each time. pad: the whole image, on
-    --background. stretch: all of it, whatever its proportions. A number: that many pixels, about the centre.
-    face: the largest face (needs the mtcnn extra)."""
+    """center: the largest centre crop. random: a new random crop each time. patch: the same of the image as it is,
+    never resized. pad: the whole image, on --background. stretch: all of it, whatever its proportions.
+    A number: that many pixels, about the centre. face: the largest face (needs the mtcnn extra)."""
     background: str = "white"
     """The colour under transparent pixels: a name or #rrggbb. Unless it is given, white shapes get black."""
 

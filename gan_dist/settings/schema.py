@@ -26,8 +26,9 @@ class Bounds:
         return f"at least {self.least}" if self.most == math.inf else f"from {self.least} to {self.most}"
 
     def check(self, value: Any, label: str) -> None:
-        if isinstance(value, numbers.Real) and not self.least <= cast(float, value) <= self.most:
-            raise UsageError(f"{label} must be {self}, not {value}.")
+        for each in value if isinstance(value, tuple) else [value]:
+            if isinstance(each, numbers.Real) and not self.least <= cast(float, each) <= self.most:
+                raise UsageError(f"{label} must be {self}, not {each}.")
 
 
 Count = Annotated[int, Bounds(1, 10**15)]

@@ -20,6 +20,10 @@ from gan_dist.settings.schema import (
 )
 
 DIVISOR, FREE, MACHINE, UNSTORED = Resume.DIVISOR, Resume.FREE, Resume.MACHINE, Resume.UNSTORED
+OfSets = Literal["fd", "kid", "precision", "recall"]
+OfPairs = Literal["l1", "psnr", "ssim"]
+OfRestoration = Literal["psnr_y", "ssim_y", "lpips"]
+"""The metrics: those that compare two sets, those of any pairs, and those that only restored images have."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,8 +31,8 @@ class RunSettings:
     _section = "the run"
 
     model: str = declare("dcgan", common=True)
-    """auto, which chooses from the data; dcgan, projected, stylegan2, r3gan, cyclegan, pix2pix, biggan, style-alae; or
-    your own FILE.py."""
+    """auto, which chooses from the data; dcgan, projected, stylegan2, r3gan, cyclegan, pix2pix, biggan, style-alae,
+    upscaler; or your own FILE.py."""
     preset: str = declare("default", common=True)
     """A named set of the model's settings."""
     config: str | None = declare(None, UNSTORED)
@@ -78,6 +82,9 @@ class StepSettings:
     """Gradient accumulation: the most samples in one forward pass of a worker."""
     image_size: Size | None = declare(None, inherit="always", common=True)
     """A side, or width by height as in 96x64. Default: the data's, within the model's range."""
+    patches_per_image: Annotated[int, Bounds(1, 1024)] | None = None
+    """With --crop patch: the patches that are taken each time an image is read, over the following steps.
+    Default: as many as cover a typical image, up to 128."""
     channels: Literal[1, 3, 4] = declare(None)
     """1 for grey, 3 for colour, 4 for colour and transparency. Default: 1 or 3, as the data."""
     seed: Seed = 0
@@ -138,8 +145,9 @@ class OutputSettings:
     eval_every: Natural | Literal["auto"] = declare(0, FREE)
     """Steps between scores of the EMA generator; 0 is never. auto, which --patience and --best-by imply, finds the
     interval at which scores take a tenth of the time."""
-    best_by: Literal["fd", "kid", "precision", "recall", "l1", "psnr", "ssim"] | None = declare(None, FREE)
-    """The metric that picks the best checkpoint. Default: fd, and for a model that learns from pairs l1."""
+    best_by: Literal[OfSets, OfPairs, OfRestoration] | None = declare(None, FREE)
+    """The metric that picks the best checkpoint. Default: fd, for a model that learns from pairs l1, and for the
+    upscaler lpips, or psnr_y without its adversarial stage."""
     patience: Natural = declare(0, FREE)
     """Early stopping: end the run after this many scores without a new best; 0 is never."""
     eval_count: Samples = declare(None, FREE)

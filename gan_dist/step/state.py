@@ -139,7 +139,7 @@ class TrainState:
     def restore(self, checkpoint: Checkpoint) -> None:
         """Resume from a checkpoint of this run."""
         record, tensors, variables = checkpoint.record, checkpoint.tensors, self.variables(Kind.SAVED)
-        if record.frozen != self.frozen_hash:
+        if record.frozen and self.frozen_hash not in ("", record.frozen):  # a new length may add or drop a stage
             raise UsageError(f"{checkpoint.path} was trained with other frozen weights. Use those, or a new --out.")
         if record.settings["group_size"] != self.settings.group_size:
             for path, layer in layers_of(self.model.state, "state").items():

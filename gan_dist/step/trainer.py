@@ -125,10 +125,7 @@ class Trainer:
         counts = {stage.due(count): count for start in starts for count in (start, cycle * math.ceil(start / cycle))}
         rows = len(self.shares.rows)
         images = tuple(
-            tf.TensorSpec(
-                [rows, *d.stored_shape[:2], d.coding.kept_channels(d.channels)], self._sent_as(d.coding.level_type)
-            )
-            for d in model.data_spec.domains
+            tf.TensorSpec([rows, *d.levels_shape], self._sent_as(d.coding.level_type)) for d in model.data_spec.domains
         )
         reals = [Reals(images, tf.TensorSpec([rows], self._sent_as(np.int64)))] * self.batches
 

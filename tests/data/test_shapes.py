@@ -59,8 +59,9 @@ def test_random_crops_cover_the_picture_and_do_not_depend_on_the_ranks(tmp_path)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", [*registry.built_in(), "celeba"])
+@pytest.mark.parametrize("name", sorted({*registry.built_in(), "celeba"} - {"upscaler"}))
 def test_every_model_takes_a_rectangle_with_alpha(name, tmp_path):
+    """The upscaler learns from square patches, and gets its shapes and its alpha in `translate`."""
     more = {
         "projected": TINY | dict(width=1, d_width=4, backbone=write_resnet(tmp_path / "net.safetensors")),
         "celeba": TINY | dict(model="dcgan", design="celeba"),

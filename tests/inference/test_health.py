@@ -67,3 +67,12 @@ def test_the_discriminator_has_won_when_its_loss_stays_near_zero(loss, values, w
     job = job_for(**TINY, loss=loss)
     log = [{"step": 50 * number, "loss/d": value} for number, value in enumerate(values, start=1)]
     assert any("won outright" in text for text in diagnose(CompiledModel(job.state.model), job.datasets, log)) == won
+
+
+def test_a_young_upscaler_has_not_collapsed():
+    job = job_for(**MODELS["upscaler"] | dict(design="rrdb"))
+    last = job.state.model.networks["generator"].get_layer("conv_last")
+    last.kernel.assign(0 * last.kernel)
+    last.bias.assign(np.linspace(0.3, 0.7, last.units))
+    found = [diagnose(CompiledModel(job.state.model), job.datasets, [{"step": step}]) for step in (10, 1000)]
+    assert not found[0] and "collapsed" in found[1][0]

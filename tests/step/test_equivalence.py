@@ -49,12 +49,13 @@ OTHERS = {
         name: dict(model=PROGRAMS / "any_optimizer.py", optimizer=name, steps=4)
         for name in ("Lamb", "Nadam", "Muon", "accumulating")
     },
+    "upscaler": MODELS["upscaler"] | dict(steps=4, degrade="real", sharpen=True, patches_per_image=2),
     "wgan-gp": TINY | dict(steps=4, loss="wgan-gp", n_critic=2, r1=1, lazy_every=2),
     "autoencoder": dict(model=PROGRAMS / "autoencoder.py"),
     "dragan": TINY | dict(steps=4, loss="dragan"),
 }
 # These change their worker count at a pause. The pool is full after 2 steps, and the fade is steps 3 to 5.
-THREE_THEN_ONE = {"cyclegan": 6, "subclass": 2}
+THREE_THEN_ONE = {"cyclegan": 6, "subclass": 2, "upscaler": 3}
 ONE_THEN_TWO = {"stylegan2": 3, "pix2pix": 2, "style-alae": 4, "r3gan": 2}
 PAUSES = THREE_THEN_ONE | ONE_THEN_TWO
 UNPAUSED = [model for model in OTHERS if model not in PAUSES]
@@ -93,6 +94,7 @@ def runs(tmp_path_factory):
             run("rounding", FAULTY, fault="round", steps=8, checkpoint_every=2),
             run("bitwise-mpi", BITWISE, comm="mpi"),
             run("float-compressed-mpi", FLOAT, comm="mpi", compress="float16"),
+            other("upscaler", "streamed", stream=True),
             *(other(model, "resumed", stop_at=pause) for model, pause in THREE_THEN_ONE.items()),
         ],
         (2, "gloo"): [
@@ -166,7 +168,7 @@ def test_ranks_resume_a_run_that_only_the_chief_can_see(runs):
 
 
 @pytest.mark.parametrize(
-    "name", [*(f"{m}-2" for m in UNPAUSED), *(f"{m}-resumed" for m in PAUSES), "cyclegan-mirrored"]
+    "name", [*(f"{m}-2" for m in UNPAUSED), *(f"{m}-resumed" for m in PAUSES), "cyclegan-mirrored", "upscaler-streamed"]
 )
 def test_bitwise_is_identical_for_every_model(runs, name):
     assert not differing(tensors(runs[0] / name), tensors(runs[0] / f"{name.rpartition('-')[0]}-1"))

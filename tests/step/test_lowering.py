@@ -7,7 +7,7 @@ import sys
 import numpy as np
 import pytest
 import tensorflow as tf
-from helpers import HIDE_EXTRAS, MODELS, TINY, finish, job_for, slots, take_steps, vector, write_resnet
+from helpers import HIDE_EXTRAS, MODELS, TINY, finish, job_for, slots, take_steps, vector, write_resnet, write_vgg
 from lowering import lower
 
 from gan_dist.distributed.agreement import Vote
@@ -25,6 +25,7 @@ def test_the_step_lowers_with_nothing_for_the_host(name, tmp_path):
     more = {
         "dcgan": dict(design="mnist", augment="color,translation,cutout", r1=1, lazy_every=2, precision="float16"),
         "cyclegan": dict(identity_weight=5),
+        "upscaler": dict(pixel_steps=0, sharpen=True, perceptual_weight=1, backbone=write_vgg(tmp_path / "vgg")),
         "projected": TINY
         | dict(image_size=32, width=1, d_width=4, backbone=write_resnet(tmp_path / "net.safetensors")),
     }

@@ -5,13 +5,14 @@ import enum
 import itertools
 import posixpath
 import re
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from gan_dist.data import splits
+from gan_dist.data.guesses.side_roles import input_among, names_both_roles
 from gan_dist.data.images import decode
 from gan_dist.data.images.values import Values
 from gan_dist.data.sources.base import Source, spread
@@ -95,6 +96,38 @@ def parts_of(source: Source, as_halves: bool | None, held_out: bool) -> Sequence
         "do not look like pairs side by side. Give the sides as --data-a and --data-b, or pass --halves to cut "
         "each image in two."
     )
+
+
+def holds_inputs_and_targets(source: Source, sides: Sequence[str]) -> bool:
+    """Whether its files are partners: under the names of `sides`, under names such as LR and HR, or by size."""
+    if not isinstance(source, FileSource):
+        return False
+
+    def find() -> dict[str, bool]:
+        parts = names_both_roles(" ".join(sample(source.names()))) and _find_sides(source.names, source.label)
+        return {"found": bool(parts and input_among(*map(str, parts)) is not None) or _has_reduced_copies(source)}
+
+    is_named = bool(sides and parts_named(source.tree, sides))
+    return is_named or source.tree.cache.values(("inputs and targets", source.files.key), find)["found"]
+
+
+def _has_reduced_copies(source: Source) -> bool:
+    """Whether most images have namesakes that are a whole number of times smaller, as 0001.png has in 0001x4.png."""
+    sampled, namesakes = set(sample(source.names())), defaultdict(list)
+    for index, name in enumerate(source.names()):
+        if name in sampled:
+            namesakes[re.sub(r"[-_]?[xX]\d$", "", posixpath.splitext(posixpath.basename(name))[0])].append(index)
+    groups = [own for own in namesakes.values() if 1 < len(own) <= _MOST_FOLDERS]
+
+    def are_reduced(indices: list[int]) -> bool:
+        with contextlib.suppress(decode.Unreadable, decode.LeftOut):  # decoding reports the bad file later
+            shapes = np.array([source.values(index).colours.shape[:2] for index in indices])
+            factors = np.rint(shapes[:, :1].max() / shapes[:, :1])
+            return bool(factors.max() > 1 and (np.abs(shapes.max(axis=0) - shapes * factors) < factors).all())
+        return False
+
+    probes = groups[:_PROBES] if 2 * sum(map(len, groups)) > len(sampled) else []
+    return 2 * sum(map(are_reduced, probes)) > len(probes)
 
 
 def middle_among(source: Source) -> Middle:

@@ -33,6 +33,11 @@ def import_av() -> Any:
     return importlib.import_module("av")
 
 
+def open_container(file: BinaryIO) -> Any:
+    file.seek(0)
+    return import_av().open(file, "r", options=_ONLY_THIS_FILE, metadata_errors="ignore")
+
+
 def is_video(name: str) -> bool:
     return name.lower().endswith(VIDEOS)
 
@@ -105,8 +110,7 @@ class Video:
         return [*each.tolist(), float(np.median(each))]
 
     def _rewind(self) -> None:
-        self._file.seek(0)
-        self._container = import_av().open(self._file, "r", options=_ONLY_THIS_FILE, metadata_errors="ignore")
+        self._container = open_container(self._file)
         self._stream = self._container.streams.video[0]
         self._frames, self._next = self._decoded(), 0
 

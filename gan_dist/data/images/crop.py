@@ -11,6 +11,8 @@ from PIL import Image
 from gan_dist.data.images.decode import Colour, LeftOut, Picture, cleared, to_8_bits, to_image, with_channels
 from gan_dist.errors import UsageError, require
 
+ALIGNED = ("center", "random", "patch", "pad", "stretch")
+"""The rules that cut both sides of a pair alike."""
 FACE_MARGIN = 1.4
 FACE_CONFIDENCE = 0.9
 _DETECT_AT = 640
@@ -20,14 +22,16 @@ _detecting = threading.Lock()
 
 
 def check_rule(rule: str) -> None:
-    if rule not in ("center", "random", "pad", "stretch", "face") and not (rule.isdecimal() and int(rule) > 0):
-        raise UsageError(f"--crop cannot be {rule!r}. Give center, random, pad, stretch, face or a number of pixels.")
+    if rule not in (*ALIGNED, "face") and not (rule.isdecimal() and int(rule) > 0):
+        raise UsageError(f"--crop cannot be {rule!r}. Give {', '.join(ALIGNED)}, face or a number of pixels.")
     if rule == "face":
         require("--crop face", "mtcnn", "mtcnn")
 
 
 def fit(picture: Picture, rule: str, shape: tuple[int, int], background: Colour, alpha: bool) -> tuple[Picture, int]:
     """Crop the image by `rule` and resize it to `shape` with Lanczos. Also returns its height between the two steps."""
+    if rule == "patch":
+        return _middle_tile(picture, shape), shape[0]
     if rule == "pad":
         inner = resized(picture, scaled_shape(picture, rule, shape), background)
         return _padded(inner, shape, background, alpha), round(shape[0] / min(np.divide(shape, picture.shape)))
@@ -35,9 +39,19 @@ def fit(picture: Picture, rule: str, shape: tuple[int, int], background: Colour,
     return resized(part, shape, background), part.shape[0]
 
 
+def _middle_tile(picture: Picture, shape: tuple[int, int]) -> Picture:
+    """The patch that stands for an image outside training. Unlike the centre, a tile lines up across any pair."""
+    if picture.shape[0] < shape[0] or picture.shape[1] < shape[1]:
+        raise LeftOut(f"it is smaller than the patch of {shape[1]}x{shape[0]}, which --image-size sets")
+    top, left = ((own // side - 1) // 2 * side for own, side in zip(picture.shape, shape, strict=True))
+    return picture.holding(picture.crop(left, top, left + shape[1], top + shape[0]).array.copy())
+
+
 def scaled_shape(picture: Picture, rule: str, shape: tuple[int, int]) -> tuple[int, int]:
     """The height and width of the whole image, at the scale that `fit` gives it."""
     height, width = picture.shape
+    if rule == "patch":
+        return height, width
     if rule == "pad":
         down = across = min(shape[0] / height, shape[1] / width)
     else:

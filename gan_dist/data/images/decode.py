@@ -198,7 +198,7 @@ def flatten(image: Image.Image, background: Colour, keep_alpha: bool = False) ->
     profile = image.info.get("icc_profile")
     palette = np.array(image.getpalette() or []).reshape(-1, 3) if image.mode in ("P", "PA") else None
     grey = image.mode in GREY_MODES or (palette is not None and bool((palette == palette[:, :1]).all()))
-    gamma = None if profile or "srgb" in image.info or image.mode[0] in "IF" else image.info.get("gamma")
+    gamma = None if image.mode[0] in "IF" else gamma_of(image)
     curve, turned = tones.of_gamma(gamma) if gamma else None, upright(image)
     converted = not plain or turned is not image or curve is not None
     image = _from_deep_grey(turned, image.format) if turned.mode[0] in "IF" else turned
@@ -221,6 +221,10 @@ def flatten(image: Image.Image, background: Colour, keep_alpha: bool = False) ->
         grey = grey and len(set(background)) == 1
     mode = "L" if grey else "RGB"
     return Picture(image if image.mode == mode else image.convert(mode), converted)
+
+
+def gamma_of(image: Image.Image) -> float | None:
+    return None if image.info.get("icc_profile") or "srgb" in image.info else image.info.get("gamma")
 
 
 def cleared(image: Image.Image, background: Colour) -> Image.Image:

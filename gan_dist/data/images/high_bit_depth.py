@@ -172,7 +172,7 @@ def _png(file: BinaryIO, size: tuple[int, ...]) -> Values:
     array = np.atleast_3d(imagecodecs.png_decode(file.read()))
     header = Image.open(file, formats=["PNG"])
     about = dict(profile=header.info.get("icc_profile"), orientation=header.getexif().get(ORIENTATION, 1))
-    return _values(array, array.shape[2] in (2, 4), **about)
+    return _values(array, array.shape[2] in (2, 4), gamma=decode.gamma_of(header), **about)
 
 
 def _npy(file: BinaryIO) -> Values:

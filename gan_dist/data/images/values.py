@@ -22,6 +22,8 @@ class Values(NamedTuple):
     orientation: int = 1
     palette: np.ndarray | None = None
     """uint8 [256, 3], if `colours` holds indices into a palette."""
+    gamma: float | None = None
+    """That of a PNG which names no other colour space."""
 
     @classmethod
     def of_array(cls, array: np.ndarray) -> "Values":
@@ -32,14 +34,15 @@ class Values(NamedTuple):
     def of_image(cls, image: Image.Image) -> "Values":
         image, profile = decode.upright(image), image.info.get("icc_profile")
         alpha = np.asarray(image.convert("RGBA"))[..., 3] if image.has_transparency_data else None
+        gamma = decode.gamma_of(image)
         if image.mode == "P":
             palette, entries = np.zeros((256, 3), np.uint8), image.getpalette() or []
             palette.flat[: len(entries)] = entries
-            values = cls(decode.to_array(image), alpha, profile=profile, palette=palette)
+            values = cls(decode.to_array(image), alpha, profile=profile, palette=palette, gamma=gamma)
             return values.in_colours() if (palette == palette[:, :1]).all() else values
         if image.mode[0] not in "IF":
             image = image.convert("L" if image.mode in decode.GREY_MODES else "RGB")
-        return cls(decode.to_array(image), alpha, profile=profile)
+        return cls(decode.to_array(image), alpha, profile=profile, gamma=gamma)
 
     def upright(self) -> "Values":
         def turned(array: np.ndarray) -> np.ndarray:
@@ -83,8 +86,13 @@ class Values(NamedTuple):
         levels = self._levels(black, white)
         if self.alpha is None:
             return levels
-        cover = (self.alpha / _opaque(self.alpha)).clip(0, 1)[..., None]
+        cover = self.cover()[..., None]
         return np.rint(cover * levels + (1 - cover) * 257 * _fewest(background).astype(float)).astype(np.uint16)
+
+    def cover(self) -> np.ndarray:
+        """The alpha, from 0 to 1."""
+        assert self.alpha is not None
+        return (self.alpha / _opaque(self.alpha)).clip(0, 1)
 
     def classes(self, background: decode.Colour) -> tuple[list[int], list[int], np.ndarray]:
         """For a mask: the number and the colour of each class that occurs, and each pixel's index into those lists.

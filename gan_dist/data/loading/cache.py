@@ -94,7 +94,8 @@ class _Build:
         # Decoding small images is mostly Python code, where threads only contend for the GIL.
         self.threads = max(threads, IN_FLIGHT) if source.is_remote else threads if source.typical_side() >= 128 else 1
         self.threads = 1 if source.reads_in_order else self.threads
-        per_part = max(1, min(_PART_IMAGES, _PART_BYTES // (3 * math.prod(self.shape)), -(-len(source) // 16)))
+        held = 3 * math.prod(source.typical_shape() if source.settings.crop == "patch" else self.shape)
+        per_part = max(1, min(_PART_IMAGES, _PART_BYTES // held, -(-len(source) // 16)))
         self.parts = [range(at, min(at + per_part, len(source))) for at in range(0, len(source), per_part)]
 
     def run(self) -> Decoded:

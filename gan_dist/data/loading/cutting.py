@@ -1,6 +1,7 @@
 """Decode, crop and resize one image for training. Caching and streaming both use this, so their pixels agree."""
 
 import dataclasses
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -36,28 +37,33 @@ class Cutting(NamedTuple):
     upscaled: bool
     origin: int
     whole: np.ndarray | None
-    """The larger image that --crop random draws its crops from."""
+    """The larger image that --crop random or patch draws its crops from."""
     proportion: float
     """The aspect ratio of the stored image: its width over its height."""
 
 
-def cut_out(source: Source, cut: Cut, index: int) -> Cutting | decode.Unreadable | decode.LeftOut:
+def cut_out(
+    source: Source, cut: Cut, index: int, with_whole: bool = True
+) -> Cutting | decode.Unreadable | decode.LeftOut:
     rule, shape, background = source.settings.crop, cut[:2], source.background
+    counts_pixels = rule in ("face", "patch") or rule.isdecimal()
     try:
-        picture = source.read(index, None if rule == "face" or rule.isdecimal() else 2 * max(shape), cut.alpha)
+        picture = source.read(index, None if counts_pixels else 2 * max(shape), cut.alpha)
         if picture.shape == shape and rule == "center":
             part, height = picture, cut.height
         else:
             part, height = crop.fit(picture, rule, shape, background, cut.alpha)
     except (decode.Unreadable, decode.LeftOut) as problem:
         return type(problem)(str(problem))  # without the traceback, which holds the image
-    whole = crop.covering(picture, shape, background, cut.slack).array if rule == "random" else None
+    whole = None
+    if with_whole and rule in ("random", "patch"):
+        whole = (picture if rule == "patch" else crop.covering(picture, shape, background, cut.slack)).array
     is_upscaled, proportion = height < cut.height - cut.margin, picture.shape[1] / picture.shape[0]
     return Cutting(part.array, picture.converted, is_upscaled, picture.origin, whole, proportion)
 
 
 def stacked(found: Sequence[Cutting], source: Source, cut: Cut) -> tuple[np.ndarray, UncroppedImages | None]:
-    """The images as one array, with the most channels that any has, and what --crop random draws from."""
+    """The images as one array, with the most channels that any has, and what random crops are drawn from."""
     channels = max((one.pixels.shape[-1] for one in found), default=1)
     pixels = np.array([decode.with_channels(one.pixels, channels) for one in found], source.coding.level_type)
     if wholes := [decode.with_channels(one.whole, channels) for one in found if one.whole is not None]:
@@ -69,7 +75,7 @@ def stacked(found: Sequence[Cutting], source: Source, cut: Cut) -> tuple[np.ndar
 def probes(source: Source, cut: Cut) -> list[Cutting]:
     """A few images spread evenly over the source, leaving out those that cannot be used."""
     source.expect(indices := spread(len(source), _PROBES))
-    return [found for index in indices if isinstance(found := cut_out(source, cut, index), Cutting)]
+    return [found for index in indices if isinstance(found := cut_out(source, cut, index, False), Cutting)]
 
 
 def decoded_bytes(source: Source, cut: Cut) -> int:
@@ -80,6 +86,8 @@ def decoded_bytes(source: Source, cut: Cut) -> int:
         height, width = source.typical_shape()
         cover = max(cut.height / height, cut.width / width)
         pixels += height * width * max(cover, min(1, cover * cut.slack)) ** 2
+    elif source.settings.crop == "patch":
+        pixels += math.prod(source.typical_shape())
     channels = source.coding.kept_channels(4 if cut.alpha else 1 if is_grey else 3)
     return round(len(source) * pixels * channels * np.dtype(source.coding.level_type).itemsize)
 

@@ -19,6 +19,7 @@ from gan_dist.data.images import crop, decode
 from gan_dist.data.images.coding import Mask
 from gan_dist.data.loading import cutting
 from gan_dist.data.loading.cutting import Cut, Cutting
+from gan_dist.data.loading.proportions import misfits
 from gan_dist.data.sources.base import Source, batches
 from gan_dist.errors import Failure, UsageError
 from gan_dist.files import write_text
@@ -64,7 +65,9 @@ class Streamed(Dataset):
     def _describe(self) -> dict[str, Any]:
         source = self.source
         if not (probes := cutting.probes(source, self.cut)):
-            self._one(0, 0, skips_bad=True)  # raises, unless the probes were unlucky and other images are usable
+            self._one(
+                0, 0, skips_bad=True, with_wholes=False
+            )  # raises, unless the probes were unlucky and other images are usable
         summary, labels = Summary.of(source, np.arange(len(source), dtype=np.uint32))
         if small := sum(one.upscaled for one in probes):
             summary.add_remark(
@@ -90,7 +93,7 @@ class Streamed(Dataset):
         jobs, folder = list(batches(len(doubtful), _SURVEYED)), self._cache.prepare() / f"{self._recipe_key}.grey"
 
         def channels(index: int) -> int:
-            found = cutting.cut_out(self.source, self.cut, index)
+            found = cutting.cut_out(self.source, self.cut, index, with_whole=False)
             return found.pixels.shape[-1] if isinstance(found, Cutting) else 1
 
         def look(job: int) -> None:
@@ -102,7 +105,7 @@ class Streamed(Dataset):
         return 3 if (folder / "colour").exists() else 1
 
     def subset(self, indices: np.ndarray) -> tuple[Decoded, np.ndarray]:
-        drawn = self.draw(indices, 0)
+        drawn = self.draw(indices, 0, with_wholes=False)
         self._replaced |= dict.fromkeys(drawn.replaced)
         return drawn.sides[self.sides.index(self)], np.arange(len(indices))
 
@@ -115,7 +118,13 @@ class Streamed(Dataset):
 
         def is_bad(index: int) -> bool:
             with contextlib.suppress(Failure):  # the user is at work on it
-                return not isinstance(cutting.cut_out(self.source, self.cut, index), Cutting)
+                is_pair_of_patches = self.source.settings.crop == "patch" and len(self.sides) > 1
+                found = (
+                    self._cut_sides(index, True)
+                    if is_pair_of_patches
+                    else [cutting.cut_out(self.source, self.cut, index, False)]
+                )
+                return not all(isinstance(one, Cutting) for one in found)
             return True
 
         if not self.summary.identity.is_flawed:
@@ -127,9 +136,9 @@ class Streamed(Dataset):
         twin.skips_bad, twin.sides = True, [twin if side is self else side for side in self.sides]
         return twin
 
-    def draw(self, indices: np.ndarray, salt: int) -> Drawn:
+    def draw(self, indices: np.ndarray, salt: int, with_wholes: bool = True) -> Drawn:
         """Decode these images. The replacement for a bad image is a function of its index and `salt`."""
-        found = self._map(lambda index: self._one(index, salt, self.skips_bad), indices)
+        found = self._map(lambda index: self._one(index, salt, self.skips_bad, with_wholes), indices)
         if faults := [one for one in found if isinstance(one, _Fault)]:
             raise _bad(faults)
         good = [one for one in found if isinstance(one, _Found)]
@@ -137,13 +146,13 @@ class Streamed(Dataset):
         sides = [side._gathered([one.sides[at] for one in good], places) for at, side in enumerate(self.sides)]
         return Drawn(sides, [one.replaced for one in good if one.replaced])
 
-    def _one(self, index: int, salt: int, skips_bad: bool) -> "_Found | _Fault":
+    def _one(self, index: int, salt: int, skips_bad: bool, with_wholes: bool) -> "_Found | _Fault":
         first = None
         for attempt in range(_MOST_TRIES):
             own = (
                 hashing.key(hashing.Purpose.REPLACEMENT, index, salt, attempt) % len(self.source) if attempt else index
             )
-            found = [cutting.cut_out(side.source, side.cut, own) for side in self.sides]
+            found = self._cut_sides(own, with_wholes)
             if len(sides := [one for one in found if isinstance(one, Cutting)]) == len(found):
                 return _Found(own, sides, first and first.text)
             side, problem = next(pair for pair in zip(self.sides, found, strict=True) if isinstance(pair[1], Exception))
@@ -153,6 +162,14 @@ class Streamed(Dataset):
             first = first or fault
         assert first
         raise UsageError(f"None of {_MOST_TRIES} images of {first.source.label} can be used, such as {first.text}")
+
+    def _cut_sides(self, index: int, with_wholes: bool) -> list[Cutting | decode.Unreadable | decode.LeftOut]:
+        found = [cutting.cut_out(side.source, side.cut, index, with_wholes) for side in self.sides]
+        wholes = [one.whole.shape[:2] for one in found if isinstance(one, Cutting) and one.whole is not None]
+        if self.source.settings.crop == "patch" and len(wholes) == 2:
+            for problem in misfits(np.array(wholes)[:, None], [side.shape for side in self.sides]).values():
+                found[0] = decode.Unreadable(problem)
+        return found
 
     def _gathered(self, found: Sequence[Cutting], indices: np.ndarray) -> Decoded:
         pixels, wholes = cutting.stacked(found, self.source, self.cut)

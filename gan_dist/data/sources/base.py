@@ -4,7 +4,7 @@ import abc
 import copy
 import math
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Self
 
 import numpy as np
@@ -17,6 +17,8 @@ from gan_dist.data.images.values import Values
 from gan_dist.settings.reading import ReadingSettings
 
 _LARGEST_NATURAL = 256
+Degradation = Callable[[np.ndarray, Sequence[int]], np.ndarray]
+"""See `nn.degradation`."""
 
 
 class Source(abc.ABC):
@@ -40,6 +42,8 @@ class Source(abc.ABC):
     """Whether values far outside the coding's range are clipped, and not refused."""
     coding: Coding = PLAIN
     """The code that opens the source may set another coding, before any image is read."""
+    degradation: Degradation | None = None
+    """If it is set, the source stands for the inputs that this makes of its images."""
 
     def __init__(self, settings: ReadingSettings) -> None:
         self.settings = settings

@@ -237,7 +237,7 @@ class FileSource(Source):
         pictures = (loaded for loaded in map(load, map(int, indices)) if isinstance(loaded, Values))
         return high_bit_depth.ranges_of(pictures, self.label, beside_8_bits=len(indices) <= len(self) / 2)
 
-    def _range_of(self, kind: str) -> high_bit_depth.Range:
+    def range_of(self, kind: str) -> high_bit_depth.Range:
         if found := self._ranges.get("") or self._ranges.get(kind):
             return found
         # A stream's sample has missed this file, one of a few with more than 8 bits among many 8-bit files.
@@ -283,6 +283,10 @@ class FileSource(Source):
             each = clips.open_clip(file, entry.name).seconds()
         return np.add.reduceat(each, [self._item(index)[1] for index in clip]).tolist()
 
+    def file_of(self, index: int) -> BinaryIO:
+        with self._explained(entry := self._item(index)[0]):
+            return self.tree.open(entry)
+
     def sizes(self) -> np.ndarray:
         return self.tree.entries.column("size", np.uint32)[self._chosen[0]]
 
@@ -314,7 +318,7 @@ class FileSource(Source):
     def shown(self, index: int, least_side: int | None, alpha: bool) -> Picture:
         loaded = self._load(index)
         if isinstance(loaded, Values):
-            return loaded.shown(*self._range_of(loaded.colours.dtype.name), self.background, alpha)
+            return loaded.shown(*self.range_of(loaded.colours.dtype.name), self.background, alpha)
         if isinstance(loaded, Image.Image):
             image = decode.flatten(loaded, self.background, alpha).image
             origin = loaded.info.get(clips.ORIGIN) or zlib.crc32(loaded.tobytes())

@@ -10,7 +10,7 @@ import numpy as np
 from gan_dist.cache import Cache
 from gan_dist.data.guesses.side_roles import input_among
 from gan_dist.data.guesses.sides import parts_named, parts_of
-from gan_dist.data.images import decode
+from gan_dist.data.images import crop, decode
 from gan_dist.data.images.coding import Coding
 from gan_dist.data.images.values import Values
 from gan_dist.data.sources.base import Source
@@ -130,10 +130,8 @@ def open_pairs(
     data: str | None, own: Sequence[str], settings: Sequence[ReadingSettings], held_out: bool, layout: SideSettings
 ) -> list[Side]:
     """Open sides A and B, each with its settings: from the paths in `own` if there are any, or else from `data`."""
-    if (rule := settings[0].crop) not in ("center", "random", "pad", "stretch"):
-        raise UsageError(
-            f"--crop {rule} would not cut both sides of a pair alike. Give center, random, pad or stretch."
-        )
+    if (rule := settings[0].crop) not in crop.ALIGNED:
+        raise UsageError(f"--crop {rule} would not cut both sides of a pair alike. Give {', '.join(crop.ALIGNED)}.")
     every, whole = [dataclasses.replace(s, max_images=None) for s in settings], settings[0].max_images is None
     sources = [open_source(path, s, held_out=held_out, whole=whole) for path, s in zip(own, every, strict=False)]
     tree = open_tree(existing(data), every[0], whole) if data and not (own or is_named(data)) else None

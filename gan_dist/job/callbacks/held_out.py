@@ -30,7 +30,7 @@ class HeldOut(LoopCallback):
         # Under async-sgd the other ranks are at other steps, and go on training while rank 0 takes every group.
         self._is_shared = job.trainer.scheme.lockstep
         rows = job.trainer.shares.rows if self._is_shared else range(s.batch_size)
-        self._feed = Feed(job.state.model.data_spec, datasets, s.seed, s.batch_size, rows)
+        self._feed = Feed(job.state.model.data_spec, datasets, s.seed, s.batch_size, rows, 1, s.patches_per_image and 1)
 
     def on_share(self, moment: StepContext) -> None:
         if moment.due.log and (self._is_shared or self._job.cluster.is_chief):

@@ -123,7 +123,7 @@ class Convolution:
             margin = margins[0][0]
             offsets = np.arange(-((size - 1 - margin) // 2), (margin + 1) // 2 + 1)
             quads = _four_kernels(tf.transpose(kernel, [0, 1, 3, 2]), np.arange(2) + margin - 2 * offsets[:, None])
-            return _pixels(conv2d(_pad(y, [(-offsets[0], offsets[-1])] * 2), quads, 1, "VALID"))
+            return depth_to_space(conv2d(_pad(y, [(-offsets[0], offsets[-1])] * 2), quads, 1, "VALID"))
         return tf.nn.conv2d_transpose(y, kernel, self.x_shape, self.stride, self.padding)
 
     def _kernel_gradient(self, x: tf.Tensor, y: tf.Tensor) -> tf.Tensor:
@@ -160,7 +160,7 @@ def _thin(x: tf.Tensor, kernel: tf.Tensor) -> tf.Tensor:
     size = kernel.shape[0]
     if size < 3 or any((side - size + 1) % 2 for side in x.shape[1:3]):
         return conv2d(x, kernel, 1, "VALID")
-    return _pixels(conv2d(x, _four_kernels(kernel, np.arange(size + 1)[:, None] - np.arange(2)), 2, "VALID"))
+    return depth_to_space(conv2d(x, _four_kernels(kernel, np.arange(size + 1)[:, None] - np.arange(2)), 2, "VALID"))
 
 
 def _four_kernels(kernel: tf.Tensor, taps: np.ndarray) -> tf.Tensor:
@@ -172,11 +172,11 @@ def _four_kernels(kernel: tf.Tensor, taps: np.ndarray) -> tf.Tensor:
     return tf.reshape(tf.transpose(chosen, [0, 1, 4, 2, 3, 5]), [len(taps), len(taps), inputs, 4 * outputs])
 
 
-def _pixels(blocks: tf.Tensor) -> tf.Tensor:
-    """A faster `depth_to_space`: TensorFlow's own copies one value at a time."""
-    count, height, width, depth = blocks.shape
-    rows = tf.transpose(tf.reshape(blocks, [count * height, width, 2, depth // 2]), [0, 2, 1, 3])
-    return tf.reshape(rows, [count, 2 * height, 2 * width, depth // 4])
+def depth_to_space(blocks: tf.Tensor, factor: int = 2) -> tf.Tensor:
+    """TensorFlow's own copies one value at a time."""
+    count, height, width, depth = (side or tf.shape(blocks)[axis] for axis, side in enumerate(blocks.shape))
+    rows = tf.transpose(tf.reshape(blocks, [count * height, width, factor, depth // factor]), [0, 2, 1, 3])
+    return tf.reshape(rows, [count, factor * height, factor * width, depth // factor**2])
 
 
 def _flip(kernel: tf.Tensor) -> tf.Tensor:

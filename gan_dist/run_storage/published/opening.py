@@ -2,13 +2,14 @@
 
 import hashlib
 import json
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from gan_dist import hub, urls
+from gan_dist import console, hub, urls
 from gan_dist.errors import UsageError
 from gan_dist.pickles import files
 from gan_dist.pickles.reader import Forbidden, Instance
@@ -19,13 +20,23 @@ from gan_dist.protocol.sizes import check_size
 from gan_dist.run_storage.backup.fetching import open_backup
 from gan_dist.run_storage.checkpoint import Checkpoint, Record, is_foreign
 from gan_dist.run_storage.folder import open_checkpoint
-from gan_dist.run_storage.published import stylegan2, stylegan2_rosinality, stylegan2_tf, translators
+from gan_dist.run_storage.published import (
+    other_upscalers,
+    stylegan2,
+    stylegan2_rosinality,
+    stylegan2_tf,
+    translators,
+    upscalers,
+)
 from gan_dist.run_storage.published.layout import Unfit, Weights
 from gan_dist.run_storage.published.suffixes import has_suffix
 from gan_dist.settings.layers import Layers, merge, storable
 from gan_dist.settings.schema import check
 
-_KNOWN = "gan_dist opens NVIDIA's and rosinality's StyleGAN2, and pytorch-CycleGAN-and-pix2pix."
+_KNOWN = (
+    "gan_dist opens NVIDIA's and rosinality's StyleGAN2, pytorch-CycleGAN-and-pix2pix, "
+    "and the upscalers RRDB (ESRGAN), Compact and SPAN."
+)
 _BY_NAME = {"tfutil.Network": "a Progressive GAN", "network.Network": "a Progressive GAN"}
 """Unsupported families, recognised by the first class that their pickles try to import."""
 
@@ -56,20 +67,39 @@ def open_weights(
         raise UsageError(f"Cannot read {run}: {error.strerror}.") from None
     if not is_foreign(path) if container == files.SAFETENSORS else not (container or has_suffix(path)):
         return open_checkpoint(run, which)
-    weights = _read(path, container, model, for_training)
+    weights = _read(path, lambda file: _of_its_family(file, path, model, for_training))
     classes = [str(number) for number in range(weights.classes)]
     record = Record(0, _settings(weights, path), classes=classes, published_directions=weights.directions)
-    return Published(path, record, weights.tensors, _checksum(weights))
+    found = Published(path, record, weights.tensors, _checksum(weights))
+    if for_training and weights.settings["model"] == "upscaler":
+        for beside in filter(Path.is_file, map(path.with_name, upscalers.discriminator_beside(path.name))):
+            try:
+                return with_discriminator(found, beside)
+            except UsageError as problem:
+                console.warn(f"The discriminator is left out. {problem}")
+    return found
+
+
+def with_discriminator(source: Checkpoint, place: str | Path) -> Checkpoint:
+    """An upscaler's weights, with the discriminator in this file in place of any that they have."""
+    if not (path := hub.local_path(place)).is_file():
+        raise UsageError(f"--init-d {place} is no file.")
+    settings = source.record.settings
+    own = _read(path, lambda file: upscalers.read_discriminator(file, settings["channels"]))
+    record = replace(source.record, settings=settings | own.settings)
+    return replace(source, record=record, tensors=source.tensors | own.tensors)
 
 
 def local_path(run: str | Path) -> Path:
-    return hub.local_path(run, lambda name: translators.names_beside(name)[1].values())
+    return hub.local_path(
+        run, lambda name: [*translators.names_beside(name)[1].values(), *upscalers.discriminator_beside(name)]
+    )
 
 
-def _read(path: Path, container: str | None, model: str | None, for_training: bool) -> Weights:
+def _read(path: Path, convert: Callable[[Unwrapped], Weights]) -> Weights:
     file = None
     try:
-        return _of_its_family(file := unwrap(path), path, model, for_training)
+        return convert(file := unwrap(path))
     except Unfit as problem:
         raise UsageError(f"{path} {problem}") from None
     except Forbidden as problem:
@@ -79,7 +109,7 @@ def _read(path: Path, container: str | None, model: str | None, for_training: bo
     except Exception:  # a damaged pickle can raise any exception, and none is more informative than these messages
         if file:
             raise UsageError(f"{path} is of an architecture that we lack. {_KNOWN}") from None
-        if container:
+        if files.container_of(path):
             raise UsageError(f"{path} is cut short or damaged. Download it again.") from None
         with path.open("rb") as opened:
             raise UsageError(
@@ -98,6 +128,12 @@ def _of_its_family(file: Unwrapped, path: Path, model: str | None, for_training:
         return stylegan2_rosinality.read(file, for_training)
     if translators.generators_in(file):
         return translators.read(file, path, model, for_training)
+    if other := other_upscalers.name_of(file.tensors):
+        raise Unfit(f"is of an architecture that we lack: {other}. {_KNOWN}")
+    if upscalers.generators_in(file):
+        return upscalers.read(file)
+    if upscalers.discriminators_in(file):
+        raise Unfit("is a discriminator. Give its generator, and with --init-from this file as --init-d.")
     if file.prefixes(r"(model|net)\.0\.weight"):
         raise Unfit("is a discriminator. Give the generator beside it, such as latest_net_G.pth.")
     if file.foreign and file.foreign[0] in _BY_NAME:

@@ -8,13 +8,11 @@ from gan_dist.data.sources.arrays import hdf5
 from gan_dist.data.sources.arrays.stored import Members, StoredArray, explained
 from gan_dist.data.storage.listing import Entry
 from gan_dist.data.storage.tree import Tree
-from gan_dist.errors import require
 
 
 def members(tree: Tree, entry: Entry) -> Members:
     if hdf5.is_matlab(tree, entry):
         return hdf5.members(tree, entry)
-    require("Reading MATLAB files", "formats", "scipy")
     import scipy.io
 
     def load(name: str) -> np.ndarray:
