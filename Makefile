@@ -48,7 +48,8 @@ demo: setup
 smoke: .venv/.packages
 	out=$$(mktemp -d) && trap 'rm -rf "$$out"' EXIT && \
 	for model in dcgan cyclegan pix2pix biggan 'stylegan2 --image-size 8' 'r3gan --image-size 8' \
-		'style-alae --image-size 8' projected; do \
+		'style-alae --image-size 8' projected cut 'autoencoder --lpips-weight 0' \
+		'upscaler --perceptual-weight 0'; do \
 		$(BIN)/python -m gan_dist.train --device cpu --steps 3 --out "$$out/$$model" --model $$model || exit; \
 	done
 

@@ -32,6 +32,7 @@ nav:
       - data.md
       - pairs.md
       - upscaling.md
+      - autoencoders.md
       - large-data.md
       - memory.md
       - published.md

@@ -34,6 +34,8 @@ def make(source: Path, work: Path) -> None:
 def score(work: Path, run: Path) -> None:
     grey, trained = np.load(work / "unseen.npy"), gan_dist.load(run)
     for direction, inputs, answers in (("a2b", grey, recolour(grey)), ("b2a", recolour(grey), grey)):
+        if direction == "b2a" and trained.settings.model == "cut":
+            break
         error = np.abs(np.array([trained.translate(image, direction) for image in inputs], float) - answers).mean()
         unchanged = np.abs(inputs.astype(float) - answers).mean()
         print(f"{direction}: mean absolute error {error:.1f}, unchanged {unchanged:.1f}, ratio {error / unchanged:.2f}")

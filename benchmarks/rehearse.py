@@ -34,7 +34,7 @@ class Case(NamedTuple):
 
 def _preset(model: str, preset: str, side: int, more: str = "", classes: int = 0) -> tuple[str, Case]:
     flags = f"--model {model} --preset {preset} {more}"
-    has_two = model in ("cyclegan", "pix2pix")
+    has_two = model in ("cyclegan", "pix2pix", "cut")
     return f"{model}/{preset}", Case(flags, side, classes, "ab" if has_two else "a", has_two or model == "upscaler")
 
 
@@ -59,6 +59,9 @@ CASES = dict(
         _preset("biggan", "paper", 128, "--image-size 128", classes=1000),
         _preset("upscaler", "esrgan", 512, "--pixel-steps 1"),
         _preset("upscaler", "real-esrgan", 512, "--pixel-steps 1"),
+        _preset("cut", "paper", 256),
+        _preset("autoencoder", "kl-f8", 256),
+        _preset("autoencoder", "vq-f16", 256),
         ("stylegan2/ffhq.pkl", Case("--init-from {snapshot}", 1024)),
     ]
 )
@@ -95,13 +98,17 @@ def rehearse(case: Case, folder: Path, cap: float) -> list[str]:
     if groups * group > 2 * at_once:
         train += ["--batch-size", int(2 * at_once), "--group-size", int(group)]
     draw = ["translate", run, folder / "a/0.png"] if case.translates else ["generate", run, "--count", 4]
+    export = ["--format", "onnx", "--out", folder / "generator.onnx"]
+    if "autoencoder" in case.flags:
+        draw = ["reconstruct", run, folder / "a/0.png"]
+        export = ["--format", "diffusers" if "kl-f8" in case.flags else "run", "--out", folder / "export"]
     stages = [
         plan,
         stage(*train, "--stop-at", 2),
         stage(*train),
         stage("evaluate", run, "--count", 16),
         stage(*draw, "--out", folder / "drawn"),
-        stage("export", run, "--format", "onnx", "--out", folder / "generator.onnx"),
+        stage("export", run, *export),
     ]
     (planned,), peak = _numbers(r"memory +about ([\d.]+) GiB", stages[1].output), stages[1].peak / GIB
     cells = [f"{groups * group:.0f}, {at_once:.0f}, {group:.0f}", f"{planned:.1f} ({planned / peak - 1:+.0%})"]

@@ -25,10 +25,13 @@ class Case(NamedTuple):
     intervals: int
     """Of those, in one turn. Where there are lazy penalties, a turn is a whole number of their periods."""
     has_peer: bool = True
+    is_large: bool = False
+    """Whether only the contenders of one precision fit in memory together."""
 
 
 _STYLE = "--model stylegan2 --channels 3 --no-conditional --base 2048 --most-width 128 --batch-size 32"
 _UPSCALER = "--model upscaler --data {photos} --gan-weight 0 --perceptual-weight 0"
+_AUTOENCODER = "--model autoencoder --preset kl-f8 --data {photos} --d-start 0 --d-depth 3"
 _TINY = "--image-size 16 --width 1 --depth 1 --latent-size 2 --batch-size 2"
 CASES = {
     "mnist": Case("--preset mnist --batch-size 128", 6, 2),
@@ -38,6 +41,8 @@ CASES = {
     "stylegan2-ada": Case(f"{_STYLE} --path-every 4", 4, 4),
     "compact": Case(f"{_UPSCALER} --width 64 --blocks 16 --image-size 192 --batch-size 8", 4, 2),
     "rrdb": Case(f"{_UPSCALER} --design rrdb --image-size 128 --batch-size 4", 1, 2),
+    "autoencoder": Case(f"{_AUTOENCODER} --image-size 64 --batch-size 4 --group-size 2", 1, 1, is_large=True),
+    "cut": Case("--model cut --preset paper --image-size 128 --blocks 9 --batch-size 2 --max-images 100", 1, 1),
     "default-dcgan": Case("", 40, 1, has_peer=False),
     "default-stylegan2": Case("--model stylegan2", 16, 2, has_peer=False),
     "default-projected": Case("--model projected", 16, 1, has_peer=False),
@@ -124,14 +129,19 @@ def checked_out(commit: str, folder: Path) -> Path:
     return folder
 
 
-def speeds(name: str, commits: dict[str, Path], rounds: int, work: Path) -> dict[str, list[float]]:
-    """Images a second in each round. Every other round goes backwards, so that a drift favours nobody."""
+def speeds(name: str, commits: dict[str, Path], rounds: int, work: Path, only: str) -> dict[str, list[float]]:
+    """Images a second in each round, of the contenders with `only` in their title.
+
+    Every other round goes backwards, so that a drift favours nobody.
+    """
     contenders, intervals, jobs = ours(name, HERE.parent, work) | peers(name), CASES[name].intervals, {}
     for commit, code in commits.items():
         contenders |= {f"{title} at {commit}": launches for title, launches in ours(name, code, work).items()}
     rates = defaultdict(list)
     with contextlib.ExitStack() as stack:
         for number, (title, launches) in enumerate(sorted(contenders.items())):
+            if only not in title:
+                continue
             try:
                 jobs[title] = stack.enter_context(started(launches, work / f"{name}-{number}", intervals))
             except Ended as error:
@@ -182,7 +192,9 @@ def main() -> None:
             if name == "overhead":
                 rows = empty_calls(commits, options.rounds)
             else:
-                rows = with_ratios(speeds(name, commits, options.rounds, work), options.against)
+                rows = {}
+                for only in PRECISIONS if CASES[name].is_large else [""]:
+                    rows |= with_ratios(speeds(name, commits, options.rounds, work, only), options.against)
             for title, values in rows.items():
                 spread = f"{statistics.median(values):.2f} ({min(values):.2f} to {max(values):.2f})"
                 print(f"{name:<19}{title:<76}{spread}", flush=True)

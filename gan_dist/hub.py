@@ -13,7 +13,7 @@ from gan_dist import urls
 from gan_dist.errors import UsageError
 from gan_dist.pickles import files
 from gan_dist.pickles.unwrapping import unwrap
-from gan_dist.settings.restoration import VGG16
+from gan_dist.settings.training import VGG16
 
 BACKBONE = "timm/resnet18.a1_in1k"
 REVISIONS = {
@@ -26,6 +26,7 @@ _LEAST_PHOTO, _LEAST_GREY_PHOTO = 32, 64
 _URL = re.compile(r"hf://([\w.-]+/[\w.-]+)(?:@(refs/pr/\d+|[^/]+))?((?:/(?!\.\.?(?:/|$))[^/?]+)*)/?")
 _CODE = ("model.py", "modules/*")
 _OF_A_RUN = ("checkpoints/step-*.safetensors", "config.toml", "*.jsonl", "samples/*.png", *_CODE)
+_OF_DIFFUSERS = ("config.json", "diffusion_pytorch_model.safetensors")
 _WEIGHTS = (".pkl", ".pth", ".pt", ".ckpt", ".safetensors", ".bin")
 
 
@@ -50,16 +51,18 @@ def local_path(place: str | Path, beside: Callable[[str], Iterable[str]] = lambd
     def download(name: str) -> Path:
         fellows = [name, *map(Path(name).with_name, beside(Path(name).name))] if name else []
         own = [glob.escape(str(each)) for each in fellows]
-        patterns = own + [str(Path(glob.escape(name), pattern)) for pattern in _OF_A_RUN]
+        patterns = own + [str(Path(glob.escape(name), pattern)) for pattern in (*_OF_A_RUN, *_OF_DIFFUSERS)]
         if Path(name).parent.name == "checkpoints":
             patterns += [str(Path(glob.escape(name)).parent.parent / pattern) for pattern in _CODE]
         patterns.append(".gitattributes")  # every repository has it, and the client warns if nothing matches
         return Path(huggingface_hub.snapshot_download(repository, revision=revision, allow_patterns=patterns), name)
 
     try:
-        if (path := download(inner)).is_file() or (path / "checkpoints").is_dir():
+        if (path := download(inner)).is_file() or (path / "checkpoints").is_dir() or (path / _OF_DIFFUSERS[1]).exists():
             return path
         names = huggingface_hub.list_repo_files(repository, revision=revision)
+        if f"vae/{_OF_DIFFUSERS[1]}" in names and not inner:
+            return download("vae")
         if len(weights := sorted(name for name in names if name.endswith(_WEIGHTS))) == 1 and not inner:
             return download(weights[0])
     except Exception as error:  # from huggingface_hub, its HTTP client or the disk

@@ -32,6 +32,11 @@ MODELS = {
     "pix2pix": dict(model="pix2pix", image_size=32, width=2, max_images=20, precision="float32"),
     "upscaler": dict(model="upscaler", image_size=16, width=4, blocks=1, d_width=2, batch_size=4, max_images=20),
 }
+MODELS["cut"] = dict(model="cut", image_size=16, width=2, blocks=1, d_depth=1, max_images=20, precision="float32")
+MODELS["autoencoder"] = dict(
+    model="autoencoder", image_size=16, width=4, multipliers="1,2", codes=8, d_width=2, d_depth=1
+)
+MODELS["autoencoder"] |= dict(batch_size=8, group_size=2, d_start=1, lpips_weight=0, max_images=20, precision="float32")
 MODELS["upscaler"] |= dict(perceptual_weight=0, pixel_steps=1, precision="float32")
 MODELS["cyclegan"] |= dict(identity_weight=0, precision="float32")
 del MODELS["stylegan2"]["width"], MODELS["r3gan"]["width"]

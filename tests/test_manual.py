@@ -12,6 +12,7 @@ import pytest
 import reference
 import seeded
 import yaml
+from autoencoder_files import folder_of
 from helpers import ROOT, skip_if_offline, write_images, write_vgg
 from pickling import write_state_dict
 from scenes import mask, save
@@ -96,6 +97,8 @@ def test_a_command_of_the_manual(name, words, ranks, data, tmp_path, command, mo
         stand_ins["--init-from"] = write_state_dict(tmp_path / "x4.pth", seeded.compact(scale=4))
         stand_ins["--test-data"] = write_images(tmp_path / "held-out", ["a.png"], (32, 32))
         words = [*words, *_without_downloads(tmp_path)]
+    if "autoencoder" in words or "--freeze-encoder" in words:
+        stand_ins["--init-from"], words = folder_of("kl", tmp_path / "vae"), [*words, "--lpips-weight", 0]
     words = [stand_ins.get(before, word) for before, word in zip([None, *words], words, strict=False)]
     status, text = command("train", "--workers", ranks, *words, "--dry-run")
     skip_if_offline(text)
@@ -112,11 +115,12 @@ def test_the_commands_of_a_first_page_run_one_after_the_other(page, tmp_path, co
         write_images(folder, [f"{folder[-1] * (number + 1)}.jpg" for number in range(3)], (32, 32))
     for name in ("ffhq.pkl", "latest_net_G_A.pth"):
         shutil.copy(ROOT / "tests/fixtures" / _PUBLISHED[name[-4:]], name)
+    folder_of("kl", tmp_path / "sd-vae-ft-mse")
     text = (ROOT / page).read_text()
     found = _OURS.findall(re.sub(r"  #.*", "", "".join(re.findall(r"```sh\n(.*?)```", text, re.DOTALL))))
     assert len(found) >= 7
     for number, (name, rest) in enumerate(found, start=1):
-        words = shlex.split(rest)
+        words = shlex.split(rest.replace("hf://stabilityai/", ""))
         short = {
             "train": [
                 "--stop-at",
@@ -124,6 +128,7 @@ def test_the_commands_of_a_first_page_run_one_after_the_other(page, tmp_path, co
                 "--eager",
                 *["--eval-every", 1, "--eval-count", 4] * ("--patience" in words),
                 *_without_downloads(tmp_path) * ("upscaler" in words),
+                *["--lpips-weight", 0, "--image-size", 16] * ("--freeze-encoder" in words),
             ],
             "evaluate": ["--count", 4],
             "project": ["--steps", 2],

@@ -1,7 +1,6 @@
 """The same networks in PyTorch: Gloo, channels-last, fused Adam, and one flat all-reduce a step.
 
-pytorch.py mnist|radford|cyclegan|stylegan2|stylegan2-ada|compact|rrdb float32|bfloat16 cpu|cuda STEPS [OUT],
-alone or under torchrun
+pytorch.py CASE float32|bfloat16 cpu|cuda STEPS [OUT], alone or under torchrun. timing.py lists the cases.
 """
 
 import itertools
@@ -12,6 +11,8 @@ from collections.abc import Callable
 
 import torch
 import torch.distributed as dist
+from pytorch_autoencoder import autoencoder
+from pytorch_cut import cut
 from pytorch_stylegan2 import LAST, Penalty, stylegan2
 from pytorch_upscalers import upscaler
 from timing import BATCHES, SHAPES, report
@@ -126,7 +127,8 @@ def main(case: str, precision: str, device: str, steps: int, out: str | None = N
     elif case in ("compact", "rrdb"):
         *networks, losses = upscaler(case)
     else:
-        *networks, losses = cyclegan() if case == "cyclegan" else dcgan(case)
+        others = {"cyclegan": cyclegan, "autoencoder": autoencoder, "cut": cut}
+        *networks, losses = others[case]() if case in others else dcgan(case)
     sides = [list(network.to(device, memory_format=LAST).parameters()) for network in networks]
     parameters = list(itertools.chain(*sides))
     optimizers = [torch.optim.Adam(side, 2e-4, (0.5, 0.999), fused=True) for side in sides]

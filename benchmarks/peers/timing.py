@@ -9,6 +9,8 @@ from pathlib import Path
 BATCHES = {"mnist": 128, "radford": 128, "cyclegan": 2, "stylegan2": 32, "stylegan2-ada": 32, "compact": 8, "rrdb": 4}
 SHAPES = {"mnist": (28, 28, 1), "radford": (64, 64, 3), "cyclegan": (128, 128, 3)}
 SHAPES |= dict.fromkeys(["stylegan2", "stylegan2-ada"], (32, 32, 3))
+BATCHES |= {"autoencoder": 4, "cut": 2}
+SHAPES |= {"autoencoder": (64, 64, 3), "cut": (128, 128, 3)}
 SHAPES |= {"compact": (192, 192, 3), "rrdb": (128, 128, 3)}
 WARM_UP = 3
 

@@ -24,7 +24,7 @@ class Options(TrustOptions, ScoreOptions):
     """last, best or a step."""
     image_size: Size | None = None
     """For a folder: the size at which both sides are compared. Default: the smaller of theirs, up to 256, and
-    square unless both have the same proportions."""
+    square unless both have the same proportions. For an autoencoder: a size in place of its own."""
     device: Literal["auto", "cpu", "gpu"] = "auto"
     """auto takes a GPU if there is one, and only as much of its memory as it needs."""
     json: bool = False

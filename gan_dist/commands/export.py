@@ -9,19 +9,23 @@ from typing import Literal
 from gan_dist import cli, console
 from gan_dist.inference.options import RunOptions
 from gan_dist.settings.flags import parse
-from gan_dist.settings.schema import flag
+from gan_dist.settings.schema import Amount, flag
 
 
 @dataclass(frozen=True, kw_only=True)
 class Options(RunOptions):
-    format: Literal["keras", "savedmodel", "onnx", "tensorlayer", "torch", "run"] = "keras"
+    format: Literal["keras", "savedmodel", "onnx", "tensorlayer", "torch", "diffusers", "run"] = "keras"
     """run: a small run folder to share, which every command opens and --init-from takes.
     torch: safetensors for the official StyleGAN2, CycleGAN or pix2pix, and of an upscaler that or a .pth, for spandrel.
-    tensorlayer: a CycleGAN of that preset."""
+    diffusers: an autoencoder. tensorlayer: a CycleGAN of that preset."""
     out: str
     """A file for keras, onnx and torch, a folder for the others."""
     direction: Literal["a2b", "b2a"] | None = None
     """Which of a CycleGAN's generators. Default: a2b."""
+    scaling_factor: Amount | None = None
+    """For diffusers. Default: that of the source if the encoder is unchanged, or else measured on the training data."""
+    shift_factor: float | None = None
+    """For diffusers, with --scaling-factor: what a pipeline subtracts from the latents first."""
 
 
 def main(argv: Sequence[str]) -> None:
@@ -34,6 +38,11 @@ def main(argv: Sequence[str]) -> None:
         withheld = ", ".join(map(flag, export_run(run, out)))
         console.say(f"Wrote step {run.step} to {out}" + f", without the paths of {withheld}" * bool(withheld) + ".")
         console.say(f"Read its README.md, and then share it: hf upload OWNER/NAME {shlex.quote(str(out))} .")
+    elif options.format == "diffusers":
+        from gan_dist.inference.to_diffusers import export_folder
+
+        about = export_folder(run, out, options.scaling_factor, options.shift_factor)
+        console.say(f"Wrote {out}, of step {run.step}. {about}")
     elif options.format == "tensorlayer":
         from gan_dist.inference.tensorlayer import export_weights
 

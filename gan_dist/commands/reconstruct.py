@@ -1,4 +1,4 @@
-"""Encode images and draw them again, with a StyleALAE run. They are cropped and resized as its training data was."""
+"""Encode images and draw them again, whole by an autoencoder, and by StyleALAE cropped and resized as in training."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 @dataclass(frozen=True, kw_only=True)
 class Options(PictureOptions):
     crop: str | None = None
-    """center, pad, stretch, face or a number of pixels. Default: as in training."""
+    """center, pad, stretch, face or a number of pixels. Default: as in training, and by an autoencoder none."""
 
 
 def main(argv: Sequence[str]) -> int:
@@ -28,12 +28,15 @@ def main(argv: Sequence[str]) -> int:
     run.require("reconstruct")
     rule, domain = options.crop or run.settings.crop, run.model.data_spec.domains[-1]
     crop.check_rule(rule)
+    is_whole = "encode" in run.model.abilities and not options.crop
     source = options.inputs(run, -1, rule, written := written_as(run.coding, options.native))
 
     def redraw(index: int) -> "np.ndarray":
-        return run.reconstruct(fitted(source, domain, index))
+        return run.reconstruct(
+            source.read(index, alpha=domain.has_alpha).array if is_whole else fitted(source, domain, index)
+        )
 
-    recipe = f"reconstruct {rule} {run.checkpoint.checksum}"
+    recipe = f"reconstruct {'whole' if is_whole else rule} {run.checkpoint.checksum}"
     return convert_all(source, Path(options.out).expanduser(), recipe, redraw, written, as_clips=True)
 
 

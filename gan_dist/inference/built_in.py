@@ -31,4 +31,4 @@ def _output(run: Trained, direction: str) -> np.ndarray:
     if "generate" in model.abilities:
         return run.compiled.generate(model.seeded_latents([0]), seeded_labels(model, [0]))
     image = np.random.default_rng(0).uniform(-1, 1, (1, *model.data_spec.domains[0].shape)).astype(np.float32)
-    return run.compiled.translate(image, direction)
+    return run.compiled.convert(image, direction)

@@ -128,6 +128,8 @@ def _network(run: Trained, direction: str) -> tuple[keras.Model, dict[str, np.nd
     """The generator as one Keras model, and example inputs to test it on."""
     model, channels = run.model, run.model.data_spec.domains[0].channels
     if "generate" not in model.abilities:
+        if "encode" in model.abilities:
+            raise UsageError("An autoencoder is exported with --format diffusers, or --format run.")
         run.require("translate")
         images = keras.Input([None, None, channels], name="images")
         shape = (

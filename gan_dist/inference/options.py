@@ -12,8 +12,8 @@ from gan_dist.errors import UsageError
 from gan_dist.runtime.launcher import detect
 from gan_dist.runtime.quiet import import_tensorflow
 from gan_dist.settings.reading import ReadingSettings, ValueRange
-from gan_dist.settings.restoration import VGG16
 from gan_dist.settings.schema import Count, Natural, Samples, Seed
+from gan_dist.settings.training import VGG16
 
 if TYPE_CHECKING:
     from gan_dist.data.images.coding import Coding
@@ -120,7 +120,7 @@ class ScoreOptions(ReadingSettings):
     copying: bool = True
     """Search the whole training set for the generated images. --no-copying spares that pass over the data."""
     lpips: str = VGG16
-    """For an upscaler: the VGG16 for the score lpips, as a name on Hugging Face or a file. none leaves it out."""
+    """For upscalers and autoencoders: the VGG16 of the score lpips, by name or as a file. none leaves it out."""
 
     @property
     def most_real(self) -> int:

@@ -15,7 +15,7 @@ from gan_dist.errors import Failure, UsageError
 from gan_dist.hub import local_path
 from gan_dist.inference.compiled import CompiledModel
 from gan_dist.inference.health import diagnose
-from gan_dist.inference.samples import generated_and_real
+from gan_dist.inference.samples import generated_and_real, has_targets
 from gan_dist.inference.trained import open_trained
 from gan_dist.metrics import fidelity
 from gan_dist.metrics.copying import Search
@@ -79,7 +79,7 @@ def describe(
         model = compiled.model
         datasets = [dataset.forgiving() for dataset in datasets]
         view.warnings = diagnose(compiled, datasets, view.metrics)
-        if model.paired:
+        if has_targets(model):
             view.neighbours, view.caption = _pairs(compiled, with_nearest)
         elif with_nearest:
             view.neighbours, view.caption = _closest(compiled, datasets)
@@ -105,8 +105,9 @@ def _closest(compiled: CompiledModel, datasets: Sequence[Dataset]) -> tuple[np.n
 
 def _pairs(compiled: CompiledModel, with_training_pairs: bool) -> tuple[np.ndarray | None, str]:
     model, shown = compiled.model, grid_columns(compiled.model)
+    what = "pairs" if model.paired else "images"
     most, what = (
-        (_MOST_UNRESIZED, "pairs, a patch of each") if model.settings.crop == "patch" else (_MOST_PAIRS, "pairs")
+        (_MOST_UNRESIZED, f"{what}, a patch of each") if model.settings.crop == "patch" else (_MOST_PAIRS, what)
     )
     datasets, is_held_out = domains.held_out_pairs(model, model.data_spec, model.settings, most, domains.VAL_FIRST)
     inputs = Images.of(datasets[0], most, model.data_spec.domains[0].shape)

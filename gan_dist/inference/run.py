@@ -149,7 +149,7 @@ class Run:
         return _returned(levels, made.coding, native)
 
     def reconstruct(self, image: np.ndarray, *, native: bool = False) -> np.ndarray:
-        """Encode one image of the run's size, and generate it again from its latent."""
+        """Encode one image, and generate it again from its latent. Only an autoencoder takes any size."""
         levels = self._trained.reconstruct(self._levels(image, self._trained.model.data_spec.domains[-1]))
         return _returned(levels, self._trained.coding, native)
 

@@ -9,6 +9,7 @@ from gan_dist import console
 from gan_dist.data import domains
 from gan_dist.data.dataset import Dataset
 from gan_dist.inference.compiled import CompiledModel
+from gan_dist.metrics.lpips import Lpips
 from gan_dist.metrics.scorer import Images
 from gan_dist.protocol.model import Model, seeded_labels
 from gan_dist.settings.training import Settings
@@ -23,9 +24,18 @@ def scored_pairs(model: Model, settings: Settings, count: int, kinds: Sequence[s
     return datasets
 
 
+def has_targets(model: Model) -> bool:
+    """Whether each image that it makes is scored against one real image."""
+    return model.paired or "encode" in model.abilities
+
+
+def lpips_for(model: Model, source: str) -> Lpips | None:
+    return Lpips(source) if "encode" in model.abilities and source != "none" else None
+
+
 def warn_of_training_pairs(kinds: Sequence[str]) -> None:
     console.warn(
-        f"The data has no {' or '.join(kinds)} split, so the pairs that are trained on are scored. "
+        f"The data has no {' or '.join(kinds)} split, so the images that are trained on are scored. "
         "--test-data names others."
     )
 

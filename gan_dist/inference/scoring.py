@@ -23,17 +23,26 @@ from gan_dist.distributed.cluster import join
 from gan_dist.distributed.cluster.base import Cluster
 from gan_dist.errors import UsageError
 from gan_dist.inference.options import ScoreOptions
-from gan_dist.inference.samples import drawn, generated_and_real, scored_pairs, warn_of_training_pairs
+from gan_dist.inference.samples import (
+    drawn,
+    generated_and_real,
+    has_targets,
+    lpips_for,
+    scored_pairs,
+    warn_of_training_pairs,
+)
 from gan_dist.inference.trained import Trained, open_trained
 from gan_dist.inference.whole_pairs import WholePairs
 from gan_dist.metrics.copying import Search
 from gan_dist.metrics.extractors import Extractor, features_for, load_extractor
+from gan_dist.metrics.lpips import Lpips
 from gan_dist.metrics.scorer import Images, Score, Scorer
 from gan_dist.metrics.statistics import Statistics, read_statistics
 from gan_dist.nn.norms import shared_moments
 from gan_dist.pickles.files import holds_weights
 from gan_dist.run_storage.backup.fetching import is_backup
 from gan_dist.run_storage.folder import RunFolder
+from gan_dist.run_storage.published import autoencoders
 from gan_dist.run_storage.published.suffixes import has_suffix
 from gan_dist.runtime import devices
 from gan_dist.runtime.threads import threads_in_use
@@ -52,6 +61,7 @@ class Sides(NamedTuple):
     own_statistics: bool = False
     training: Dataset | None = None
     """The images in which copies are sought."""
+    lpips: Lpips | None = None
 
 
 class Restored(NamedTuple):
@@ -92,6 +102,7 @@ def evaluate_run(run: Trained, given: Mapping[str, Any]) -> Score:
 def _is_run(subject: str) -> bool:
     folder = RunFolder(subject)
     is_file = folder.path.suffix == ".safetensors" or (has_suffix(folder.path) and not folder.path.is_dir())
+    is_file |= bool(autoencoders.file_in(folder.path))
     is_file |= holds_weights(folder.path) and not cifar.is_batch(folder.path.name)
     return bool(
         is_file or folder.checkpoints() or folder.metrics.exists() or urls.is_hub(subject) or is_backup(subject)
@@ -99,11 +110,11 @@ def _is_run(subject: str) -> bool:
 
 
 def _score(sides: Sides, extractor: Extractor, cluster: Cluster) -> Score:
-    shape, fake, real, datasets, paired, own_statistics, training = sides
+    shape, fake, real, datasets, paired, own_statistics, training, lpips = sides
     check_same_data(cluster, [*datasets, training] if training else datasets)
     for warning in (warning for dataset in datasets for warning in dataset.summary.warnings()):
         console.warn(warning)
-    scorer, search = Scorer(extractor, cluster), training and Search(fake, cluster)
+    scorer, search = Scorer(extractor, cluster, lpips), training and Search(fake, cluster)
     fake = search.watching if search else fake
     with shared_moments(None, own_statistics):
         score = scorer.distance_to(fake, real) if isinstance(real, Statistics) else scorer.score(fake, real, paired)
@@ -119,9 +130,11 @@ def _score(sides: Sides, extractor: Extractor, cluster: Cluster) -> Score:
 
 def _opened(options: Any) -> Trained:
     run = open_trained(options.subject, options.checkpoint, device=options.device, trust_code=options.trust_code)
-    if options.image_size not in (None, run.settings.image_size):
-        raise UsageError(f"A run is scored at its own size, {run.settings.image_size}. Leave out --image-size.")
-    return run
+    if options.image_size in (None, run.settings.image_size):
+        return run
+    if "encode" not in run.model.abilities:
+        raise UsageError(f"This run is scored at its own size, {run.settings.image_size}. Leave out --image-size.")
+    return run.at_size(options.image_size)
 
 
 def _statistics(options: ScoreOptions) -> Statistics | None:
@@ -167,11 +180,12 @@ def _of_run(run: Trained, options: ScoreOptions, given: Mapping[str, Any]) -> Si
         changes["halves"] = options.halves
     if run.model.paired and options.direction and hasattr(run.settings, "direction"):
         changes["direction"] = options.direction
-    if run.model.paired and options.real_count:
+    if has_targets(run.model) and options.real_count:
         raise UsageError("Pairs are scored one against one, so --count holds for both sides. Leave out --real-count.")
     direction = run.direction(options.direction)
     settings = dataclasses.replace(run.settings, **changes)
-    is_held_out = len(run.model.domains) > 1 and "generate" not in run.model.abilities and "split" not in given
+    converts = len(run.model.domains) > 1 or has_targets(run.model)
+    is_held_out = converts and "generate" not in run.model.abilities and "split" not in given
     if not (is_given or (is_held_out and settings.test_data)):
         _unchanged(run, changes)
     if run.restores:
@@ -182,7 +196,7 @@ def _of_run(run: Trained, options: ScoreOptions, given: Mapping[str, Any]) -> Si
         if kinds and not (are_unseen or is_given):
             warn_of_training_pairs(kinds)
         return Restored(run, WholePairs(run.model, sources, options.lpips))
-    if is_held_out and run.model.paired:
+    if is_held_out and has_targets(run.model) and (run.model.paired or not is_given):
         datasets = scored_pairs(run.model, settings, options.count, domains.TEST_FIRST)
     elif is_held_out and (sources := domains.open_held_out(run.model, settings, domains.TEST_FIRST)):
         datasets = domains.decode_all(sources, run.model.data_spec)
@@ -192,7 +206,9 @@ def _of_run(run: Trained, options: ScoreOptions, given: Mapping[str, Any]) -> Si
     made, own_statistics = -1 if direction == "a2b" else 0, run.own_statistics and "translate" in run.model.abilities
     training = _searched(run, options, datasets, 0 if "generate" in run.model.abilities else made)
     shape = run.model.data_spec.domains[made].shape
-    return Sides(shape, *images, datasets, run.model.paired, own_statistics, training)
+    return Sides(
+        shape, *images, datasets, has_targets(run.model), own_statistics, training, lpips_for(run.model, options.lpips)
+    )
 
 
 def _searched(run: Trained, options: ScoreOptions, scored: Sequence[Dataset], domain: int) -> Dataset | None:

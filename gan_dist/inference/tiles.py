@@ -1,4 +1,4 @@
-"""Translate an image of any size in bounded memory.
+"""Translate or reconstruct an image of any size in bounded memory.
 
 Instance norm uses statistics of the whole image, so tiles translated separately would differ in colour. Here the
 statistics are measured once, on patches from all over the image. With those fixed, a pixel depends only on its
@@ -40,7 +40,8 @@ class Translator:
         self._keeps_kind = keeps_kind
         if (enlargement := self._made.height / self._given.height) > 2:  # bound the result's tile too
             tile, patch = (math.ceil(2 * side / enlargement) for side in (tile, patch))
-        self._surely_fits = _SURELY_FITS / max(1, enlargement) ** 2
+        translates = "translate" in model.abilities
+        self._surely_fits = _SURELY_FITS / max(1, enlargement) ** 2 if translates else 0  # attention grows faster
         self._tile, self._patch, self._margin = map(self._rounded, (tile, patch, reach))
         self._budget = (self._tile + 2 * self._margin) ** 2
         """The most pixels that pass through the network at once."""
@@ -49,7 +50,7 @@ class Translator:
         def with_moments(images: tf.Tensor, known: Moments) -> tuple[tf.Tensor, Moments]:
             moments = dict(known)
             with shared_moments(moments, own_statistics):
-                return model.translate(images, direction), moments
+                return model.translate(images, direction) if translates else model.reconstruct(images), moments
 
         self._function = Chunked(with_moments)
 

@@ -31,9 +31,11 @@ from gan_dist.runtime.chunked import block_of
 from gan_dist.runtime.keras_config import stock_keras
 from gan_dist.settings import migration
 from gan_dist.settings.restoration import RestorationSettings
+from gan_dist.settings.schema import Size, sides_of
 from gan_dist.settings.training import Resolved
 
 _ABILITIES = {"generate": "draws from z", "translate": "translates", "reconstruct": "has an encoder"}
+_ABILITIES |= {"encode": "is an autoencoder"}
 _THUMBNAIL = 16
 
 
@@ -88,6 +90,15 @@ class Trained:
         """Whether `translate` takes grey, alpha and 16 bits, and gives them back."""
         self.compiled = CompiledModel(model)
         self._translator = functools.cache(functools.partial(Translator, model))
+
+    def at_size(self, size: Size) -> "Trained":
+        """An autoencoder, with its data cropped and resized to another size."""
+        if any(side % (factor := self.model.tiling[0]) or side < 16 for side in sides_of(size)):
+            raise UsageError(f"The sides of --image-size must be multiples of {factor}, and at least 16.")
+        without_critic = {"gan_weight": 0.0} if hasattr(self.settings, "gan_weight") else {}
+        settings = {**self.checkpoint.record.settings, "image_size": size} | without_critic
+        record = dataclasses.replace(self.checkpoint.record, settings=settings)
+        return Trained(dataclasses.replace(self.checkpoint, record=record), type(self.model), self.device)
 
     def require(self, ability: str) -> None:
         if ability == "style" and ability not in self.model.abilities:
@@ -201,6 +212,9 @@ class Trained:
 
     def reconstruct(self, image: np.ndarray) -> np.ndarray:
         self.require("reconstruct")
+        if "encode" in self.model.abilities:
+            with self.placed():
+                return self._translator("a2b")(image)
         height, width, channels = self.model.data_spec.shape
         if image.shape[:2] != (height, width):
             raise UsageError(f"This run reconstructs images of {width}x{height}, not {image.shape[:2]}.")
@@ -212,8 +226,8 @@ class Trained:
         record = self.checkpoint.record
         return bool(record.data_fingerprint) and not {"data", "data_a", "data_b"} & set(record.withheld or ())
 
-    def check_outside_data(self, out: Path) -> None:
-        domains.check_outside(self.model, self.settings, out)
+    def check_outside_data(self, out: Path, **changes: Any) -> None:
+        domains.check_outside(self.model, dataclasses.replace(self.settings, **changes), out)
 
     def training_data(self, **changes: Any) -> list[Dataset]:
         """The training data, read with the run's settings except for `changes`."""

@@ -18,6 +18,7 @@ from gan_dist.errors import Failure, UsageError
 from gan_dist.files import cache_folder
 from gan_dist.metrics import distances, fid, fidelity
 from gan_dist.metrics.extractors import Extractor
+from gan_dist.metrics.lpips import Lpips
 from gan_dist.metrics.statistics import Statistics
 from gan_dist.runtime.chunked import block_of
 from gan_dist.settings.schema import size_of
@@ -78,8 +79,8 @@ class Score:
 
 
 class Scorer:
-    def __init__(self, extractor: Extractor, cluster: Cluster) -> None:
-        self.extractor, self.cluster = extractor, cluster
+    def __init__(self, extractor: Extractor, cluster: Cluster, lpips: Lpips | None = None) -> None:
+        self.extractor, self.cluster, self._lpips = extractor, cluster, lpips
         self._map = functools.partial(share_out, cluster)
         self._warned: set[str] = set()
 
@@ -95,15 +96,19 @@ class Scorer:
         values = distances.pairwise(real_features, fake_features, self._map)
         if paired:
             measured = self._map(
-                "pairs", fake.count, fake.block, lambda rows: fidelity.measure(fake.read(rows), real.read(rows))
+                "pairs", fake.count, fake.block, lambda rows: self._of_pairs(fake.read(rows), real.read(rows))
             )
-            values |= fidelity.means(np.concatenate(measured))
+            values |= fidelity.means(np.concatenate([own for own, _ in measured]))
+            values |= {"lpips": float(np.concatenate([own for _, own in measured]).mean())} if self._lpips else {}
         values = {"fd": distances.frechet(real_features, fake_features)} | values
         protocol = self._protocol_of(real) | {
             "generated": fake.origin | {"count": fake.count},
             "neighbour": distances.NEIGHBOUR,
         }
-        return Score(self.extractor.name, values, protocol)
+        return Score(self.extractor.name, values, protocol | ({"lpips": self._lpips.weights} if self._lpips else {}))
+
+    def _of_pairs(self, outputs: np.ndarray, targets: np.ndarray) -> tuple[np.ndarray, list[float]]:
+        return fidelity.measure(outputs, targets), list(map(self._lpips, outputs, targets)) if self._lpips else []
 
     def distance_to(self, fake: Images, real: Statistics) -> Score:
         """The other metrics need each real image's features."""

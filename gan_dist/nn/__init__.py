@@ -8,16 +8,17 @@ import_tensorflow()
 from gan_dist.hub import pretrained_weights
 from gan_dist.nn.ada import AdaptiveAugment
 from gan_dist.nn.augment import diff_augment, random_crop, random_flip, random_rotation
+from gan_dist.nn.autoencoding import Attention, Codebook
 from gan_dist.nn.degradation import BicubicDegradation, RealDegradation, sharpen
 from gan_dist.nn.kernels import Conv, ConvTranspose, Dense, UpConv
-from gan_dist.nn.layers import Constant, Dropout, Gain, Noise, Upsample, modulate, one_hot
+from gan_dist.nn.layers import BlurPool, Constant, Dropout, Gain, Noise, Upsample, at_places, modulate, one_hot
 from gan_dist.nn.losses import ForwardPass, Loss, Metric, gradient_squared, group_mean, summed
 from gan_dist.nn.muon import Muon
-from gan_dist.nn.norms import BatchNorm, InstanceNorm, MinibatchDeviation
+from gan_dist.nn.norms import BatchNorm, GroupNorm, InstanceNorm, MinibatchDeviation
 from gan_dist.nn.perceptual import LPIPS, PerceptualLoss
 from gan_dist.nn.pool import GroupState, ImagePool
 from gan_dist.nn.pretrained import ProjectedFeatures, ResNetFeatures, VGGFeatures
-from gan_dist.nn.random import integers, normal, uniform
+from gan_dist.nn.random import choice, integers, normal, uniform
 from gan_dist.nn.shared import GradientNorm, SharedState
 from gan_dist.nn.styled import BlurConv, BlurDownsample, BlurUpsample, ModulatedConv
 from gan_dist.nn.upscaling import BilinearUpsample, PixelShuffle, PixelUnshuffle, PReLU
@@ -25,12 +26,15 @@ from gan_dist.nn.upscaling import BilinearUpsample, PixelShuffle, PixelUnshuffle
 __all__ = [
     "LPIPS",
     "AdaptiveAugment",
+    "Attention",
     "BatchNorm",
     "BicubicDegradation",
     "BilinearUpsample",
     "BlurConv",
     "BlurDownsample",
+    "BlurPool",
     "BlurUpsample",
+    "Codebook",
     "Constant",
     "Conv",
     "ConvTranspose",
@@ -39,6 +43,7 @@ __all__ = [
     "ForwardPass",
     "Gain",
     "GradientNorm",
+    "GroupNorm",
     "GroupState",
     "ImagePool",
     "InstanceNorm",
@@ -59,6 +64,8 @@ __all__ = [
     "UpConv",
     "Upsample",
     "VGGFeatures",
+    "at_places",
+    "choice",
     "diff_augment",
     "gradient_squared",
     "group_mean",

@@ -10,6 +10,7 @@ from keras import ops
 
 from gan_dist.nn import context, random
 from gan_dist.nn.base import Layer, Shape, with_weights
+from gan_dist.nn.ops import fusable
 
 
 class Dropout(Layer):
@@ -118,6 +119,33 @@ class Upsample(Layer):
 
     def portable(self, x: Any) -> Any:
         return keras.layers.UpSampling2D()(x)
+
+
+class BlurPool(Layer):
+    """Antialiased downsampling (Zhang, 2019): the filter [1, 2, 1] at stride 2, with mirrored edges."""
+
+    def call(self, x: tf.Tensor) -> tf.Tensor:
+        return fusable(_blur_pool)(x)
+
+    def compute_output_shape(self, input_shape: Shape) -> Shape:
+        return (input_shape[0], *(side and (side + 1) // 2 for side in input_shape[1:3]), input_shape[3])
+
+    def portable(self, x: Any) -> Any:
+        taps = np.tile(np.outer([1, 2, 1], [1, 2, 1])[..., None, None] / 16, [1, 1, x.shape[-1], 1])
+        x = ops.pad(x, [[0, 0], [1, 1], [1, 1], [0, 0]], "reflect")
+        return with_weights(keras.layers.DepthwiseConv2D(3, 2, use_bias=False), x, [taps.astype(np.float32)])
+
+
+def _blur_pool(x: tf.Tensor) -> tf.Tensor:
+    y = tf.cast(tf.concat([x[:, 1:2], x, x[:, -2:-1]], axis=1), tf.float32)
+    y = y[:, :-2:2] + 2 * y[:, 1:-1:2] + y[:, 2::2]
+    y = tf.concat([y[:, :, 1:2], y, y[:, :, -2:-1]], axis=2)
+    return tf.cast((y[:, :, :-2:2] + 2 * y[:, :, 1:-1:2] + y[:, :, 2::2]) / 16, x.dtype)
+
+
+def at_places(maps: tf.Tensor, places: tf.Tensor) -> tf.Tensor:
+    """Each sample's vectors at its own `places`, int32 [samples, count], which number the pixels row by row."""
+    return tf.gather(tf.reshape(maps, [maps.shape[0], -1, maps.shape[-1]]), places, batch_dims=1)
 
 
 def _constant(x: Any, value: np.ndarray) -> Any:

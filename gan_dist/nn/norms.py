@@ -2,16 +2,18 @@
 
 import contextlib
 import contextvars
-from collections.abc import Iterator
+import functools
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import keras
+import numpy as np
 import tensorflow as tf
 from keras import ops
 
 from gan_dist.nn import context
 from gan_dist.nn.base import Layer, Shape, with_weights
-from gan_dist.nn.ops import normalise
+from gan_dist.nn.ops import fusable, normalise
 
 Moments = dict[int, tuple[tf.Tensor, tf.Tensor]]
 _shared: contextvars.ContextVar[Moments | None] = contextvars.ContextVar("moments", default=None)
@@ -103,6 +105,43 @@ class InstanceNorm(_Norm):
 
     def portable(self, x: Any) -> Any:
         return self._portable_by_image(x)
+
+
+class GroupNorm(_Norm):
+    """Group norm: normalises each of `groups` runs of channels in each image. With `silu`, that activation follows."""
+
+    def __init__(self, groups: int, *, silu: bool = False, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.groups, self.silu = groups, silu
+
+    def call(self, x: tf.Tensor) -> tf.Tensor:
+        if (shared := _shared.get()) is None:
+            return fusable(_group_norm(self.groups, self.epsilon, self.silu))(x, *self._scale_and_shift())
+        if id(self) not in shared:
+            shared[id(self)] = _by_group(x, self.groups, [0, 1, 2])
+        y = self._with_moments(x, *shared[id(self)])
+        return tf.nn.silu(y) if self.silu else y
+
+
+def _by_group(x: tf.Tensor, groups: int, axes: list[int]) -> tuple[tf.Tensor, tf.Tensor]:
+    """The mean and the variance of each channel's group. Channels are summed first, since they lie side by side."""
+
+    def pooled(values: tf.Tensor) -> tf.Tensor:
+        same = np.kron(np.eye(groups), np.ones([x.shape[-1] // groups] * 2)) * groups / x.shape[-1]
+        return tf.tensordot(tf.reduce_mean(values, axes, keepdims=True), same.astype(np.float32), 1)
+
+    mean = pooled(x)
+    return mean, pooled(tf.square(x - mean))
+
+
+@functools.cache
+def _group_norm(groups: int, epsilon: float, silu: bool) -> Callable[..., tf.Tensor]:
+    def apply(x: tf.Tensor, gamma: tf.Tensor, beta: tf.Tensor) -> tf.Tensor:
+        mean, variance = _by_group(wide := tf.cast(x, tf.float32), groups, [1, 2])
+        y = (wide - mean) * (tf.math.rsqrt(variance + epsilon) * gamma) + beta
+        return tf.cast(y * tf.sigmoid(y) if silu else y, x.dtype)
+
+    return apply
 
 
 class MinibatchDeviation(Layer):

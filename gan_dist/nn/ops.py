@@ -1,11 +1,12 @@
 """Convolution, gather and normalisation: the plain TensorFlow ops, which XLA gets, or faster versions on a CPU."""
 
+import functools
 from collections.abc import Callable
 
 import tensorflow as tf
 
 from gan_dist.nn import context
-from gan_dist.nn.cpu import fourier, norm
+from gan_dist.nn.cpu import fourier, fusing, norm
 from gan_dist.nn.cpu import prelu as cpu_prelu
 from gan_dist.nn.cpu.convolution import Convolution, conv2d
 from gan_dist.runtime.devices import on_gpu
@@ -61,6 +62,14 @@ def conv_transpose(x: tf.Tensor, kernel: tf.Tensor, stride: int, padding: str) -
     y = tf.nn.conv2d_transpose(x, kernel, shape, stride, padding)
     y.set_shape([known[0], *(length and length * stride + extra for length in known[1:]), filters])
     return y
+
+
+def fusable(function: Callable[..., tf.Tensor]) -> Callable[..., tf.Tensor]:
+    """A function of element-wise operations and sums, compiled in a step on a CPU. XLA fuses it by itself."""
+    return _fused(function) if _on_cpu() else function
+
+
+_fused = functools.cache(fusing.fused)
 
 
 def prelu(x: tf.Tensor, slopes: tf.Tensor) -> tf.Tensor:

@@ -10,7 +10,7 @@ import tensorflow as tf
 from gan_dist.errors import UsageError
 from gan_dist.nn.base import Layer
 from gan_dist.nn.pretrained import VGGFeatures, vgg_blocks
-from gan_dist.settings.restoration import VGG16
+from gan_dist.settings.training import VGG16
 
 _BLOCKS_OF_VGG16 = [2, 7, 14, 21, 28]
 

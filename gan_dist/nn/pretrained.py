@@ -13,8 +13,8 @@ from gan_dist.errors import UsageError
 from gan_dist.hub import BACKBONE, locate, read_weights
 from gan_dist.nn import context, ops, resnet
 from gan_dist.nn.base import Layer
-from gan_dist.nn.cpu.convolution import frozen_conv
-from gan_dist.settings.restoration import VGG16
+from gan_dist.nn.cpu.convolution import FrozenConv
+from gan_dist.settings.training import VGG16
 
 _MEAN, _DEVIATION = np.array([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]], np.float32)
 
@@ -33,11 +33,13 @@ class _Frozen(Layer):
             for role, value in (("kernel", folded.kernel), ("bias", folded.bias))
         ]
 
+        on_cpu = FrozenConv(folded.kernel)
+
         def apply(x: tf.Tensor) -> tf.Tensor:
             state = context.current()
             if state and state.cpu_forms and folded.stride == 1:
                 bias = tf.constant(folded.bias.astype(x.dtype.as_numpy_dtype))
-                return tf.nn.bias_add(frozen_conv(x, folded.kernel), bias)
+                return tf.nn.bias_add(on_cpu(x), bias)
             if state and state.cpu_forms:
                 kernel, bias = (tf.constant(value.astype(x.dtype.as_numpy_dtype)) for value in folded[:2])
             else:

@@ -33,6 +33,11 @@ def integers(shape: Sequence[int], stop: int) -> tf.Tensor:
     return tf.minimum(tf.cast(uniform(shape) * stop, tf.int32), stop - 1)
 
 
+def choice(count: int, stop: int) -> tf.Tensor:
+    """Inside a phase: `count` different integers from 0 to `stop` - 1, int32 [samples, count]."""
+    return tf.math.top_k(uniform([stop]), count).indices
+
+
 def to_normal(unit: tf.Tensor, limit: float | None) -> tf.Tensor:
     mass = 1.0 if limit is None else math.erf(limit / math.sqrt(2))
     return math.sqrt(2) * tf.math.erfinv((2 * unit - 1) * mass)

@@ -134,7 +134,7 @@ class Model:
 
     @functools.cached_property
     def abilities(self) -> Collection[str]:
-        """Which of "generate", "style", "translate" and "reconstruct" the model offers. Set it as a class attribute.
+        """Which of "generate", "style", "translate", "reconstruct" and "encode" it offers. Set it as a class attribute.
 
         By default, it offers each of `generate`, `translate` and `reconstruct` that it overrides. It also generates if
         it has a `latent_size`, or has a generator and does not translate.
@@ -200,6 +200,11 @@ class Model:
     def phases(self, stage: int) -> Sequence[Phase]:
         """The phases that a training step runs, in order. `stage` comes from the method `stage`."""
         raise NotImplementedError
+
+    @property
+    def kept_networks(self) -> Sequence[str]:
+        """The names of networks that are not trained. --init-from must give all of each, and gives it its EMA."""
+        return ()
 
     def discriminator_networks(self) -> Sequence[keras.Layer]:
         """The networks whose first layers --freeze-d freezes. By default, the one named discriminator."""
@@ -278,6 +283,13 @@ class Model:
 
     def reconstruct(self, images: tf.Tensor) -> tf.Tensor:
         """For a model with an encoder: encode the images, and generate them again from their latents."""
+        raise NotImplementedError
+
+    def encoded(self, images: tf.Tensor) -> Mapping[str, tf.Tensor]:
+        """For the ability "encode": the arrays that the command of that name stores, each with a row for each image.
+
+        Such a model reconstructs images of any size that `tiling` allows, and is also scored image by image.
+        """
         raise NotImplementedError
 
     def preview(self, reals: Sequence[tf.Tensor]) -> Sequence[tf.Tensor]:

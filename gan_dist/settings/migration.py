@@ -48,7 +48,7 @@ _ADDED: dict[str, dict[str, Any]] = {
     "gan_dist.settings.training": dict(
         clip_values=_clips_values, init_state=False, freeze_d=0, feature_weights=None, track=()
     )
-    | dict(best_by=best_by, patience=0, patches_per_image=None)
+    | dict(best_by=best_by, patience=0, patches_per_image=None, lpips="timm/vgg16.tv_in1k")
     | dict(augment=(), ada_target=0.6, ada_images=100_000, ada_p=None, ada_color=1.0, ada_cutout=False),
     "gan_dist.models.cyclegan": dict(norm="instance", dropout=0.0, depth=None, dropout_layers=None, backbone=None),
     "gan_dist.models.dcgan": dict(upsampling="transposed"),

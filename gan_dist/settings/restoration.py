@@ -7,7 +7,6 @@ from gan_dist.errors import UsageError
 from gan_dist.settings.schema import Bounds, Count, Resume, Size, declare, flag
 from gan_dist.settings.training import PairedSettings, Settings
 
-VGG16 = "timm/vgg16.tv_in1k"
 _Chance = Annotated[float, Bounds(0, 1)]
 _Sigmas = tuple[Annotated[float, Bounds(0.01, 10)], ...]
 _Factors = tuple[Annotated[float, Bounds(0.05, 4)], ...]
@@ -110,5 +109,3 @@ class RestorationSettings(DegradationSettings, DiscriminatorFile, PairedSettings
     """Images to restore are no masks, so this stays none."""
     eval_count: Count = declare(None, Resume.FREE)
     """The most pairs in each score. Default: 100, and 16 on CPUs."""
-    lpips: str = declare(VGG16, Resume.FREE)
-    """The VGG16 for the score lpips: a name on Hugging Face or a file. none leaves that score out."""

@@ -20,6 +20,7 @@ from gan_dist.settings.schema import (
 )
 
 DIVISOR, FREE, MACHINE, UNSTORED = Resume.DIVISOR, Resume.FREE, Resume.MACHINE, Resume.UNSTORED
+VGG16 = "timm/vgg16.tv_in1k"
 OfSets = Literal["fd", "kid", "precision", "recall"]
 OfPairs = Literal["l1", "psnr", "ssim"]
 OfRestoration = Literal["psnr_y", "ssim_y", "lpips"]
@@ -32,7 +33,7 @@ class RunSettings:
 
     model: str = declare("dcgan", common=True)
     """auto, which chooses from the data; dcgan, projected, stylegan2, r3gan, cyclegan, pix2pix, biggan, style-alae,
-    upscaler; or your own FILE.py."""
+    cut, upscaler, autoencoder; or your own FILE.py."""
     preset: str = declare("default", common=True)
     """A named set of the model's settings."""
     config: str | None = declare(None, UNSTORED)
@@ -157,6 +158,8 @@ class OutputSettings:
     auto is DINOv2 at a small side for photos, and builtin for small images."""
     feature_weights: str | None = declare(None, FREE)
     """For --features fid: the .pth file of pytorch-fid."""
+    lpips: str = declare(VGG16, FREE)
+    """For upscalers and autoencoders: the VGG16 of the score lpips, by name or as a file. none leaves it out."""
     test_data: str | None = declare(None, FREE, names_data=True)
     """Held-out images, whose losses are logged too."""
     track: tuple[Literal["wandb", "mlflow"], ...] = declare((), FREE)

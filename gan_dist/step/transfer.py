@@ -23,6 +23,13 @@ def transfer(state: TrainState, source: Checkpoint, classes: Sequence[str], whol
     if whole:
         held = {name.split("/")[1] for name in theirs}
         check_fit({k: v for k, v in state.weights.items() if k.split("/")[1] in held}, theirs, str(source.path))
+    kept = {name: v for name, v in state.weights.items() if name.split("/")[1] in model.kept_networks}
+    theirs |= {
+        name: source.tensors[ema] for name in kept if (ema := name.replace("network", "ema", 1)) in source.tensors
+    }
+    check_fit(kept, theirs, str(source.path))
+    if lost := [name for name in theirs if name.split("/")[1] in model.kept_networks and name not in kept]:
+        raise UsageError(f"A network that is to stay as it is would lose {lost[0]}. Leave out the flags that shape it.")
     rearranged = embeddings.by_class_name(model, classes, source.record.classes, theirs)
     theirs |= rearranged.tensors
     taken = _fitting(state.weights, theirs, rearranged.unrelated)

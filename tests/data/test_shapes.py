@@ -67,7 +67,7 @@ def test_every_model_takes_a_rectangle_with_alpha(name, tmp_path):
         "celeba": TINY | dict(model="dcgan", design="celeba"),
     }
     sprites = write(tmp_path / "data", noise(0, 2, 48, 32, 4))
-    data = dict(data_a=sprites, data_b=sprites) if name in ("cyclegan", "pix2pix") else dict(data=sprites)
+    data = dict(data_a=sprites, data_b=sprites) if name in ("cyclegan", "pix2pix", "cut") else dict(data=sprites)
     settings = dict(model=name) | MODELS.get(name, {}) | more.get(name, {}) | data | dict(batch_size=2, group_size=2)
     job = job_for(**settings | dict(image_size="32x48", channels=4, eager=True))
     model = job.state.model

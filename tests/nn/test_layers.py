@@ -8,7 +8,7 @@ from gan_dist import nn
 from gan_dist.distributed.cluster.base import Cluster
 from gan_dist.nn import ops
 from gan_dist.nn.cpu import fourier
-from gan_dist.nn.cpu.convolution import Convolution, frozen_conv
+from gan_dist.nn.cpu.convolution import Convolution, FrozenConv
 from gan_dist.nn.naming import named_variables
 from gan_dist.step.slots import build_slots
 from gan_dist.step.updates import update_for
@@ -108,13 +108,15 @@ def test_the_form_for_one_image_on_avx2_matches_the_plain_convolution(size, stri
 
 
 @pytest.mark.parametrize("size", [1, 3])
-def test_a_frozen_convolution_has_the_plain_derivatives_and_only_forward_kernels(size):
+def test_a_frozen_convolution_has_the_plain_derivatives_and_only_forward_kernels(size, monkeypatch):
+    monkeypatch.setattr("gan_dist.nn.cpu.convolution._MOST_CONSTANT", 100)
     x, kernel = normal(0, 2, 7, 6, 5), normal(1, size, size, 5, 9)
     plain = derivatives(lambda x, gain: tf.nn.conv2d(x * gain, kernel, 1, "SAME"), x, normal(2, 5))
     traced = tf.function(derivatives, autograph=False).get_concrete_function(
-        lambda x, gain: frozen_conv(x * gain, kernel.numpy()), x, normal(2, 5)
+        lambda x, gain: FrozenConv(kernel.numpy())(x * gain), x, normal(2, 5)
     )
     assert not any("Backprop" in operation.type for operation in traced.graph.get_operations())
+    assert bool(traced.captured_inputs) == (size == 3), "a large kernel is no constant of the graph"
     for ours, theirs in zip(traced(x=x, kernel=normal(2, 5)), plain, strict=True):
         close(ours, theirs)
 

@@ -71,10 +71,15 @@ _FOURTH = {
     "stylegan2": _SECOND["stylegan2"],
     "stylegan2-tuned": _SECOND["stylegan2"] | dict(init_from="stylegan2", freeze_d=1, augment="none"),
 }
+_AUTOENCODER = _COMMON | dict(model="autoencoder", image_size=16, width=4, multipliers="1,1", d_width=2, d_depth=1)
+_AUTOENCODER |= dict(d_start=2, lpips_weight=0)
 _FIFTH = {
     "upscaler": _COMMON
     | dict(model="upscaler", image_size=16, width=2, blocks=1, d_width=1, pixel_steps=2, perceptual_weight=0)
     | dict(degrade="real", patches_per_image=2, eval_every=2, eval_count=2, lpips="none", keep_checkpoints=1),
+    "autoencoder": _AUTOENCODER,
+    "autoencoder-vq": _AUTOENCODER | dict(latent="vq", codes=8),
+    "cut": _CYCLEGAN | dict(model="cut", flip_equivariance=True),
 }
 COMMANDS = {"release-1": _FIRST, "release-2": _SECOND, "release-3": _THIRD, "release-4": _FOURTH, "release-5": _FIFTH}
 
@@ -85,8 +90,10 @@ def pictures(folder, **options):
     image = ((np.indices(run.settings.height_and_width) ** 2).sum(axis=0) * 7 % 256).astype(np.uint8)
     if run.settings.model == "cyclegan":
         return {direction: run.translate(image, direction) for direction in ("a2b", "b2a")}
-    if run.settings.model in ("pix2pix", "upscaler"):
+    if run.settings.model in ("pix2pix", "upscaler", "cut"):
         return {"a2b": run.translate(image)}
+    if run.settings.model == "autoencoder":
+        return {"reconstructed": run.reconstruct(image)}
     drawn = {"seeds": run.generate(3, seed=3), "truncated": run.generate(2, seed=3, truncation=0.5)}
     return drawn | ({"reconstructed": run.reconstruct(image)} if run.settings.model == "style-alae" else {})
 

@@ -51,11 +51,14 @@ OTHERS = {
     },
     "upscaler": MODELS["upscaler"] | dict(steps=4, degrade="real", sharpen=True, patches_per_image=2),
     "wgan-gp": TINY | dict(steps=4, loss="wgan-gp", n_critic=2, r1=1, lazy_every=2),
+    "kl": MODELS["autoencoder"] | dict(steps=4, d_start=2),
+    "vq": MODELS["autoencoder"] | dict(steps=4, latent="vq"),
+    "cut": MODELS["cut"] | dict(steps=3, flip_equivariance=True),
     "autoencoder": dict(model=PROGRAMS / "autoencoder.py"),
     "dragan": TINY | dict(steps=4, loss="dragan"),
 }
 # These change their worker count at a pause. The pool is full after 2 steps, and the fade is steps 3 to 5.
-THREE_THEN_ONE = {"cyclegan": 6, "subclass": 2, "upscaler": 3}
+THREE_THEN_ONE = {"cyclegan": 6, "subclass": 2, "upscaler": 3, "kl": 1, "vq": 3, "cut": 2}
 ONE_THEN_TWO = {"stylegan2": 3, "pix2pix": 2, "style-alae": 4, "r3gan": 2}
 PAUSES = THREE_THEN_ONE | ONE_THEN_TWO
 UNPAUSED = [model for model in OTHERS if model not in PAUSES]

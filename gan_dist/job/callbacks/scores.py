@@ -13,7 +13,7 @@ from gan_dist.distributed.agreement import check_same, check_same_data
 from gan_dist.distributed.cluster.sharing import everywhere
 from gan_dist.errors import UsageError
 from gan_dist.inference.compiled import CompiledModel
-from gan_dist.inference.samples import generated_and_real, scored_pairs, warn_of_training_pairs
+from gan_dist.inference.samples import generated_and_real, has_targets, lpips_for, scored_pairs, warn_of_training_pairs
 from gan_dist.inference.whole_pairs import WholePairs
 from gan_dist.job.callbacks.base import LoopCallback, StepContext
 from gan_dist.job.callbacks.ema import EMA
@@ -35,7 +35,7 @@ class _ByFeatures:
         check_same(cluster, self._extractor.weights, "feature networks", "Give every host the same file.")
         self._datasets = cluster.together(lambda: _scored_data(job))
         check_same_data(cluster, self._datasets)
-        self._scorer = Scorer(self._extractor, cluster)
+        self._scorer = Scorer(self._extractor, cluster, cluster.together(lambda: lpips_for(job.state.model, s.lpips)))
 
     def describe(self) -> str:
         job, s = self._job, self._job.settings
@@ -51,7 +51,7 @@ class _ByFeatures:
         )
         if warm:
             self._scorer.warm_up(fake, real)
-        return lambda: self._scorer.score(fake, real, model.model.paired)
+        return lambda: self._scorer.score(fake, real, has_targets(model.model))
 
 
 class _ByWholePairs:
@@ -150,9 +150,12 @@ def _scored_data(job: Job) -> list[Dataset]:
         raise UsageError("--eval-every needs a model that generates, translates or reconstructs.")
     if min(count, *map(len, job.datasets)) < 2:
         raise UsageError("--eval-every needs two or more images, in the data and in --eval-count.")
-    if job.settings.best_by in typing.get_args(OfRestoration):
-        raise UsageError(f"--best-by {job.settings.best_by} is for upscalers. Give fd, or for pairs l1, psnr or ssim.")
-    if job.settings.best_by in fidelity.NAMES and not model.paired:
+    has_lpips = job.settings.best_by == "lpips" and "encode" in model.abilities and job.settings.lpips != "none"
+    if job.settings.best_by in typing.get_args(OfRestoration) and not has_lpips:
+        raise UsageError(
+            f"This run has no score {job.settings.best_by}. Give --best-by fd, or for pairs l1, psnr or ssim."
+        )
+    if job.settings.best_by in fidelity.NAMES and not has_targets(model):
         raise UsageError(f"--best-by {job.settings.best_by} needs a model that learns from pairs. Give fd, or kid.")
     # These scores choose the best checkpoint, so the test split is kept for `evaluate`.
-    return scored_pairs(model, job.settings, count, ["val"]) if model.paired else job.datasets
+    return scored_pairs(model, job.settings, count, ["val"]) if has_targets(model) else job.datasets

@@ -4,6 +4,7 @@ The three are bilinear and are one another's derivatives, so they differentiate 
 Shapes are static. x is [n, h, w, in], y is [n, h', w', out], and the kernel is [size, size, in, out].
 """
 
+import functools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -17,6 +18,7 @@ THIN = 4
 """oneDNN fills 16 SIMD lanes with output channels, so it wastes most lanes on this many channels or fewer."""
 LEAST_WORK = 400_000
 """With fewer multiply-adds, the forms for thin convolutions save next to nothing, and take longer to trace."""
+_MOST_CONSTANT = 256 * 256 * 9
 
 
 def is_slow_alone(count: int | None) -> bool:
@@ -36,17 +38,31 @@ def conv2d(x: tf.Tensor, kernel: tf.Tensor, stride: int, padding: str) -> tf.Ten
     return tf.nn.conv2d(x, kernel, stride, padding)
 
 
-def frozen_conv(x: tf.Tensor, kernel: np.ndarray) -> tf.Tensor:
+class FrozenConv:
     """A convolution with stride 1, same padding and a constant kernel of odd size.
 
     Its gradient is a forward convolution too, since only for those does oneDNN cache a constant kernel's layout.
     """
 
-    def forward(x: tf.Tensor) -> tuple[tf.Tensor, Callable[[tf.Tensor], tf.Tensor]]:
-        y = conv2d(x, tf.constant(kernel.astype(x.dtype.as_numpy_dtype)), 1, "SAME")
-        return y, lambda dy: frozen_conv(dy, kernel[::-1, ::-1].transpose(0, 1, 3, 2))
+    def __init__(self, kernel: np.ndarray) -> None:
+        self._kernel, self._outside = kernel, dict[tf.DType, tf.Tensor]()
 
-    return tf.custom_gradient(forward)(x)
+    def __call__(self, x: tf.Tensor) -> tf.Tensor:
+        return tf.custom_gradient(lambda x: (conv2d(x, self._constant(x.dtype), 1, "SAME"), self._adjoint))(x)
+
+    @functools.cached_property
+    def _adjoint(self) -> Callable[[tf.Tensor], tf.Tensor]:
+        adjoint = FrozenConv(self._kernel[::-1, ::-1].transpose(0, 1, 3, 2))
+        return lambda dy: adjoint(dy)
+
+    def _constant(self, dtype: tf.DType) -> tf.Tensor:
+        """TensorFlow holds some fifteen copies of a graph's constants, so a large kernel stays outside the graph."""
+        if self._kernel.size <= _MOST_CONSTANT:
+            return tf.constant(self._kernel.astype(dtype.as_numpy_dtype))
+        if dtype not in self._outside:
+            with tf.init_scope():
+                self._outside[dtype] = tf.constant(self._kernel.astype(dtype.as_numpy_dtype))
+        return self._outside[dtype]
 
 
 @dataclass(frozen=True)

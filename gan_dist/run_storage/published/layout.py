@@ -60,6 +60,14 @@ class Slot(NamedTuple):
     form: Form = SAME
 
 
+def conv(theirs: str, inputs: int, outputs: int, ours: str = "", size: int = 3, form: Form = KERNEL) -> list[Slot]:
+    """The slots of a convolution with a bias."""
+    return [
+        Slot(f"{theirs}.weight", f"{ours or theirs}/kernel", (outputs, inputs, size, size), form),
+        Slot(f"{theirs}.bias", f"{ours or theirs}/bias", (outputs,)),
+    ]
+
+
 def take(state: Mapping[str, np.ndarray], slots: Iterable[Slot], prefix: str) -> Tensors:
     """Convert a state dict. Every tensor must match its slot's shape, so a small file cannot ask for a huge network."""
     left, taken = dict(state), {}

@@ -19,8 +19,10 @@ from gan_dist.protocol.building import completed
 from gan_dist.protocol.sizes import check_size
 from gan_dist.run_storage.backup.fetching import open_backup
 from gan_dist.run_storage.checkpoint import Checkpoint, Record, is_foreign
-from gan_dist.run_storage.folder import open_checkpoint
+from gan_dist.run_storage.folder import RunFolder, open_checkpoint
 from gan_dist.run_storage.published import (
+    autoencoders,
+    cut,
     other_upscalers,
     stylegan2,
     stylegan2_rosinality,
@@ -34,8 +36,8 @@ from gan_dist.settings.layers import Layers, merge, storable
 from gan_dist.settings.schema import check
 
 _KNOWN = (
-    "gan_dist opens NVIDIA's and rosinality's StyleGAN2, pytorch-CycleGAN-and-pix2pix, "
-    "and the upscalers RRDB (ESRGAN), Compact and SPAN."
+    "gan_dist opens NVIDIA's and rosinality's StyleGAN2, pytorch-CycleGAN-and-pix2pix, CUT, "
+    "the autoencoders of latent diffusion, and the upscalers RRDB (ESRGAN), Compact and SPAN."
 )
 _BY_NAME = {"tfutil.Network": "a Progressive GAN", "network.Network": "a Progressive GAN"}
 """Unsupported families, recognised by the first class that their pickles try to import."""
@@ -59,6 +61,8 @@ def open_weights(
     elif urls.is_url(str(run)):
         return open_backup(str(run), which)
     path = Path(run).expanduser()
+    if (inside := autoencoders.file_in(path)) and not RunFolder(path).checkpoints():  # a run may hold its own export
+        path = inside
     if not (path.is_file() or has_suffix(path)) or path.is_dir():
         return open_checkpoint(run, which)
     try:
@@ -92,7 +96,12 @@ def with_discriminator(source: Checkpoint, place: str | Path) -> Checkpoint:
 
 def local_path(run: str | Path) -> Path:
     return hub.local_path(
-        run, lambda name: [*translators.names_beside(name)[1].values(), *upscalers.discriminator_beside(name)]
+        run,
+        lambda name: [
+            *translators.names_beside(name)[1].values(),
+            *upscalers.discriminator_beside(name),
+            autoencoders.CONFIG,
+        ],
     )
 
 
@@ -126,10 +135,14 @@ def _of_its_family(file: Unwrapped, path: Path, model: str | None, for_training:
         return stylegan2.read(file, for_training)
     if file.prefixes(stylegan2_rosinality.GENERATOR):
         return stylegan2_rosinality.read(file, for_training)
+    if cut.generators_in(file):
+        return cut.read(file, path, for_training)
     if translators.generators_in(file):
         return translators.read(file, path, model, for_training)
     if other := other_upscalers.name_of(file.tensors):
         raise Unfit(f"is of an architecture that we lack: {other}. {_KNOWN}")
+    if autoencoders.found_in(file):
+        return autoencoders.read(file, path, for_training)
     if upscalers.generators_in(file):
         return upscalers.read(file)
     if upscalers.discriminators_in(file):

@@ -51,19 +51,24 @@ def read(file: Unwrapped, path: Path, model: str | None, for_training: bool) -> 
     if model == "cyclegan":
         weights.directions.append(own)
         if side and opposite in beside:
-            with _left_out_if_unfit(beside[opposite][0]):
+            with left_out_if_unfit(beside[opposite][0]):
                 weights.tensors.update(_generator(beside[opposite][1](), shape, other))
                 weights.directions.append(other)
     seen = shape.outputs + (shape.inputs if model == "pix2pix" else 0)
     for theirs, ours in _DISCRIMINATORS[model].items():
         if for_training and theirs in beside:
-            with _left_out_if_unfit(beside[theirs][0]):
-                state = beside[theirs][1]()
-                sizes = {name: weights.settings.get(name, size) for name, size in _discriminator_of(state).items()}
-                taken = take(state, discriminator_slots(seen, shape.norm, **sizes), f"network/{ours}")
-                weights.tensors.update({name: x for name, x in taken.items() if not name.endswith(COUNT)})
-                weights.settings.update(sizes)
+            with left_out_if_unfit(beside[theirs][0]):
+                own_weights = read_patch_gan(beside[theirs][1](), seen, shape.norm, f"network/{ours}", weights.settings)
+                weights.tensors.update(own_weights.tensors)
+                weights.settings.update(own_weights.settings)
     return weights
+
+
+def read_patch_gan(state: Tensors, inputs: int, norm: str, prefix: str, known: Mapping[str, Any]) -> Weights:
+    """`known` may hold the sizes that it must have."""
+    sizes = {name: known.get(name, size) for name, size in _discriminator_of(state).items()}
+    taken = take(state, discriminator_slots(inputs, norm, **sizes), prefix)
+    return Weights(sizes, {name: x for name, x in taken.items() if not name.endswith(COUNT)})
 
 
 def _role_of(prefix: str) -> str | None:
@@ -82,7 +87,7 @@ def names_beside(name: str) -> tuple[str | None, dict[str, str]]:
     """The side in a generator's file name, and the name that the file of each other network would have."""
     if not (match := re.fullmatch(r"(.*)G(?:_([AB]))?(\.[\w.]+)", name)):
         return None, {}
-    return match[2], {network: match[1] + network + match[3] for network in ("G_A", "G_B", "D", "D_A", "D_B")}
+    return match[2], {network: match[1] + network + match[3] for network in ("G_A", "G_B", "D", "D_A", "D_B", "F")}
 
 
 def _alone_in(path: Path) -> Tensors:
@@ -91,7 +96,7 @@ def _alone_in(path: Path) -> Tensors:
 
 
 @contextlib.contextmanager
-def _left_out_if_unfit(path: str) -> Iterator[None]:
+def left_out_if_unfit(path: str) -> Iterator[None]:
     """Turn a failure to load a neighbouring file into a warning, since the requested file is still valid."""
     try:
         yield

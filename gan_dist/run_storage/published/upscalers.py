@@ -19,6 +19,7 @@ from gan_dist.run_storage.published.layout import (
     Unfit,
     Weights,
     averaged_and_live,
+    conv,
     give,
     permuted,
     take,
@@ -100,20 +101,13 @@ def read_discriminator(file: Unwrapped, channels: int) -> Weights:
             name = re.sub(pattern, older, name)
         state |= {} if name.endswith("weight_v") else {name: value}
     width = len(state["conv0.weight"])
-    slots = [*_conv("conv0", channels, width), *_conv("conv9", width, 1)]
+    slots = [*conv("conv0", channels, width), *conv("conv9", width, 1)]
     widths = [width * factor for factor in (1, 2, 4, 8, 4, 2, 1, 1, 1)]
     for number, (inputs, outputs) in enumerate(itertools.pairwise(widths), start=1):
         name, size = f"conv{number}", 4 if number <= 3 else 3
         slots.append(Slot(f"{name}.weight_orig", f"{name}/kernel", (outputs, inputs, size, size), KERNEL))
         slots.append(Slot(f"{name}.weight_u", f"{name}/vector", (outputs,), Form(np.atleast_2d, np.ravel)))
     return Weights({"d_width": width}, take(state, slots, "network/discriminator"))
-
-
-def _conv(theirs: str, inputs: int, outputs: int, ours: str = "", size: int = 3, form: Form = KERNEL) -> list[Slot]:
-    return [
-        Slot(f"{theirs}.weight", f"{ours or theirs}/kernel", (outputs, inputs, size, size), form),
-        Slot(f"{theirs}.bias", f"{ours or theirs}/bias", (outputs,)),
-    ]
 
 
 def _shuffled(form: Form, axis: int, channels: int, factor: int) -> Form:
@@ -123,7 +117,7 @@ def _shuffled(form: Form, axis: int, channels: int, factor: int) -> Form:
 
 
 def _before_shuffle(theirs: str, ours: str, inputs: int, channels: int, scale: int) -> list[Slot]:
-    kernel, bias = _conv(theirs, inputs, channels * scale**2, ours)
+    kernel, bias = conv(theirs, inputs, channels * scale**2, ours)
     return [slot._replace(form=_shuffled(form, -1, channels, scale)) for slot, form in ((kernel, KERNEL), (bias, SAME))]
 
 
@@ -132,23 +126,23 @@ def _slots(
 ) -> Iterator[Slot]:
     if design == "compact":
         for index in range(blocks + 1):
-            yield from _conv(f"body.{2 * index}", width if index else channels, width, f"body{index}")
+            yield from conv(f"body.{2 * index}", width if index else channels, width, f"body{index}")
             yield Slot(f"body.{2 * index + 1}.weight", f"body{index}_slope/slope", (width,))
         yield from _before_shuffle(f"body.{2 * blocks + 2}", "to_pixels", width, channels, scale)
     elif design == "span":
         for theirs, ours in _SPAN_CONVS.items():
-            yield from _conv(f"{theirs}.eval_conv", channels if theirs == "conv_1" else width, width, ours)
-        yield from _conv("conv_cat", 4 * width, width, size=1)
+            yield from conv(f"{theirs}.eval_conv", channels if theirs == "conv_1" else width, width, ours)
+        yield from conv("conv_cat", 4 * width, width, size=1)
         yield from _before_shuffle("upsampler.0", "upsampler", width, channels, scale)
     else:
-        yield from _conv("conv_first", channels * unshuffle**2, width, form=_shuffled(KERNEL, 2, channels, unshuffle))
+        yield from conv("conv_first", channels * unshuffle**2, width, form=_shuffled(KERNEL, 2, channels, unshuffle))
         for block, unit, at in itertools.product(range(blocks), (1, 2, 3), range(1, 6)):
             inputs, outputs = width + (at - 1) * _GROWTH, _GROWTH if at < 5 else width
-            yield from _conv(f"body.{block}.rdb{unit}.conv{at}", inputs, outputs, f"block{block}_rdb{unit}_conv{at}")
+            yield from conv(f"body.{block}.rdb{unit}.conv{at}", inputs, outputs, f"block{block}_rdb{unit}_conv{at}")
         for stage in range(int(math.log2(scale * unshuffle))):
-            yield from _conv(f"conv_up{stage + 1}", width, width, form=permuted(2, 3, 0, 1))
-        yield from [*_conv("conv_body", width, width), *_conv("conv_hr", width, width)]
-        yield from _conv("conv_last", width, channels)
+            yield from conv(f"conv_up{stage + 1}", width, width, form=permuted(2, 3, 0, 1))
+        yield from [*conv("conv_body", width, width), *conv("conv_hr", width, width)]
+        yield from conv("conv_last", width, channels)
 
 
 def _shuffling(design: str, first: np.ndarray, last: np.ndarray) -> dict[str, Any]:

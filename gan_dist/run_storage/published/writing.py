@@ -27,6 +27,8 @@ def write_state_dict(checkpoint: Checkpoint, settings: Any, inputs: int, directi
         if out.suffix not in (".safetensors", ".pth"):
             raise UsageError(f"spandrel goes by a file's suffix. Give --out {out}.safetensors, or .pth.")
         state, network = upscalers.state_dict(settings, tensors)
+    elif settings.model == "autoencoder":
+        raise UsageError("PyTorch takes an autoencoder through diffusers. Give --format diffusers.")
     else:
         raise UsageError(
             f"--format torch is for stylegan2, cyclegan, pix2pix and upscaler, and this run is a "
