@@ -29,7 +29,7 @@ def conv(x: tf.Tensor, kernel: tf.Tensor, stride: int, padding: str) -> tf.Tenso
     """`kernel` is [height, width, in, out]."""
     if _on_cpu() and fourier.pays(tuple(x.shape), tuple(kernel.shape), stride, padding):
         return _by_spectra(fourier.conv, x, kernel, stride)
-    if _on_cpu() and (fast := Convolution(tuple(x.shape), tuple(kernel.shape), stride, padding)).has_fast_form:
+    if _on_cpu() and (fast := Convolution(tuple(x.shape), tuple(kernel.shape), stride, padding, x.dtype)).has_fast_form:
         return fast.forward(x, kernel)
     is_cpu_inference = context.current() is None and not on_gpu()
     return (conv2d if is_cpu_inference else tf.nn.conv2d)(x, kernel, stride, padding)
@@ -57,7 +57,7 @@ def conv_transpose(x: tf.Tensor, kernel: tf.Tensor, stride: int, padding: str) -
     shape = (count, height * stride + extra, width * stride + extra, filters)
     if _on_cpu() and fourier.pays(shape, tuple(kernel.shape), stride, padding):
         return _by_spectra(fourier.conv_transpose, x, kernel, stride)
-    if _on_cpu() and (fast := Convolution(shape, tuple(kernel.shape), stride, padding)).has_fast_form:
+    if _on_cpu() and (fast := Convolution(shape, tuple(kernel.shape), stride, padding, x.dtype)).has_fast_form:
         return fast.transposed(x, kernel)
     y = tf.nn.conv2d_transpose(x, kernel, shape, stride, padding)
     y.set_shape([known[0], *(length and length * stride + extra for length in known[1:]), filters])

@@ -78,17 +78,41 @@ def test_fast_convolutions_match_plain_ones_to_the_second_derivative(
 ):
     monkeypatch.setattr("gan_dist.nn.cpu.convolution.LEAST_WORK", 0)
     x, kernel = normal(0, 2, side, side, inputs), normal(1, size, size, inputs, outputs)
-    form = Convolution(tuple(x.shape), tuple(kernel.shape), stride, padding)
+    form = Convolution(tuple(x.shape), tuple(kernel.shape), stride, padding, x.dtype)
     assert form.has_fast_form
     plain = derivatives(lambda x, kernel: tf.nn.conv2d(x, kernel, stride, padding), x, kernel)
     for ours, theirs in zip(tf.function(derivatives, autograph=False)(form.forward, x, kernel), plain, strict=True):
         close(ours, theirs)
 
 
+@pytest.mark.parametrize(
+    ("shape", "size", "padding"),
+    [((3, 5, 7), 3, "SAME"), ((1, 14, 11), 3, "VALID"), ((2, 17, 9), 4, "SAME"), ((5, 4, 6), 4, "VALID")],
+)
+def test_winograds_convolution_matches_the_plain_one_to_the_second_derivative(shape, size, padding, monkeypatch):
+    monkeypatch.setattr("gan_dist.nn.cpu.winograd._BLOCK_TILES", 4)
+    monkeypatch.setattr("gan_dist.nn.cpu.winograd.Winograd.pays", True)
+    x, kernel = normal(0, *shape, 6), normal(1, size, size, 6, 5)
+    form = Convolution(tuple(x.shape), tuple(kernel.shape), 1, padding, x.dtype)
+    plain = derivatives(lambda x, kernel: tf.nn.conv2d(x, kernel, 1, padding), x, kernel)
+    traced = tf.function(derivatives, autograph=False).get_concrete_function(form.forward, x, kernel)
+    assert not any("Conv" in operation.type for operation in traced.graph.get_operations())
+    for ours, theirs in zip(traced(x=x, kernel=kernel), plain, strict=True):
+        assert tf.norm(ours - theirs) < 2e-5 * tf.norm(theirs)
+
+
+@pytest.mark.parametrize(
+    ("channels", "dtype", "is_fast"), [(256, "float32", 1), (32, "float32", 0), (256, "bfloat16", 0)]
+)
+def test_winograds_convolution_is_for_wide_layers_in_float32(channels, dtype, is_fast):
+    form = Convolution((2, 64, 64, channels), (3, 3, channels, channels), 1, "SAME", tf.as_dtype(dtype))
+    assert form.has_fast_form == is_fast
+
+
 @pytest.mark.parametrize(("count", "side", "is_fast"), [(64, 28, True), (2, 8, False), (None, 28, False)])
 def test_a_thin_convolution_takes_its_fast_form_only_with_enough_work(count, side, is_fast, monkeypatch):
     monkeypatch.setattr("gan_dist.nn.cpu.convolution.has_only_avx2", lambda: False)
-    assert Convolution((count, side, side, 1), (4, 4, 1, 32), 2, "SAME").has_fast_form == is_fast
+    assert Convolution((count, side, side, 1), (4, 4, 1, 32), 2, "SAME", tf.float32).has_fast_form == is_fast
 
 
 @pytest.mark.parametrize(

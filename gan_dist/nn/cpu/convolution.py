@@ -12,6 +12,7 @@ from dataclasses import dataclass
 import numpy as np
 import tensorflow as tf
 
+from gan_dist.nn.cpu.winograd import Winograd
 from gan_dist.runtime.hardware import has_only_avx2
 
 THIN = 4
@@ -71,9 +72,12 @@ class Convolution:
     kernel_shape: tuple[int, ...]
     stride: int
     padding: str
+    dtype: tf.DType
 
     @property
     def has_fast_form(self) -> bool:
+        if self._winograd:
+            return True
         is_thin = min(self.kernel_shape[2:]) <= THIN and None not in self.x_shape and self._work >= LEAST_WORK
         return is_thin or self._small_and_wide or self._skips_pixels or is_slow_alone(self.x_shape[0])
 
@@ -111,6 +115,14 @@ class Convolution:
         ]
         return [(total // 2, total - total // 2) for total in totals]
 
+    @functools.cached_property
+    def _winograd(self) -> Winograd | None:
+        if self.stride > 1 or None in self.x_shape or self.dtype != tf.float32:
+            return None
+        (top, _), (left, _) = self._margins
+        found = Winograd(self.x_shape, (self.x_shape[0], *self._y_sides, self.kernel_shape[3]), self._size, (top, left))
+        return found if found.pays else None
+
     @property
     def _small_and_wide(self) -> bool:
         """Whether oneDNN's kernel gradient is slower than a matrix product with the gathered patches."""
@@ -125,11 +137,15 @@ class Convolution:
         return self._size == 1 and self.stride > 1 and self.kernel_shape[2] % 8 > 0 and has_only_avx2()
 
     def _forward(self, x: tf.Tensor, kernel: tf.Tensor) -> tf.Tensor:
+        if self._winograd:
+            return self._winograd.forward(x, kernel)
         if self.stride == 1 and self.kernel_shape[3] <= THIN:
             return _thin(_pad(x, self._margins), kernel)
         return conv2d(x, kernel, self.stride, self.padding)
 
     def _transposed(self, y: tf.Tensor, kernel: tf.Tensor) -> tf.Tensor:
+        if self._winograd:
+            return self._winograd.transposed(y, kernel)
         size, margins = self._size, self._margins
         if self.kernel_shape[2] <= THIN and self.stride == 1:
             return _thin(_pad(y, [(size - 1 - a, size - 1 - b) for a, b in margins]), _flip(kernel))
@@ -143,6 +159,8 @@ class Convolution:
         return tf.nn.conv2d_transpose(y, kernel, self.x_shape, self.stride, self.padding)
 
     def _kernel_gradient(self, x: tf.Tensor, y: tf.Tensor) -> tf.Tensor:
+        if self._winograd:
+            return self._winograd.kernel_gradient(x, y)
         size, _, inputs, outputs = self.kernel_shape
         if self._skips_pixels:
             return _plain_kernel_gradient(x[:, :: self.stride, :: self.stride], y, self.kernel_shape, 1, "VALID")
