@@ -150,7 +150,7 @@ def _named_latents(
     from gan_dist.inference.latents import read
 
     names = [f"seed-{seed:06d}" for seed in seeds]
-    chosen = [run.of_seed(seed, options.label, options.truncation) for seed in seeds]
+    chosen = run.of_seeds(seeds, options.label, options.truncation)
     owners: dict[str, tuple[Path, int]] = {}
     for path in files:
         found = read(run, path, options.label, options.truncation, options.space)

@@ -120,7 +120,7 @@ class Run:
             raise UsageError("A list of seeds holds whole numbers, one for each image. Leave out count.")
         for one in (min(seeds), max(seeds)) if np.ndim(seed) else [seed]:
             _check(one, Seed, "seed")
-        return [self._trained.of_seed(int(one), label, truncation) for one in seeds]
+        return self._trained.of_seeds(list(map(int, seeds)), label, truncation)
 
     def translate(
         self,

@@ -37,6 +37,8 @@ from gan_dist.settings.training import Resolved
 _ABILITIES = {"generate": "draws from z", "translate": "translates", "reconstruct": "has an encoder"}
 _ABILITIES |= {"encode": "is an autoencoder"}
 _THUMBNAIL = 16
+_SEEDS = 1024
+"""How many latents are drawn at once."""
 
 
 class Latent(NamedTuple):
@@ -128,7 +130,8 @@ class Trained:
     def of_seeds(self, seeds: Sequence[int], label: int | str | None = None, truncation: float = 1.0) -> list[Latent]:
         self.require("generate")
         with self.placed():
-            vectors = np.array(self.model.seeded_latents(seeds))
+            blocks = (self.model.seeded_latents(seeds[at : at + _SEEDS]) for at in range(0, len(seeds), _SEEDS))
+            vectors = [z for block in blocks for z in np.array(block)]
         return [Latent(z, self.class_of(seed, label), truncation) for seed, z in zip(seeds, vectors, strict=True)]
 
     def settled(self, latent: Latent) -> Latent:
