@@ -60,8 +60,9 @@ CASES = dict(
         _preset("upscaler", "esrgan", 512, "--pixel-steps 1"),
         _preset("upscaler", "real-esrgan", 512, "--pixel-steps 1"),
         _preset("cut", "paper", 256),
-        _preset("autoencoder", "kl-f8", 256),
-        _preset("autoencoder", "vq-f16", 256),
+        _preset("cut", "fastcut", 256),
+        *(_preset("autoencoder", f"kl-f{factor}", 256) for factor in (4, 8, 16, 32)),
+        *(_preset("autoencoder", f"vq-f{factor}", 256) for factor in (4, 8, 16)),
         ("stylegan2/ffhq.pkl", Case("--init-from {snapshot}", 1024)),
     ]
 )

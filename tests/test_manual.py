@@ -95,6 +95,7 @@ def test_a_command_of_the_manual(name, words, ranks, data, tmp_path, command, mo
     stand_ins["--init-from"] = ROOT / "tests/fixtures" / source
     if "upscaler" in words or "--degrade" in words:
         stand_ins["--init-from"] = write_state_dict(tmp_path / "x4.pth", seeded.compact(scale=4))
+        stand_ins["--data"] = data / "trainA"
         stand_ins["--test-data"] = write_images(tmp_path / "held-out", ["a.png"], (32, 32))
         words = [*words, *_without_downloads(tmp_path)]
     if "autoencoder" in words or "--freeze-encoder" in words:

@@ -4,12 +4,12 @@ import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+from typing import Annotated, Literal
 
 from gan_dist import cli, console
 from gan_dist.inference.options import RunOptions
 from gan_dist.settings.flags import parse
-from gan_dist.settings.schema import Amount, flag
+from gan_dist.settings.schema import Amount, Bounds, flag
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,7 +24,7 @@ class Options(RunOptions):
     """Which of a CycleGAN's generators. Default: a2b."""
     scaling_factor: Amount | None = None
     """For diffusers. Default: that of the source if the encoder is unchanged, or else measured on the training data."""
-    shift_factor: float | None = None
+    shift_factor: Annotated[float, Bounds(-1e30, 1e30)] | None = None
     """For diffusers, with --scaling-factor: what a pipeline subtracts from the latents first."""
 
 

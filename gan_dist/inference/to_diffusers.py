@@ -46,8 +46,8 @@ def export_folder(run: Trained, out: Path, scaling_factor: float | None, shift_f
 def _scaling(run: Trained, given: float | None, given_shift: float | None) -> tuple[float, float | None, str]:
     s = run.model.settings
     is_new, has_shift = run.step > 0 and not s.freeze_encoder, s.shift_factor is not None or not s.inner_channels
-    if given_shift is not None and not (given and math.isfinite(given_shift)):
-        raise UsageError("--shift-factor is a finite number, and needs --scaling-factor as well.")
+    if given_shift is not None and not given:
+        raise UsageError("--shift-factor needs --scaling-factor as well.")
     if given:
         shift = s.shift_factor if given_shift is None and not is_new else given_shift
         if has_shift and shift is None:

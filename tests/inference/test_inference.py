@@ -172,7 +172,8 @@ def test_a_layer_may_have_the_name_that_keras_would_give_next(ahead):
 
 @pytest.mark.slow
 def test_every_format_of_every_model_runs_without_gan_dist(trained, tmp_path, command, request):
-    for name in MODELS:
+    names = [name for name in MODELS if name != "autoencoder"]  # that goes to diffusers
+    for name in names:
         for kind in ("keras", "savedmodel", "onnx"):
             backwards = ["--direction", "b2a"] if name == "cyclegan" else []
             status, text = command(
@@ -195,7 +196,7 @@ def test_every_format_of_every_model_runs_without_gan_dist(trained, tmp_path, co
             **{port["name"]: inputs[port["name"]] for port in card["inputs"]},
         )
     result = subprocess.run(
-        [sys.executable, "-c", HIDE_EXTRAS + FRESH_PROCESS, *(tmp_path / name for name in MODELS)],
+        [sys.executable, "-c", HIDE_EXTRAS + FRESH_PROCESS, *(tmp_path / name for name in names)],
         capture_output=True,
         text=True,
     )

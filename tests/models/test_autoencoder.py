@@ -38,7 +38,7 @@ def test_the_published_parameter_counts(name, preset, counts):
 
 
 def test_the_adaptive_weight_is_that_of_the_whole_batch():
-    job = job_for(**TINY | dict(d_start=0, latent="vq", revive=False), micro_batch=2)
+    job = job_for(**TINY | dict(d_start=0, latent="vq", revive=False, gan_weight=0.5), micro_batch=2)
     model, images = job.state.model, tf.constant(job.feed.read(0)[0].images[0] / np.float32(127.5) - 1)
     with in_pass(len(images), 2), tf.GradientTape(persistent=True) as tape:
         made = model.reconstruct(images)
@@ -106,7 +106,8 @@ def test_reconstructions_of_held_out_images_are_scored(run):
         [Image.open(path).resize((16, 16), Image.Resampling.LANCZOS) for path in run.parent.glob("data/val/*/*")]
     )
     expected = fidelity.means(fidelity.measure(np.array(list(map(loaded.reconstruct, images))), images))
-    assert {name: found[name] for name in expected} == pytest.approx(expected, rel=1e-3) and found["fd"] > 0
+    assert {name: found[name] for name in expected} == pytest.approx(expected, rel=1e-3, abs=1e-4)  # SSIM is near 0
+    assert found["fd"] > 0
     assert metrics(run)[-1]["eval/pairs/lpips"] == pytest.approx(found["lpips"]) and loaded.settings.best_by == "lpips"
 
 
