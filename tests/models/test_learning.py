@@ -59,7 +59,7 @@ def test_cut_learns_to_recolour_clothes(tmp_path):
     """Not blocks: with no cycle to keep, CUT may as well invert those."""
     clothes = np.load(ROOT / "gan_dist/data/sample/fashion-mnist.npz")["images"][:420].reshape(-1, 28, 28, 1)
     grey, coloured = clothes.repeat(3, axis=-1), np.uint8([10, 30, 120] + clothes / 255 * [245, 120, -100])
-    small = dict(width=8, blocks=1, positions=16, lr=2e-3, steps=700, precision="float32", sample_every=0)
+    small = dict(width=8, blocks=1, positions=16, seed=2, steps=700, precision="float32", sample_every=0)
     run = gan_dist.load(gan_dist.fit("cut", data_a=grey[:200], data_b=coloured[200:400], **small, out=tmp_path))
     wanted = np.float32(coloured[400:])
     assert np.abs(list(map(run.translate, grey[400:])) - wanted).mean() < 0.7 * np.abs(grey[400:] - wanted).mean()
